@@ -1,0 +1,48 @@
+PYTHON ?= python3
+RECIPE ?= $(if $(DATA),classify,digits)
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+NEEDS_MORE := shared_data or pretrained or packaging
+
+.PHONY: install run test test-marked test-gpu lint specs bench lock
+
+install: $(INSTALLED)
+
+$(INSTALLED): requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kfvision needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-deps -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	@touch $@
+
+# The shell reads DATA from the environment, so spaces and quotes in a path stay text.
+run: export KFVISION_DATA = $(value DATA)
+run: install
+	$(BIN)/kfvision run "$(RECIPE)" $(if $(DATA),--data "$$KFVISION_DATA") $(ARGS)
+
+test: install
+	$(BIN)/pytest -m "not ($(NEEDS_MORE) or gpu)" $(ARGS)
+
+test-marked: install
+	$(BIN)/pytest -m "($(NEEDS_MORE)) and not gpu" $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+specs: install
+	$(BIN)/python -m kfvision_pipelines.specs .
+
+bench: install
+	$(BIN)/python benchmarks/loader.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/step.py
+
+# Needs uv, which resolves for every platform at once. Pins stay as they are unless ARGS=--upgrade.
+lock:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --quiet -o requirements.lock $(ARGS)

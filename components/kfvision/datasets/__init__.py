@@ -1,0 +1,1 @@
+"""Labelled files to a prepared dataset: listing, decoding, splits, audit, shards and the manifest."""

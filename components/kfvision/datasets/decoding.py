@@ -1,0 +1,104 @@
+"""Decodes and shrinks source files in parallel: by DALI where it can, by Pillow otherwise."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from kfvision.datasets.pixels import StoredForm
+from kfvision.images import Pixels, UnreadableImage, exif_orientation, open_header, read_image, turn_upright
+
+_PILLOW_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+_DALI_BATCH = 64
+_DALI_BATCH_PIXELS = 150_000_000  # a batch is decoded at full size before it is shrunk
+_PNG_CHUNKS_THAT_MAY_ROTATE = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+
+
+class Shrunk(NamedTuple):
+    pixels: Pixels
+    source_size: tuple[int, int]  # upright height and width
+
+
+class _Header(NamedTuple):
+    position: int
+    height: int
+    width: int
+    orientation: int
+
+
+class Decoder:
+    def __init__(self, form: StoredForm, threads: Executor, thread_count: int) -> None:
+        self._form, self._threads = form, threads
+        self._dali = None
+        if form.decoder == "dali":
+            from kfvision.datasets.dali_decoding import DaliShrinker
+
+            self._dali = DaliShrinker(_DALI_BATCH, thread_count, form.interpolation)
+
+    def shrink(self, files: Sequence[bytes]) -> list[Shrunk | UnreadableImage]:
+        results: dict[int, Shrunk | UnreadableImage] = {}
+        if self._dali:
+            for batch in _dali_batches(files):
+                results |= self._shrink_with_dali(files, batch)
+        # Pillow takes the rest, and has the last word on what DALI refused: its errors say what is wrong.
+        rest = [position for position in range(len(files)) if position not in results]
+        results.update(zip(rest, self._threads.map(self._shrink_with_pillow, [files[i] for i in rest]), strict=True))
+        return [results[position] for position in range(len(files))]
+
+    def _shrink_with_dali(self, files: Sequence[bytes], batch: list[_Header]) -> dict[int, Shrunk]:
+        assert self._dali
+        sizes = [self._form.size_for(header.height, header.width) for header in batch]
+        images = self._dali.shrink([files[header.position] for header in batch], sizes)
+        if images is None:  # one bad file loses the batch and is not named, so halve until it stands alone
+            if len(batch) == 1:
+                return {}
+            half = len(batch) // 2
+            return self._shrink_with_dali(files, batch[:half]) | self._shrink_with_dali(files, batch[half:])
+        return {
+            position: Shrunk(
+                turn_upright(pixels, orientation), (width, height) if orientation >= 5 else (height, width)
+            )
+            for (position, height, width, orientation), pixels in zip(batch, images, strict=True)
+        }
+
+    def _shrink_with_pillow(self, content: bytes) -> Shrunk | UnreadableImage:
+        try:
+            pixels = read_image(content)
+        except UnreadableImage as error:
+            return error
+        source_size = pixels.shape[0], pixels.shape[1]
+        height, width = self._form.size_for(*source_size)
+        image = Image.fromarray(pixels).resize((width, height), _PILLOW_FILTERS[self._form.interpolation])
+        return Shrunk(np.asarray(image), source_size)
+
+
+def _dali_batches(files: Sequence[bytes]) -> list[list[_Header]]:
+    batches: list[list[_Header]] = []
+    pixels = 0
+    for position, content in enumerate(files):
+        header = _header_if_plain(position, content)
+        if header is None:
+            continue
+        pixels += header.height * header.width
+        if not batches or len(batches[-1]) == _DALI_BATCH or pixels > _DALI_BATCH_PIXELS:
+            batches.append([])
+            pixels = header.height * header.width
+        batches[-1].append(header)
+    return batches
+
+
+def _header_if_plain(position: int, content: bytes) -> _Header | None:
+    """DALI gets only the files for which it gives the pixels of `read_image`, which serving uses."""
+    try:
+        image = open_header(content)
+    except UnreadableImage:
+        return None
+    if image.mode not in ("RGB", "L") or image.has_transparency_data:
+        return None
+    if image.format in ("JPEG", "MPO"):
+        return _Header(position, image.height, image.width, exif_orientation(image))
+    if image.format == "PNG" and not any(chunk in content for chunk in _PNG_CHUNKS_THAT_MAY_ROTATE):
+        return _Header(position, image.height, image.width, 1)
+    return None

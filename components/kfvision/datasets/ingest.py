@@ -1,0 +1,106 @@
+"""Reads source files and stores what the pools lack."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+from kfvision.datasets.decoding import Decoder, Shrunk
+from kfvision.datasets.shards import ORIGINALS, ShardWriter, read_pool
+from kfvision.datasets.snapshot import Snapshot, SnapshotFile
+from kfvision.datasets.source import LabelledFile, read_file
+from kfvision.identity import sample_key
+from kfvision.images import UnreadableImage
+from kfvision.machine import usable_cores
+
+_CHUNK_FILES = 128
+_CHUNK_BYTES = 256 * 2**20
+
+
+class Holdings:
+    """What the workspace already holds for a snapshot's stored form."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.pixels = read_pool(snapshot.workspace.shards(snapshot.form.id))
+        self.originals = read_pool(snapshot.workspace.shards(ORIGINALS))
+        self._split_rule = snapshot.split_rule
+
+    def lacks_original(self, key: bytes, given_split: str | None) -> bool:
+        """Test samples are also kept as they came, so that each model is scored through its own preprocessing."""
+        is_refused = isinstance(self.pixels.get(key), str)
+        return self._split_rule.split_of(key, given_split) == "test" and key not in self.originals and not is_refused
+
+    def is_complete(self, key: bytes, given_split: str | None) -> bool:
+        return key in self.pixels and not self.lacks_original(key, given_split)
+
+
+class Ingest:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._held = Holdings(snapshot)
+        self._decoded_keys: set[bytes] = set()
+        self._copied_keys: set[bytes] = set()
+        self._threads = ThreadPoolExecutor(usable_cores())
+
+    @property
+    def decoded(self) -> int:
+        return len(self._decoded_keys)
+
+    def run(self, files: Sequence[LabelledFile], advance: Callable[[int], None]) -> list[SnapshotFile]:
+        workspace, results = self._snapshot.workspace, []
+        with (
+            ShardWriter(workspace.shards(self._snapshot.form.id)) as pixels,
+            ShardWriter(workspace.shards(ORIGINALS)) as originals,
+            self._threads,
+        ):
+            for chunk in _chunks(files):
+                read = list(self._threads.map(self._read, chunk))
+                self._store_pixels({file.key: content for file, content in read if file.key}, pixels)
+                self._store_originals(read, originals)
+                results += [file for file, _ in read]
+                advance(len(chunk))
+        return results
+
+    @cached_property
+    def _decoder(self) -> Decoder:  # not built when every file turns out to be a renamed one
+        return Decoder(self._snapshot.form, self._threads, usable_cores())
+
+    def _read(self, file: LabelledFile) -> tuple[SnapshotFile, bytes]:
+        content = read_file(self._snapshot.source, file.entry)
+        if isinstance(content, UnreadableImage):
+            return SnapshotFile(file, refusal=str(content)), b""
+        return SnapshotFile(file, sample_key(content)), content
+
+    def _store_pixels(self, contents: dict[bytes, bytes], writer: ShardWriter) -> None:
+        keys = [key for key in contents if key not in self._held.pixels and key not in self._decoded_keys]
+        if not keys:
+            return
+        self._decoded_keys.update(keys)
+        shrunk: dict[bytes, Shrunk] = {}
+        for key, result in zip(keys, self._decoder.shrink([contents[key] for key in keys]), strict=True):
+            if isinstance(result, Shrunk):
+                shrunk[key] = result
+            else:
+                self._held.pixels[key] = str(result)
+                writer.refuse(key, str(result))
+        encoded = self._threads.map(self._snapshot.form.encode, [image.pixels for image in shrunk.values()])
+        for (key, image), (suffix, content) in zip(shrunk.items(), encoded, strict=True):
+            writer.add(key, suffix, content, (image.pixels.shape[0], image.pixels.shape[1], *image.source_size))
+
+    def _store_originals(self, read: list[tuple[SnapshotFile, bytes]], writer: ShardWriter) -> None:
+        for (file, key, _), content in read:
+            if key and key not in self._copied_keys and self._held.lacks_original(key, file.given_split):
+                self._copied_keys.add(key)
+                writer.add(key, "bin", content)
+
+
+def _chunks(files: Sequence[LabelledFile]) -> Iterator[list[LabelledFile]]:
+    chunk: list[LabelledFile] = []
+    size = 0
+    for file in files:
+        chunk.append(file)
+        size += file.entry.size
+        if len(chunk) == _CHUNK_FILES or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

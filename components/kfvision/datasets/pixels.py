@@ -1,0 +1,44 @@
+"""The form in which shards hold an image."""
+
+import io
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from PIL import Image
+
+from kfvision.identity import PIXELS_REVISION, content_id
+from kfvision.images import Pixels
+from kfvision.recipe.schema import Interpolation
+
+_JPEG_QUALITY = 90
+_LOSSLESS_UP_TO_PIXELS = 96 * 96  # JPEG's blocks would be large features of a smaller image
+
+
+@dataclass(frozen=True)
+class StoredForm:
+    short_side: int
+    long_side: int
+    interpolation: Interpolation
+    encoding: Literal["compressed", "raw"]
+    decoder: Literal["dali", "pillow"]  # their resizes differ by a grey level here and there
+
+    @property
+    def id(self) -> str:
+        return content_id(PIXELS_REVISION, asdict(self))
+
+    def size_for(self, height: int, width: int) -> tuple[int, int]:
+        """Shrunk to fit both limits, and never enlarged."""
+        scale = min(1, self.short_side / min(height, width), self.long_side / max(height, width))
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
+    def encode(self, pixels: Pixels) -> tuple[str, bytes]:
+        """A file suffix and the file's content. Raw pixels are a PPM file: a short header, then the array."""
+        height, width, _ = pixels.shape
+        if self.encoding == "raw":
+            return "ppm", b"P6\n%d %d\n255\n" % (width, height) + pixels.tobytes()
+        file = io.BytesIO()
+        if height * width <= _LOSSLESS_UP_TO_PIXELS:
+            Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+            return "png", file.getvalue()
+        Image.fromarray(pixels).save(file, "JPEG", quality=_JPEG_QUALITY)
+        return "jpg", file.getvalue()

@@ -1,0 +1,121 @@
+"""A pool of immutable tar shards in WebDataset's layout, each with an index that is written after it.
+
+A pool holds each sample at most once per writer, under its key, whatever its path, label or split.
+"""
+
+import io
+import tarfile
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from kfvision.errors import InputError
+from kfvision.identity import content_id
+from kfvision.storage import Store
+from kfvision.storage.formats import read_table, write_table
+
+ORIGINALS = "originals"  # the pool of test samples' source files, byte for byte
+
+_SHARD_BYTES = 64 * 2**20
+_SHARD_SAMPLES = 8192
+_INDEX_SCHEMA = pa.schema(
+    [
+        ("key", pa.binary(32)),
+        ("refusal", pa.string()),
+        *((name, pa.int64()) for name in ("offset", "length", "crc32")),
+        *((name, pa.int32()) for name in ("height", "width", "source_height", "source_width")),
+    ]
+)
+
+
+class Position(NamedTuple):
+    shard: str
+    offset: int
+    length: int
+    crc32: int
+
+
+class Stored(NamedTuple):
+    position: Position
+    sizes: tuple[int, int, int, int]  # height and width as stored, then those of the upright source
+
+
+class _Member(NamedTuple):
+    key: bytes
+    suffix: str
+    content: bytes
+    sizes: tuple[int, int, int, int]
+
+
+def read_pool(pool: Store) -> dict[bytes, Stored | str]:
+    """Where each key is stored, or why it could not be."""
+    found: dict[bytes, Stored | str] = {}
+    for name in sorted(entry.key for entry in pool.walk() if entry.key.endswith(".parquet")):
+        shard = name.removesuffix(".parquet") + ".tar"
+        columns = read_table(pool, name, "shard-index").select(_INDEX_SCHEMA.names).to_pydict()
+        has_shard = pool.exists(shard)
+        for key, refusal, offset, length, crc32, *sizes in zip(*columns.values(), strict=True):
+            if refusal or has_shard:
+                found.setdefault(key, refusal or Stored(Position(shard, offset, length, crc32), tuple(sizes)))
+    return found
+
+
+def read_member(pool: Store, position: Position, verify: bool = True) -> bytearray:
+    try:
+        content = pool.read_range(position.shard, position.offset, position.length)
+    except FileNotFoundError:
+        content = bytearray()
+    if len(content) != position.length or (verify and zlib.crc32(content) != position.crc32):
+        raise InputError(
+            f"The shard {pool.uri_of(position.shard)} is damaged or missing. "
+            "Delete it if it is there, and run again: prepare stores its samples anew."
+        )
+    return content
+
+
+class ShardWriter:
+    def __init__(self, pool: Store) -> None:
+        self._pool = pool
+        self._members: list[_Member] = []
+        self._refusals: dict[bytes, str] = {}
+        self._bytes = 0
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._flush()  # after a failure or a stop too: every member is whole, and need not be decoded again
+
+    def add(self, key: bytes, suffix: str, content: bytes, sizes: tuple[int, int, int, int] = (0, 0, 0, 0)) -> None:
+        self._members.append(_Member(key, suffix, content, sizes))
+        self._bytes += len(content)
+        if self._bytes >= _SHARD_BYTES or len(self._members) >= _SHARD_SAMPLES:
+            self._flush()
+
+    def refuse(self, key: bytes, reason: str) -> None:
+        self._refusals[key] = reason
+
+    def _flush(self) -> None:
+        members, refusals = self._members, self._refusals
+        self._members, self._refusals, self._bytes = [], {}, 0
+        if not members and not refusals:
+            return
+        archive = io.BytesIO()
+        rows = [*_write_tar(archive, members), *({"key": key, "refusal": why} for key, why in refusals.items())]
+        name = content_id([(row["key"].hex(), row.get("crc32")) for row in rows])
+        if members:
+            self._pool.write(f"{name}.tar", archive.getvalue())
+        write_table(self._pool, f"{name}.parquet", "shard-index", pa.Table.from_pylist(rows, _INDEX_SCHEMA))
+
+
+def _write_tar(archive: io.BytesIO, members: list[_Member]) -> Iterator[dict[str, Any]]:
+    # USTAR, because WebDataset readers trip over the extra headers of Python's default format.
+    with tarfile.open(fileobj=archive, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+        for key, suffix, content, sizes in members:
+            info = tarfile.TarInfo(f"{key.hex()}.{suffix}")
+            info.size = len(content)
+            values = (key, None, tar.offset + tarfile.BLOCKSIZE, len(content), zlib.crc32(content), *sizes)
+            tar.addfile(info, io.BytesIO(content))
+            yield dict(zip(_INDEX_SCHEMA.names, values, strict=True))

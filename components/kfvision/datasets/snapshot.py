@@ -1,0 +1,121 @@
+"""What one look at the data found, and what is left to do. Prepare's parts and its commit work from this."""
+
+import json
+import os
+import uuid
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from kfvision.datasets.pixels import StoredForm
+from kfvision.datasets.source import LabelledFile
+from kfvision.datasets.splits import SplitRule
+from kfvision.identity import content_id
+from kfvision.storage import Entry, Store, open_store
+from kfvision.storage.formats import read_record, read_table, write_record, write_table
+from kfvision.workspace import Workspace
+
+# Paths are bytes because a file's name need not be UTF-8.
+_FILES_SCHEMA = pa.schema(
+    [
+        ("path", pa.binary()),
+        ("size", pa.int64()),
+        ("signature", pa.string()),
+        ("label", pa.string()),
+        ("given_split", pa.string()),
+        ("key", pa.binary(32)),
+        ("refusal", pa.string()),
+    ]
+)
+
+
+class SnapshotFile(NamedTuple):
+    file: LabelledFile
+    key: bytes | None = None  # None until the file has been read
+    refusal: str | None = None  # why it could not be read
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    store: Store
+    source: Store
+    recipe: dict[str, Any]
+    form: StoredForm
+    split_rule: SplitRule
+    parts: int
+    facts: dict[str, Any]  # for the audit
+
+    @staticmethod
+    def new_store(workspace: Workspace) -> Store:
+        return workspace.snapshot(f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}")
+
+    @classmethod
+    def open(cls, uri: str) -> "Snapshot":
+        store = open_store(uri)
+        record = read_record(store, "snapshot.json", "snapshot")
+        rule = SplitRule(**record["split_rule"] | {"given": frozenset(record["split_rule"]["given"])})
+        source, form = open_store(record["source"]), StoredForm(**record["form"])
+        return cls(store, source, record["recipe"], form, rule, record["parts"], record["facts"])
+
+    def save(self) -> None:
+        record = {
+            "source": self.source.uri,
+            "recipe": self.recipe,
+            "form": asdict(self.form),
+            "split_rule": asdict(self.split_rule) | {"given": sorted(self.split_rule.given)},
+            "parts": self.parts,
+            "facts": self.facts,
+        }
+        write_record(self.store, "snapshot.json", "snapshot", record)
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace.holding(self.store)
+
+    def write_files(self, name: str, files: list[SnapshotFile]) -> None:
+        write_table(self.store, f"{name}.parquet", "snapshot", _to_table(files))
+
+    def read_files(self, name: str) -> list[SnapshotFile]:
+        columns = read_table(self.store, f"{name}.parquet", "snapshot").select(_FILES_SCHEMA.names).to_pydict()
+        return [
+            SnapshotFile(
+                LabelledFile(Entry(os.fsdecode(path), size, signature), json.loads(label), split), key, refusal
+            )
+            for path, size, signature, label, split, key, refusal in zip(*columns.values(), strict=True)
+        ]
+
+    def delete_file_lists(self) -> None:
+        """They have a row for each file, so a nightly run must not leave them behind."""
+        for entry in list(self.store.walk()):
+            if entry.key.endswith(".parquet"):
+                self.store.delete(entry.key)
+
+
+class SourceIndex:
+    """The key of each source file as last read, so that an unchanged file is not read again."""
+
+    def __init__(self, workspace: Workspace, source: Store) -> None:
+        self._store = workspace.source(content_id(source.uri))
+
+    def read(self) -> dict[tuple[str, str], bytes]:
+        """Keys by path and signature."""
+        if not self._store.exists("index.parquet"):
+            return {}
+        table = read_table(self._store, "index.parquet", "source-index")
+        columns = (table[name].to_pylist() for name in ("path", "signature", "key"))
+        return {(os.fsdecode(path), signature): key for path, signature, key in zip(*columns, strict=True)}
+
+    def write(self, files: list[SnapshotFile]) -> None:
+        table = _to_table([file for file in files if file.key]).select(["path", "signature", "key"])
+        write_table(self._store, "index.parquet", "source-index", table)
+
+
+def _to_table(files: list[SnapshotFile]) -> pa.Table:
+    rows = [
+        (os.fsencode(entry.key), entry.size, entry.signature, json.dumps(label), split, key, refusal)
+        for (entry, label, split), key, refusal in files
+    ]
+    columns = [[row[index] for row in rows] for index in range(len(_FILES_SCHEMA))]
+    return pa.table(columns, schema=_FILES_SCHEMA)

@@ -1,0 +1,37 @@
+"""Which side a sample is on. It follows from the sample alone, so no other file can move it."""
+
+import re
+from dataclasses import dataclass
+
+SPLITS = ("train", "val", "test")
+
+_FOLDER_NAMES = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev", "test": "test(ing)?"}
+
+
+def split_named(folder: str) -> str | None:
+    """The split that a folder's name stands for: `train`, `Validation`, `test_set`, `seg_train`, `val2017`..."""
+    for split, names in _FOLDER_NAMES.items():
+        if re.fullmatch(rf"(\w+[_ -])?({names})([_ -]?(set|data|images|\d+))?", folder, re.IGNORECASE):
+            return split
+    return None
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    given: frozenset[str]  # the splits that the user's data names
+    val_share: float
+    test_share: float
+
+    def split_of(self, key: bytes, given_split: str | None) -> str:
+        val_acts_as_test = "val" in self.given and "test" not in self.given
+        if given_split == "test" or (given_split == "val" and val_acts_as_test):
+            return "test"
+        if given_split == "val":
+            return "val"
+        # Test and val take opposite ends, so that changing one share leaves the other split as it is.
+        position = int.from_bytes(key[:8]) / 2**64
+        if position < self.test_share and not self.given & {"val", "test"}:
+            return "test"
+        if position >= 1 - self.val_share and ("val" not in self.given or val_acts_as_test):
+            return "val"
+        return "train"

@@ -1,0 +1,111 @@
+"""One way to read an image file, for preparation, evaluation and serving alike."""
+
+import io
+import re
+import warnings
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
+
+MAX_PIXELS = 120_000_000
+MAX_FILE_BYTES = 512 * 2**20
+SNIFF_BYTES = 16
+
+# A closed list: some of Pillow's other readers start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
+# HEIC and JPEG XL cannot be read, but count as images so that they are reported rather than passed over.
+_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|avif|p[pg]m|hei[cf]|jxl)$", re.IGNORECASE)
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_EXIF_ORIENTATION = 0x0112
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+
+
+class UnreadableImage(Exception):
+    """The message is the reason, fit for the quarantine list."""
+
+
+def has_image_suffix(name: str) -> bool:
+    return _SUFFIX.search(name) is not None
+
+
+def starts_like_image(head: bytes) -> bool:
+    is_bmp = head[:2] == b"BM" and head[6:10] == bytes(4)
+    return head.startswith(_SIGNATURES) or is_bmp or head[8:12] == b"WEBP" or head[4:12] in (b"ftypavif", b"ftypheic")
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise UnreadableImage(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+
+
+def open_header(content: bytes) -> Image.Image:
+    """Identify an image by its content and check the limits, without decoding it."""
+    if not content:
+        raise UnreadableImage("the file is empty")
+    check_file_size(len(content))
+    too_large = f"the image has more than the limit of {MAX_PIXELS:,} pixels"
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(too_large) from error
+    except UnidentifiedImageError as error:
+        raise UnreadableImage(f"not an image in a supported format ({', '.join(_FORMATS)})") from error
+    except Exception as error:  # Pillow's parsers raise many types
+        raise UnreadableImage(f"damaged image: {error}") from error
+    if image.width * image.height > MAX_PIXELS:
+        raise UnreadableImage(too_large)
+    return image
+
+
+def read_image(content: bytes) -> Pixels:
+    """Upright 8-bit RGB. Transparent parts become white, and an animation gives its first frame."""
+    image = open_header(content)
+    try:
+        image.load()
+        return turn_upright(np.array(_to_rgb(image)), exif_orientation(image))
+    except UnreadableImage:
+        raise
+    except Exception as error:
+        raise UnreadableImage(f"damaged {image.format} image: {error}") from error
+
+
+def exif_orientation(image: Image.Image) -> int:
+    try:
+        orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
+    except Exception:  # viewers show a photo with broken EXIF as it is stored
+        return 1
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def turn_upright(pixels: Pixels, orientation: int) -> Pixels:
+    if orientation >= 5:
+        pixels = pixels.transpose(1, 0, 2)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels if orientation == 1 else pixels.copy()
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        return _deep_grey_to_8_bits(image).convert("RGB")
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    levels = np.asarray(image)
+    white = 1.0 if image.mode == "F" else 65535
+    if not (levels.min() >= 0 and levels.max() <= white):
+        raise UnreadableImage(f"its pixel values lie outside 0 to {white}; save it with 8 or 16 bits a channel")
+    grey = np.rint(levels * np.float32(255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[levels == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,33 @@
+"""What a task's model is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kfvision.datasets.manifest import Sample
+from kfvision.loading.plan import SamplePlan
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor  # uint8 (views of all samples, 3, height, width), padded with zeros on the right and below
+    targets: dict[str, Tensor]  # each sample's arrays, joined along their first axis
+    samples: Sequence[Sample]
+    plans: Sequence[SamplePlan]  # on the host: read sizes and lengths here, and the device need not be waited for
+
+
+def assemble(images: Tensor, samples: Sequence[Sample], plans: Sequence[SamplePlan], device: torch.device) -> Batch:
+    targets = {
+        name: _to_device(torch.from_numpy(np.concatenate([plan.targets[name] for plan in plans])), device)
+        for name in plans[0].targets
+    }
+    return Batch(_to_device(images, device), targets, samples, plans)
+
+
+def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()  # a copy from pageable memory would make the host wait
+    return tensor.to(device, non_blocking=True)

@@ -1,0 +1,20 @@
+"""What this machine offers, found without importing any heavy library."""
+
+import math
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """The cores that this process may use. In a pod, that is its CPU limit and not the node's count."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return cores
+
+
+def has_dali() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None

@@ -1,0 +1,1 @@
+"""Plain torch modules, and where their published weights come from."""

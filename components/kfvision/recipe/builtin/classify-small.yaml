@@ -1,0 +1,16 @@
+# Fine-tunes the last stage of a pretrained ResNet-18 on your photos, on two CPU cores.
+extends: classify
+model:
+  name: resnet18.a1_in1k
+  trained_stages: 1
+data:
+  size: 160
+train:
+  epochs: 5
+  batch_size: 32
+optimizer:
+  lr: 0.002
+schedule:
+  warmup_epochs: 0.5
+checkpoint:
+  every_steps: 100

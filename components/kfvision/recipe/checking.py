@@ -1,0 +1,92 @@
+"""Turns settings into a typed recipe, or into one message that lists everything wrong with them."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from kfvision.errors import InputError
+from kfvision.recipe.layers import KeyPath, Setting
+from kfvision.recipe.schema import Recipe
+
+RecipeT = TypeVar("RecipeT", bound=Recipe)
+
+_EXPECTED = {
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "float_parsing": "a number, written like 0.5 or 1e-3",
+    "float_type": "a number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "tuple_type": "a list, written like [1, 2, 3]",
+}
+
+
+def schema_keys(section: type[BaseModel], prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from schema_keys(field.annotation, (*prefix, name))
+        else:
+            yield (*prefix, name), field
+
+
+def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> RecipeT:
+    keys = [path for path, _ in schema_keys(recipe_type)]
+    sections = {path[:depth] for path in keys for depth in range(1, len(path))}
+    known = {setting.path: setting for setting in settings if setting.path in keys}
+    problems = [
+        _unknown_key(setting, keys, sections)
+        for setting in settings
+        # A section whose lines are all commented out reads as null.
+        if setting.path not in keys and not (setting.path in sections and setting.value is None)
+    ]
+
+    tree: dict[str, Any] = {section[0]: {} for section in sections}
+    for path, setting in known.items():
+        branch = tree
+        for name in path[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[path[-1]] = setting.value
+    try:
+        recipe = recipe_type.model_validate(tree)
+    except ValidationError as error:
+        problems += [_bad_value(details, known, settings[-1].origin) for details in error.errors()]
+    if problems:
+        raise InputError("\n".join(dict.fromkeys(problems)))
+    return recipe
+
+
+def unknown_key_hint(path: KeyPath, keys: Sequence[KeyPath]) -> str | None:
+    """The right key nearest to a wrong one: the same name in another section, or else the closest spelling."""
+    same_name = [key for key in keys if key[-1] == path[-1].lower().replace("-", "_")]
+    candidates = [".".join(key) for key in same_name or keys]
+    close = difflib.get_close_matches(".".join(path).lower(), candidates, n=1, cutoff=0 if same_name else 0.6)
+    return close[0] if close else None
+
+
+def _unknown_key(setting: Setting, keys: list[KeyPath], sections: set[KeyPath]) -> str:
+    path, dotted = setting.path, ".".join(setting.path)
+    siblings = [key for key in keys if key[0] == path[0]]
+    if path in sections:
+        example = ".".join(siblings[0])
+        return f"{setting.origin}: '{dotted}' is a section, not a value. Set a key in it, such as '{example}'."
+    hint = unknown_key_hint(path, [*keys, ("extends",)])
+    remedy = f"Did you mean '{hint}'?" if hint else "`kfvision recipes RECIPE` shows every key."
+    return f"{setting.origin}: '{dotted}' is not a recipe key. {remedy}"
+
+
+def _bad_value(details: Any, known: dict[KeyPath, Setting], last_origin: str) -> str:
+    location = tuple(str(part) for part in details["loc"])
+    setting = next((known[path] for path in known if location[: len(path)] == path), None)
+    cause = details["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+    if details["type"] in _EXPECTED:
+        cause = f"it must be {_EXPECTED[details['type']]}"
+    if setting is not None:
+        value = "empty" if setting.value is None else repr(setting.value)
+        return f"{setting.origin}: '{'.'.join(setting.path)}' is {value}, but {cause}."
+    if details["type"] == "missing":
+        return f"{last_origin}: '{'.'.join(location)}' is missing. Set it, or extend a built-in recipe."
+    return f"{last_origin}: {cause}."

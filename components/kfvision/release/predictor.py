@@ -1,0 +1,65 @@
+"""Image files to predictions. `predict`, `evaluate`, the gate and the served model all come through here."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kfvision.datasets.manifest import Sample
+from kfvision.images import UnreadableImage, read_image
+from kfvision.loading.batch import assemble
+from kfvision.loading.plan import SamplePlan
+from kfvision.loading.views import cut_view, stack_padded
+from kfvision.machine import usable_cores
+from kfvision.release.bundle import Bundle
+from kfvision.release.tensors import read_weights
+from kfvision.tasks.protocol import Prediction
+
+_BATCH_SIZE = 32
+
+
+class _Input(NamedTuple):
+    sample: Sample
+    plan: SamplePlan
+    views: list[Tensor]
+
+
+class Predictor:
+    def __init__(self, bundle: Bundle) -> None:
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._interpolation = bundle.task.recipe.data.interpolation
+        self._method = bundle.task.method(bundle.classes)
+        self._model = self._method.build_model()
+        self._model.load_state_dict(read_weights(bundle))
+        self._model.to(self._device).eval()
+
+    def predict(self, files: Iterable[bytes | UnreadableImage]) -> Iterator[Prediction | UnreadableImage]:
+        """One result for each file, in order. A file that could not be read or decoded gives its error."""
+        files = iter(files)
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            while inputs := list(threads.map(self._prepare, islice(files, _BATCH_SIZE))):
+                predictions = iter(self._run([item for item in inputs if isinstance(item, _Input)]))
+                yield from (next(predictions) if isinstance(item, _Input) else item for item in inputs)
+
+    def _prepare(self, content: bytes | UnreadableImage) -> _Input | UnreadableImage:
+        if isinstance(content, UnreadableImage):
+            return content
+        try:
+            pixels = read_image(content)
+        except UnreadableImage as error:
+            return error
+        size = pixels.shape[0], pixels.shape[1]
+        sample = Sample(None, size, size)
+        plan, image = self._method.plan_inference(sample), torch.from_numpy(pixels).permute(2, 0, 1)
+        return _Input(sample, plan, [cut_view(image, view, self._interpolation) for view in plan.views])
+
+    def _run(self, inputs: list[_Input]) -> list[Prediction]:
+        if not inputs:
+            return []
+        images = stack_padded([view for item in inputs for view in item.views])
+        batch = assemble(images, [item.sample for item in inputs], [item.plan for item in inputs], self._device)
+        with torch.inference_mode():
+            return self._method.predict(self._model, batch)

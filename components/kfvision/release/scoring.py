@@ -1,0 +1,71 @@
+"""A model's per-sample scores on source files, and their stored form."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import tee
+from typing import Any
+
+import pyarrow as pa
+
+from kfvision import progress
+from kfvision.datasets.manifest import Dataset
+from kfvision.datasets.source import Label
+from kfvision.errors import InputError
+from kfvision.identity import SCORES_REVISION, content_id
+from kfvision.images import UnreadableImage
+from kfvision.release.bundle import Bundle
+from kfvision.storage import Store
+from kfvision.storage.formats import read_record, read_table, write_record, write_table
+
+ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label, path, content
+
+
+@dataclass(frozen=True)
+class Scores:
+    table: pa.Table  # `key`, `path` and the task's columns
+    unreadable: list[dict[str, str]]
+
+    def summary(self, bundle: Bundle) -> dict[str, Any]:
+        return {
+            "metrics": bundle.task.metrics(self.table),
+            "per_class": bundle.task.class_metrics(self.table),
+            "evaluation": {"samples": len(self.table), "unreadable": self.unreadable},
+        }
+
+
+def score_files(bundle: Bundle, files: Iterable[ToScore], total: int, title: str) -> Scores:
+    from kfvision.release.predictor import Predictor
+
+    predictor, rows, unreadable = Predictor(bundle), [], []
+    for_labels, for_model = tee(files)
+    predictions = predictor.predict(content for *_, content in for_model)
+    with progress.Bar(title, total, "images") as bar:
+        for (key, label, path, _), prediction in zip(for_labels, predictions, strict=True):
+            if isinstance(prediction, UnreadableImage):
+                unreadable.append({"path": path, "reason": str(prediction)})
+            else:
+                rows.append({"key": key, "path": path, **bundle.task.score(prediction, label)})
+            bar.advance()
+    return Scores(pa.Table.from_pylist(rows), unreadable)
+
+
+def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
+    """Where the scores are. They are computed only if this model has not met this dataset before."""
+    if bundle.task.recipe.task != dataset.task:
+        raise InputError(
+            f"The model's task is '{bundle.task.recipe.task}' and the data's is '{dataset.task}'. Choose another --name."
+        )
+    store = dataset.workspace.evaluation(content_id(SCORES_REVISION, bundle.id, dataset.id))
+    if not store.exists("scores.json"):
+        scores = score_files(bundle, dataset.test_originals(), dataset.split_sizes["test"], title)
+        if not len(scores.table):
+            first = scores.unreadable[0]
+            raise InputError(f"No test image can be read, such as {first['path']}: {first['reason']}. Repair them.")
+        write_table(store, "scores.parquet", "scores", scores.table)
+        write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable})
+    return store
+
+
+def read_scores(store: Store) -> Scores:
+    unreadable = read_record(store, "scores.json", "scores")["unreadable"]
+    return Scores(read_table(store, "scores.parquet", "scores"), unreadable)

@@ -1,0 +1,64 @@
+"""A bundle's tensors. They are stored as safetensors, so loading one runs no code."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.numpy import save as save_arrays
+from safetensors.torch import load, save
+from torch import Tensor
+
+from kfvision.release.bundle import RECORD, TRAINED_KEYS, WEIGHTS, Bundle
+from kfvision.storage import Store
+from kfvision.storage.formats import write_record
+
+
+def host_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous copies, since safetensors takes neither channels-last nor shared memory."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def is_finite(tensors: Mapping[str, Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+def weights_sha256(weights: Mapping[str, Tensor]) -> str:
+    """Over names, types, shapes and values, and so the same for any layout in a file."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        tensor = weights[name]
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write_bundle(
+    store: Store,
+    weights: Mapping[str, Tensor],
+    recipe: Mapping[str, Any],
+    classes: Sequence[str],
+    trained_keys: np.ndarray,
+    lineage: Mapping[str, Any],
+) -> Bundle:
+    tensors = host_tensors(weights)
+    store.write(WEIGHTS, save(tensors))
+    store.write(TRAINED_KEYS, save_arrays({"keys": trained_keys}))
+    record = {"recipe": recipe, "classes": list(classes), "lineage": lineage, "weights_sha256": weights_sha256(tensors)}
+    write_record(store, RECORD, "bundle", record)
+    return Bundle(store)
+
+
+def read_weights(bundle: Bundle) -> dict[str, Tensor]:
+    try:
+        weights = load(bundle.store.read(WEIGHTS))
+    except (OSError, SafetensorError) as error:
+        raise bundle.damaged(WEIGHTS) from error
+    if weights_sha256(weights) != bundle.weights_sha256:
+        raise bundle.damaged(WEIGHTS)
+    return weights

@@ -1,0 +1,75 @@
+"""Ends prepare: audits the files of a snapshot and writes the dataset's manifest."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from kfvision import progress
+from kfvision.datasets.audit import Audit, Kept, select_samples
+from kfvision.datasets.ingest import Holdings
+from kfvision.datasets.manifest import dataset_id, write_dataset
+from kfvision.datasets.snapshot import Snapshot, SourceIndex
+from kfvision.datasets.source import check_bad_share
+from kfvision.datasets.splits import SPLITS
+from kfvision.errors import InputError, printable
+from kfvision.steps import StepResult
+from kfvision.storage.formats import read_record, write_record
+from kfvision.tasks import task_from_record
+from kfvision.tasks.protocol import Task
+
+
+def commit(snapshot_uri: str) -> StepResult:
+    snapshot = Snapshot.open(snapshot_uri)
+    if not snapshot.store.exists("dataset.json"):
+        write_record(snapshot.store, "dataset.json", "snapshot", _commit(snapshot))
+        snapshot.delete_file_lists()
+    summary = read_record(snapshot.store, "dataset.json", "snapshot")
+    return StepResult(snapshot.workspace.dataset(summary["id"]).uri, {"dataset": summary})
+
+
+def _commit(snapshot: Snapshot) -> dict[str, Any]:
+    task, workspace, parts = task_from_record(snapshot.recipe), snapshot.workspace, range(snapshot.parts)
+    decoded = sum(read_record(snapshot.store, f"part-{part}.json", "snapshot")["decoded"] for part in parts)
+    files = [file for name in ("unchanged", *(f"read-{part}" for part in parts)) for file in snapshot.read_files(name)]
+    if snapshot.parts:
+        SourceIndex(workspace, snapshot.source).write(files)
+
+    held = Holdings(snapshot)
+    samples, audit = select_samples(files, held.pixels, snapshot.split_rule, task.merge_labels)
+    check_bad_share(audit.quarantined, len(files), task.recipe.data.max_bad, snapshot.source.uri)
+    _report(audit)
+    facts = _describe(task, samples, printable(snapshot.source.uri))
+    facts = {"id": dataset_id(task.recipe.task, snapshot.form, samples), "task": task.recipe.task, **facts}
+    write_dataset(workspace.dataset(facts["id"]), facts, snapshot.form, samples, held.pixels, held.originals)
+    return {**facts, "processed": decoded, **asdict(audit), **snapshot.facts}
+
+
+def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
+    """The classes and the sizes of the splits, which must allow a training."""
+    sizes = Counter(sample.split for sample in samples)
+    for split, remedy in (("train", "Add images"), ("test", "Add images or a test folder, or raise data.test_share")):
+        if not sizes[split]:
+            raise InputError(f"Of the {len(samples)} usable images in {where}, none is left for {split}. {remedy}.")
+    counts = Counter(name for sample in samples for name in task.classes_in(sample.label))
+    trained = {name for sample in samples if sample.split == "train" for name in task.classes_in(sample.label)}
+    task.check_classes(sorted(trained), f"The training split of {where}")
+    if untrained := sorted(counts.keys() - trained):
+        progress.note(f"These classes have no training image, and cannot be learnt: {', '.join(untrained[:10])}.")
+    return {
+        "classes": sorted(counts),
+        "splits": {split: sizes[split] for split in SPLITS},
+        "class_counts": dict(sorted(counts.items())),
+    }
+
+
+def _report(audit: Audit) -> None:
+    for file in audit.quarantined[:5]:
+        progress.note(f"Quarantined {file['path']}: {file['reason']}")
+    if len(audit.quarantined) > 5:
+        progress.note(f"Quarantined {len(audit.quarantined) - 5} more; --json lists them.")
+    if audit.leaks:
+        path, same_as = audit.leaks[0]["path"], audit.leaks[0]["same_as"]
+        progress.note(f"Left out copies of val or test images: {len(audit.leaks)}, such as {path} ({same_as}).")
+    if audit.conflicts:
+        paths = " and ".join(audit.conflicts[0]["paths"][:2])
+        progress.note(f"Left out images whose copies have different labels: {len(audit.conflicts)}, such as {paths}.")

@@ -1,0 +1,17 @@
+"""Decodes one part of a snapshot's new files into shards."""
+
+from kfvision import progress
+from kfvision.datasets.ingest import Ingest
+from kfvision.datasets.snapshot import Snapshot
+from kfvision.steps import StepResult
+from kfvision.storage.formats import write_record
+
+
+def prepare(snapshot_uri: str, part: int) -> StepResult:
+    snapshot = Snapshot.open(snapshot_uri)
+    if not snapshot.store.exists(f"part-{part}.json"):
+        files, ingest = [pending.file for pending in snapshot.read_files(f"pending-{part}")], Ingest(snapshot)
+        with progress.Bar("Preparing", len(files), "images") as bar:
+            snapshot.write_files(f"read-{part}", ingest.run(files, bar.advance))
+        write_record(snapshot.store, f"part-{part}.json", "snapshot", {"decoded": ingest.decoded})
+    return StepResult(snapshot.store.uri, {})

@@ -1,0 +1,94 @@
+"""Makes a training one version in the registry, acts on the gate's verdict, and writes the report."""
+
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kfvision import progress
+from kfvision.datasets.audit import Audit
+from kfvision.datasets.manifest import Dataset
+from kfvision.identity import content_id
+from kfvision.release.bundle import Bundle
+from kfvision.release.mlflow_model import save_model
+from kfvision.release.registry import Registry, Version
+from kfvision.release.scoring import read_scores
+from kfvision.reports.page import render_report
+from kfvision.steps import StepResult
+from kfvision.steps.commit import commit
+from kfvision.steps.gate import Candidate, Verdict, decide
+from kfvision.storage import open_store
+from kfvision.storage.formats import read_record
+from kfvision.tracking.client import connect
+from kfvision.tracking.runs import TrainingRun
+from kfvision.training.folder import TrainingFolder
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+
+def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
+    """The snapshot, if it is given, adds its audit to the report."""
+    record = read_record(open_store(verdict_uri), "verdict.json", "verdict")
+    candidate, verdict = Candidate(**record["candidate"]), Verdict(**record["verdict"])
+    bundle, dataset = Bundle(open_store(candidate.bundle_uri)), Dataset.open(candidate.dataset_uri)
+    workspace, training_id = dataset.workspace, bundle.lineage["training_id"]
+    training = TrainingFolder(workspace.training(training_id))
+    summary = {
+        "dataset": commit(snapshot_uri).summary["dataset"]
+        if snapshot_uri
+        else {"id": dataset.id, "splits": dataset.split_sizes, **asdict(Audit())},
+        "training": training.read_result(),
+        **read_scores(open_store(candidate.scores_uri)).summary(bundle),
+    }
+    report = workspace.report(content_id(candidate.name, training_id))
+
+    with connect(workspace) as client, workspace.mlflow().lock(f"registry-{content_id(candidate.name)}.lock"):
+        registry = Registry(client, candidate.name)
+        champion, version = registry.champion(), registry.version_of(training_id)
+        if version or verdict.reused or (champion.number if champion else None) != verdict.champion:
+            verdict = decide(candidate, registry)  # another run, or an earlier try of this step, got here first
+        is_new = version is None
+        run = None if verdict.reused else TrainingRun(client, workspace, candidate.name, training_id)
+        if version is None:
+            assert run
+            progress.note(f"Registering a new version of '{candidate.name}'.")
+            _complete_run(run, bundle, training, summary)
+            version = _add_version(client, registry, run, bundle)
+        else:
+            progress.note(f"This training is already version {version.number}, so there is nothing to register.")
+
+        model = {"name": candidate.name, "version": version.number, "reused": not is_new}
+        outcome = {"gate": asdict(verdict), "model": model, "report": report.uri_of("report.html")}
+        if run or not report.exists("report.html"):
+            report.write("report.html", render_report(summary | outcome).encode())
+        if run:
+            client.log_artifact(run.id, str(report.local_path("report.html")))
+            if verdict.promoted:
+                registry.promote(version)
+            tags = {"gate.promoted": verdict.promoted, "gate.reason": verdict.reason, "gate.policy": candidate.policy}
+            registry.tag(version, tags)
+    return StepResult(f"models:/{candidate.name}/{version.number}", outcome)
+
+
+def _complete_run(run: TrainingRun, bundle: Bundle, training: TrainingFolder, summary: dict[str, Any]) -> None:
+    """This also sends whatever MLflow missed while the training ran."""
+    run.log_recipe(bundle.recipe)
+    run.log_curves(training.read_curves())
+    run.log_curves([{"step": summary["training"]["steps"]} | {f"test_{k}": v for k, v in summary["metrics"].items()}])
+    run.log_documents(
+        {"recipe.yaml": bundle.recipe, **{f"{part}.json": summary[part] for part in ("per_class", "dataset")}}
+    )
+    run.set_status("FINISHED")
+
+
+def _add_version(client: "MlflowClient", registry: Registry, run: TrainingRun, bundle: Bundle) -> Version:
+    with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
+        client.log_artifacts(run.id, str(save_model(bundle, Path(scratch))), "model")
+    tags = {
+        "training": bundle.lineage["training_id"],
+        "dataset": bundle.lineage["dataset_id"],
+        "weights_sha256": bundle.weights_sha256,
+        "version": bundle.lineage["kfvision_version"],
+    }
+    return registry.add_version(f"{run.artifact_uri}/model", run.id, tags)

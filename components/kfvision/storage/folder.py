@@ -1,0 +1,126 @@
+"""A store in a local or mounted folder."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kfvision.errors import InputError, KfvisionError
+from kfvision.storage.store import Entry
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self._root = Path(os.path.abspath(root))  # noqa: PTH100 (resolve() would rename a symlinked file)
+
+    @property
+    def uri(self) -> str:
+        return str(self._root)
+
+    @property
+    def name(self) -> str:
+        return self._root.name
+
+    def parent(self) -> "FolderStore":
+        return FolderStore(self._root.parent)
+
+    def child(self, key: str) -> "FolderStore":
+        return FolderStore(self._root / key)
+
+    def uri_of(self, key: str) -> str:
+        return f"{self._root}/{key}"
+
+    def exists(self, key: str) -> bool:
+        return os.path.isfile(self._root / key)  # noqa: PTH113 (Path.is_file raises where it may not look)
+
+    def entry(self, key: str) -> Entry:
+        return _entry(key, (self._root / key).stat())
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self._root)  # noqa: PTH112
+
+    def walk(self, skip_folder: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        if self.is_folder():
+            yield from self._walk("", frozenset(), skip_folder)
+
+    def _walk(
+        self, prefix: str, ancestors: frozenset[tuple[int, int]], skip_folder: Callable[[str], bool] | None
+    ) -> Iterator[Entry]:
+        folder = self._root / prefix
+        try:
+            info = folder.stat()
+            children = list(os.scandir(folder))
+        except PermissionError as error:
+            raise InputError(f"{folder} cannot be listed: permission denied. Allow reading, or move it.") from error
+        if (info.st_dev, info.st_ino) in ancestors:  # a link back up the tree
+            return
+        ancestors |= {(info.st_dev, info.st_ino)}
+        for child in children:
+            key = prefix + child.name
+            try:
+                info, is_folder, is_file = child.stat(), child.is_dir(), child.is_file()
+            except OSError:  # a broken link: listed, so that reading it reports it
+                yield Entry(key, 0, "")
+                continue
+            if is_file:
+                yield _entry(key, info)
+            elif is_folder and not (skip_folder and skip_folder(key)):
+                yield from self._walk(key + "/", ancestors, skip_folder)
+
+    def read(self, key: str) -> bytes:
+        return (self._root / key).read_bytes()
+
+    def read_range(self, key: str, offset: int, length: int) -> bytearray:
+        buffer = bytearray(length)
+        descriptor = os.open(self.uri_of(key), os.O_RDONLY)
+        try:
+            del buffer[os.preadv(descriptor, [buffer], offset) :]
+        finally:
+            os.close(descriptor)
+        return buffer
+
+    def write(self, key: str, content: bytes) -> None:
+        target = self._root / key
+        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+        except OSError as error:
+            raise KfvisionError(f"{target} cannot be written: {error.strerror}.") from error
+
+    def delete(self, key: str) -> None:
+        (self._root / key).unlink(missing_ok=True)
+
+    def local_path(self, key: str) -> Path:
+        return self._root / key
+
+    @contextmanager
+    def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        path = self._root / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            if on_wait:
+                on_wait()
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def _entry(key: str, info: os.stat_result) -> Entry:
+    # With ctime and the inode, an edit or a swap shows even when size and mtime are put back.
+    return Entry(key, info.st_size, f"{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}:{info.st_ino}")

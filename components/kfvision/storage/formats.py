@@ -1,0 +1,84 @@
+"""Stored files that carry their format's name and version: JSON records and Parquet tables."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from kfvision.errors import InputError
+from kfvision.storage.store import Store
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# A reader must go on opening every version up to the one listed here.
+VERSIONS = {
+    "workspace": 1,
+    "source-index": 1,
+    "snapshot": 1,
+    "shard-index": 1,
+    "dataset": 1,
+    "starting-point": 1,
+    "training": 1,
+    "checkpoint": 1,
+    "bundle": 1,
+    "scores": 1,
+    "verdict": 1,
+    "registry-entry": 1,
+}
+
+
+class NewerFormat(InputError):
+    """The file is sound, and was written by a later release."""
+
+
+def write_record(store: Store, key: str, kind: str, body: Mapping[str, Any]) -> None:
+    store.write(key, json.dumps({**_stamp(kind), **body}, indent=1, allow_nan=False).encode())
+
+
+def read_record(store: Store, key: str, kind: str) -> dict[str, Any]:
+    try:
+        record = json.loads(store.read(key))
+    except (OSError, ValueError) as error:
+        raise _unreadable(store.uri_of(key), error) from error
+    _check_stamp(record, kind, store.uri_of(key))
+    return {name: value for name, value in record.items() if name not in _stamp(kind)}
+
+
+def write_table(store: Store, key: str, kind: str, table: "pa.Table") -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    sink = pa.BufferOutputStream()
+    pq.write_table(table.replace_schema_metadata({"kfvision": json.dumps(_stamp(kind))}), sink, compression="zstd")
+    store.write(key, sink.getvalue().to_pybytes())
+
+
+def read_table(store: Store, key: str, kind: str) -> "pa.Table":
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        table = pq.ParquetFile(pa.BufferReader(store.read(key))).read()
+    except (OSError, pa.ArrowException) as error:
+        raise _unreadable(store.uri_of(key), error) from error
+    _check_stamp(json.loads((table.schema.metadata or {}).get(b"kfvision", "{}")), kind, store.uri_of(key))
+    return table
+
+
+def _stamp(kind: str) -> dict[str, Any]:
+    return {"format": f"kfvision.{kind}", "format_version": VERSIONS[kind]}
+
+
+def _check_stamp(stamp: object, kind: str, uri: str) -> None:
+    if not isinstance(stamp, dict) or stamp.get("format") != f"kfvision.{kind}":
+        raise InputError(f"{uri} is not a kfvision {kind} file. Check the path.")
+    version = stamp.get("format_version")
+    if not isinstance(version, int) or version > VERSIONS[kind]:
+        raise NewerFormat(
+            f"{uri} has {kind} format {version}, and this kfvision reads up to {VERSIONS[kind]}. Upgrade kfvision."
+        )
+
+
+def _unreadable(uri: str, error: Exception) -> InputError:
+    cause = error.strerror if isinstance(error, OSError) and error.strerror else "it is damaged"
+    return InputError(f"{uri} cannot be read: {cause}. Restore it, or delete its folder so that it is made again.")

@@ -1,0 +1,52 @@
+"""What every kind of storage offers. Keys are relative and use `/`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    signature: str  # differs whenever the content may differ
+
+
+class Store(Protocol):
+    @property
+    def uri(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    def parent(self) -> "Store": ...
+
+    def child(self, key: str) -> "Store": ...
+
+    def uri_of(self, key: str) -> str: ...
+
+    def exists(self, key: str) -> bool:
+        """Whether the key is a file."""
+
+    def entry(self, key: str) -> Entry: ...
+
+    def is_folder(self) -> bool: ...
+
+    def walk(self, skip_folder: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        """Every file below the root, in no set order; none if there is no root."""
+
+    def read(self, key: str) -> bytes: ...
+
+    def read_range(self, key: str, offset: int, length: int) -> bytearray:
+        """At most `length` bytes, in a writable buffer that torch can wrap without a copy."""
+
+    def write(self, key: str, content: bytes) -> None:
+        """Readers see the old content or all of the new, never a part."""
+
+    def delete(self, key: str) -> None: ...
+
+    def local_path(self, key: str) -> Path:
+        """A file on this machine with the key's content, for libraries that want a path."""
+
+    def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
+        """One holder at a time; a holder that dies lets go."""

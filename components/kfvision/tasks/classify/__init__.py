@@ -1,0 +1,1 @@
+"""Image classification: one class name for each image."""

@@ -1,0 +1,1 @@
+"""MLflow: the connection, and one run for each training."""

@@ -1,0 +1,87 @@
+"""The connection to MLflow: the server in MLFLOW_TRACKING_URI, or else SQLite in the workspace."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from kfvision.errors import KfvisionError
+from kfvision.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_DATABASE = "mlflow.db"
+_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # with MLflow's seven, a closed port holds one call for four minutes
+}
+
+
+def server_uri() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def tracking_uri(workspace: Workspace) -> str:
+    return server_uri() or _sqlite_uri(workspace, _DATABASE)
+
+
+def has_registry(workspace: Workspace) -> bool:
+    return server_uri() is not None or workspace.mlflow().exists(_DATABASE)
+
+
+def without_secrets(text: str) -> str:
+    """Blank the user and password of every URI in the text."""
+    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+
+
+def set_quiet_defaults() -> None:
+    """MLflow reads these when it is imported."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    logging.getLogger("alembic").setLevel(logging.ERROR)
+
+
+@contextmanager
+def connect(workspace: Workspace) -> Iterator["MlflowClient"]:
+    """A client. Any of MLflow's failures inside the block becomes one message, with no credentials in it."""
+    set_quiet_defaults()
+    from mlflow import MlflowClient
+    from mlflow.exceptions import MlflowException
+
+    uri = tracking_uri(workspace)
+    try:
+        if not has_registry(workspace):
+            _create_database(workspace)
+        yield MlflowClient(uri, uri)
+    except MlflowException as error:
+        remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
+        message = f"MLflow at {uri} failed: {error.message[:400]}" + (f"\n{remedy}" if server_uri() else "")
+        raise KfvisionError(without_secrets(message)) from None
+
+
+def _create_database(workspace: Workspace) -> None:
+    """Made under another name first: MLflow takes seconds to build its tables, and cannot open half of them."""
+    from mlflow.store.db.utils import _initialize_tables, create_sqlalchemy_engine
+
+    store, draft = workspace.mlflow(), f"{_DATABASE}.partial"
+    with store.lock("create.lock"):
+        if store.exists(_DATABASE):
+            return
+        store.delete(draft)
+        store.delete(f"{draft}-journal")
+        engine = create_sqlalchemy_engine(_sqlite_uri(workspace, draft))
+        _initialize_tables(engine)
+        engine.dispose()
+        store.local_path(draft).replace(store.local_path(_DATABASE))
+
+
+def _sqlite_uri(workspace: Workspace, name: str) -> str:
+    path = str(workspace.mlflow().local_path(name))
+    return "sqlite:///" + re.sub(r"[%?]", lambda match: quote(match[0]), path)

@@ -1,0 +1,65 @@
+"""Sends a running training's curves to MLflow from a thread of the launcher. Workers never wait for MLflow."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+from kfvision import progress
+from kfvision.errors import Stopped
+from kfvision.tracking.client import connect, without_secrets
+from kfvision.tracking.runs import TrainingRun
+from kfvision.workspace import Workspace
+
+_INTERVAL_S = 5
+_LAST_SEND_S = 30
+_LAST_SEND_AFTER_FAILURE_S = 3
+
+
+class LiveCurves:
+    def __init__(
+        self,
+        workspace: Workspace,
+        training_id: str,
+        recipe: Mapping[str, Any],
+        read_curves: Callable[[], Sequence[Mapping[str, float]]],
+    ) -> None:
+        self._workspace, self._training_id = workspace, training_id
+        self._recipe, self._read_curves = recipe, read_curves
+        self._run: TrainingRun | None = None
+        self._status = "RUNNING"
+        self._has_warned = False
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sending, daemon=True)
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._status = "FINISHED" if error is None else "KILLED" if isinstance(error, Stopped) else "FAILED"
+        self._ended.set()
+        self._thread.join(_LAST_SEND_S if error is None else _LAST_SEND_AFTER_FAILURE_S)
+
+    def _keep_sending(self) -> None:
+        while True:
+            status = self._status
+            try:
+                self._send(status)
+            except Exception as error:  # the curves are in the workspace, and the register step sends what is missing
+                if not self._has_warned:
+                    progress.note(f"Training goes on without MLflow for now. {without_secrets(str(error))}")
+                self._has_warned = True
+            if status != "RUNNING":
+                return
+            self._ended.wait(_INTERVAL_S)
+
+    def _send(self, status: str) -> None:
+        with connect(self._workspace) as client:
+            if self._run is None:
+                run = TrainingRun(client, self._workspace, self._recipe["name"], self._training_id)
+                run.log_recipe(self._recipe)
+                run.set_status("RUNNING")
+                self._run = run
+            self._run.log_curves(self._read_curves())
+            if status != "RUNNING":
+                self._run.set_status(status)

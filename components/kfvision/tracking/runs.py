@@ -1,0 +1,92 @@
+"""The MLflow run of a training. It is found by the training's id, so every attempt and step adds to the same one."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kfvision.errors import InputError
+from kfvision.tracking.client import server_uri
+from kfvision.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_TRAINING_TAG = "kfvision.training"
+_POINTS_TAG = "kfvision.curves_sent_through"
+_MAX_PARAM_LENGTH = 6000
+
+
+class TrainingRun:
+    def __init__(self, client: "MlflowClient", workspace: Workspace, name: str, training_id: str) -> None:
+        self._client = client
+        with workspace.mlflow().lock("runs.lock"):
+            experiment_id = _experiment_id(client, workspace, name)
+            found = client.search_runs([experiment_id], f"tags.`{_TRAINING_TAG}` = '{training_id}'", max_results=1)
+            tags = {_TRAINING_TAG: training_id}
+            run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=training_id)
+        self.id: str = run.info.run_id
+        self.artifact_uri: str = run.info.artifact_uri
+        self._logged_params = set(run.data.params)
+        self._sent_through: dict[str, float] = json.loads(run.data.tags.get(_POINTS_TAG, "{}"))
+
+    def log_recipe(self, recipe: Mapping[str, Any]) -> None:
+        """A parameter cannot be changed, so one that differs between attempts keeps its first value."""
+        from mlflow.entities import Param
+
+        fresh = [(key, value) for key, value in _flatten(recipe) if key not in self._logged_params]
+        self._client.log_batch(self.id, params=[Param(key, value[:_MAX_PARAM_LENGTH]) for key, value in fresh])
+        self._logged_params.update(key for key, _ in fresh)
+
+    def log_curves(self, points: Sequence[Mapping[str, float]]) -> None:
+        """Send the points that the run lacks."""
+        from mlflow.entities import Metric, RunTag
+
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(name, value, now, int(point["step"]))
+            for point in points
+            for name, value in point.items()
+            if name != "step" and point["step"] > self._sent_through.get(name, 0)
+        ]
+        if metrics:
+            sent_through = self._sent_through | {metric.key: metric.step for metric in metrics}
+            self._client.log_batch(self.id, metrics)
+            self._client.log_batch(self.id, tags=[RunTag(_POINTS_TAG, json.dumps(sent_through))])
+            self._sent_through = sent_through
+
+    def log_documents(self, documents: Mapping[str, dict[str, Any]]) -> None:
+        """Artifacts, as JSON or YAML by their names' suffixes."""
+        for name, document in documents.items():
+            self._client.log_dict(self.id, document, name)
+
+    def set_status(self, status: str) -> None:
+        if status == "RUNNING":
+            self._client.update_run(self.id, status)
+        else:
+            self._client.set_terminated(self.id, status)
+
+
+def _experiment_id(client: "MlflowClient", workspace: Workspace, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if client.get_experiment_by_name(name) is None:
+        artifacts = None if server_uri() else workspace.mlflow().local_path("artifacts").as_uri()
+        try:
+            client.create_experiment(name, artifacts)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+    experiment = client.get_experiment_by_name(name)
+    assert experiment
+    if experiment.lifecycle_stage == "deleted":
+        raise InputError(f"The MLflow experiment '{name}' is deleted. Restore it in MLflow, or choose another --name.")
+    return str(experiment.experiment_id)
+
+
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in section.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value if isinstance(value, str) else json.dumps(value)

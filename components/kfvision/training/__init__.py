@@ -1,0 +1,1 @@
+"""The one training loop and its parts. Workers know torchrun, and nothing of Kubeflow or MLflow."""

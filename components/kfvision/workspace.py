@@ -1,0 +1,72 @@
+"""Where each kind of result lives."""
+
+from kfvision.errors import InputError, KfvisionError
+from kfvision.storage import Store, open_store
+from kfvision.storage.formats import read_record, write_record
+
+MARKER = ".kfvision-workspace.json"
+
+
+class Workspace:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @classmethod
+    def create(cls, uri: str) -> "Workspace":
+        """Open the workspace at `uri`, making it if need be."""
+        store = open_store(uri)
+        if store.exists(MARKER):
+            read_record(store, MARKER, "workspace")
+            return cls(store)
+        try:
+            write_record(store, MARKER, "workspace", {})
+        except KfvisionError as error:
+            raise InputError(f"{error} Choose a writable folder as the workspace.") from error
+        return cls(store)
+
+    @classmethod
+    def holding(cls, result: Store) -> "Workspace":
+        """The workspace of a snapshot, dataset or other result, so that steps need only pass the result's URI."""
+        store = result.parent().parent()
+        if not store.exists(MARKER):
+            raise InputError(f"{result.uri} is not in a kfvision workspace. Pass the output of the step before.")
+        return cls(store)
+
+    def example(self, name: str) -> Store:
+        return self.store.child(f"examples/{name}")
+
+    def source(self, source_id: str) -> Store:
+        return self.store.child(f"sources/{source_id}")
+
+    def snapshot(self, snapshot_id: str) -> Store:
+        return self.store.child(f"snapshots/{snapshot_id}")
+
+    def shards(self, pool_id: str) -> Store:
+        return self.store.child(f"shards/{pool_id}")
+
+    def dataset(self, dataset_id: str) -> Store:
+        return self.store.child(f"datasets/{dataset_id}")
+
+    def weights(self) -> Store:
+        return self.store.child("weights")
+
+    def recipes(self) -> Store:
+        return self.store.child("recipes")
+
+    def training(self, training_id: str) -> Store:
+        return self.store.child(f"trainings/{training_id}")
+
+    def evaluation(self, evaluation_id: str) -> Store:
+        return self.store.child(f"evaluations/{evaluation_id}")
+
+    def verdict(self, verdict_id: str) -> Store:
+        return self.store.child(f"verdicts/{verdict_id}")
+
+    def report(self, report_id: str) -> Store:
+        return self.store.child(f"reports/{report_id}")
+
+    def mlflow(self) -> Store:
+        return self.store.child("mlflow")
+
+    def logs(self) -> Store:
+        return self.store.child("logs")

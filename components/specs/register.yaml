@@ -1,0 +1,97 @@
+# PIPELINE DEFINITION
+# Name: register
+# Description: Register the model, move the alias if the verdict says so, and give models:/NAME/VERSION.
+# Inputs:
+#    snapshot: str [Default: '']
+#    verdict: str
+# Outputs:
+#    Output: str
+components:
+  comp-register:
+    executorLabel: exec-register
+    inputDefinitions:
+      parameters:
+        snapshot:
+          defaultValue: ''
+          description: The output of snapshot, which adds the audit of the data to
+            the report.
+          isOptional: true
+          parameterType: STRING
+        verdict:
+          description: The output of gate.
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        Output:
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-register:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - register
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef register(verdict: str, snapshot: str = \"\") -> str:\n    \"\"\
+          \"Register the model, move the alias if the verdict says so, and give models:/NAME/VERSION.\n\
+          \n    Args:\n        verdict: The output of gate.\n        snapshot: The\
+          \ output of snapshot, which adds the audit of the data to the report.\n\
+          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
+          \        from kfvision.steps.register import register\n\n        return\
+          \ runtime.hand_on(register(verdict, snapshot))\n\n"
+        image: kfvision:0.1.0
+pipelineInfo:
+  name: register
+root:
+  dag:
+    outputs:
+      parameters:
+        Output:
+          valueFromParameter:
+            outputParameterKey: Output
+            producerSubtask: register
+    tasks:
+      register:
+        cachingOptions:
+          enableCache: true
+        componentRef:
+          name: comp-register
+        inputs:
+          parameters:
+            snapshot:
+              componentInputParameter: snapshot
+            verdict:
+              componentInputParameter: verdict
+        taskInfo:
+          name: register
+  inputDefinitions:
+    parameters:
+      snapshot:
+        defaultValue: ''
+        description: The output of snapshot, which adds the audit of the data to the
+          report.
+        isOptional: true
+        parameterType: STRING
+      verdict:
+        description: The output of gate.
+        parameterType: STRING
+  outputDefinitions:
+    parameters:
+      Output:
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2

@@ -1,0 +1,1 @@
+"""The KFP side of kfvision: components, the pipeline, its local runner and the command line."""

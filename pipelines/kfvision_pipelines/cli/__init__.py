@@ -1,0 +1,3 @@
+"""The `kfvision` command."""
+
+DEFAULT_WORKSPACE = "./kfvision-workspace"

@@ -1,0 +1,168 @@
+"""The commands and their options. What they do is imported only when one runs, so that --help is quick."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from kfvision import __version__
+from kfvision.errors import KfvisionError, Stopped, printable
+from kfvision_pipelines.cli import DEFAULT_WORKSPACE
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in recipe's name, or a YAML file.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="models:/NAME@champion, models:/NAME/VERSION, or a bundle's folder.")
+]
+Data = Annotated[str | None, typer.Option("--data", metavar="URI", help="The folder of labelled files.")]
+WorkspaceUri = Annotated[str, typer.Option("--workspace", metavar="URI", help="Where results are kept.")]
+Name = Annotated[str, typer.Option("--name", metavar="NAME", help="The model's name.", show_default="the recipe's")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("-o", "--override", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")
+]
+Nodes = Annotated[int, typer.Option("--nodes", min=1, help="On one machine, this multiplies --procs.")]
+Procs = Annotated[int, typer.Option("--procs", min=1, help="Workers on a node, each with a GPU if there are any.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Train anew, even if this training exists.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to standard error.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kfvision {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def kfvision(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Turn a folder of labelled images into a registered, servable model. To try it: kfvision run digits"""
+
+
+@app.command()
+def run(
+    recipe: RecipeArgument,
+    data: Data = None,
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    name: Name = "",
+    overrides: Overrides = None,
+    nodes: Nodes = 1,
+    procs: Procs = 1,
+    fresh: Fresh = False,
+    as_json: Json = False,
+) -> None:
+    """Run the whole pipeline on this machine."""
+    from kfvision_pipelines.cli import pipeline_commands
+
+    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
+    _execute(lambda: pipeline_commands.run(request), as_json)
+
+
+@app.command()
+def prepare(
+    recipe: RecipeArgument,
+    data: Data = None,
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    name: Name = "",
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Check the data and write it into shards."""
+    from kfvision_pipelines.cli import pipeline_commands
+
+    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [])
+    _execute(lambda: pipeline_commands.prepare(request), as_json)
+
+
+@app.command()
+def train(
+    recipe: RecipeArgument,
+    data: Data = None,
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    name: Name = "",
+    overrides: Overrides = None,
+    nodes: Nodes = 1,
+    procs: Procs = 1,
+    fresh: Fresh = False,
+    as_json: Json = False,
+) -> None:
+    """Prepare and train, without evaluating or registering."""
+    from kfvision_pipelines.cli import pipeline_commands
+
+    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
+    _execute(lambda: pipeline_commands.train(request), as_json)
+
+
+@app.command()
+def evaluate(
+    model: ModelArgument,
+    data: Annotated[str, typer.Option("--data", metavar="URI", help="The folder of labelled files.")],
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    overrides: Annotated[
+        list[str] | None, typer.Option("-o", "--override", metavar="data.max_bad=SHARE", help="The one key it takes.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model on all of the data."""
+    from kfvision_pipelines.cli import model_commands
+
+    _execute(lambda: model_commands.evaluate(model, data, workspace, overrides or []), as_json)
+
+
+@app.command()
+def predict(
+    model: ModelArgument,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Image files.")],
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    as_json: Json = False,
+) -> None:
+    """Give one prediction for each file, in order."""
+    from kfvision_pipelines.cli import model_commands
+
+    _execute(lambda: model_commands.predict(model, files, workspace), as_json)
+
+
+@app.command()
+def recipes(
+    recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="The recipe to show.")] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """List the built-in recipes, or show one with every key."""
+    from kfvision_pipelines.cli import recipe_commands
+
+    _execute(lambda: recipe_commands.show(recipe, overrides or []) if recipe else recipe_commands.listing(), as_json)
+
+
+@app.command()
+def ui(
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    port: Annotated[int, typer.Option("--port", min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
+) -> None:
+    """Serve MLflow's pages for the workspace's runs and models."""
+    from kfvision_pipelines.cli import ui_command
+
+    _execute(lambda: ui_command.serve(workspace, port), as_json=False)
+
+
+def _execute(command: Callable[[], tuple[dict[str, Any], str]], as_json: bool) -> None:
+    """Run a command that gives its result twice: as JSON values, and as text for a person."""
+    from kfvision_pipelines.cli.display import showing_progress
+    from kfvision_pipelines.signals import stop_as_exception
+
+    try:
+        with stop_as_exception(), showing_progress():
+            result, text = command()
+    except (KfvisionError, Stopped) as error:
+        prefix = "" if isinstance(error, Stopped) else "error: "
+        print(printable(f"{prefix}{error}"), file=sys.stderr)
+        raise typer.Exit(error.exit_status) from None
+    print(json.dumps(result, indent=2) if as_json else printable(text), flush=True)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    app(prog_name="kfvision")

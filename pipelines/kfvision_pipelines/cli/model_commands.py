@@ -1,0 +1,58 @@
+"""`evaluate` and `predict`."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from kfvision import progress
+from kfvision.datasets.source import read_file
+from kfvision.errors import InputError, printable
+from kfvision.images import UnreadableImage
+from kfvision.recipe.checking import check_settings
+from kfvision.recipe.layers import override_settings, stored_settings
+from kfvision.release.registry import open_model
+from kfvision.steps.evaluate import evaluate_folder
+from kfvision.storage import open_file
+from kfvision_pipelines.cli import summary
+
+_FILES_WORTH_A_BAR = 64
+
+
+def evaluate(model: str, data: str, workspace: str, overrides: list[str]) -> tuple[dict[str, Any], str]:
+    settings = override_settings(overrides)
+    for setting in settings:
+        if setting.path != ("data", "max_bad"):
+            raise InputError(f"{setting.origin}: a model is scored with its own recipe. Only data.max_bad can be set.")
+    with open_model(model, workspace) as bundle:
+        recipe = check_settings([*stored_settings(bundle.recipe), *settings], bundle.task.recipe_type)
+        result = evaluate_folder(bundle, data, recipe.data.max_bad)
+    return result, summary.class_table(result["per_class"]) + "\n" + summary.closing(result, [])
+
+
+def predict(model: str, paths: list[str], workspace: str) -> tuple[dict[str, Any], str]:
+    for path in paths:
+        store, key = open_file(path)
+        if not store.exists(key):
+            cause = "is a folder" if store.child(key).is_folder() else "does not exist"
+            raise InputError(f"{path} {cause}. Give image files, for instance photos/*.jpg.")
+    with open_model(model, workspace) as bundle:
+        from kfvision.release.predictor import Predictor
+
+        predictor = Predictor(bundle)
+
+    predictions = []
+    with ExitStack() as stack:
+        is_long = len(paths) >= _FILES_WORTH_A_BAR
+        bar = stack.enter_context(progress.Bar("Predicting", len(paths), "images")) if is_long else None
+        for path, prediction in zip(paths, predictor.predict(map(_read, paths)), strict=True):
+            if isinstance(prediction, UnreadableImage):
+                raise InputError(f"{path} cannot be read: {prediction}. Repair it, or leave it out.")
+            predictions.append({"path": printable(path), **prediction})
+            if bar:
+                bar.advance()
+    text = "\n".join(f"{prediction['path']}\t{bundle.task.describe(prediction)}" for prediction in predictions)
+    return {"predictions": predictions}, text
+
+
+def _read(path: str) -> bytes | UnreadableImage:
+    store, key = open_file(path)
+    return read_file(store, store.entry(key))

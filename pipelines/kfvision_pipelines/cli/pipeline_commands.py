@@ -1,0 +1,73 @@
+"""`run`, and `prepare` and `train`, which call the pipeline's first steps directly."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from kfvision import progress
+from kfvision.errors import InputError
+from kfvision.steps.train import count_workers
+from kfvision.tasks import load_task
+from kfvision.tasks.protocol import Task
+from kfvision_pipelines.cli import summary
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: str
+    data: str | None
+    workspace: str
+    name: str
+    overrides: list[str]
+    nodes: int = 1
+    procs: int = 1
+    fresh: bool = False
+
+    def checked_task(self) -> Task:
+        if self.data == "":  # an unset shell variable must not fall back to a recipe's example data
+            raise InputError("--data is empty. Name the folder of labelled files.")
+        attempt = [f"train.attempt={time.time_ns() // 1_000_000}"] if self.fresh else []
+        task = load_task(self.recipe, [*self.overrides, *attempt], self.name)
+        count_workers(task, self.nodes, self.procs)
+        if attempt:
+            progress.note(f"To resume or reuse this training, give -o {attempt[0]} in place of --fresh.")
+        return task
+
+    def arguments(self) -> list[str]:
+        """These words make another command work on the same data and training."""
+        words = [self.recipe, *(["--data", self.data] if self.data else []), *summary.workspace_option(self.workspace)]
+        words += ["--name", self.name] if self.name else []
+        return words + [word for override in self.overrides for word in ("-o", override)]
+
+
+def run(request: Request) -> tuple[dict[str, Any], str]:
+    from kfvision_pipelines.local_runner import run_pipeline
+
+    result = run_pipeline(request.checked_task(), request.data or "", request.workspace, request.nodes, request.procs)
+    return result, summary.closing(result, summary.commands_for_version(result, request.workspace))
+
+
+def prepare(request: Request) -> tuple[dict[str, Any], str]:
+    _, result = _prepare(request.checked_task(), request, for_training=False)
+    return result, summary.closing(result, [summary.command("run", *request.arguments())])
+
+
+def train(request: Request) -> tuple[dict[str, Any], str]:
+    from kfvision.steps.train import train
+
+    task = request.checked_task()
+    dataset_uri, result = _prepare(task, request, for_training=True)
+    result |= train(task, dataset_uri, request.nodes, request.procs).summary
+    attempt = ["-o", f"train.attempt={task.recipe.train.attempt}"] if request.fresh else []
+    return result, summary.closing(result, [summary.command("run", *request.arguments(), *attempt)])
+
+
+def _prepare(task: Task, request: Request, for_training: bool) -> tuple[str, dict[str, Any]]:
+    from kfvision.steps.commit import commit
+    from kfvision.steps.prepare import prepare
+    from kfvision.steps.snapshot import snapshot
+
+    listed = snapshot(task, request.data or "", request.workspace, for_training=for_training)
+    for part in listed.parts:
+        prepare(listed.uri, part)
+    return commit(listed.uri)

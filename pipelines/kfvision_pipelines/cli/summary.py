@@ -1,0 +1,90 @@
+"""The closing summary, with the next command to type."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kfvision.storage import open_store
+from kfvision.tracking.client import server_uri, tracking_uri
+from kfvision.workspace import Workspace
+from kfvision_pipelines.cli import DEFAULT_WORKSPACE
+
+_LISTED_CLASSES = 20
+
+
+def closing(result: dict[str, Any], next_commands: list[str]) -> str:
+    lines = ["", *(f"{label:<10}{text}" for label, text in _rows(result))]
+    if next_commands:
+        lines += ["", "Next:", *(f"  {line}" for line in (*_activation(), *next_commands))]
+    return "\n".join(lines)
+
+
+def class_table(per_class: dict[str, dict[str, float]]) -> str:
+    names = list(per_class)[:_LISTED_CLASSES]
+    width = max(map(len, ["class", *names]))
+    lines = [f"{'class':<{width}}" + "".join(f"{column:>11}" for column in next(iter(per_class.values()), {}))]
+    for name in names:
+        cells = (f"{value:>11}" if isinstance(value, int) else f"{value:>11.3f}" for value in per_class[name].values())
+        lines.append(f"{name:<{width}}" + "".join(cells))
+    if len(per_class) > len(names):
+        lines.append(f"and {len(per_class) - len(names)} more; --json lists them")
+    return "\n".join(lines)
+
+
+def command(*words: str) -> str:
+    return shlex.join(["kfvision", *words])
+
+
+def workspace_option(workspace: str) -> list[str]:
+    return [] if workspace == DEFAULT_WORKSPACE else ["--workspace", workspace]
+
+
+def commands_for_version(result: dict[str, Any], workspace: str) -> list[str]:
+    model = result["model"]
+    uri = f"models:/{model['name']}" + ("@champion" if result["gate"]["promoted"] else f"/{model['version']}")
+    serve = shlex.join(["mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "--port", "5001"])
+    predict = command("predict", uri, *workspace_option(workspace), "photo.jpg")
+    if server_uri():
+        return [predict, serve]
+    setting = f"MLFLOW_TRACKING_URI={shlex.quote(tracking_uri(Workspace(open_store(workspace))))}"
+    return [predict, command("ui", *workspace_option(workspace)), f"{setting} {serve}"]
+
+
+def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if dataset := result.get("dataset"):
+        splits = ", ".join(f"{count:,} {split}" for split, count in dataset["splits"].items())
+        work = f"decoded {dataset['processed']:,}" if dataset["processed"] else "nothing decoded"
+        bad = f", quarantined {len(dataset['quarantined']):,}" if dataset["quarantined"] else ""
+        yield "Dataset", f"{len(dataset['classes']):,} classes; {splits}; {work}{bad}"
+    if training := result.get("training"):
+        speed = f"at {training['samples_per_second']:,.0f} samples/s on {training['workers']} x {training['device']}"
+        yield "Training", f"{training['steps']:,} steps " + ("reused; nothing trained" if training["reused"] else speed)
+        if "model" not in result:
+            if val := dict(training["val_metrics"]):
+                yield "Val", _figures(val, val.pop("samples"))
+            yield "Bundle", training["bundle"]
+    if "metrics" in result:
+        yield "Test" if dataset else "Scores", _figures(result["metrics"], result["evaluation"]["samples"])
+        if unreadable := result["evaluation"]["unreadable"]:
+            yield "Left out", f"{len(unreadable):,} unreadable, such as {unreadable[0]['path']}"
+    if model := result.get("model"):
+        yield "Gate", ("Promoted. " if result["gate"]["promoted"] else "Not promoted. ") + result["gate"]["reason"]
+        state = "already there; nothing registered" if model["reused"] else "registered"
+        yield "Model", f"{model['name']} version {model['version']} {state}"
+        yield "Report", result["report"]
+
+
+def _figures(metrics: dict[str, float], samples: int) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()) + f" on {samples:,} samples"
+
+
+def _activation() -> list[str]:
+    """After `make run`, neither kfvision nor the server that MLflow starts is on the PATH."""
+    scripts = Path(sys.executable).parent
+    found = shutil.which("kfvision")
+    if (found and Path(found).parent == scripts) or not (scripts / "activate").exists():
+        return []
+    return [shlex.join(["source", str(scripts / "activate")])]

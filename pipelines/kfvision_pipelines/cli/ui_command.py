@@ -1,0 +1,62 @@
+"""`ui`: MLflow's server on the workspace's database, for this machine only."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+from kfvision import progress
+from kfvision.errors import InputError, KfvisionError
+from kfvision.storage import open_store
+from kfvision.tracking.client import has_registry, server_uri, set_quiet_defaults, tracking_uri, without_secrets
+from kfvision.workspace import Workspace
+
+_HOST = "127.0.0.1"
+
+
+def serve(workspace_uri: str, port: int) -> tuple[dict[str, Any], str]:
+    workspace = Workspace(open_store(workspace_uri))
+    if (uri := server_uri()) and uri.startswith(("http://", "https://")):
+        return {}, f"Your runs are on the server in MLFLOW_TRACKING_URI. Open {without_secrets(uri)}"
+    if not has_registry(workspace):
+        raise InputError(f"The workspace {workspace.store.uri} has no runs. Give the --workspace of a run.")
+    _check_is_free(port)
+
+    set_quiet_defaults()
+    # The URI may hold a password, so it goes through the environment and not the command line.
+    settings = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(workspace), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
+    log_path = workspace.logs().local_path("ui.log")
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    with log_path.open("wb") as log:
+        server = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log, start_new_session=True)
+    try:
+        progress.note("Starting MLflow.")
+        while server.poll() is None and not _answers(port):
+            time.sleep(0.2)
+        if server.poll() is None:
+            progress.note(f"Open http://{_HOST}:{port} in a browser. Ctrl-C stops the server.")
+        server.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGTERM)  # MLflow serves from a child process
+        server.wait()
+    raise KfvisionError(f"MLflow's server ended by itself. Its log is {log_path}")
+
+
+def _check_is_free(port: int) -> None:
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        raise InputError(
+            f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. Choose another --port."
+        ) from error
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((_HOST, port)) == 0

@@ -1,0 +1,149 @@
+"""The KFP components. Each declares its inputs and outputs and makes one call into `kfvision.steps`.
+
+KFP copies a component's source into its YAML and reads its annotations at run time, so each body has its own
+imports, and this module must not postpone annotations.
+"""
+
+import os
+from typing import NamedTuple
+
+from kfp import dsl
+
+from kfvision import __version__
+
+IMAGE = os.environ.get("KFVISION_IMAGE") or f"kfvision:{__version__}"
+
+component = dsl.component(base_image=IMAGE, install_kfp_package=False, artifact_previews=False)
+
+
+@component
+def snapshot(
+    data: str, recipe: str = "classify", workspace: str = "", name: str = "", overrides: str = "", max_parts: int = 1
+) -> NamedTuple("Outputs", [("snapshot", str), ("recipe", str), ("parts", list)]):  # type: ignore[valid-type]
+    """Check the recipe, list the data, and work out what is left to prepare.
+
+    Args:
+        data: The folder of labelled files.
+        recipe: A built-in recipe's name, or a YAML file.
+        workspace: Where results are kept. Empty: the step's KFVISION_WORKSPACE.
+        name: The registered model's name. Empty: the recipe's.
+        overrides: Items such as train.epochs=3, separated by spaces.
+        max_parts: The most parts that prepare is split into.
+    """
+    from kfvision_pipelines import runtime
+
+    with runtime.step():
+        from kfvision.steps.snapshot import snapshot
+
+        result = snapshot(runtime.task_of(recipe, overrides, name), data, runtime.workspace_of(workspace), max_parts)
+        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri), result.parts
+
+
+@component
+def prepare(snapshot: str, part: int) -> None:
+    """Decode one part of a snapshot's new files into shards.
+
+    Args:
+        snapshot: The output of snapshot.
+        part: One item of snapshot's parts.
+    """
+    from kfvision_pipelines import runtime
+
+    with runtime.step():
+        from kfvision.steps.prepare import prepare
+
+        prepare(snapshot, int(part))
+
+
+@component
+def commit(snapshot: str) -> str:
+    """Write the manifest once every part is prepared, and give the dataset.
+
+    Args:
+        snapshot: The output of snapshot.
+    """
+    from kfvision_pipelines import runtime
+
+    with runtime.step():
+        from kfvision.steps.commit import commit
+
+        return runtime.hand_on(commit(snapshot))
+
+
+@component
+def train(recipe: str, dataset: str, nodes: int = 1, gpus_per_node: int = 1) -> str:
+    """Train, resume, or find the training finished, and give its bundle.
+
+    Args:
+        recipe: The output of snapshot, or any recipe.
+        dataset: The output of commit.
+        nodes: How many nodes' workers to start.
+        gpus_per_node: Workers on each node, one for each GPU. 0: one worker on the CPU.
+    """
+    from kfvision_pipelines import runtime
+
+    with runtime.step():
+        from kfvision.steps.train import train
+
+        return runtime.hand_on(train(runtime.task_of(recipe), dataset, int(nodes), int(gpus_per_node)))
+
+
+@component
+def evaluate(model: str, dataset: str) -> str:
+    """Score a model on each sample of the test split, and give the scores.
+
+    Args:
+        model: The output of train, or models:/NAME@champion.
+        dataset: The output of commit.
+    """
+    from kfvision_pipelines import runtime
+
+    with runtime.step():
+        from kfvision.steps.evaluate import evaluate
+
+        return runtime.hand_on(evaluate(model, dataset))
+
+
+@component
+def gate(recipe: str, model: str, dataset: str, scores: str) -> str:
+    """Compare a model with the champion, and give the verdict.
+
+    Args:
+        recipe: The output of snapshot, or any recipe. It gives the model's name and gate.policy.
+        model: The output of train.
+        dataset: The output of commit.
+        scores: The output of evaluate.
+    """
+    from kfvision_pipelines import runtime
+
+    with runtime.step():
+        from kfvision.steps.gate import gate
+
+        return runtime.hand_on(gate(runtime.task_of(recipe).recipe, model, dataset, scores))
+
+
+@component
+def register(verdict: str, snapshot: str = "") -> str:
+    """Register the model, move the alias if the verdict says so, and give models:/NAME/VERSION.
+
+    Args:
+        verdict: The output of gate.
+        snapshot: The output of snapshot, which adds the audit of the data to the report.
+    """
+    from kfvision_pipelines import runtime
+
+    with runtime.step():
+        from kfvision.steps.register import register
+
+        return runtime.hand_on(register(verdict, snapshot))
+
+
+COMPONENTS = {
+    "snapshot": snapshot,
+    "prepare": prepare,
+    "commit": commit,
+    "train": train,
+    "evaluate": evaluate,
+    "gate": gate,
+    "register": register,
+}
