@@ -10,7 +10,7 @@ components:
     inputDefinitions:
       parameters:
         part:
-          description: One item of snapshot's parts.
+          description: One item of snapshot's Output.
           parameterType: NUMBER_INTEGER
         snapshot:
           description: The output of snapshot.
@@ -40,8 +40,8 @@ deploymentSpec:
           \ *\n\ndef prepare(snapshot: str, part: int) -> None:\n    \"\"\"Decode\
           \ one part of a snapshot's new files into shards.\n\n    Args:\n       \
           \ snapshot: The output of snapshot.\n        part: One item of snapshot's\
-          \ parts.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n   \
-          \ with runtime.step():\n        from kfvision.steps.prepare import prepare\n\
+          \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n  \
+          \  with runtime.step():\n        from kfvision.steps.prepare import prepare\n\
           \n        prepare(snapshot, int(part))\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
@@ -65,7 +65,7 @@ root:
   inputDefinitions:
     parameters:
       part:
-        description: One item of snapshot's parts.
+        description: One item of snapshot's Output.
         parameterType: NUMBER_INTEGER
       snapshot:
         description: The output of snapshot.

@@ -1,6 +1,7 @@
 # PIPELINE DEFINITION
 # Name: snapshot
 # Description: Check the recipe, list the data, and work out what is left to prepare.
+#              The output named Output lists prepare's parts: kfp.local can loop over no output with another name.
 # Inputs:
 #    data: str
 #    max_parts: int [Default: 1.0]
@@ -9,7 +10,7 @@
 #    recipe: str [Default: 'classify']
 #    workspace: str [Default: '']
 # Outputs:
-#    parts: list
+#    Output: list
 #    recipe: str
 #    snapshot: str
 components:
@@ -47,7 +48,7 @@ components:
           parameterType: STRING
     outputDefinitions:
       parameters:
-        parts:
+        Output:
           parameterType: LIST
         recipe:
           parameterType: STRING
@@ -78,18 +79,20 @@ deploymentSpec:
           \ *\n\ndef snapshot(\n    data: str, recipe: str = \"classify\", workspace:\
           \ str = \"\", name: str = \"\", overrides: str = \"\", max_parts: int =\
           \ 1\n) -> NamedTuple(\"Outputs\", [(\"snapshot\", str), (\"recipe\", str),\
-          \ (\"parts\", list)]):  # type: ignore[valid-type]\n    \"\"\"Check the\
-          \ recipe, list the data, and work out what is left to prepare.\n\n    Args:\n\
-          \        data: The folder of labelled files.\n        recipe: A built-in\
-          \ recipe's name, or a YAML file.\n        workspace: Where results are kept.\
-          \ Empty: the step's KFVISION_WORKSPACE.\n        name: The registered model's\
-          \ name. Empty: the recipe's.\n        overrides: Items such as train.epochs=3,\
-          \ separated by spaces.\n        max_parts: The most parts that prepare is\
-          \ split into.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n\
-          \    with runtime.step():\n        from kfvision.steps.snapshot import snapshot\n\
-          \n        result = snapshot(runtime.task_of(recipe, overrides, name), data,\
-          \ runtime.workspace_of(workspace), max_parts)\n        return runtime.as_parameter(result.uri),\
-          \ runtime.as_parameter(result.recipe_uri), result.parts\n\n"
+          \ (\"Output\", list)]):  # type: ignore[valid-type]\n    \"\"\"Check the\
+          \ recipe, list the data, and work out what is left to prepare.\n\n    The\
+          \ output named Output lists prepare's parts: kfp.local can loop over no\
+          \ output with another name.\n\n    Args:\n        data: The folder of labelled\
+          \ files.\n        recipe: A built-in recipe's name, or a YAML file.\n  \
+          \      workspace: Where results are kept. Empty: the step's KFVISION_WORKSPACE.\n\
+          \        name: The registered model's name. Empty: the recipe's.\n     \
+          \   overrides: Items such as train.epochs=3, separated by spaces.\n    \
+          \    max_parts: The most parts that prepare is split into.\n    \"\"\"\n\
+          \    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
+          \        from kfvision.steps.snapshot import snapshot\n\n        result\
+          \ = snapshot(runtime.task_of(recipe, overrides, name), data, runtime.workspace_of(workspace),\
+          \ max_parts)\n        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri),\
+          \ result.parts\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: snapshot
@@ -97,9 +100,9 @@ root:
   dag:
     outputs:
       parameters:
-        parts:
+        Output:
           valueFromParameter:
-            outputParameterKey: parts
+            outputParameterKey: Output
             producerSubtask: snapshot
         recipe:
           valueFromParameter:
@@ -163,7 +166,7 @@ root:
         parameterType: STRING
   outputDefinitions:
     parameters:
-      parts:
+      Output:
         parameterType: LIST
       recipe:
         parameterType: STRING

@@ -45,16 +45,16 @@ components:
           inputs:
             parameters:
               part:
-                componentInputParameter: pipelinechannel--snapshot-parts-loop-item
+                componentInputParameter: pipelinechannel--snapshot-Output-loop-item
               snapshot:
                 componentInputParameter: pipelinechannel--snapshot-snapshot
           taskInfo:
             name: prepare
     inputDefinitions:
       parameters:
-        pipelinechannel--snapshot-parts:
+        pipelinechannel--snapshot-Output:
           parameterType: LIST
-        pipelinechannel--snapshot-parts-loop-item:
+        pipelinechannel--snapshot-Output-loop-item:
           parameterType: STRING
         pipelinechannel--snapshot-snapshot:
           parameterType: STRING
@@ -84,7 +84,7 @@ components:
     inputDefinitions:
       parameters:
         part:
-          description: One item of snapshot's parts.
+          description: One item of snapshot's Output.
           parameterType: NUMBER_INTEGER
         snapshot:
           description: The output of snapshot.
@@ -140,7 +140,7 @@ components:
           parameterType: STRING
     outputDefinitions:
       parameters:
-        parts:
+        Output:
           parameterType: LIST
         recipe:
           parameterType: STRING
@@ -279,8 +279,8 @@ deploymentSpec:
           \ *\n\ndef prepare(snapshot: str, part: int) -> None:\n    \"\"\"Decode\
           \ one part of a snapshot's new files into shards.\n\n    Args:\n       \
           \ snapshot: The output of snapshot.\n        part: One item of snapshot's\
-          \ parts.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n   \
-          \ with runtime.step():\n        from kfvision.steps.prepare import prepare\n\
+          \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n  \
+          \  with runtime.step():\n        from kfvision.steps.prepare import prepare\n\
           \n        prepare(snapshot, int(part))\n\n"
         image: kfvision:0.1.0
     exec-register:
@@ -334,18 +334,20 @@ deploymentSpec:
           \ *\n\ndef snapshot(\n    data: str, recipe: str = \"classify\", workspace:\
           \ str = \"\", name: str = \"\", overrides: str = \"\", max_parts: int =\
           \ 1\n) -> NamedTuple(\"Outputs\", [(\"snapshot\", str), (\"recipe\", str),\
-          \ (\"parts\", list)]):  # type: ignore[valid-type]\n    \"\"\"Check the\
-          \ recipe, list the data, and work out what is left to prepare.\n\n    Args:\n\
-          \        data: The folder of labelled files.\n        recipe: A built-in\
-          \ recipe's name, or a YAML file.\n        workspace: Where results are kept.\
-          \ Empty: the step's KFVISION_WORKSPACE.\n        name: The registered model's\
-          \ name. Empty: the recipe's.\n        overrides: Items such as train.epochs=3,\
-          \ separated by spaces.\n        max_parts: The most parts that prepare is\
-          \ split into.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n\
-          \    with runtime.step():\n        from kfvision.steps.snapshot import snapshot\n\
-          \n        result = snapshot(runtime.task_of(recipe, overrides, name), data,\
-          \ runtime.workspace_of(workspace), max_parts)\n        return runtime.as_parameter(result.uri),\
-          \ runtime.as_parameter(result.recipe_uri), result.parts\n\n"
+          \ (\"Output\", list)]):  # type: ignore[valid-type]\n    \"\"\"Check the\
+          \ recipe, list the data, and work out what is left to prepare.\n\n    The\
+          \ output named Output lists prepare's parts: kfp.local can loop over no\
+          \ output with another name.\n\n    Args:\n        data: The folder of labelled\
+          \ files.\n        recipe: A built-in recipe's name, or a YAML file.\n  \
+          \      workspace: Where results are kept. Empty: the step's KFVISION_WORKSPACE.\n\
+          \        name: The registered model's name. Empty: the recipe's.\n     \
+          \   overrides: Items such as train.epochs=3, separated by spaces.\n    \
+          \    max_parts: The most parts that prepare is split into.\n    \"\"\"\n\
+          \    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
+          \        from kfvision.steps.snapshot import snapshot\n\n        result\
+          \ = snapshot(runtime.task_of(recipe, overrides, name), data, runtime.workspace_of(workspace),\
+          \ max_parts)\n        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri),\
+          \ result.parts\n\n"
         image: kfvision:0.1.0
     exec-train:
       container:
@@ -424,18 +426,18 @@ root:
         - snapshot
         inputs:
           parameters:
-            pipelinechannel--snapshot-parts:
+            pipelinechannel--snapshot-Output:
               taskOutputParameter:
-                outputParameterKey: parts
+                outputParameterKey: Output
                 producerTask: snapshot
             pipelinechannel--snapshot-snapshot:
               taskOutputParameter:
                 outputParameterKey: snapshot
                 producerTask: snapshot
         parameterIterator:
-          itemInput: pipelinechannel--snapshot-parts-loop-item
+          itemInput: pipelinechannel--snapshot-Output-loop-item
           items:
-            inputParameter: pipelinechannel--snapshot-parts
+            inputParameter: pipelinechannel--snapshot-Output
         taskInfo:
           name: for-loop-1
       gate:

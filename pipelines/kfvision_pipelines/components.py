@@ -19,8 +19,10 @@ component = dsl.component(base_image=IMAGE, install_kfp_package=False, artifact_
 @component
 def snapshot(
     data: str, recipe: str = "classify", workspace: str = "", name: str = "", overrides: str = "", max_parts: int = 1
-) -> NamedTuple("Outputs", [("snapshot", str), ("recipe", str), ("parts", list)]):  # type: ignore[valid-type]
+) -> NamedTuple("Outputs", [("snapshot", str), ("recipe", str), ("Output", list)]):  # type: ignore[valid-type]
     """Check the recipe, list the data, and work out what is left to prepare.
+
+    The output named Output lists prepare's parts: kfp.local can loop over no output with another name.
 
     Args:
         data: The folder of labelled files.
@@ -45,7 +47,7 @@ def prepare(snapshot: str, part: int) -> None:
 
     Args:
         snapshot: The output of snapshot.
-        part: One item of snapshot's parts.
+        part: One item of snapshot's Output.
     """
     from kfvision_pipelines import runtime
 

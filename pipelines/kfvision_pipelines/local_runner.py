@@ -124,7 +124,7 @@ def _process_set_up_for_kfp(output: _StepOutput) -> Iterator[None]:
     os.environ.update(_STEP_ENVIRONMENT)
     logging.disable(logging.CRITICAL)
     try:
-        with contextlib.redirect_stdout(output), warnings.catch_warnings(action="ignore"):  # type: ignore[type-var]
+        with contextlib.redirect_stdout(output), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(logging.NOTSET)

@@ -28,7 +28,7 @@ def pipeline(
     """
     listed = components.snapshot(data=data, recipe=recipe, workspace=workspace, name=name, overrides=overrides)
     snapshot, resolved_recipe = listed.outputs["snapshot"], listed.outputs["recipe"]
-    with dsl.ParallelFor(listed.outputs["parts"]) as part:
+    with dsl.ParallelFor(listed.outputs["Output"]) as part:
         prepared = components.prepare(snapshot=snapshot, part=part)
     # Ordered with after(): collecting the outputs of an empty loop fails in kfp.local.
     dataset = components.commit(snapshot=snapshot).after(prepared)

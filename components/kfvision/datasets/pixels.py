@@ -4,6 +4,7 @@ import io
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+import numpy as np
 from PIL import Image
 
 from kfvision.identity import PIXELS_REVISION, content_id
@@ -42,3 +43,8 @@ class StoredForm:
             return "png", file.getvalue()
         Image.fromarray(pixels).save(file, "JPEG", quality=_JPEG_QUALITY)
         return "jpg", file.getvalue()
+
+
+def raw_pixels(file: bytearray, size: tuple[int, int]) -> Pixels:
+    """The array in a raw file, without a copy."""
+    return np.frombuffer(file, np.uint8)[-size[0] * size[1] * 3 :].reshape(*size, 3)

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, fn
 from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
 
 from kfvision.datasets.dali_decoding import DALI_FILTERS
 from kfvision.datasets.manifest import Row, Split
-from kfvision.loading.plan import Planned
+from kfvision.datasets.pixels import raw_pixels
+from kfvision.loading.plan import Planned, View
 from kfvision.recipe.schema import Interpolation
-
-_REGION = {"axes": [0, 1], "normalized_anchor": False, "normalized_shape": False}
 
 
 class DaliLoader:
@@ -28,17 +27,17 @@ class DaliLoader:
         if len(views) > self._capacity:
             self._capacity = len(views)
             self._pipeline = self._build()
-        crops = np.array([view.crop for view in views], np.int32)
-        windows = np.array([view.window or (0, 0, *view.resize) for view in views], np.int32)
-        inputs = {
-            "files": [file for row, plan in planned for file in [self._file(row)] * len(plan.views)],
-            "crop_start": crops[:, :2].copy(),
-            "crop_size": crops[:, 2:].copy(),
-            "resize": np.array([view.resize for view in views], np.float32),
-            "window_start": windows[:, :2].copy(),
-            "window_size": windows[:, 2:].copy(),
-            "flip": np.array([view.flip for view in views], np.int32),
-        }
+        inputs: dict[str, Any] = {"sizes": np.array([view.size for view in views], np.float32)}
+        inputs["start"], inputs["end"] = np.array([_corners(view) for view in views], np.float32).swapaxes(0, 1).copy()
+        files = [file for row, plan in planned for file in [self._file(row)] * len(plan.views)]
+        if self._split.is_raw:
+            crops = (view.crop for view in views)
+            inputs["files"] = [
+                file[y : y + h, x : x + w].copy() for file, (y, x, h, w) in zip(files, crops, strict=True)
+            ]
+        else:
+            crops_yxhw = np.array([view.crop for view in views], np.int32)
+            inputs |= {"files": files, "crop_start": crops_yxhw[:, :2].copy(), "crop_size": crops_yxhw[:, 2:].copy()}
         for name, values in inputs.items():
             self._pipeline.feed_input(name, values)
         images = self._pipeline.run()[0].as_tensor()
@@ -51,27 +50,40 @@ class DaliLoader:
         return batch.permute(0, 3, 1, 2)
 
     def _file(self, row: Row) -> np.ndarray:
-        file = np.frombuffer(self._split.read(row), np.uint8)
-        height, width = row.sample.size
-        return file[-height * width * 3 :].reshape(height, width, 3) if self._split.is_raw else file
+        file = self._split.read(row)
+        return raw_pixels(file, row.sample.size) if self._split.is_raw else np.frombuffer(file, np.uint8)
 
     def _build(self) -> Any:
         on_gpu = self._device.type == "cuda"
         device_id = (self._device.index or 0) if on_gpu else None
         pipeline = Pipeline(self._capacity, self._threads, device_id=device_id, prefetch_queue_depth=1)
         with pipeline:
-            crop = fn.external_source(name="crop_start"), fn.external_source(name="crop_size")
             if self._split.is_raw:
-                images = fn.slice(fn.external_source(name="files", layout="HWC"), *crop, **_REGION)
+                images = fn.external_source(name="files", layout="HWC")
                 images = images.gpu() if on_gpu else images
             else:
-                files = fn.external_source(name="files")
-                images = fn.decoders.image_slice(files, *crop, device="mixed" if on_gpu else "cpu", **_REGION)
-            interpolation = DALI_FILTERS[self._interpolation]
-            images = fn.resize(images, size=fn.external_source(name="resize"), interp_type=interpolation)
-            window = fn.external_source(name="window_start"), fn.external_source(name="window_size")
-            images = fn.slice(images, *window, dtype=types.UINT8, **_REGION)
-            images = fn.flip(images, horizontal=fn.external_source(name="flip"))
+                images = fn.decoders.image_slice(
+                    *(fn.external_source(name=name) for name in ("files", "crop_start", "crop_size")),
+                    device="mixed" if on_gpu else "cpu",
+                    axes=[0, 1],
+                    normalized_anchor=False,
+                    normalized_shape=False,
+                )
+            images = fn.resize(
+                images,
+                size=fn.external_source(name="sizes"),
+                roi_start=fn.external_source(name="start"),
+                roi_end=fn.external_source(name="end"),
+                interp_type=DALI_FILTERS[self._interpolation],
+            )
             pipeline.set_outputs(fn.pad(images, axes=[0, 1]))
         pipeline.build()
         return pipeline
+
+
+def _corners(view: View) -> tuple[tuple[float, float], tuple[float, float]]:
+    """The window's (y, x) corners within the crop. DALI mirrors when they are swapped, so one resize does it all."""
+    top, left, height, width = view.window or (0, 0, *view.resize)
+    y_scale, x_scale = view.crop.height / view.resize[0], view.crop.width / view.resize[1]
+    first_x, last_x = (left + width, left) if view.flip else (left, left + width)
+    return (top * y_scale, first_x * x_scale), ((top + height) * y_scale, last_x * x_scale)

@@ -1,13 +1,15 @@
-"""Executes a plan with torchvision's decoders and torch's resize."""
+"""Executes a plan with libjpeg-turbo and torch's resize."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import simplejpeg
 import torch
 from torch import Tensor
-from torchvision.io import decode_image
 
 from kfvision.datasets.manifest import Split
+from kfvision.datasets.pixels import raw_pixels
+from kfvision.images import read_image
 from kfvision.loading.plan import Planned
 from kfvision.loading.views import cut_view, stack_padded
 from kfvision.recipe.schema import Interpolation
@@ -23,10 +25,12 @@ class TorchLoader:
         return stack_padded([view for views in self._map(self._views, planned) for view in views])
 
     def _views(self, planned: Planned) -> list[Tensor]:
-        file = torch.frombuffer(self._split.read(planned.row), dtype=torch.uint8)
+        file = self._split.read(planned.row)
         if self._split.is_raw:
-            height, width = planned.row.sample.size
-            image = file[-height * width * 3 :].view(height, width, 3).permute(2, 0, 1)
+            pixels = raw_pixels(file, planned.row.sample.size)
+        elif file.startswith(b"\xff\xd8"):
+            pixels = simplejpeg.decode_jpeg(file)  # Pillow's pixels, in three fifths of its time
         else:
-            image = decode_image(file)
+            pixels = read_image(bytes(file))
+        image = torch.from_numpy(pixels).permute(2, 0, 1)
         return [cut_view(image, view, self._interpolation) for view in planned.plan.views]

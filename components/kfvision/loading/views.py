@@ -12,19 +12,22 @@ from kfvision.recipe.schema import Interpolation
 
 def cut_view(image: Tensor, view: View, interpolation: Interpolation) -> Tensor:
     """uint8 (3, height, width) in and out. With antialiasing, torch's uint8 resize follows Pillow's."""
-    image = _region(image, view.crop)
-    if image.shape[1:] != view.resize:
-        image = interpolate(image[None], view.resize, mode=interpolation, antialias=True)[0]
+    images = _region(image[None], view.crop)
+    if images.shape[2:] != view.resize:
+        # With each pixel's channels side by side, the resize and the flip take their vectorised paths.
+        images = images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        images = interpolate(images, view.resize, mode=interpolation, antialias=True)
     if view.window:
-        image = _region(image, view.window)
-    return image.flip(-1) if view.flip else image
+        images = _region(images, view.window)
+    return (images.flip(-1) if view.flip else images)[0]
 
 
 def stack_padded(images: Sequence[Tensor]) -> Tensor:
-    if all(image.shape == images[0].shape for image in images):
-        return torch.stack(list(images))
+    """The batch is channels-last, as the images are."""
     height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
-    batch = torch.zeros(len(images), 3, height, width, dtype=torch.uint8)
+    batch = torch.empty(len(images), 3, height, width, dtype=torch.uint8, memory_format=torch.channels_last)
+    if any(image.shape != batch.shape[1:] for image in images):
+        batch.zero_()
     for place, image in zip(batch, images, strict=True):
         place[:, : image.shape[1], : image.shape[2]] = image
     return batch
@@ -32,4 +35,4 @@ def stack_padded(images: Sequence[Tensor]) -> Tensor:
 
 def _region(image: Tensor, region: Region) -> Tensor:
     top, left, height, width = region
-    return image[:, top : top + height, left : left + width]
+    return image[..., top : top + height, left : left + width]

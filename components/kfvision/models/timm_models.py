@@ -61,7 +61,7 @@ def create(name: str, classes: int, side: int, weights: Path | None) -> nn.Modul
 
 def freeze_all_but(network: Any, stages: int) -> None:
     """Leave the head and the last `stages` trainable, where timm's coarse layer groups are the stages."""
-    groups = group_parameters(network, network.group_matcher(coarse=True), values=True)
+    groups = group_parameters(network, network.group_matcher(coarse=True), return_values=True)
     for number in sorted(groups)[: -1 - stages]:
         for parameter in groups[number]:
             parameter.requires_grad_(False)

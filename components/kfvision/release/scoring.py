@@ -53,7 +53,7 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
     """Where the scores are. They are computed only if this model has not met this dataset before."""
     if bundle.task.recipe.task != dataset.task:
         raise InputError(
-            f"The model's task is '{bundle.task.recipe.task}' and the data's is '{dataset.task}'. Choose another --name."
+            f"The model's task is '{bundle.task.recipe.task}', the data's '{dataset.task}'. Choose another --name."
         )
     store = dataset.workspace.evaluation(content_id(SCORES_REVISION, bundle.id, dataset.id))
     if not store.exists("scores.json"):

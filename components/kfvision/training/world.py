@@ -47,7 +47,9 @@ class World:
         if size == 1:
             return cls(device=device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-        return cls(rank, size, workers_on_node, device, dist.new_group(backend="gloo", timeout=_TIMEOUT))
+        host_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        assert isinstance(host_group, dist.ProcessGroup)
+        return cls(rank, size, workers_on_node, device, host_group)
 
     def leave(self) -> None:
         if self.size > 1:

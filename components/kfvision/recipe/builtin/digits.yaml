@@ -1,7 +1,7 @@
 # A first run: scikit-learn's handwritten digits, from scratch, with nothing to download.
 task: classify
 model:
-  name: resnet10t
+  name: test_resnet  # the smallest ResNet in timm
 data:
   example: digits
   size: 32
@@ -10,10 +10,10 @@ augment:
   min_area: 0.8
   flip: false
 train:
-  epochs: 10
+  epochs: 15
   batch_size: 64
 optimizer:
-  lr: 0.002
+  lr: 0.005
   weight_decay: 0.05
 schedule:
   warmup_epochs: 1

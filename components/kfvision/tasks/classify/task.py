@@ -36,7 +36,7 @@ class Classify:
         if len(classes) < 2:
             raise InputError(
                 f"{where} has only one class, '{classes[0]}', and a classifier needs at least two. "
-                f"Add a folder for each other class or, if the class folders lie inside '{classes[0]}', give that folder."
+                f"Add a folder for each other class. If the class folders lie in '{classes[0]}', give that folder."
             )
 
     def merge_labels(self, labels: Sequence[str]) -> str | None:

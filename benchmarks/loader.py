@@ -1,0 +1,106 @@
+"""Images per CPU-second from prepared shards, against torchvision's ImageFolder with Pillow.
+
+    python benchmarks/loader.py [FOLDER_OF_CLASS_FOLDERS]
+
+Every row reads the same photos on one thread, takes the same kind of crop (8% to 100% of the area, bilinear, to
+176 px, mirrored half of the time) and ends with a uint8 batch. Our rows include making the sample plan.
+"""
+
+import itertools
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, RandomSampler
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from kfvision.datasets.manifest import Dataset
+from kfvision.loading.feed import Feed, LoaderName
+from kfvision.loading.plan import TrainingOrder, plan_step
+from kfvision.machine import has_dali
+from kfvision.steps.commit import commit
+from kfvision.steps.prepare import prepare
+from kfvision.steps.snapshot import snapshot
+from kfvision.tasks import load_task
+from kfvision.tasks.protocol import Task
+from measuring import compare, processor
+
+SIDE, BATCH_SIZE, BATCHES, ROUNDS = 176, 50, 20, 7
+DEFAULT_PHOTOS = Path(__file__).resolve().parents[2] / "shared/data/coco-tiny"
+
+
+def images_per_cpu_second(batches: Iterator[torch.Tensor]) -> Callable[[], float]:
+    def measure() -> float:
+        started = time.process_time()
+        for images in itertools.islice(batches, BATCHES):
+            assert images.shape == (BATCH_SIZE, 3, SIDE, SIDE) and images.dtype == torch.uint8
+        return BATCHES * BATCH_SIZE / (time.process_time() - started)
+
+    return measure
+
+
+def peer_batches(folder: Path) -> Iterator[torch.Tensor]:
+    steps = [transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+    dataset = ImageFolder(folder, transforms.Compose(steps))
+    sampler = RandomSampler(dataset, num_samples=BATCH_SIZE * BATCHES * (ROUNDS + 1))
+    return (images for images, _ in DataLoader(dataset, BATCH_SIZE, sampler=sampler))
+
+
+def our_batches(task: Task, dataset: Dataset, loader: LoaderName) -> Iterator[torch.Tensor]:
+    split, method = dataset.split("train"), task.method(dataset.classes)
+    order = TrainingOrder(len(split), BATCH_SIZE, seed=0)
+    plans = (plan_step(split, order, step, order.slots(0, 1), method.plan_training) for step in itertools.count(1))
+    feed = Feed(split, loader, task.recipe.data.interpolation, torch.device("cpu"), threads=1)
+    return (loaded.batch.images for loaded in feed.batches(plans, ahead=0))
+
+
+def lay_out(photos: Path, data: Path) -> None:
+    """Put every photo in train, so that both sides read all of them; prepare also wants one test image."""
+    for number, path in enumerate(sorted(photos.rglob("*.jpg"))):
+        (data / "train" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, data / "train" / "ab"[number % 2] / f"{number}.jpg")
+    (data / "test/a").mkdir(parents=True)
+    Image.new("RGB", (SIDE, SIDE)).save(data / "test/a/blank.jpg")
+
+
+def shrink(folder: Path, target: Path, short_side: int) -> Path:
+    for path in folder.glob("*/*.jpg"):
+        (target / path.parent.name).mkdir(parents=True, exist_ok=True)
+        image = Image.open(path).convert("RGB")
+        image = transforms.Resize(min(short_side, *image.size))(image)
+        image.save(target / path.parent.name / path.name, quality=90)
+    return target
+
+
+def main(photos: Path, scratch: Path) -> None:
+    torch.set_num_threads(1)
+    lay_out(photos, scratch / "data")
+    rivals = {"ImageFolder, original files": peer_batches(scratch / "data/train")}
+    for encoding, label in (("compressed", "JPEG shards"), ("raw", "raw shards")):
+        overrides = [f"data.size={SIDE}", "augment.min_area=0.08", "data.val_share=0", f"data.encoding={encoding}"]
+        task = load_task("classify", overrides)
+        listed = snapshot(task, str(scratch / "data"), str(scratch / "workspace"), for_training=False)
+        prepare(listed.uri, 0)
+        dataset = Dataset.open(commit(listed.uri).uri)
+        if encoding == "compressed":
+            shrunk = shrink(scratch / "data/train", scratch / "shrunk", dataset.form.short_side)
+            rivals[f"ImageFolder, files shrunk to {dataset.form.short_side} px"] = peer_batches(shrunk)
+        rivals[f"torch loader, {label}"] = our_batches(task, dataset, "torch")
+        if has_dali():
+            rivals[f"DALI loader, {label}"] = our_batches(task, dataset, "dali")
+    print(f"{dataset.split_sizes['train']} photos, {processor()}, torch {torch.__version__}\n")
+    compare({name: images_per_cpu_second(batches) for name, batches in rivals.items()}, ROUNDS, "images per CPU-second")
+
+
+if __name__ == "__main__":
+    photos = Path(sys.argv[1]) if len(sys.argv) > 1 else DEFAULT_PHOTOS
+    if not any(photos.rglob("*.jpg")):
+        sys.exit(f"{photos} holds no .jpg files. Name a folder of photos: make bench DATA=photos")
+    with tempfile.TemporaryDirectory() as folder:
+        main(photos, Path(folder))

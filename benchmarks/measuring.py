@@ -1,0 +1,29 @@
+"""Measures rivals in turns, so that a change in the machine's speed falls on all of them."""
+
+import platform
+import statistics
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+
+def compare(rivals: Mapping[str, Callable[[], float]], rounds: int, unit: str) -> None:
+    """Each rival gives its rate. Prints a Markdown table of medians, and of ratios to the first rival."""
+    rates: dict[str, list[float]] = {name: [] for name in rivals}
+    for round_number in range(rounds + 1):
+        for name, measure in rivals.items():
+            rate = measure()
+            if round_number:  # the first round warms up
+                rates[name].append(rate)
+    peer = next(iter(rates.values()))
+    print(f"| | {unit} | ratio | range over {rounds} rounds |\n|---|---:|---:|---:|")
+    for name, measured in rates.items():
+        ratios = [ours / theirs for ours, theirs in zip(measured, peer, strict=True)]
+        rate, ratio = statistics.median(measured), statistics.median(ratios)
+        print(f"| {name} | {rate:,.1f} | {ratio:.2f} | {min(ratios):.2f} to {max(ratios):.2f} |")
+    print()
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())

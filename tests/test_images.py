@@ -1,0 +1,107 @@
+import io
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from kfvision.datasets.decoding import Decoder
+from kfvision.datasets.pixels import StoredForm
+from kfvision.images import UnreadableImage, read_image
+from support import DALI, SHARED_DATA, encoded, needs_dali, texture
+
+
+def shrink(decoder, files, short_side=4096):
+    with ThreadPoolExecutor(2) as threads:
+        return Decoder(StoredForm(short_side, 8 * short_side, "bilinear", "raw", decoder), threads, 2).shrink(files)
+
+
+def difference(ours, theirs):
+    assert np.shape(ours) == np.shape(theirs)
+    return np.abs(np.asarray(ours, int) - np.asarray(theirs, int))
+
+
+@pytest.mark.parametrize("decoder", ["pillow", DALI])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_each_exif_orientation_is_applied_once(decoder, format):
+    files = []
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        files.append(encoded(texture(1, 40, 20), format, exif=exif))
+    for content, shrunk in zip(files, shrink(decoder, files), strict=True):
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        assert difference(read_image(content), upright).max() == 0
+        assert difference(shrunk.pixels, upright).max() <= 1
+        assert shrunk.source_size == (upright.height, upright.width)
+
+
+@pytest.mark.parametrize("decoder", ["pillow", DALI])
+@pytest.mark.parametrize(
+    ("content", "colour"),
+    [
+        (encoded(Image.new("CMYK", (16, 16), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
+        (encoded(Image.new("L", (16, 16), 90), "JPEG"), (90, 90, 90)),
+        (encoded(Image.new("I;16", (16, 16), 32896)), (128, 128, 128)),
+        (encoded(Image.new("F", (16, 16), 0.2), "TIFF"), (51, 51, 51)),
+        (encoded(Image.new("1", (16, 16), 1)), (255, 255, 255)),
+        (encoded(Image.new("RGBA", (16, 16), (0, 0, 0, 0))), (255, 255, 255)),
+        (encoded(Image.new("RGB", (16, 16)), transparency=(0, 0, 0)), (255, 255, 255)),
+        (encoded(Image.new("RGB", (16, 16), (0, 0, 255)), "GIF"), (0, 0, 255)),
+        (encoded(Image.new("RGB", (16, 16), (9, 99, 199)), "BMP"), (9, 99, 199)),
+    ],
+    ids=["cmyk", "grey", "16-bit", "float", "1-bit", "alpha", "colour key", "gif", "bmp"],
+)
+def test_colours_come_out_right(decoder, content, colour):
+    for pixels in (read_image(content), shrink(decoder, [content])[0].pixels):
+        assert difference(pixels, np.broadcast_to(colour, (16, 16, 3))).max() <= 2
+
+
+def test_a_16_bit_ramp_is_scaled_and_not_clipped():
+    ramp = Image.fromarray(np.arange(65536, dtype=np.uint16).reshape(256, 256))
+    assert len(np.unique(read_image(encoded(ramp)))) == 256
+
+
+def png_claiming(width, height):
+    content = encoded(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", width, height) + content[24:29]
+    return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
+
+
+@pytest.mark.parametrize("decoder", ["pillow", DALI])
+def test_bad_files_are_refused_one_by_one_and_quietly(decoder, capfd):
+    good, png = encoded(texture(0), "JPEG"), encoded(texture(0))
+    bad = [
+        (b"", "empty"),
+        (b"<html>Not found</html>", "not an image"),
+        (good[: len(good) // 2], "truncated"),
+        (png[: len(png) // 2], "truncated"),
+        (png_claiming(12_000, 12_000), "120,000,000 pixels"),
+        (png_claiming(60_000, 60_000), "120,000,000 pixels"),
+    ]
+    results = shrink(decoder, [file for content, _ in bad for file in (content, good)])
+    for (_, reason), refused, kept in zip(bad, results[::2], results[1::2], strict=True):
+        assert isinstance(refused, UnreadableImage) and reason in str(refused)
+        assert difference(kept.pixels, Image.open(io.BytesIO(good))).max() <= 1
+    assert capfd.readouterr() == ("", "")
+
+
+@needs_dali
+def test_dali_really_does_the_plain_files_and_shrinks_like_pillow(monkeypatch):
+    monkeypatch.setattr(Decoder, "_shrink_with_pillow", None)
+    files = [encoded(texture(0, 300, 200), "JPEG"), encoded(texture(1, 100, 400))]
+    for content, shrunk, size in zip(files, shrink("dali", files, 50), [(75, 50), (50, 200)], strict=True):
+        gap = difference(shrunk.pixels, Image.open(io.BytesIO(content)).resize(size, Image.Resampling.BILINEAR))
+        assert gap[1:-1, 1:-1].max() <= 2
+
+
+@pytest.mark.shared_data
+@needs_dali
+def test_prepare_and_prediction_see_the_same_pixels_in_real_odd_files():
+    paths = [path for path in sorted((SHARED_DATA / "odd-images").glob("*/*")) if path.name != "LICENSE"]
+    files = [path.read_bytes() for path in paths]
+    assert len(files) == 27
+    for path, content, shrunk in zip(paths, files, shrink("dali", files), strict=True):
+        assert difference(shrunk.pixels, read_image(content)).max() <= 1, path

@@ -1,0 +1,108 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from kfvision.loading.feed import Feed
+from kfvision.loading.plan import Planned, Region, SamplePlan, TrainingOrder, View, plan_step
+from support import DALI, SHARED_DATA, needs_dali, prepared, texture, tiny_task
+
+CPU = torch.device("cpu")
+# In grey levels out of 255. The loaders weigh the pixels at a crop's rim differently, so the largest is taken inside.
+MEAN_TOLERANCE, INNER_TOLERANCE = 0.5, 2
+
+
+@pytest.fixture(scope="module", params=["compressed", "raw"])
+def dataset(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("textures")
+    for number in range(24):
+        (folder / f"data/{number % 3}").mkdir(parents=True, exist_ok=True)
+        size = (40, 30) if number == 0 else (120 + 7 * number, 250 - 5 * number)
+        texture(number, *size).save(folder / f"data/{number % 3}/{number}.png")
+    return prepared(tiny_task("data.size=140", f"data.encoding={request.param}"), folder / "data", folder / "ws")[0]
+
+
+def plans_of_classification(dataset, side):
+    split = dataset.split("train")
+    task = tiny_task(f"data.size={side}", "data.crop_share=0.875", "augment.min_area=0.08", "augment.flip=true")
+    method, order = task.method(dataset.classes), TrainingOrder(len(split), 8, seed=0)
+    plans = [plan_step(split, order, step, range(8), method.plan_training) for step in range(1, order.steps_in(1) + 3)]
+    return split, [*plans, [Planned(row, method.plan_inference(row.sample)) for row in split.rows(range(11))]]
+
+
+def with_pillow(split, row, view):
+    top, left, height, width = view.crop
+    image = Image.open(io.BytesIO(split.read(row))).crop((left, top, left + width, top + height))
+    pixels = np.array(image.resize(view.resize[::-1], Image.Resampling.BILINEAR))
+    top, left, height, width = view.window or (0, 0, *view.resize)
+    pixels = pixels[top : top + height, left : left + width]
+    return torch.from_numpy((pixels[:, ::-1] if view.flip else pixels).copy()).permute(2, 0, 1)
+
+
+def assert_same_pixels(ours, theirs):
+    assert ours.dtype == theirs.dtype == torch.uint8 and ours.shape == theirs.shape
+    gap = (ours.cpu().int() - theirs.int()).abs()
+    assert gap.float().mean() <= MEAN_TOLERANCE
+    assert gap[..., 2:-2, 2:-2].max() <= INNER_TOLERANCE
+
+
+def assert_loaders_agree(split, plans):
+    by_dali, by_torch = (Feed(split, name, "bilinear", CPU, 2).batches(plans, ahead=2) for name in ("dali", "torch"))
+    for planned, ours, theirs in zip(plans, by_dali, by_torch, strict=True):
+        assert ours.row_numbers == theirs.row_numbers == [row.number for row, _ in planned]
+        torch.testing.assert_close(ours.batch.targets, theirs.batch.targets)
+        for one, other in zip(ours.batch.images, theirs.batch.images, strict=True):
+            assert_same_pixels(one, other)
+
+
+@needs_dali
+def test_the_loaders_agree_on_samples_labels_and_pixels(dataset):
+    assert_loaders_agree(*plans_of_classification(dataset, 64))
+
+
+@pytest.mark.shared_data
+@needs_dali
+def test_the_loaders_agree_on_real_photos(tmp_path):
+    for name, folder in (("a", "train2017"), ("b", "val2017")):
+        (tmp_path / "data").mkdir(exist_ok=True)
+        (tmp_path / "data" / name).symlink_to(SHARED_DATA / "coco-tiny" / folder)
+    dataset, _ = prepared(tiny_task("data.size=176", "data.crop_share=0.875"), tmp_path / "data", tmp_path / "ws")
+    assert_loaders_agree(*plans_of_classification(dataset, 176))
+
+
+@pytest.mark.parametrize("loader", ["torch", DALI])
+def test_a_loader_cuts_what_pillow_cuts_and_labels_it_by_its_folder(dataset, loader):
+    split, plans = plans_of_classification(dataset, 64)
+    for planned, (batch, _) in zip(plans, Feed(split, loader, "bilinear", CPU, 1).batches(plans, 0), strict=True):
+        for (row, plan), image in zip(planned, batch.images, strict=True):
+            assert_same_pixels(image, with_pillow(split, row, plan.views[0]))
+        if batch.targets:
+            assert batch.targets["class"].tolist() == [int(row.sample.label) for row, _ in planned]
+
+
+@pytest.mark.parametrize("loader", ["torch", DALI])
+def test_views_may_differ_in_size_and_number_and_targets_in_length(dataset, loader):
+    split = dataset.split("train")
+    wide, tall = View(Region(2, 3, 20, 30), (24, 40)), View(Region(0, 1, 28, 14), (56, 28), Region(4, 2, 48, 20), True)
+    plans = [SamplePlan((wide, tall), {"boxes": np.ones((2, 4))}), SamplePlan((tall,), {"boxes": np.ones((0, 4))})]
+    rows = split.rows([3, 1])
+    batch, _ = Feed(split, loader, "bilinear", CPU, 1).load([*map(Planned, rows, plans)])
+    assert batch.images.shape == (3, 3, 48, 40) and batch.targets["boxes"].shape == (2, 4)
+    for image, row, view in zip(batch.images, [rows[0], *rows], [wide, tall, tall], strict=True):
+        height, width = view.size
+        assert_same_pixels(image[:, :height, :width], with_pillow(split, row, view))
+        assert not image[:, height:].any() and not image[:, :, width:].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loader", ["torch", DALI])
+def test_batches_arrive_on_the_gpu_as_bytes(dataset, loader):
+    split, plans = plans_of_classification(dataset, 64)
+    on_gpu = Feed(split, loader, "bilinear", torch.device("cuda", 0), 2).batches(plans, ahead=2)
+    for (ours, _), (theirs, _) in zip(on_gpu, Feed(split, "torch", "bilinear", CPU, 1).batches(plans, 0), strict=True):
+        assert ours.images.is_cuda and ours.images.dtype == torch.uint8
+        assert (
+            ours.images.cpu().float() - theirs.images.float()
+        ).abs().mean() < 3  # nvJPEG upsamples colour its own way

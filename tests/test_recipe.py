@@ -1,0 +1,118 @@
+import pytest
+
+from kfvision.errors import InputError
+from kfvision.recipe.checking import schema_keys
+from kfvision.recipe.layers import builtin_recipes, split_overrides
+from kfvision.tasks import load_task
+from support import REPOSITORY
+
+CLEAN = "# für Tests\nextends: classify\ntrain:\n  epochs: 10\noptimizer:\n  lr: 0.001\n"
+
+
+def load(tmp_path, content, *overrides):
+    (tmp_path / "pets.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_task(str(tmp_path / "pets.yaml"), overrides).recipe
+
+
+def test_later_layers_win_key_by_key(tmp_path):
+    (tmp_path / "bases").mkdir()
+    (tmp_path / "bases/base.yaml").write_text("extends: classify-small\nname: base\ntrain: {epochs: 7, seed: 3}")
+    recipe = load(tmp_path, "extends: bases/base.yaml\ntrain:\n  seed: 4", "optimizer.lr=3e-4", "model.mean=[0, 0, 1]")
+    assert (recipe.train.epochs, recipe.train.seed, recipe.train.batch_size) == (7, 4, 32)
+    assert (recipe.name, recipe.optimizer.lr, recipe.model.mean) == ("pets", 0.0003, (0, 0, 1))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("0.001", "1e-3"),
+        CLEAN.replace("10", "010"),
+        CLEAN.replace("10", "'10'"),
+        CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace("\n", " \t\n"),
+        "---\n" + CLEAN + "gate:\n  # policy: always\n",
+        CLEAN.replace("train:\n  epochs", "train.epochs"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
+    assert load(tmp_path, content) == load(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("extends: classify\ntrain:\n  epoch: 3", "'train.epoch' is not a recipe key. Did you mean 'train.epochs'?"),
+        ("extends: classify\ntrian:\n  seed: 3", "Did you mean 'train.seed'?"),
+        ("extends: classify\ntrain:\n  lr: 3", "Did you mean 'optimizer.lr'?"),
+        ("extend: classify", "Did you mean 'extends'?"),
+        ("extends: clasify", "Did you mean 'classify'?"),
+        ("extends: classify\ntrain: 3", "'train' is a section"),
+        (
+            "extends: classify\ntrain:\n  batch_size: true",
+            "'train.batch_size' is 'true', but it must be a whole number",
+        ),
+        ("extends: classify\ntrain:\n  batch_size: 1.5", "must be a whole number"),
+        ("extends: classify\ntrain:\n  epochs: [1]", "must be a number"),
+        ("extends: classify\ntrain:\n  epochs:", "'train.epochs' is empty"),
+        ("extends: classify\noptimizer:\n  lr: 0,01", "written like 0.5"),
+        ("extends: classify\noptimizer:\n  lr: nan", "finite"),
+        ("extends: classify\ndata:\n  loader: pil", "'auto', 'dali' or 'torch'"),
+        ("extends: classify\nname: a/b", "a model's name has"),
+        ("extends: classify\ntrain:\n  seed: 1\ntrain:\n  epochs: 2", "line 4: 'train' is given twice"),
+        ("extends: classify\ntrain:\n\tseed: 1", "Indent with spaces"),
+        ("extends: pets.yaml", "extends itself"),
+        ("task: classify", "'model.name' is missing"),
+        ("task: segment", "must be one of: classify"),
+        ("", "holds no 'key: value' lines"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "not YAML text"),
+        ("#" * 2**21, "larger than a recipe may be"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "10,000 values"),
+        ("a: &a [*a]", "not YAML text"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_wrong_recipe_is_named_with_its_cause(tmp_path, content, expected):
+    with pytest.raises(InputError, match=r"pets\.yaml") as error:
+        load(tmp_path, content)
+    assert expected in str(error.value)
+
+
+def test_every_fault_is_listed_at_once_with_its_origin(tmp_path):
+    with pytest.raises(InputError) as error:
+        load(tmp_path, "extends: classify\ndata:\n  sise: 3", "train.epochs=many")
+    first, second = str(error.value).splitlines()
+    assert "pets.yaml: 'data.sise'" in first
+    assert second.startswith("-o train.epochs=many: 'train.epochs'")
+
+
+def test_text_stays_text():
+    assert load_task("digits", ["name=007"]).recipe.name == "007"
+    assert load_task("digits", name="null").recipe.name == "null"
+    assert load_task("digits", ["model.name=a=b #c"]).recipe.model.name == "a=b #c"
+    assert split_overrides("a=1  'name=my model'") == ["a=1", "name=my model"]
+
+
+@pytest.mark.parametrize("name", builtin_recipes())
+def test_a_resolved_recipe_reads_back_the_same(tmp_path, name):
+    recipe = load_task(name, name="null").recipe
+    assert load(tmp_path, recipe.to_yaml()) == recipe
+
+
+def test_only_keys_that_change_the_result_name_a_training():
+    keys = load_task("digits").recipe.result_keys()
+    idle = ["name=x", "checkpoint.every_steps=1", "log.every_steps=1", "gate.policy=always", "data.max_bad=1"]
+    assert load_task("digits", [*idle, "train.seed=0"]).recipe.result_keys() == keys
+    for override in ("train.seed=1", "train.attempt=1", "optimizer.lr=1", "augment.flip=true", "data.size=64"):
+        assert load_task("digits", [override]).recipe.result_keys() != keys
+
+
+def test_the_manual_lists_every_key_with_its_default():
+    rows = [line for line in (REPOSITORY / "docs/recipes.md").read_text().splitlines() if line.startswith("| `")]
+    for path, field in schema_keys(load_task("classify").recipe_type):
+        default = "" if field.is_required() or field.default is None else f"`{str(field.default).lower()[:8]}"
+        row = next(row for row in rows if row.startswith(f"| `{'.'.join(path)}` |"))
+        assert default in row.split("|")[2].lower()
+        assert field.description in row

@@ -1,0 +1,130 @@
+"""The gate and register steps, on real MLflow."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from kfvision.errors import InputError, KfvisionError
+from kfvision.release.predictor import Predictor
+from kfvision.release.registry import Registry, open_model
+from kfvision.steps.evaluate import evaluate
+from kfvision.steps.gate import gate
+from kfvision.steps.register import register
+from kfvision.steps.train import train
+from kfvision.tracking.client import connect
+from support import COLOURS, free_port, prepared, serving, tiny_task, train_here, write_shapes
+
+GOOD, POOR = ("train.epochs=10",), ("train.max_steps=1",)
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    return tmp_path_factory.mktemp("registry") / "my wörk 100%25?#'"
+
+
+@pytest.fixture(scope="module")
+def dataset(shapes, workspace):
+    return prepared(tiny_task(), shapes, workspace)[0]
+
+
+def verdict_on(dataset, name, *overrides):
+    task = tiny_task(*overrides, name=name)
+    bundle = train_here(task, dataset).folder.bundle.uri
+    return gate(task.recipe, bundle, dataset.store.uri, evaluate(bundle, dataset.store.uri).uri).uri
+
+
+def release(dataset, name, *overrides):
+    summary = register(verdict_on(dataset, name, *overrides)).summary
+    return summary["model"]["version"], summary["gate"]["promoted"]
+
+
+def champion_and_count(dataset, name):
+    with connect(dataset.workspace) as client:
+        versions = client.search_model_versions(f"name = '{name}'")
+        return int(client.get_model_version_by_alias(name, "champion").version), len(versions)
+
+
+def test_only_the_first_or_a_better_model_becomes_champion(dataset, workspace):
+    name = "my 猫.v2"
+    assert release(dataset, name, *POOR) == (1, True)
+    assert release(dataset, name, *GOOD) == (2, True)
+    assert release(dataset, name, *POOR, "train.seed=1") == (3, False)
+    assert release(dataset, name, *GOOD, "train.attempt=1") == (4, False)
+    assert [release(dataset, name, *again) for again in (GOOD, POOR)] == [(2, True), (1, False)]
+    assert champion_and_count(dataset, name) == (2, 4)
+    assert release(dataset, name, *POOR, "gate.policy=always") == (1, True)
+    assert champion_and_count(dataset, name) == (1, 4)
+    with open_model(f"models:/{name}/2", str(workspace)) as bundle:
+        assert bundle.recipe["train"]["epochs"] == 10
+    assert [path.name for path in workspace.parent.iterdir()] == [workspace.name]
+
+
+def test_the_champion_is_scored_again_on_todays_data_with_its_own_classes_and_size(
+    dataset, shapes, workspace, tmp_path
+):
+    release(dataset, "grown", *GOOD)
+    data = write_shapes(shutil.copytree(shapes, tmp_path / "data"), 40, 500, {"<b>amber": (250, 250, 0)})
+    grown, _ = prepared(tiny_task("data.size=40"), data, workspace)
+    known = sum(original.label in COLOURS for original in grown.test_originals()) / grown.split_sizes["test"]
+    summary = register(verdict_on(grown, "grown", "train.epochs=15", "data.size=40")).summary
+    assert summary["gate"]["promoted"] and f"the champion's {known:.4f}" in summary["gate"]["reason"]
+    page = Path(summary["report"]).read_text()
+    assert "&lt;b&gt;amber" in page and "<b>amber" not in page
+
+
+def test_of_two_runs_gated_at_once_the_worse_does_not_end_as_champion(dataset):
+    good, poor = verdict_on(dataset, "race", *GOOD), verdict_on(dataset, "race", *POOR)
+    assert [register(verdict).summary["gate"]["promoted"] for verdict in (good, poor, good)] == [True, False, True]
+    assert champion_and_count(dataset, "race") == (1, 2)
+
+
+def test_a_register_step_that_died_half_way_is_finished_by_its_retry(dataset, monkeypatch):
+    verdict = verdict_on(dataset, "retried", *POOR)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Registry, "promote", lambda *_: 1 / 0)
+        register(verdict)
+    register(verdict)
+    assert champion_and_count(dataset, "retried") == (1, 1)
+
+
+def test_a_model_that_is_not_there_or_not_whole_is_named(dataset, workspace, tmp_path):
+    release(dataset, "there", *POOR)
+    for reference, expected in {
+        "models:/there/9": "not in the registry",
+        "models:/there@nobody": "not in the registry",
+        "models:/elsewhere@champion": "its models: .*there",
+        "models:/there": "Write models:/NAME@champion",
+        str(tmp_path): "has no bundle.json",
+    }.items():
+        with pytest.raises(InputError, match=expected), open_model(reference, str(workspace)):
+            pass
+    with open_model("models:/there/1", str(workspace)) as bundle:
+        bundle.store.write("weights.safetensors", bundle.store.read("weights.safetensors")[:-4] + b"1234")
+        with pytest.raises(InputError, match=r"weights\.safetensors is damaged"):
+            Predictor(bundle)
+
+
+def test_a_server_that_was_down_gets_everything_once_it_is_back(shapes, tmp_path, monkeypatch):
+    port, task = free_port(), tiny_task(name="remote")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:hunter2@127.0.0.1:{port}")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    dataset, _ = prepared(task, shapes, tmp_path / "ws")
+    trained = train(task, dataset.store.uri, gpus_per_node=0)
+    arguments = task.recipe, trained.uri, dataset.store.uri, evaluate(trained.uri, dataset.store.uri).uri
+    with pytest.raises(KfvisionError, match="Check MLFLOW_TRACKING_URI") as error:
+        gate(*arguments)
+    assert "hunter2" not in str(error.value)
+
+    command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]
+    with serving([*command, "--backend-store-uri", "sqlite:///server.db"], port, "/health", cwd=tmp_path):
+        assert register(gate(*arguments).uri).uri == "models:/remote/1"
+        with open_model("models:/remote@champion", str(tmp_path / "elsewhere")) as bundle:
+            assert bundle.weights_sha256 == trained.summary["training"]["weights_sha256"]
+        with connect(dataset.workspace) as client:
+            losses = client.get_metric_history(client.get_model_version("remote", "1").run_id, "loss")
+        assert losses[-1].step == trained.summary["training"]["steps"]
+    assert not (tmp_path / "ws/mlflow/mlflow.db").exists()
+    assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

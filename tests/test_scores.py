@@ -1,0 +1,39 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from sklearn.metrics import precision_recall_fscore_support, top_k_accuracy_score
+
+from kfvision.release.comparison import compare
+from support import tiny_task
+
+
+def test_metrics_equal_scikit_learns():
+    task, random = tiny_task(), np.random.RandomState(0)
+    labels, logits = random.randint(9, size=300), random.randn(300, 9)
+    logits[:, 8] -= 100  # a class that is never predicted
+    rankings = [[{"label": str(number), "score": 0.0} for number in np.argsort(-row)[:5]] for row in logits]
+    rows = [task.score({**top[0], "top5": top}, str(label)) for top, label in zip(rankings, labels, strict=True)]
+    scores = pa.Table.from_pylist(rows)
+    assert task.metrics(scores) == pytest.approx({f"top{k}": top_k_accuracy_score(labels, logits, k=k) for k in (1, 5)})
+    expected = precision_recall_fscore_support(labels, logits.argmax(1), zero_division=0)
+    for name, column in zip(("precision", "recall", "f1", "samples"), expected, strict=True):
+        assert [figures[name] for figures in task.class_metrics(scores).values()] == pytest.approx(column)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "trained", "promoted", "reason"),
+    [
+        ("1110", "1100", [], True, "0.7500, better than the champion's 0.5000"),
+        ("1100", "0011", [], False, "no better"),
+        ("1000", "0111", [1, 2, 3], True, "same 1 test samples"),
+        ("0011", "10", [], False, "0.0000, no better than the champion's 0.5000"),
+        ("11", "00", [0, 1], False, "cannot be compared"),
+    ],
+)
+def test_the_comparison_is_on_shared_samples_that_neither_trained_on(ours, theirs, trained, promoted, reason):
+    tables = (
+        pa.Table.from_pylist([{"key": bytes([n]), "top1": hit == "1", "top5": True} for n, hit in enumerate(hits)])
+        for hits in (ours, theirs)
+    )
+    decision = compare(tiny_task(), *tables, {bytes([number]) for number in trained}, version=1)
+    assert decision.promoted == promoted and reason in decision.reason
