@@ -86,7 +86,7 @@ def main(photos: Path, scratch: Path) -> None:
         overrides = [f"data.size={SIDE}", "augment.min_area=0.08", "data.val_share=0", f"data.encoding={encoding}"]
         task = load_task("classify", overrides)
         listed = snapshot(task, str(scratch / "data"), str(scratch / "workspace"), for_training=False)
-        prepare(listed.uri, 0)
+        prepare(listed.parts[0])
         dataset = Dataset.open(commit(listed.uri).uri)
         if encoding == "compressed":
             shrunk = shrink(scratch / "data/train", scratch / "shrunk", dataset.form.short_side)

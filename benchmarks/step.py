@@ -16,7 +16,7 @@ from kfvision.datasets.manifest import Sample
 from kfvision.loading.batch import assemble
 from kfvision.machine import usable_cores
 from kfvision.tasks import load_task
-from kfvision.training.choices import choose
+from kfvision.training.choices import choose, has_bf16
 from kfvision.training.learner import Learner
 from kfvision.training.world import World
 from measuring import compare, processor
@@ -67,7 +67,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     rivals = {"plain loop, fp32": samples_per_second(plain_step())}
     auto, _ = our_step()
-    for precision in ("fp32", "bf16") if ON_GPU else ("fp32",):
+    for precision in ("fp32", "bf16") if has_bf16(DEVICE) else ("fp32",):
         for memory_format in ("contiguous", "channels_last"):
             name, step = our_step(f"train.precision={precision}", f"train.memory_format={memory_format}")
             rivals[f"kfvision, {name}" + " (`auto`)" * (name == auto)] = samples_per_second(step)

@@ -71,7 +71,7 @@ def prepared(task, data, workspace, max_parts=1):
 
     listed = snapshot(task, str(data), str(workspace), max_parts, for_training=False)
     for part in listed.parts:
-        prepare(listed.uri, part)
+        prepare(part)
     result = commit(listed.uri)
     return Dataset.open(result.uri), result.summary["dataset"]
 

@@ -34,7 +34,8 @@ def test_steps_load_alone_into_another_pipeline_and_print_plain_lines(shapes, tm
     @dsl.pipeline
     def only_prepare(data: str) -> str:
         listed = step["snapshot"](data=data, overrides="data.size=32 model.name=test_resnet model.pretrained=false")
-        prepared = step["prepare"](snapshot=listed.outputs["snapshot"], part=0)
+        with dsl.ParallelFor(listed.outputs["Output"]) as part:
+            prepared = step["prepare"](part=part)
         return step["commit"](snapshot=listed.outputs["snapshot"]).after(prepared).output
 
     compiler.Compiler().compile(only_prepare, str(tmp_path / "theirs.yaml"))

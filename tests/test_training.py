@@ -112,7 +112,9 @@ def test_frozen_stages_keep_the_starting_weights_and_statistics(new_dataset):
     task, dataset = tiny_task("model.pretrained=true", "model.trained_stages=1", "train.max_steps=3"), new_dataset()
     path = dataset.workspace.weights().local_path("test_resnet.r160_in1k.safetensors")
     path.parent.mkdir()
-    published = {name: tensor + 1 for name, tensor in timm.create_model("test_resnet").state_dict().items()}
+    network = timm.create_model("test_resnet", zero_init_last=False)
+    network(torch.randn(8, 3, 32, 32))  # so that its running statistics are not those of a new model
+    published = network.state_dict()
     save_file(published, path)
     run = train_here(task, dataset)
     trained = run.learner.model.network.state_dict()

@@ -21,6 +21,14 @@ def status_of(workspace):
     return next((json.loads(path.read_text()) for path in workspace.glob("trainings/*/status.json")), {"step": 0})
 
 
+def wait_for_step(process, workspace, step):
+    def reached():
+        assert process.poll() is None, process.communicate()[1]
+        return (status := status_of(workspace))["step"] >= step and status
+
+    return wait_for(reached)
+
+
 def test_three_uneven_workers_match_one_and_score_each_sample_once(shapes, tmp_path):
     overrides = ["model.name=test_convnext", "optimizer.name=SGD", "train.max_steps=10", "data.val_share=0.02"]
     dataset, _ = prepared(tiny_task(*overrides), shapes, tmp_path / "one")
@@ -40,14 +48,14 @@ def test_a_run_stopped_and_then_killed_ends_with_the_bits_of_an_unbroken_one(sha
     workspace = tmp_path / "broken"
 
     process = start("run", shapes, workspace, *words)
-    wait_for(lambda: status_of(workspace)["step"] > 0)
+    wait_for_step(process, workspace, 1)
     process.send_signal(signal.SIGTERM)
     _, errors = process.communicate()
     stopped = status_of(workspace)
     assert process.returncode == 143 and "Traceback" not in errors and stopped["state"] == "stopped"
 
     process = start("train", shapes, workspace, *words)
-    running = wait_for(lambda: (status := status_of(workspace))["step"] > stopped["step"] + 10 and status)
+    running = wait_for_step(process, workspace, stopped["step"] + 11)
     process.kill()
     process.communicate()
     assert running["resumed_from_step"] == stopped["step"]

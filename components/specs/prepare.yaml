@@ -2,8 +2,7 @@
 # Name: prepare
 # Description: Decode one part of a snapshot's new files into shards.
 # Inputs:
-#    part: int
-#    snapshot: str
+#    part: str
 components:
   comp-prepare:
     executorLabel: exec-prepare
@@ -11,9 +10,6 @@ components:
       parameters:
         part:
           description: One item of snapshot's Output.
-          parameterType: NUMBER_INTEGER
-        snapshot:
-          description: The output of snapshot.
           parameterType: STRING
 deploymentSpec:
   executors:
@@ -37,12 +33,11 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef prepare(snapshot: str, part: int) -> None:\n    \"\"\"Decode\
-          \ one part of a snapshot's new files into shards.\n\n    Args:\n       \
-          \ snapshot: The output of snapshot.\n        part: One item of snapshot's\
+          \ *\n\ndef prepare(part: str) -> None:\n    \"\"\"Decode one part of a snapshot's\
+          \ new files into shards.\n\n    Args:\n        part: One item of snapshot's\
           \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n  \
           \  with runtime.step():\n        from kfvision.steps.prepare import prepare\n\
-          \n        prepare(snapshot, int(part))\n\n"
+          \n        prepare(part)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: prepare
@@ -58,17 +53,12 @@ root:
           parameters:
             part:
               componentInputParameter: part
-            snapshot:
-              componentInputParameter: snapshot
         taskInfo:
           name: prepare
   inputDefinitions:
     parameters:
       part:
         description: One item of snapshot's Output.
-        parameterType: NUMBER_INTEGER
-      snapshot:
-        description: The output of snapshot.
         parameterType: STRING
 schemaVersion: 2.1.0
 sdkVersion: kfp-2.18.2

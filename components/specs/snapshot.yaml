@@ -91,8 +91,9 @@ deploymentSpec:
           \    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
           \        from kfvision.steps.snapshot import snapshot\n\n        result\
           \ = snapshot(runtime.task_of(recipe, overrides, name), data, runtime.workspace_of(workspace),\
-          \ max_parts)\n        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri),\
-          \ result.parts\n\n"
+          \ max_parts)\n        parts = [runtime.as_parameter(part) for part in result.parts]\n\
+          \        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri),\
+          \ parts\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: snapshot

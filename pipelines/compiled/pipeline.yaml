@@ -46,8 +46,6 @@ components:
             parameters:
               part:
                 componentInputParameter: pipelinechannel--snapshot-Output-loop-item
-              snapshot:
-                componentInputParameter: pipelinechannel--snapshot-snapshot
           taskInfo:
             name: prepare
     inputDefinitions:
@@ -55,8 +53,6 @@ components:
         pipelinechannel--snapshot-Output:
           parameterType: LIST
         pipelinechannel--snapshot-Output-loop-item:
-          parameterType: STRING
-        pipelinechannel--snapshot-snapshot:
           parameterType: STRING
   comp-gate:
     executorLabel: exec-gate
@@ -85,9 +81,6 @@ components:
       parameters:
         part:
           description: One item of snapshot's Output.
-          parameterType: NUMBER_INTEGER
-        snapshot:
-          description: The output of snapshot.
           parameterType: STRING
   comp-register:
     executorLabel: exec-register
@@ -276,12 +269,11 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef prepare(snapshot: str, part: int) -> None:\n    \"\"\"Decode\
-          \ one part of a snapshot's new files into shards.\n\n    Args:\n       \
-          \ snapshot: The output of snapshot.\n        part: One item of snapshot's\
+          \ *\n\ndef prepare(part: str) -> None:\n    \"\"\"Decode one part of a snapshot's\
+          \ new files into shards.\n\n    Args:\n        part: One item of snapshot's\
           \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n  \
           \  with runtime.step():\n        from kfvision.steps.prepare import prepare\n\
-          \n        prepare(snapshot, int(part))\n\n"
+          \n        prepare(part)\n\n"
         image: kfvision:0.1.0
     exec-register:
       container:
@@ -346,8 +338,9 @@ deploymentSpec:
           \    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
           \        from kfvision.steps.snapshot import snapshot\n\n        result\
           \ = snapshot(runtime.task_of(recipe, overrides, name), data, runtime.workspace_of(workspace),\
-          \ max_parts)\n        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri),\
-          \ result.parts\n\n"
+          \ max_parts)\n        parts = [runtime.as_parameter(part) for part in result.parts]\n\
+          \        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri),\
+          \ parts\n\n"
         image: kfvision:0.1.0
     exec-train:
       container:
@@ -429,10 +422,6 @@ root:
             pipelinechannel--snapshot-Output:
               taskOutputParameter:
                 outputParameterKey: Output
-                producerTask: snapshot
-            pipelinechannel--snapshot-snapshot:
-              taskOutputParameter:
-                outputParameterKey: snapshot
                 producerTask: snapshot
         parameterIterator:
           itemInput: pipelinechannel--snapshot-Output-loop-item

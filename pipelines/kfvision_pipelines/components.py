@@ -38,15 +38,15 @@ def snapshot(
         from kfvision.steps.snapshot import snapshot
 
         result = snapshot(runtime.task_of(recipe, overrides, name), data, runtime.workspace_of(workspace), max_parts)
-        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri), result.parts
+        parts = [runtime.as_parameter(part) for part in result.parts]
+        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri), parts
 
 
 @component
-def prepare(snapshot: str, part: int) -> None:
+def prepare(part: str) -> None:
     """Decode one part of a snapshot's new files into shards.
 
     Args:
-        snapshot: The output of snapshot.
         part: One item of snapshot's Output.
     """
     from kfvision_pipelines import runtime
@@ -54,7 +54,7 @@ def prepare(snapshot: str, part: int) -> None:
     with runtime.step():
         from kfvision.steps.prepare import prepare
 
-        prepare(snapshot, int(part))
+        prepare(part)
 
 
 @component

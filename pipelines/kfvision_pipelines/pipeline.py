@@ -29,7 +29,7 @@ def pipeline(
     listed = components.snapshot(data=data, recipe=recipe, workspace=workspace, name=name, overrides=overrides)
     snapshot, resolved_recipe = listed.outputs["snapshot"], listed.outputs["recipe"]
     with dsl.ParallelFor(listed.outputs["Output"]) as part:
-        prepared = components.prepare(snapshot=snapshot, part=part)
+        prepared = components.prepare(part=part)
     # Ordered with after(): collecting the outputs of an empty loop fails in kfp.local.
     dataset = components.commit(snapshot=snapshot).after(prepared)
     model = components.train(recipe=resolved_recipe, dataset=dataset.output, nodes=nodes, gpus_per_node=gpus_per_node)

@@ -12,8 +12,9 @@ import pyarrow as pa
 from kfvision.datasets.pixels import StoredForm
 from kfvision.datasets.source import LabelledFile
 from kfvision.datasets.splits import SplitRule
+from kfvision.errors import InputError
 from kfvision.identity import content_id
-from kfvision.storage import Entry, Store, open_store
+from kfvision.storage import Entry, Store, open_file, open_store
 from kfvision.storage.formats import read_record, read_table, write_record, write_table
 from kfvision.workspace import Workspace
 
@@ -58,6 +59,19 @@ class Snapshot:
         rule = SplitRule(**record["split_rule"] | {"given": frozenset(record["split_rule"]["given"])})
         source, form = open_store(record["source"]), StoredForm(**record["form"])
         return cls(store, source, record["recipe"], form, rule, record["parts"], record["facts"])
+
+    @classmethod
+    def open_part(cls, uri: str) -> tuple["Snapshot", int]:
+        store, name = open_file(uri)
+        if store.exists("snapshot.json"):
+            snapshot = cls.open(store.uri)
+            if store.uri_of(name) in snapshot.part_uris():
+                return snapshot, snapshot.part_uris().index(store.uri_of(name))
+        raise InputError(f"{uri} is not a part of a snapshot. Pass one item of the snapshot step's Output.")
+
+    def part_uris(self) -> list[str]:
+        """Each names its snapshot too, because kfp.local hands a loop's body nothing but the item."""
+        return [self.store.uri_of(f"part-{part}") for part in range(self.parts)]
 
     def save(self) -> None:
         record = {

@@ -55,7 +55,7 @@ class TrainSection(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Sets the order, the crops and new weights.")
     attempt: Annotated[int, Field(ge=0)] = Field(0, description="Changes only the training's id; `--fresh` sets it.")
     precision: Literal["auto", "fp32", "bf16"] = Field(
-        "auto", description="`auto`: bf16 mixed precision on a GPU that has it, fp32 elsewhere."
+        "auto", description="`auto`: bf16 mixed precision on a GPU or x86 CPU that has it, fp32 elsewhere."
     )
     memory_format: Literal["auto", "channels_last", "contiguous"] = Field(
         "auto", description="`auto`: channels-last, except in fp32 on a GPU."

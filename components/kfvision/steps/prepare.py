@@ -7,8 +7,8 @@ from kfvision.steps import StepResult
 from kfvision.storage.formats import write_record
 
 
-def prepare(snapshot_uri: str, part: int) -> StepResult:
-    snapshot = Snapshot.open(snapshot_uri)
+def prepare(part_uri: str) -> StepResult:
+    snapshot, part = Snapshot.open_part(part_uri)
     if not snapshot.store.exists(f"part-{part}.json"):
         files, ingest = [pending.file for pending in snapshot.read_files(f"pending-{part}")], Ingest(snapshot)
         with progress.Bar("Preparing", len(files), "images") as bar:

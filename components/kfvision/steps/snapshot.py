@@ -24,7 +24,7 @@ _MIN_FILES_IN_PART = 20_000  # a pod takes longer to start than fewer files take
 class SnapshotResult(NamedTuple):
     uri: str
     recipe_uri: str  # the recipe with nothing left to extend or override
-    parts: list[int]  # empty when the workspace holds everything
+    parts: list[str]  # empty when the workspace holds everything
 
 
 def snapshot(
@@ -56,13 +56,14 @@ def snapshot(
     taken.write_files("unchanged", unchanged)
     for part in range(parts):
         taken.write_files(f"pending-{part}", pending[len(pending) * part // parts : len(pending) * (part + 1) // parts])
-    replace(taken, parts=parts).save()
+    taken = replace(taken, parts=parts)
+    taken.save()
 
     changed = f"{len(pending):,} new or changed" if pending else "none changed, so there is nothing to decode"
     progress.note(f"Found {len(found.files):,} images in {found.layout}: {changed}.")
     for note in found.notes:
         progress.note(note)
-    return SnapshotResult(taken.store.uri, _store_recipe(task, workspace), list(range(parts)))
+    return SnapshotResult(taken.store.uri, _store_recipe(task, workspace), taken.part_uris())
 
 
 def _stored_form(task: Task) -> StoredForm:

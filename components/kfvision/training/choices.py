@@ -27,6 +27,13 @@ class Choices:
         return torch.autocast(device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
 
+def has_bf16(device: torch.device) -> bool:
+    """In hardware: emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
 def choose(recipe: Recipe, device: torch.device) -> Choices:
     """Fixed rules, from benchmarks/. Timing the options at each start would make two equal runs differ."""
     on_gpu = device.type == "cuda"
@@ -34,7 +41,7 @@ def choose(recipe: Recipe, device: torch.device) -> Choices:
     if loader == "auto":
         loader = "dali" if on_gpu and has_dali() else "torch"
     if precision == "auto":
-        precision = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        precision = "bf16" if has_bf16(device) else "fp32"
     if memory_format == "auto":
         memory_format = "contiguous" if on_gpu and precision == "fp32" else "channels_last"
     return Choices(loader, precision, memory_format)

@@ -69,5 +69,5 @@ def _prepare(task: Task, request: Request, for_training: bool) -> tuple[str, dic
 
     listed = snapshot(task, request.data or "", request.workspace, for_training=for_training)
     for part in listed.parts:
-        prepare(listed.uri, part)
+        prepare(part)
     return commit(listed.uri)
