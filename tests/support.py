@@ -23,7 +23,10 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared/data"
 KFVISION = Path(sysconfig.get_path("scripts"), "kfvision")
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
-TINY = ["data.example=null", "train.batch_size=16", "train.epochs=3", "data.test_share=0.2", "data.val_share=0.15"]
+TINY = [
+    *("data.example=null", "data.test_share=0.2", "data.val_share=0.15"),
+    *("train.batch_size=16", "train.epochs=3", "train.precision=fp32"),
+]
 
 needs_dali = pytest.mark.skipif(not (find_spec("nvidia") and find_spec("nvidia.dali")), reason="needs DALI")
 DALI = pytest.param("dali", marks=needs_dali)

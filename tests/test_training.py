@@ -142,5 +142,5 @@ def test_a_model_that_cannot_be_built_is_named(tmp_path, overrides, expected):
 
 @pytest.mark.gpu
 def test_training_on_a_gpu_learns_in_mixed_precision(new_dataset):
-    result = train_here(tiny_task("train.epochs=15"), new_dataset(), device="cuda:0").folder.read_result()
+    result = train_here(tiny_task("train.epochs=15", "train.precision=auto"), new_dataset(), device="cuda:0").folder.read_result()
     assert (result["precision"], result["loader"]) == ("bf16", "dali") and result["val_metrics"]["top1"] > 0.9

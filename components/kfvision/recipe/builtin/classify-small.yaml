@@ -1,12 +1,12 @@
-# Fine-tunes the last stage of a pretrained ResNet-18 on your photos, on two CPU cores.
+# Fine-tunes the last two stages of a pretrained ResNet-18 on your photos, on two CPU cores.
 extends: classify
 model:
   name: resnet18.a1_in1k
-  trained_stages: 1
+  trained_stages: 2
 data:
   size: 160
 train:
-  epochs: 5
+  epochs: 4
   batch_size: 32
 optimizer:
   lr: 0.002
