@@ -20,6 +20,7 @@ from support import (
     free_port,
     kfvision,
     kfvision_json,
+    needs_dali,
     serving,
 )
 
@@ -70,8 +71,9 @@ def test_it_learns_the_digits_and_registers_version_1(result):
     assert f"{result['metrics']['top1']:.4f}" in Path(result["report"]).read_text()
 
 
+@needs_dali
 def test_ids_stay_what_stored_workspaces_hold(result):
-    assert (result["dataset"]["id"], result["training"]["id"]) == ("DATASET_ID", "TRAINING_ID")
+    assert (result["dataset"]["id"], result["training"]["id"]) == ("f911d7d119dd0726ce08", "8492a8c255b15b9deaf7")
 
 
 def test_a_terminal_sees_bars_and_no_log_noise(first_run):
