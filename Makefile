@@ -2,9 +2,9 @@ PYTHON ?= python3
 RECIPE ?= $(if $(DATA),classify,digits)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-NEEDS_MORE := shared_data or pretrained or packaging
+NEEDS_MORE := shared_data or pretrained or packaging or faults
 
-.PHONY: install run test test-marked test-gpu lint specs bench lock
+.PHONY: install run test test-marked test-long test-gpu lint specs bench lock
 
 install: $(INSTALLED)
 
@@ -21,10 +21,13 @@ run: install
 	$(BIN)/kfvision run "$(RECIPE)" $(if $(DATA),--data "$$KFVISION_DATA") $(ARGS)
 
 test: install
-	$(BIN)/pytest -m "not ($(NEEDS_MORE) or gpu)" $(ARGS)
+	$(BIN)/pytest -m "not ($(NEEDS_MORE) or long or gpu)" $(ARGS)
 
 test-marked: install
 	$(BIN)/pytest -m "($(NEEDS_MORE)) and not gpu" $(ARGS)
+
+test-long: install
+	$(BIN)/pytest -m long $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -37,10 +40,13 @@ lint: install
 
 specs: install
 	$(BIN)/python -m kfvision_pipelines.specs .
+	$(BIN)/python docs/recipe_keys.py > docs/recipe-keys.md
 
 bench: install
 	$(BIN)/python benchmarks/loader.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/checkpoint.py
+	$(BIN)/python benchmarks/memory.py
 
 # Needs uv, which resolves for every platform at once. Pins stay as they are unless ARGS=--upgrade.
 lock:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def compare(rivals: Mapping[str, Callable[[], float]], rounds: int, unit: str) -> None:
-    """Each rival gives its rate. Prints a Markdown table of medians, and of ratios to the first rival."""
+    """Each rival gives its figure. Prints a Markdown table of medians, and of ratios to the first rival."""
     rates: dict[str, list[float]] = {name: [] for name in rivals}
     for round_number in range(rounds + 1):
         for name, measure in rivals.items():

@@ -13,10 +13,11 @@ import timm
 import torch
 
 from kfvision.datasets.manifest import Sample
+from kfvision.devices import has_bf16
 from kfvision.loading.batch import assemble
 from kfvision.machine import usable_cores
 from kfvision.tasks import load_task
-from kfvision.training.choices import choose, has_bf16
+from kfvision.training.choices import choose
 from kfvision.training.learner import Learner
 from kfvision.training.world import World
 from measuring import compare, processor
@@ -56,11 +57,11 @@ def plain_step() -> Callable[[], object]:
 def our_step(*overrides: str) -> tuple[str, Callable[[], object]]:
     task = load_task("classify", [f"model.name={MODEL}", "model.pretrained=false", f"data.size={SIDE}", *overrides])
     method, choices = task.method([str(number) for number in range(CLASSES)]), choose(task.recipe, DEVICE)
-    learner = Learner(method, method.build_model(), task.recipe, choices, World(device=DEVICE))
+    learner = Learner(method, method.build_model(), choices, World(device=DEVICE))
     samples = [Sample(str(number % CLASSES), (SIDE, SIDE), (SIDE, SIDE)) for number in range(BATCH_SIZE)]
     images = torch.randint(256, (BATCH_SIZE, 3, SIDE, SIDE), dtype=torch.uint8)
     batch = assemble(images, samples, [method.plan_training(sample, Random(0)) for sample in samples], DEVICE)
-    return f"{choices.precision}, {choices.memory_format}", lambda: learner.step(1, batch, method.counts(batch), 1e-3)
+    return f"{choices.precision}, {choices.memory_format}", lambda: learner.step(1, [batch], method.counts(batch), 1e-3)
 
 
 def main() -> None:

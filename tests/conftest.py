@@ -1,9 +1,10 @@
+import itertools
 import os
 import shutil
 
 import pytest
 
-from support import SHARED_DATA, write_shapes
+from support import SHARED_DATA, prepared, tiny_task, write_shapes
 
 for name in [name for name in os.environ if name.startswith(("MLFLOW_", "KFVISION_", "AWS_ACCESS", "AWS_SECRET"))]:
     del os.environ[name]
@@ -44,3 +45,22 @@ def pytest_runtest_makereport(item):
 def shapes(tmp_path_factory):
     """120 pictures in three class folders. Do not change them."""
     return write_shapes(tmp_path_factory.mktemp("shapes"), 40)
+
+
+@pytest.fixture(scope="session")
+def prepared_workspace(shapes, tmp_path_factory):
+    return prepared(tiny_task(), shapes, tmp_path_factory.mktemp("prepared"))[0]
+
+
+@pytest.fixture
+def new_dataset(prepared_workspace, tmp_path):
+    """Each call gives the shapes, prepared, in a workspace of their own."""
+    from kfvision.datasets.manifest import Dataset
+
+    numbers = itertools.count()
+
+    def copy():
+        workspace = shutil.copytree(prepared_workspace.workspace.store.uri, tmp_path / f"ws{next(numbers)}")
+        return Dataset.open(str(workspace / "datasets" / prepared_workspace.id))
+
+    return copy

@@ -27,6 +27,7 @@ TINY = [
     *("data.example=null", "data.test_share=0.2", "data.val_share=0.15"),
     *("train.batch_size=16", "train.epochs=3", "train.precision=fp32"),
 ]
+SMALL_NET = "model.name=small_net:build"
 
 needs_dali = pytest.mark.skipif(not (find_spec("nvidia") and find_spec("nvidia.dali")), reason="needs DALI")
 DALI = pytest.param("dali", marks=needs_dali)
@@ -89,7 +90,7 @@ def start_run(task, dataset, device="cpu"):
     """A worker's parts in this process, which saves the seconds that torchrun takes to start."""
     import torch
 
-    from kfvision.steps.train import describe_job
+    from kfvision.launch.job import describe_job
     from kfvision.training.folder import TrainingFolder
     from kfvision.training.run import Run
     from kfvision.training.world import World
@@ -102,12 +103,34 @@ def start_run(task, dataset, device="cpu"):
 
 def train_here(task, dataset, stop_after=None, device="cpu"):
     from kfvision.training.loop import train
+    from kfvision.training.outcome import write_outcome
 
     run = start_run(task, dataset, device)
-    if train(run, lambda: stop_after is not None and run.journal.history.step >= stop_after):
-        run.folder.write_curves(run.journal.history.curves)
-        run.folder.write_result(run.write_bundle())
+    if train(run, lambda: stop_after is not None and run.history.step >= stop_after):
+        run.folder.write_result(write_outcome(run))
     return run
+
+
+def batches_of(run, steps):
+    """The unmixed, undivided batches of these steps, normalised as small_net takes them, with their labels."""
+    import torch
+
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+    for (batch,), _ in run.step_feed.inputs(steps):
+        yield (batch.images / 255 - mean) / std, batch.targets["class"]
+
+
+def curve(run, name):
+    from kfvision.training.curves import read_curves
+
+    return {point["step"]: point[name] for point in read_curves(run.folder.curves) if name in point}
+
+
+def scalars(folder, name):
+    """As TensorBoard reads them."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return {event.step: event.value for event in EventAccumulator(str(folder)).Reload().Scalars(name)}
 
 
 def kfvision(*words, status=0, program=KFVISION, **keywords):

@@ -101,6 +101,7 @@ def test_mlflow_has_one_run_with_parameters_curves_and_artifacts(result, client)
     assert run.data.params["train.batch_size"] == "64" and run.data.metrics["test_top1"] == result["metrics"]["top1"]
     steps = [point.step for point in client.get_metric_history(run.info.run_id, "loss")]
     assert len(steps) == len(set(steps)) > 30 and len(client.get_metric_history(run.info.run_id, "val_top1")) == 15
+    assert {"samples_per_second", "data_wait_share", "memory_mb", "lr"} <= run.data.metrics.keys()
     artifacts = {artifact.path for artifact in client.list_artifacts(run.info.run_id)}
     assert artifacts == {"model", "recipe.yaml", "per_class.json", "dataset.json", "report.html"}
 

@@ -28,7 +28,7 @@ def plans_of_classification(dataset, side):
     split = dataset.split("train")
     task = tiny_task(f"data.size={side}", "data.crop_share=0.875", "augment.min_area=0.08", "augment.flip=true")
     method, order = task.method(dataset.classes), TrainingOrder(len(split), 8, seed=0)
-    plans = [plan_step(split, order, step, range(8), method.plan_training) for step in range(1, order.steps_in(1) + 3)]
+    plans = [plan_step(split, order, step, range(8), method.plan_training) for step in range(1, len(split) // 8 + 4)]
     return split, [*plans, [Planned(row, method.plan_inference(row.sample)) for row in split.rows(range(11))]]
 
 

@@ -17,10 +17,10 @@ seeded = settings(derandomize=True, database=None, deadline=None)
 @seeded
 @given(st.integers(1, 60), st.integers(4, 20), st.integers(1, 4), st.integers(0, 2**32 - 1))
 def test_each_epoch_has_each_sample_once_on_any_number_of_workers(samples, batch_size, world_size, seed):
-    order = TrainingOrder(samples, batch_size, seed)
+    order, last_step = TrainingOrder(samples, batch_size, seed), -(-3 * samples // batch_size)
 
     def stream(size):
-        steps = range(1, order.steps_in(3) + 1)
+        steps = range(1, last_step + 1)
         return [n for step in steps for rank in range(size) for n in order.row_numbers(step, order.slots(rank, size))]
 
     numbers = stream(world_size)

@@ -4,10 +4,10 @@ import timm
 import torch
 from PIL import Image
 
+from kfvision.launch.starting_point import pretrained_weights, resolved_model
 from kfvision.release.predictor import Predictor
 from kfvision.release.tensors import write_bundle
 from kfvision.tasks import load_task
-from kfvision.training.starting_point import find_starting_point
 from kfvision.workspace import Workspace
 from support import SHARED_DATA, kfvision_json, needs_dali, options
 
@@ -26,9 +26,9 @@ def test_our_bundle_gives_the_labels_of_timms_own_pipeline(tmp_path):
 
     task = load_task("classify", [f"model.name={name}", "data.crop_share=0.95", "data.interpolation=bicubic"])
     workspace, classes = Workspace.create(str(tmp_path)), [str(number) for number in range(1000)]
-    start = find_starting_point(task, workspace)
-    weights = task.method(classes).build_model(workspace.weights().local_path(start.weights)).state_dict()
-    recipe = task.recipe.model_dump(mode="json") | {"model": start.model}
+    published = workspace.weights().local_path(pretrained_weights(task, workspace).key)
+    weights = task.method(classes).read_published(published)
+    recipe = task.recipe.model_dump(mode="json") | {"model": resolved_model(task, workspace)}
     bundle = write_bundle(workspace.store.child("bundle"), weights, recipe, classes, np.zeros((0, 32), np.uint8), {})
     ours = list(Predictor(bundle).predict(path.read_bytes() for path in paths))
 

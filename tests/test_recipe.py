@@ -1,7 +1,8 @@
+import runpy
+
 import pytest
 
 from kfvision.errors import InputError
-from kfvision.recipe.checking import schema_keys
 from kfvision.recipe.layers import builtin_recipes, split_overrides
 from kfvision.tasks import load_task
 from support import REPOSITORY
@@ -65,7 +66,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         ("extends: classify\ntrain:\n\tseed: 1", "Indent with spaces"),
         ("extends: pets.yaml", "extends itself"),
         ("task: classify", "'model.name' is missing"),
-        ("task: segment", "must be one of: classify"),
+        ("task: segment", "one of: classify"),
         ("", "holds no 'key: value' lines"),
         (b"\x89PNG\r\n\x1a\n\0\0", "not YAML text"),
         ("#" * 2**21, "larger than a recipe may be"),
@@ -109,10 +110,52 @@ def test_only_keys_that_change_the_result_name_a_training():
         assert load_task("digits", [override]).recipe.result_keys() != keys
 
 
-def test_the_manual_lists_every_key_with_its_default():
-    rows = [line for line in (REPOSITORY / "docs/recipes.md").read_text().splitlines() if line.startswith("| `")]
-    for path, field in schema_keys(load_task("classify").recipe_type):
-        default = "" if field.is_required() or field.default is None else f"`{str(field.default).lower()[:8]}"
-        row = next(row for row in rows if row.startswith(f"| `{'.'.join(path)}` |"))
-        assert default in row.split("|")[2].lower()
-        assert field.description in row
+def test_the_manuals_keys_are_the_schemas():
+    page = runpy.run_path(REPOSITORY / "docs/recipe_keys.py")["page"]()
+    assert (REPOSITORY / "docs/recipe-keys.md").read_text().strip() == page, "run `make specs`"
+
+
+def test_items_of_lists_and_mappings_can_be_set_one_by_one(tmp_path):
+    text = "extends: classify\noptimizer:\n  options: {eps: 1e-6, betas: [0.5, 0.9]}\n  groups:\n    - match: fc\n"
+    recipe = load(
+        tmp_path,
+        text,
+        "optimizer.groups.0.lr_scale=3",
+        "optimizer.options.betas.1=0.99",
+        "optimizer.options.amsgrad=on",
+    )
+    assert recipe.optimizer.options == {"eps": 1e-6, "betas": [0.5, 0.99], "amsgrad": True}
+    assert (recipe.optimizer.groups[0].match, recipe.optimizer.groups[0].lr_scale) == (("fc",), 3)
+    assert (
+        load(tmp_path, recipe.to_yaml()) == recipe
+        and load(tmp_path, text, "optimizer.options={}").optimizer.options == {}
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("optimizer.groups.0.lr_scale=2", "'optimizer.groups' has no item '0'"),
+        ("optimizer.groups=[{match: fc, lr_scal: 2}]", "'optimizer.groups.0.lr_scal' is not a recipe key"),
+        ("optimizer.groups=[{lr_scale: 2}]", "'optimizer.groups.0.match' is missing"),
+        ("schedule.milestones=[3, x]", "'schedule.milestones.1' is 'x', but it must be a number"),
+        ("schedule.milestones=3", "schedule.name=step and schedule.milestones go together"),
+        ("schedule.gamma=0.5", "is for schedule.name=step"),
+        ("select.weights=ema", "Set ema.decay"),
+        ("model.pretrained=[a]", "true, false, or where the weights are"),
+        ("model.mean=[123, 116, 103]", "'model.mean.0' is '123', but it must be less than or equal to 1"),
+    ],
+)
+def test_a_wrong_trainer_key_is_named(override, expected):
+    with pytest.raises(InputError, match=expected):
+        load_task("digits", [override])
+
+
+def test_a_key_in_both_spellings_is_given_twice(tmp_path):
+    with pytest.raises(InputError, match=r"'train\.epochs' is given twice"):
+        load(tmp_path, "extends: digits\ntrain: {epochs: 8}\ntrain.epochs: 3")
+
+
+def test_names_may_have_vowel_signs(tmp_path):
+    (tmp_path / "बिल्ली.yaml").write_text("extends: digits")
+    assert load_task(str(tmp_path / "बिल्ली.yaml")).recipe.name == "बिल्ली"

@@ -6,21 +6,16 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from kfvision.datasets.source import Found, LabelledFile
-from kfvision.loading.plan import Region, SamplePlan, View
-from kfvision.recipe.schema import Recipe
+from kfvision.api import Found, LabelledFile, Method, Region, SamplePlan, Task, View
 from kfvision.steps.evaluate import evaluate
-from kfvision.tasks import TASKS, load_task
+from kfvision.tasks import load_task
 from support import prepared, train_here
 
 
-class BoxedArea:
+class BoxedArea(Task, Method):
     """Predicts how many of the source file's pixels lie in boxes."""
 
-    recipe_type, main_metric, nominal_classes = Recipe, "close", 1
-
-    def __init__(self, recipe):
-        self.recipe = recipe
+    metric_names = ("close",)
 
     def find_files(self, source):
         labels = json.loads(source.store.read("boxes.json"))
@@ -28,12 +23,6 @@ class BoxedArea:
 
     def classes_in(self, label):
         return ["box"] * len(label)
-
-    def check_classes(self, classes, where):
-        pass
-
-    def merge_labels(self, labels):
-        return labels[0]
 
     def stored_sides(self):
         return 40, 80
@@ -44,16 +33,10 @@ class BoxedArea:
     def metrics(self, scores):
         return {"close": float(scores["close"].to_numpy().mean())}
 
-    def class_metrics(self, scores):
-        return {}
-
     def method(self, classes):
         return self
 
-    def resolve_model(self, weights):
-        return self.recipe.model.model_dump(), None
-
-    def build_model(self, starting_weights=None):
+    def build_model(self):
         return torch.nn.Conv2d(3, 1, 1, bias=False)
 
     def plan_training(self, sample, random):
@@ -78,8 +61,7 @@ class BoxedArea:
         return [{"area": 4 * area} for area in model(batch.images / 255).sum((1, 2, 3)).tolist()]
 
 
-def test_a_task_with_boxes_needs_no_change_to_shared_code(tmp_path, monkeypatch):
-    monkeypatch.setitem(TASKS, "boxes", f"{__name__}:BoxedArea")
+def test_a_task_with_boxes_needs_no_change_to_shared_code(tmp_path):
     (tmp_path / "data").mkdir()
     labels = {f"{n}.png": [[4 + 24 * box, 6, 16 + n % 5] for box in range(n % 4)] for n in range(60)}
     for number, (name, boxes) in enumerate(labels.items()):
@@ -88,7 +70,9 @@ def test_a_task_with_boxes_needs_no_change_to_shared_code(tmp_path, monkeypatch)
             ImageDraw.Draw(image).rectangle((left, top, left + side - 1, top + side - 1), fill="white")
         image.save(tmp_path / "data" / name)
     (tmp_path / "data/boxes.json").write_text(json.dumps(labels))
-    (tmp_path / "boxes.yaml").write_text("task: boxes\nmodel.name: linear\ntrain.batch_size: 4\noptimizer.lr: 0.05")
+    (tmp_path / "boxes.yaml").write_text(
+        f"task: {__name__}:BoxedArea\nmodel.name: linear\ntrain.batch_size: 4\noptimizer.lr: 0.05"
+    )
 
     task = load_task(str(tmp_path / "boxes.yaml"), ["data.test_share=0.2"])
     dataset, summary = prepared(task, tmp_path / "data", tmp_path / "ws")

@@ -1,22 +1,16 @@
 import hashlib
-import itertools
+import json
 
 import pytest
 import timm
 import torch
-from safetensors.torch import load_file, save_file
 
-from kfvision.errors import InputError, KfvisionError
-from kfvision.training.optimization import Schedule
-from kfvision.training.starting_point import find_starting_point
+from kfvision.errors import InputError
+from kfvision.launch.starting_point import check_early
+from kfvision.tasks import load_task
+from kfvision.training.loop import train
 from kfvision.workspace import Workspace
-from support import DALI, manifest, prepared, start_run, tiny_task, train_here
-
-
-@pytest.fixture
-def new_dataset(shapes, tmp_path):
-    numbers = itertools.count()
-    return lambda: prepared(tiny_task(), shapes, tmp_path / f"ws{next(numbers)}")[0]
+from support import DALI, SMALL_NET, curve, manifest, scalars, start_run, tiny_task, train_here
 
 
 def hashes(run):
@@ -29,11 +23,11 @@ def test_the_loop_learns_what_a_plain_one_does(new_dataset):
     dataset = new_dataset()
     unused = start_run(task, dataset)
     network = timm.create_model("test_resnet", num_classes=3)
-    network.load_state_dict(unused.learner.model.network.state_dict())
+    network.load_state_dict(unused.learner.model.state_dict())
     optimizer = torch.optim.SGD(network.parameters(), 0.01, momentum=0.9, weight_decay=0.05)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
     keys, plan_hash = [row["key"] for row in manifest(dataset) if row["split"] == "train"], hashlib.sha256().digest()
-    for batch, numbers in unused.batches(range(1, 5)):
+    for (batch,), numbers in unused.step_feed.inputs(range(1, 5)):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(network((batch.images / 255 - 0.5) / 0.5), batch.targets["class"]).backward()
         optimizer.step()
@@ -41,64 +35,106 @@ def test_the_loop_learns_what_a_plain_one_does(new_dataset):
         plan_hash = hashlib.sha256(plan_hash + b"".join(keys[number] for number in numbers)).digest()
 
     run = train_here(task, dataset)
-    torch.testing.assert_close(run.learner.model.network.state_dict(), network.state_dict(), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(run.learner.model.state_dict(), network.state_dict(), atol=1e-4, rtol=1e-3)
     assert hashes(run)[1] == plan_hash.hex()
 
 
-@pytest.mark.parametrize(("optimizer", "loader"), [("AdamW", "torch"), pytest.param("SGD", "dali", marks=DALI.marks)])
-def test_a_resumed_run_ends_with_the_same_bits(new_dataset, optimizer, loader):
-    task, dataset = tiny_task(f"optimizer.name={optimizer}", f"data.loader={loader}"), new_dataset()
-    for step in (2, 5, 11):
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.name=test_resnet", "model.options.drop_rate=0.3", "schedule.warmup_epochs=1"],
+        pytest.param(["optimizer.name=SGD", "data.loader=dali"], marks=DALI.marks),
+        ["train.precision=fp16", "ema.decay=0.9", "mix.cutmix_alpha=1", "train.precise_bn_batches=2"],
+        ["schedule.name=OneCycleLR", "schedule.unit=steps", "select.step=best", "train.accumulate=3"],
+        ["schedule.name=ReduceLROnPlateau", "schedule.options.patience=0", "validation.every_steps=2"],
+        *([f"optimizer.name={name}"] for name in ("Adagrad", "Adafactor", "ASGD", "NAdam", "RMSprop")),
+    ],
+    ids=lambda overrides: overrides[0],
+)
+def test_a_resumed_run_ends_with_the_same_bits_and_rates(new_dataset, overrides):
+    task, dataset = tiny_task(SMALL_NET, "log.every_steps=1", *overrides), new_dataset()
+    for step in (2, 5, 11):  # in warm-up, at an epoch's end, and in the middle of one
         assert train_here(task, dataset, stop_after=step).folder.read_result() is None
     resumed, unbroken = train_here(task, dataset), train_here(task, new_dataset())
     assert resumed.resumed_from_step == 11 and hashes(resumed) == hashes(unbroken)
+    for name in ("lr", "loss", "val_top1"):
+        assert curve(resumed, name) == curve(unbroken, name)
+    assert resumed.learner.scaler.state_dict() == unbroken.learner.scaler.state_dict()
 
 
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(new_dataset):
-    task, dataset = tiny_task("checkpoint.every_steps=2"), new_dataset()
-    checkpoints = train_here(task, dataset, stop_after=7).folder.checkpoints
-    assert {entry.key.partition(".")[0] for entry in checkpoints.walk()} == {"step-000000006", "step-000000007"}
-    checkpoints.write("step-000000007.safetensors", checkpoints.read("step-000000007.safetensors")[:9999])
-    resumed = train_here(task, dataset)
-    assert resumed.resumed_from_step == 6 and hashes(resumed) == hashes(train_here(task, new_dataset()))
-
-
-def test_a_failed_save_leaves_the_last_checkpoint_whole(new_dataset, monkeypatch):
-    def full_disk(_):
-        raise OSError(28, "No space left on device")
-
-    task, dataset = tiny_task(), new_dataset()
-    train_here(task, dataset, stop_after=3)
-    run = start_run(task, dataset)
-    run.journal.history.step = 4
-    with monkeypatch.context() as patch, pytest.raises(KfvisionError, match="No space left"):
-        patch.setattr("os.fsync", full_disk)
-        run.save_checkpoint()
-    assert start_run(task, dataset).resumed_from_step == 3 and len(list(run.folder.checkpoints.walk())) == 2
-
-
-def test_weights_that_diverge_are_never_saved(new_dataset, tmp_path):
-    with pytest.raises(KfvisionError, match=r"not finite.*optimizer\.lr"):
-        train_here(tiny_task("optimizer.name=SGD", "optimizer.lr=1e12", "checkpoint.every_steps=1"), new_dataset())
-    for path in tmp_path.rglob("*.safetensors"):
-        assert all(tensor.isfinite().all() for tensor in load_file(path).values())
-
-
-def test_each_epoch_validates_on_the_whole_split(new_dataset):
+@pytest.mark.parametrize(
+    ("overrides", "steps"),
+    [
+        ([], [10, 20, 30]),
+        (["validation.every_epochs=2"], [20, 30]),
+        (["validation.every_epochs=null"], [30]),
+        (["validation.every_steps=12"], [12, 24, 30]),
+        (["train.epoch_share=0.25"], [3, 5, 8]),
+        (["train.max_steps=12"], [10, 12]),
+    ],
+)
+def test_the_whole_val_split_is_scored_at_its_intervals(new_dataset, overrides, steps):
     dataset = new_dataset()
-    curves = train_here(tiny_task("train.batch_size=7"), dataset).journal.history.curves
-    assert dataset.split_sizes["val"] % 7
-    assert [point["val_samples"] for point in curves if "val_top1" in point] == [dataset.split_sizes["val"]] * 3
+    assert 77 < dataset.split_sizes["train"] <= 80 and dataset.split_sizes["val"] % 8
+    run = train_here(tiny_task(SMALL_NET, "train.batch_size=8", *overrides), dataset)
+    assert curve(run, "val_samples") == dict.fromkeys(steps, dataset.split_sizes["val"])
 
 
-def test_the_schedule_at_hand_worked_points():
-    assert [Schedule("cosine", 2.0, 4, 12).lr(step) for step in (1, 4, 5, 9)] == pytest.approx([0.5, 2, 2, 1])
-    assert [Schedule("constant", 2.0, 100, 4).lr(step) for step in (1, 2, 3, 4)] == [1, 2, 2, 2]
+def test_curves_tensorboard_the_trace_and_the_benchmark_log(new_dataset):
+    overrides = "log.every_steps=3", "log.tensorboard=true", "profile.start_step=4", "profile.steps=2"
+    run = train_here(tiny_task(SMALL_NET, *overrides), new_dataset())
+    path = run.folder.store.local_path
+    assert scalars(path("tensorboard/all"), "loss") == pytest.approx(curve(run, "loss"))
+    assert all(0 < share < 1 for share in curve(run, "data_wait_share").values())
+    assert all(100 < megabytes < 20_000 for megabytes in curve(run, "memory_mb").values())
+    events = json.loads(path("profile/rank-0.json").read_text())["traceEvents"]
+    assert sum(event.get("name") == "Optimizer.step#AdamW.step" for event in events) == 2
+    log = json.loads(path("benchmark.json").read_text())
+    assert {one["step"]: one["metrics"]["raw"]["top1"] for one in log["validations"]} == curve(run, "val_top1")
+    assert (
+        log["best_samples_per_second"] >= log["samples_per_second"] and log["parameters"] == 216 + 16 + 1152 + 32 + 51
+    )
 
 
-@pytest.mark.parametrize(("name", "parameters"), [("resnet50", 25_557_032), ("resnet50-vd", 25_576_264)])
+def test_the_wait_for_data_is_measured(new_dataset, monkeypatch):
+    """On a clock that moves only while a step loads (1 s) or learns (3 s)."""
+    run, clock = start_run(tiny_task(SMALL_NET), new_dataset()), [0.0]
+
+    def taking(seconds, function):
+        return lambda *arguments: (clock.append(clock[-1] + seconds), function(*arguments))[1]
+
+    monkeypatch.setattr("time.perf_counter", lambda: clock[-1])
+    monkeypatch.setattr(run.step_feed.feed, "images", taking(1, run.step_feed.feed.images))
+    monkeypatch.setattr(run.learner, "step", taking(3, run.learner.step))
+    run.journal.restart_clock()
+    train(run, lambda: False)
+    assert set(curve(run, "data_wait_share").values()) == {0.25} and set(curve(run, "samples_per_second").values()) == {
+        4
+    }
+
+
+def test_a_compiled_model_learns_what_an_eager_one_does(new_dataset):
+    frames = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    eager, compiled = (train_here(tiny_task(SMALL_NET, *o), new_dataset()) for o in ([], ["train.compile=aot_eager"]))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > frames
+    torch.testing.assert_close(compiled.learner.model.state_dict(), eager.learner.model.state_dict())
+
+
+def test_deterministic_mode_refuses_a_kernel_that_is_not(new_dataset):
+    try:
+        start_run(tiny_task(SMALL_NET, "train.deterministic=true"), new_dataset())
+        assert not torch.backends.cudnn.benchmark
+        with pytest.raises(RuntimeError, match="deterministic"):
+            torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("resnet50-imagenet", 25_557_032), ("resnet50vd-imagenet", 25_576_264)]
+)
 def test_published_parameter_counts(name, parameters):
-    model = tiny_task(f"model.name={name}").method([str(number) for number in range(1000)]).build_model()
+    model = load_task(name).method([str(number) for number in range(1000)]).build_model()
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
 
 
@@ -108,39 +144,43 @@ def test_other_timm_families_train_at_our_size(new_dataset, name):
     assert run.folder.read_result()["steps"] == 1
 
 
-def test_frozen_stages_keep_the_starting_weights_and_statistics(new_dataset):
-    task, dataset = tiny_task("model.pretrained=true", "model.trained_stages=1", "train.max_steps=3"), new_dataset()
-    path = dataset.workspace.weights().local_path("test_resnet.r160_in1k.safetensors")
-    path.parent.mkdir()
-    network = timm.create_model("test_resnet", zero_init_last=False)
-    network(torch.randn(8, 3, 32, 32))  # so that its running statistics are not those of a new model
-    published = network.state_dict()
-    save_file(published, path)
-    run = train_here(task, dataset)
-    trained = run.learner.model.network.state_dict()
-    assert {name.split(".")[0] for name in trained if not torch.equal(trained[name], published[name])} == {
-        "layer4",
-        "fc",
-    }
-
-    save_file({name: tensor + 1 for name, tensor in published.items()}, path)
-    assert start_run(task, dataset).job.id != run.job.id
-
-
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
         (["model.name=resnet5O"], "Did you mean 'resnet50'"),
         (["model.name=resnet18.nope"], "resnet18.a1_in1k"),
         (["model.name=vgg11", "data.size=8"], "does not take data.size 8"),
+        (["model.options.widht=3"], "widht.*model.options"),
+        (["model.options.pretrained=true"], "Use model.pretrained"),
+        (["model.name=no_such_module:build"], "cannot be found.*PYTHONPATH"),
+        (["model.name=small_net:nothing"], "cannot be imported"),
+        (["model.name=builtins:dict"], "no torch module"),
+        ([SMALL_NET, "model.pretrained=true"], "no published weights"),
+        (["model.pretrained=ture"], "ture does not exist"),
+        (["model.freeze=layer9"], "model.freeze: 'layer9' matches nothing"),
+        (["model.reset=head"], "model.reset: 'head' matches nothing.*fc"),
+        (["model.freeze=*"], "Every layer is frozen"),
+        (["optimizer.groups=[{match: stem}]"], r"optimizer.groups.0.match: 'stem' matches nothing"),
+        (["optimizer.name=AdamV"], "Did you mean 'Adam"),
+        (["optimizer.name=LBFGS"], "Choose another"),
+        (["optimizer.name=Rprop"], "has no weight decay"),
+        (["optimizer.options.nesterov=true"], "no argument of AdamW"),
+        (["optimizer.options.amsgrad=maybe"], "true or false"),
+        (["optimizer.options.lr=1"], "Set optimizer.lr"),
+        (["schedule.name=cosin"], "Did you mean 'cosine'"),
+        (["schedule.name=StepLR"], "step_size.*schedule.options"),
+        (["train.compile=inducter"], "no backend"),
+        (["checkpoint.best_by=[top1, top3]"], "'top3', but the metrics are: top1, top5"),
     ],
 )
-def test_a_model_that_cannot_be_built_is_named(tmp_path, overrides, expected):
+def test_a_part_that_cannot_be_built_is_named_before_any_work(tmp_path, overrides, expected):
     with pytest.raises(InputError, match=expected):
-        find_starting_point(tiny_task(*overrides), Workspace.create(str(tmp_path)))
+        check_early(tiny_task(*overrides), Workspace.create(str(tmp_path)))
 
 
 @pytest.mark.gpu
 def test_training_on_a_gpu_learns_in_mixed_precision(new_dataset):
-    result = train_here(tiny_task("train.epochs=15", "train.precision=auto"), new_dataset(), device="cuda:0").folder.read_result()
+    result = train_here(
+        tiny_task("train.epochs=15", "train.precision=auto"), new_dataset(), device="cuda:0"
+    ).folder.read_result()
     assert (result["precision"], result["loader"]) == ("bf16", "dali") and result["val_metrics"]["top1"] > 0.9

@@ -18,8 +18,8 @@ class InputError(KfvisionError):
 class Stopped(BaseException):
     """A signal asked us to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
 
-    def __init__(self, signal_number: int = signal.SIGTERM) -> None:
-        super().__init__("Stopped. Finished work is saved: the same command goes on from there.")
+    def __init__(self, signal_number: int = signal.SIGTERM, how: str = "the same command") -> None:
+        super().__init__(f"Stopped. Finished work is saved: {how} goes on from there.")
         self.exit_status = 128 + signal_number
 
 

@@ -19,6 +19,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
 # HEIC and JPEG XL cannot be read, but count as images so that they are reported rather than passed over.
 _SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|avif|p[pg]m|hei[cf]|jxl)$", re.IGNORECASE)
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_JPEG_END = b"\xff\xd9"
 _EXIF_ORIENTATION = 0x0112
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
@@ -49,15 +50,20 @@ def open_header(content: bytes) -> Image.Image:
     check_file_size(len(content))
     too_large = f"the image has more than the limit of {MAX_PIXELS:,} pixels"
     try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image = Image.open(file := io.BytesIO(content), formats=_FORMATS)
     except Image.DecompressionBombError as error:
         raise UnreadableImage(too_large) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage(f"not an image in a supported format ({', '.join(_FORMATS)})") from error
+    except MemoryError:  # no fault of the file
+        raise
     except Exception as error:  # Pillow's parsers raise many types
         raise UnreadableImage(f"damaged image: {error}") from error
     if image.width * image.height > MAX_PIXELS:
         raise UnreadableImage(too_large)
+    # Decoders take the zeros of an unfinished download for pixels. Pillow has stopped reading at the first scan.
+    if image.format in ("JPEG", "MPO") and content.rfind(_JPEG_END) < file.tell():
+        raise UnreadableImage("damaged JPEG image: it is truncated")
     return image
 
 
@@ -67,7 +73,7 @@ def read_image(content: bytes) -> Pixels:
     try:
         image.load()
         return turn_upright(np.array(_to_rgb(image)), exif_orientation(image))
-    except UnreadableImage:
+    except (UnreadableImage, MemoryError):
         raise
     except Exception as error:
         raise UnreadableImage(f"damaged {image.format} image: {error}") from error

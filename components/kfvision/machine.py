@@ -2,6 +2,8 @@
 
 import math
 import os
+import resource
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +16,10 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # no cgroup, or a quota of "max"
         return cores
+
+
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def has_dali() -> bool:

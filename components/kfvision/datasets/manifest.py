@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -103,12 +103,17 @@ class Dataset:
     def split(self, name: str) -> Split:
         return Split(self._rows_of(name), self._pool, self.form.encoding == "raw")
 
-    def test_originals(self) -> Iterator[Original]:
+    def paths(self, split: str, numbers: Sequence[int]) -> list[str]:
+        paths: list[str] = self._rows_of(split)["path"].take(pa.array(numbers, pa.int64())).to_pylist()
+        return paths
+
+    def test_originals(self, only: Collection[bytes] | None = None) -> Iterator[Original]:
         pool = self.workspace.shards(ORIGINALS)
         for batch in self._rows_of("test").to_batches(1024):
             for row in batch.to_pylist():
-                content = read_member(pool, Position(*(row[f"original_{name}"] for name in Position._fields)))
-                yield Original(row["key"], json.loads(row["label"]), row["path"], bytes(content))
+                if only is None or row["key"] in only:
+                    content = read_member(pool, Position(*(row[f"original_{name}"] for name in Position._fields)))
+                    yield Original(row["key"], json.loads(row["label"]), row["path"], bytes(content))
 
     def _rows_of(self, split: str) -> pa.Table:
         return read_table(self.store, "manifest.parquet", "dataset").filter(pc.field("split") == split)

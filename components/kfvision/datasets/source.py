@@ -31,6 +31,7 @@ class Source:
     store: Store
     entries: list[Entry]  # sorted by key, without hidden files
     hidden: int
+    folders: list[str]
 
 
 def list_source(uri: str) -> Source:
@@ -38,12 +39,15 @@ def list_source(uri: str) -> Source:
     if not store.is_folder():
         cause = "is a file, not a folder" if store.parent().exists(store.name) else "does not exist"
         raise InputError(f"The data {store.uri} {cause}. Give the folder that holds the labelled files.")
-    hidden = 0
+    hidden, folders = 0, []
 
     def skip_folder(key: str) -> bool:
         nonlocal hidden
         hidden += _is_hidden(key)
-        return _is_hidden(key) or store.exists(f"{key}/{MARKER}")
+        if _is_hidden(key) or store.exists(f"{key}/{MARKER}"):
+            return True
+        folders.append(key)
+        return False
 
     if store.exists(MARKER):
         raise InputError(f"The data folder {store.uri} is also a workspace. Give --workspace another folder.")
@@ -51,7 +55,7 @@ def list_source(uri: str) -> Source:
     entries = sorted(entry for entry in everything if not _is_hidden(entry.key))
     if not entries:
         raise InputError(f"The data folder {store.uri} is empty. Give the folder that holds the labelled files.")
-    return Source(store, entries, hidden + len(everything) - len(entries))
+    return Source(store, entries, hidden + len(everything) - len(entries), sorted(folders))
 
 
 def read_file(store: Store, entry: Entry) -> bytes | UnreadableImage:

@@ -5,15 +5,22 @@ from dataclasses import dataclass
 
 SPLITS = ("train", "val", "test")
 
-_FOLDER_NAMES = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev", "test": "test(ing)?"}
+_WORDS = {
+    "train": "train(ing)?",
+    "val": "val(id(ation)?)?|dev|eval(uation)?",
+    "test": "test(ing)?|holdout",
+}
 
 
 def split_named(folder: str) -> str | None:
-    """The split that a folder's name stands for: `train`, `Validation`, `test_set`, `seg_train`, `val2017`..."""
-    for split, names in _FOLDER_NAMES.items():
-        if re.fullmatch(rf"(\w+[_ -])?({names})([_ -]?(set|data|images|\d+))?", folder, re.IGNORECASE):
-            return split
-    return None
+    """The split that a word in a folder's name stands for: `Validation`, `test_dir`, `seg_train`, `val2017`..."""
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", folder)]
+    named = [
+        split
+        for split, names in _WORDS.items()
+        if any(re.fullmatch(f"({names})(set|data|images)?", word) for word in words)
+    ]
+    return named[0] if named else None
 
 
 @dataclass(frozen=True)

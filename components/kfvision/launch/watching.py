@@ -11,16 +11,17 @@ class StatusWatcher(ExitStack):
         super().__init__()
         self._folder, self._main_metric = folder, main_metric
         self._bar: progress.Bar | None = None
+        self._shown: set[str] = set()
 
     def poll(self) -> None:
         status = self._folder.read_status()
         if status is None or "resumed_from_step" not in status:
             return
+        for note in status["notes"]:
+            if note not in self._shown:
+                self._shown.add(note)
+                progress.note(note)
         if self._bar is None:
-            if status["damaged_checkpoints"]:
-                progress.note(f"Passed over damaged checkpoints: {status['damaged_checkpoints']}.")
-            if status["resumed_from_step"]:
-                progress.note(f"Resuming after step {status['resumed_from_step']}.")
             self._bar = self.enter_context(progress.Bar("Training", status["steps"], "steps", done=status["step"]))
         figures = {
             "samples_per_second": "{:.0f} samples/s",

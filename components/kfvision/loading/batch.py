@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,17 +18,25 @@ class Batch:
     targets: dict[str, Tensor]  # each sample's arrays, joined along their first axis
     samples: Sequence[Sample]
     plans: Sequence[SamplePlan]  # on the host: read sizes and lengths here, and the device need not be waited for
+    mix: "Mix | None" = None
+
+
+class Mix(NamedTuple):
+    """Each image is mixed with a partner's."""
+
+    partners: Batch  # the same mixed images, with the partners' targets, samples and plans
+    own_share: float
 
 
 def assemble(images: Tensor, samples: Sequence[Sample], plans: Sequence[SamplePlan], device: torch.device) -> Batch:
     targets = {
-        name: _to_device(torch.from_numpy(np.concatenate([plan.targets[name] for plan in plans])), device)
+        name: to_device(torch.from_numpy(np.concatenate([plan.targets[name] for plan in plans])), device)
         for name in plans[0].targets
     }
-    return Batch(_to_device(images, device), targets, samples, plans)
+    return Batch(to_device(images, device), targets, samples, plans)
 
 
-def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()  # a copy from pageable memory would make the host wait
     return tensor.to(device, non_blocking=True)

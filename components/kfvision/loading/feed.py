@@ -1,19 +1,22 @@
 """Turns plans into batches on the device, with either loader."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from kfvision.datasets.manifest import Split
-from kfvision.loading.batch import Batch, assemble
+from kfvision.devices import make_current
+from kfvision.loading.batch import Batch, assemble, to_device
 from kfvision.loading.plan import Planned
 from kfvision.recipe.schema import Interpolation
 
 LoaderName = Literal["dali", "torch"]
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Loader(Protocol):
@@ -30,7 +33,7 @@ class Feed:
     def __init__(
         self, split: Split, loader: LoaderName, interpolation: Interpolation, device: torch.device, threads: int
     ) -> None:
-        self._device = device
+        self.device = device
         self._loader: Loader
         if loader == "dali":
             from kfvision.loading.dali_loader import DaliLoader
@@ -41,25 +44,28 @@ class Feed:
 
             self._loader = TorchLoader(split, interpolation, threads)
 
+    def images(self, planned: Sequence[Planned]) -> Tensor:
+        return to_device(self._loader.load(planned), self.device)
+
+    def batch(self, images: Tensor, planned: Sequence[Planned]) -> Batch:
+        return assemble(images, [row.sample for row, _ in planned], [plan for _, plan in planned], self.device)
+
     def load(self, planned: Sequence[Planned]) -> Loaded:
-        samples, plans = [row.sample for row, _ in planned], [plan for _, plan in planned]
-        batch = assemble(self._loader.load(planned), samples, plans, self._device)
-        return Loaded(batch, [row.number for row, _ in planned])
+        return Loaded(self.batch(self.images(planned), planned), [row.number for row, _ in planned])
 
     def batches(self, plans: Iterable[Sequence[Planned]], ahead: int) -> Generator[Loaded, None, None]:
-        """One batch for each plan, in order. With `ahead`, a thread keeps that many ready."""
+        return self.map_ahead(self.load, plans, ahead)
+
+    def map_ahead(self, load: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
+        """One result for each item, in order. With `ahead`, a thread keeps that many ready."""
         if not ahead:
-            yield from map(self.load, plans)
+            yield from map(load, items)
             return
-        with ThreadPoolExecutor(1, initializer=self._enter_device) as thread:
-            pending: deque[Future[Loaded]] = deque()
-            for planned in plans:
-                pending.append(thread.submit(self.load, planned))
+        with ThreadPoolExecutor(1, initializer=make_current, initargs=(self.device,)) as thread:
+            pending: deque[Future[R]] = deque()
+            for item in items:
+                pending.append(thread.submit(load, item))
                 if len(pending) > ahead:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
-
-    def _enter_device(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)  # the current device is per thread

@@ -4,7 +4,6 @@ It is a pure function of the split's size, the seed and the step. Nothing here h
 resumes mid-epoch and on any number of workers.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -60,23 +59,21 @@ class TrainingOrder:
     batch_size: int
     seed: int
 
-    def steps_in(self, epochs: float) -> int:
-        return math.ceil(round(epochs * self.samples / self.batch_size, 6))
-
-    def epochs_after(self, step: int) -> float:
-        return step * self.batch_size / self.samples
-
     def slots(self, rank: int, world_size: int) -> range:
         """A worker's share of each batch. Shares differ by at most one sample."""
-        return range(self.batch_size * rank // world_size, self.batch_size * (rank + 1) // world_size)
+        return divide(range(self.batch_size), world_size)[rank]
 
     def row_numbers(self, step: int, slots: range) -> list[int]:
         """Steps count from 1."""
         places = (divmod((step - 1) * self.batch_size + slot, self.samples) for slot in slots)
         return [int(_shuffled(self.samples, self.seed, epoch)[place]) for epoch, place in places]
 
-    def random(self, step: int, slot: int) -> Random:
+    def random(self, step: int, slot: int | str) -> Random:
         return Random(f"{self.seed}/{step}/{slot}")
+
+
+def divide(slots: range, parts: int) -> list[range]:
+    return [slots[len(slots) * part // parts : len(slots) * (part + 1) // parts] for part in range(parts)]
 
 
 def plan_step(

@@ -1,17 +1,16 @@
-"""Any timm model by name. Weights come from the hub once, as safetensors, and from the workspace after that."""
+"""Any timm model by name."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import timm
-from safetensors import SafetensorError, safe_open
 from timm.models import get_pretrained_cfg, group_parameters
-from torch import nn
+from torch import Tensor, nn
 
-from kfvision import progress
 from kfvision.errors import InputError
+from kfvision.models.hub import fetch_weights
 from kfvision.storage import Store
 
 _OTHER_NAMES = {"resnet50-vd": "resnet50d", "resnet50_vd": "resnet50d", "resnet50vd": "resnet50d"}
@@ -39,28 +38,30 @@ def input_statistics(name: str) -> tuple[Sequence[float], Sequence[float]]:
     return list(config.mean) * repeats, list(config.std) * repeats
 
 
-def fetch_weights(name: str, weights: Store) -> str:
-    """The key of the published weights in `weights`, fetched unless they have been put there."""
-    key = f"{name}.safetensors"
-    if not weights.exists(key):
-        weights.write(key, _download(name, weights.uri_of(key)).read_bytes())
-    try:
-        safe_open(weights.local_path(key), "pt")
-    except SafetensorError as error:
-        raise InputError(f"{weights.uri_of(key)} is not a safetensors file. Replace or delete it.") from error
-    return key
+def fetch_published(name: str, weights: Store) -> str:
+    repository = _config(name).hf_hub_id
+    if not repository:
+        raise InputError(f"timm has no published weights for {name}. Set model.pretrained=false.")
+    return fetch_weights(repository, weights)
 
 
-def create(name: str, classes: int, side: int, weights: Path | None) -> nn.Module:
-    """The published head is kept only when it has as many classes."""
-    arguments: dict[str, Any] = {"img_size": side} if _config(name).fixed_input_size else {}
-    if weights:
-        arguments |= {"pretrained": True, "pretrained_cfg_overlay": {"file": str(weights), "custom_load": False}}
-    return timm.create_model(full_name(name), num_classes=classes, **arguments)
+def read_published(name: str, side: int, options: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
+    """Through timm, which renames old tensors and resizes position tables."""
+    source = {"file": str(path), "custom_load": False}
+    return create(name, side, options, pretrained=True, pretrained_cfg_overlay=source).state_dict()
+
+
+def create(name: str, side: int, options: Mapping[str, Any], **arguments: Any) -> nn.Module:
+    if taken := sorted(key for key in options if key.startswith(("pretrained", "checkpoint_path"))):
+        raise InputError(f"model.options.{taken[0]} would load weights past kfvision. Use model.pretrained.")
+    size: dict[str, Any] = {"img_size": side} if _config(name).fixed_input_size else {}
+    return timm.create_model(name, **(size | dict(options)), **arguments)
 
 
 def freeze_all_but(network: Any, stages: int) -> None:
     """Leave the head and the last `stages` trainable, where timm's coarse layer groups are the stages."""
+    if not hasattr(network, "group_matcher"):
+        raise InputError("model.trained_stages needs a timm model. Set it to null, and use model.freeze.")
     groups = group_parameters(network, network.group_matcher(coarse=True), return_values=True)
     for number in sorted(groups)[: -1 - stages]:
         for parameter in groups[number]:
@@ -69,21 +70,3 @@ def freeze_all_but(network: Any, stages: int) -> None:
 
 def _config(name: str) -> Any:
     return get_pretrained_cfg(full_name(name)) or timm.models.PretrainedCfg()
-
-
-def _download(name: str, destination: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    repository = _config(name).hf_hub_id
-    if not repository:
-        raise InputError(f"timm has no published weights for {name}. Set model.pretrained=false.")
-    progress.note(f"Fetching the weights of {name} from huggingface.co.")
-    try:
-        with disable_progress_bars():
-            return Path(hf_hub_download(repository, "model.safetensors"))
-    except Exception as error:  # the client's errors share no base class
-        raise InputError(
-            f"The weights of {name} cannot be fetched from huggingface.co/{repository} ({type(error).__name__}). "
-            f"Check the connection, or save its model.safetensors as {destination}, or set model.pretrained=false."
-        ) from error

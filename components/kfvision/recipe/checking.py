@@ -1,8 +1,9 @@
 """Turns settings into a typed recipe, or into one message that lists everything wrong with them."""
 
+import copy
 import difflib
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -22,6 +23,8 @@ _EXPECTED = {
     "bool_type": "true or false",
     "string_type": "text",
     "tuple_type": "a list, written like [1, 2, 3]",
+    "dict_type": "a mapping, written like {name: value}",
+    "model_type": "a mapping, written like {name: value}",
 }
 
 
@@ -34,15 +37,22 @@ def schema_keys(section: type[BaseModel], prefix: KeyPath = ()) -> Iterator[tupl
 
 
 def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> RecipeT:
-    keys = [path for path, _ in schema_keys(recipe_type)]
+    fields = dict(schema_keys(recipe_type))
+    keys = list(fields)
     sections = {path[:depth] for path in keys for depth in range(1, len(path))}
-    known = {setting.path: setting for setting in settings if setting.path in keys}
-    problems = [
-        _unknown_key(setting, keys, sections)
-        for setting in settings
-        # A section whose lines are all commented out reads as null.
-        if setting.path not in keys and not (setting.path in sections and setting.value is None)
-    ]
+    containers = [key for key in keys if get_origin(fields[key].annotation) in (dict, tuple)]
+    known: dict[KeyPath, Setting] = {}
+    problems = []
+    for setting in settings:
+        if setting.path in fields:
+            known[setting.path] = setting
+        elif key := next((key for key in containers if setting.path[: len(key)] == key), None):
+            is_mapping = get_origin(fields[key].annotation) is dict
+            value = copy.deepcopy(known[key].value if key in known else None) or ({} if is_mapping else [])
+            _set_inside(value, setting, len(key))
+            known[key] = Setting(key, value, setting.origin)
+        elif not (setting.path in sections and setting.value is None):  # a section with all lines commented out
+            problems.append(_unknown_key(setting, keys, sections))
 
     tree: dict[str, Any] = {section[0]: {} for section in sections}
     for path, setting in known.items():
@@ -57,6 +67,19 @@ def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> R
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
     return recipe
+
+
+def _set_inside(value: Any, setting: Setting, depth: int) -> None:
+    """Set an item of a list or mapping, as `optimizer.groups.0.lr_scale` does."""
+    name, above = setting.path[depth], ".".join(setting.path[:depth])
+    is_item = isinstance(value, list) and name.isdecimal() and int(name) < len(value)
+    if not is_item and not isinstance(value, dict):
+        raise InputError(f"{setting.origin}: '{above}' has no item '{name}'. Lists count from 0; or set all of it.")
+    place = int(name) if is_item else name
+    if depth + 1 == len(setting.path):
+        value[place] = setting.value
+    else:
+        _set_inside(value[place] if is_item else value.setdefault(place, {}), setting, depth + 1)
 
 
 def unknown_key_hint(path: KeyPath, keys: Sequence[KeyPath]) -> str | None:
@@ -84,9 +107,12 @@ def _bad_value(details: Any, known: dict[KeyPath, Setting], last_origin: str) ->
     cause = details["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
     if details["type"] in _EXPECTED:
         cause = f"it must be {_EXPECTED[details['type']]}"
-    if setting is not None:
-        value = "empty" if setting.value is None else repr(setting.value)
-        return f"{setting.origin}: '{'.'.join(setting.path)}' is {value}, but {cause}."
+    origin, dotted = setting.origin if setting else last_origin, ".".join(location)
     if details["type"] == "missing":
-        return f"{last_origin}: '{'.'.join(location)}' is missing. Set it, or extend a built-in recipe."
+        return f"{origin}: '{dotted}' is missing. Set it{'' if setting else ', or extend a built-in recipe'}."
+    if details["type"] == "extra_forbidden":
+        return f"{origin}: '{dotted}' is not a recipe key. The manual's page on recipes lists them."
+    if setting is not None:
+        value = "empty" if details["input"] is None else repr(details["input"])
+        return f"{origin}: '{dotted}' is {value}, but {cause}."
     return f"{last_origin}: {cause}."

@@ -3,12 +3,14 @@
 import difflib
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from kfvision.errors import InputError
+from kfvision.recipe.values import is_mark
 from kfvision.recipe.yaml_text import MAX_RECIPE_BYTES, parse_document, parse_value
 from kfvision.storage import Store, open_file
 
@@ -70,8 +72,13 @@ def _settings(reference: str, folder: Store | None, chain: tuple[str, ...]) -> l
     if base is not None and not isinstance(base, str):
         raise InputError(f"{origin}: 'extends' must be one recipe's name or path, for instance 'extends: classify'.")
     inherited = _settings(base, folder, (*chain, origin)) if base else []
-    name = re.sub(r"[^\w.-]+", "-", PurePosixPath(origin.removeprefix("recipe ")).stem)[:128].strip(".-") or "model"
-    return [*inherited, Setting(("name",), name, origin), *_flatten(document, (), origin)]
+    own = list(_flatten(document, (), origin))
+    for path, count in Counter(setting.path for setting in own).items():
+        if count > 1:
+            raise InputError(f"{origin}: '{'.'.join(path)}' is given twice. Keep one.")
+    stem = PurePosixPath(origin.removeprefix("recipe ")).stem
+    name = re.sub(r"[^\w.-]", lambda other: other[0] if is_mark(other[0]) else "-", stem)[:128].strip(".-")
+    return [*inherited, Setting(("name",), name or "model", origin), *own]
 
 
 def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[bytes, str, Store | None]:
@@ -95,7 +102,7 @@ def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[b
 def _flatten(mapping: dict[str, Any], prefix: KeyPath, origin: str) -> Iterator[Setting]:
     for key, value in mapping.items():
         path = (*prefix, *key.split("."))
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             yield from _flatten(value, path, origin)
         else:
-            yield Setting(path, value, origin)
+            yield Setting(path, None if value == {} else value, origin)

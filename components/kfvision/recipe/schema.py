@@ -4,32 +4,28 @@ A default is part of every stored training's id (see `result_keys`), so it never
 default is the behaviour from before the key existed.
 """
 
-import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, model_validator
+
+from kfvision.recipe import trainer_keys as keys
+from kfvision.recipe.values import ModelName, Names, Options, Section, Share, Side, TruthOrText
+from kfvision.user_code import is_import_path
 
 Interpolation = Literal["bilinear", "bicubic"]
-Share = Annotated[float, Field(ge=0, le=1)]
-Side = Annotated[int, Field(ge=8, le=8192)]
-
-
-def _check_model_name(name: str) -> str:
-    if not re.fullmatch(r"\w([\w. -]{0,126}\w)?", name):
-        raise ValueError(
-            "a model's name has up to 128 letters, digits, spaces, '.', '_' and '-', with no punctuation at its ends"
-        )
-    return name
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
 
 class ModelSection(Section):
     name: str = Field(description="The architecture.")
-    pretrained: bool = Field(False, description="Start from the published weights.")
+    options: Options = Field({}, description="Arguments for the model, such as `{drop_rate: 0.2}`.")
+    pretrained: TruthOrText = Field(
+        False, description="`true` for the published weights, or a hub name, file, bundle or `models:/NAME@champion`."
+    )
+    reset: Names = Field((), description="Patterns of layers that start anew, and not from those weights.")
+    freeze: Names = Field((), description="Patterns of layers that are not trained.")
+    unfreeze: Names = Field((), description="Patterns of layers that are trained after all.")
+    freeze_bn: bool = Field(False, description="Keep every BatchNorm's weights and statistics as they start.")
 
 
 class DataSection(Section):
@@ -48,72 +44,59 @@ class DataSection(Section):
     example: Literal["digits"] | None = Field(None, description="Built-in data to use when no data is given.")
 
 
-class TrainSection(Section):
-    epochs: PositiveFloat = Field(10, description="Passes over the training split; may be a fraction.")
-    max_steps: PositiveInt | None = Field(None, description="An upper bound on steps; the schedule shrinks to fit.")
-    batch_size: PositiveInt = Field(64, description="Samples in a step, over all workers together.")
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Sets the order, the crops and new weights.")
-    attempt: Annotated[int, Field(ge=0)] = Field(0, description="Changes only the training's id; `--fresh` sets it.")
-    precision: Literal["auto", "fp32", "bf16"] = Field(
-        "auto", description="`auto`: bf16 mixed precision on a GPU or x86 CPU that has it, fp32 elsewhere."
-    )
-    memory_format: Literal["auto", "channels_last", "contiguous"] = Field(
-        "auto", description="`auto`: channels-last, except in fp32 on a GPU."
-    )
-
-
-class OptimizerSection(Section):
-    name: Literal["AdamW", "Adam", "SGD"] = Field("AdamW", description="The optimizer in `torch.optim`.")
-    lr: PositiveFloat = Field(1e-3, description="The peak learning rate, for the global batch.")
-    weight_decay: NonNegativeFloat = Field(0, description="Applied to every trained parameter.")
-    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(0.9, description="SGD's momentum, or Adam's first beta.")
-
-
-class ScheduleSection(Section):
-    name: Literal["cosine", "constant"] = Field("cosine", description="The learning rate's course after warm-up.")
-    warmup_epochs: NonNegativeFloat = Field(0, description="A linear rise first; at most half of the training.")
-
-
-class CheckpointSection(Section):
-    every_steps: PositiveInt = Field(500, description="Steps between checkpoints. A stop by signal also saves one.")
-
-
-class LogSection(Section):
-    every_steps: PositiveInt = Field(10, description="Steps between points of the loss curve.")
-
-
 class GateSection(Section):
     policy: Literal["better", "always"] = Field("better", description="When a new model becomes the champion.")
 
 
 class Recipe(Section):
-    task: str = Field(description="What the model does.")
-    name: Annotated[str, AfterValidator(_check_model_name)] = Field(
+    task: str = Field(description="What the model does: `classify`, or `module:Class` for a task of your own.")
+    name: ModelName = Field(
         description="The registered model's name. The default is the recipe's own; `--name` sets it."
     )
     model: ModelSection
     data: DataSection = DataSection()
-    train: TrainSection = TrainSection()
-    optimizer: OptimizerSection = OptimizerSection()
-    schedule: ScheduleSection = ScheduleSection()
-    checkpoint: CheckpointSection = CheckpointSection()
-    log: LogSection = LogSection()
+    train: keys.TrainSection = keys.TrainSection()
+    optimizer: keys.OptimizerSection = keys.OptimizerSection()
+    schedule: keys.ScheduleSection = keys.ScheduleSection()
+    loss: keys.LossSection = keys.LossSection()
+    mix: keys.MixSection = keys.MixSection()
+    ema: keys.EmaSection = keys.EmaSection()
+    validation: keys.ValidationSection = keys.ValidationSection()
+    select: keys.SelectSection = keys.SelectSection()
+    early_stop: keys.EarlyStopSection = keys.EarlyStopSection()
+    checkpoint: keys.CheckpointSection = keys.CheckpointSection()
+    distributed: keys.DistributedSection = keys.DistributedSection()
+    faults: keys.FaultsSection = keys.FaultsSection()
+    log: keys.LogSection = keys.LogSection()
+    profile: keys.ProfileSection = keys.ProfileSection()
     gate: GateSection = GateSection()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.select.weights == "ema" and self.ema.decay is None:
+            raise ValueError("select.weights is 'ema', but there is no moving average. Set ema.decay")
+        if self.train.compile_mode != "default" and self.train.compile != "inductor":
+            raise ValueError("train.compile_mode is for Inductor. Set train.compile=inductor")
+        return self
+
+    def import_paths(self) -> list[str]:
+        """The user's own code."""
+        return [name for name in (self.task, self.model.name) if is_import_path(name)]
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
     def result_keys(self) -> dict[str, Any]:
-        """The keys that change the trained weights, less those at their default and those in the dataset's id."""
-        keys = self.model_dump(
-            mode="json",
-            exclude_defaults=True,
-            exclude={
-                "name": True,
-                "checkpoint": True,
-                "log": True,
-                "gate": True,
-                "data": {"decoder", "encoding", "max_bad", "test_share", "val_share", "example"},
-            },
-        )
-        return {name: value for name, value in keys.items() if value != {}}
+        """The keys that change the trained weights, less those at their default and those in the dataset's id.
+
+        Where the starting weights lie is left out too: an id holds their checksum.
+        """
+        idle: dict[str, Any] = {
+            **dict.fromkeys(("name", "checkpoint", "distributed", "faults", "log", "profile", "gate"), True),
+            "data": {"decoder", "encoding", "max_bad", "test_share", "val_share", "example"},
+            "train": {"device", "resume_from"},
+        }
+        values = self.model_dump(mode="json", exclude_defaults=True, exclude=idle)
+        if self.model.pretrained:
+            values["model"]["pretrained"] = True
+        return {name: value for name, value in values.items() if value != {}}

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load
+from safetensors.numpy import load, save
 
+from kfvision import user_code
 from kfvision.errors import InputError
 from kfvision.identity import content_id
 from kfvision.storage import Store
@@ -34,14 +35,29 @@ class Bundle:
         self.classes: list[str] = record["classes"]
         self.lineage: dict[str, Any] = record["lineage"]
         self.weights_sha256: str = record["weights_sha256"]
-        self.id = content_id(self.weights_sha256, self.classes, self.task.recipe.result_keys())
+        self.code_sha256 = user_code.source_sha256(self.task.recipe.import_paths())  # of today
+        self.id = content_id(self.weights_sha256, self.classes, self.task.recipe.result_keys(), self.code_sha256)
 
     def trained_keys(self) -> set[bytes]:
-        try:
-            keys: np.ndarray = load(self.store.read(TRAINED_KEYS))["keys"]
-        except (OSError, SafetensorError) as error:
-            raise self.damaged(TRAINED_KEYS) from error
-        return {key.tobytes() for key in keys}
+        return {key.tobytes() for key in read_trained_keys(self.store)}
 
     def damaged(self, key: str) -> InputError:
-        return InputError(f"{self.store.uri_of(key)} is damaged or missing. Copy the bundle again, or train anew.")
+        return _damaged(self.store, key)
+
+
+def write_trained_keys(store: Store, keys: np.ndarray) -> None:
+    """`keys` is a (count, 32) array of bytes, and may hold one several times."""
+    distinct = np.unique(np.ascontiguousarray(keys).view("V32"))
+    store.write(TRAINED_KEYS, save({"keys": distinct.view(np.uint8).reshape(-1, 32)}))
+
+
+def read_trained_keys(store: Store) -> np.ndarray:
+    try:
+        keys: np.ndarray = load(store.read(TRAINED_KEYS))["keys"]
+    except (OSError, SafetensorError) as error:
+        raise _damaged(store, TRAINED_KEYS) from error
+    return keys
+
+
+def _damaged(store: Store, key: str) -> InputError:
+    return InputError(f"{store.uri_of(key)} is damaged or missing. Copy the model again, or train anew.")

@@ -1,10 +1,11 @@
 """Wraps a bundle as an MLflow model that carries this package's code, so it serves where kfvision is not installed."""
 
 import shutil
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
 import kfvision
+from kfvision import user_code
 from kfvision.release.bundle import FILES, Bundle
 
 REQUIREMENTS = (
@@ -32,13 +33,31 @@ def save_model(bundle: Bundle, scratch: Path) -> Path:
     data.mkdir()
     for key in FILES:
         shutil.copyfile(bundle.store.local_path(key), data / key)
+    own_code, own_requirements = _user_code(bundle, scratch / "own")
     save_model(
         str(model),
         loader_module="kfvision.release.serving",
         data_path=str(data),
-        code_paths=[str(code)],
+        code_paths=[str(code), *own_code],
         signature=ModelSignature(Schema([ColSpec("binary", "image")])),
         # A local version such as +cpu is on no public index.
-        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
+        pip_requirements=[
+            f"{name}=={version(name).partition('+')[0]}" for name in sorted({*REQUIREMENTS, *own_requirements})
+        ],
     )
     return model
+
+
+def _user_code(bundle: Bundle, folder: Path) -> tuple[list[str], list[str]]:
+    """Copies of the user's source files, and the names of installed packages, which are required instead."""
+    copies, requirements = set(), []
+    for root in user_code.source_roots(bundle.task.recipe.import_paths()):
+        if root.parent.name in ("site-packages", "dist-packages"):
+            requirements += packages_distributions().get(root.stem, [])
+            continue
+        for file in user_code.source_files(root):
+            target = folder / file.relative_to(root.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+            copies.add(str(folder / root.name))
+    return sorted(copies), requirements

@@ -8,7 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kfvision import progress
 from kfvision.datasets.manifest import Sample
+from kfvision.devices import choose_device
+from kfvision.errors import InputError
 from kfvision.images import UnreadableImage, read_image
 from kfvision.loading.batch import assemble
 from kfvision.loading.plan import SamplePlan
@@ -29,11 +32,22 @@ class _Input(NamedTuple):
 
 class Predictor:
     def __init__(self, bundle: Bundle) -> None:
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = choose_device()
         self._interpolation = bundle.task.recipe.data.interpolation
         self._method = bundle.task.method(bundle.classes)
         self._model = self._method.build_model()
-        self._model.load_state_dict(read_weights(bundle))
+        own_code = " and ".join(bundle.task.recipe.import_paths())
+        try:
+            self._model.load_state_dict(read_weights(bundle))
+        except RuntimeError as error:
+            raise InputError(
+                f"The weights of training {bundle.lineage.get('training_id')} do not fit the model that "
+                f"{own_code or 'timm'} builds now. Restore the code that trained it, or use another --name."
+            ) from error
+        if bundle.code_sha256 != bundle.lineage.get("code_sha256"):
+            progress.note(
+                f"The code of {own_code} has changed since this model was trained. It runs with the new code."
+            )
         self._model.to(self._device).eval()
 
     def predict(self, files: Iterable[bytes | UnreadableImage]) -> Iterator[Prediction | UnreadableImage]:

@@ -1,5 +1,6 @@
 """A model's per-sample scores on source files, and their stored form."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import tee
@@ -22,7 +23,7 @@ ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label
 
 @dataclass(frozen=True)
 class Scores:
-    table: pa.Table  # `key`, `path` and the task's columns
+    table: pa.Table  # `key`, `path`, `prediction` as JSON, and the task's columns
     unreadable: list[dict[str, str]]
 
     def summary(self, bundle: Bundle) -> dict[str, Any]:
@@ -44,7 +45,8 @@ def score_files(bundle: Bundle, files: Iterable[ToScore], total: int, title: str
             if isinstance(prediction, UnreadableImage):
                 unreadable.append({"path": path, "reason": str(prediction)})
             else:
-                rows.append({"key": key, "path": path, **bundle.task.score(prediction, label)})
+                ours = {"key": key, "path": path, "prediction": json.dumps(prediction)}
+                rows.append(bundle.task.score(prediction, label) | ours)
             bar.advance()
     return Scores(pa.Table.from_pylist(rows), unreadable)
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.numpy import save as save_arrays
 from safetensors.torch import load, save
 from torch import Tensor
 
-from kfvision.release.bundle import RECORD, TRAINED_KEYS, WEIGHTS, Bundle
+from kfvision.release.bundle import RECORD, WEIGHTS, Bundle, write_trained_keys
 from kfvision.storage import Store
 from kfvision.storage.formats import write_record
 
@@ -48,7 +47,7 @@ def write_bundle(
 ) -> Bundle:
     tensors = host_tensors(weights)
     store.write(WEIGHTS, save(tensors))
-    store.write(TRAINED_KEYS, save_arrays({"keys": trained_keys}))
+    write_trained_keys(store, trained_keys)
     record = {"recipe": recipe, "classes": list(classes), "lineage": lineage, "weights_sha256": weights_sha256(tensors)}
     write_record(store, RECORD, "bundle", record)
     return Bundle(store)

@@ -53,6 +53,13 @@ def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
     counts = Counter(name for sample in samples for name in task.classes_in(sample.label))
     trained = {name for sample in samples if sample.split == "train" for name in task.classes_in(sample.label)}
     task.check_classes(sorted(trained), f"The training split of {where}")
+    for split in ("test", "val"):
+        present = {name for sample in samples if sample.split == split for name in task.classes_in(sample.label)}
+        if present and not present & trained:
+            raise InputError(
+                f"In {where}, the {split} split's classes ({', '.join(sorted(present)[:5])}) are none of those in "
+                f"train ({', '.join(sorted(trained)[:5])}). Name them alike, or move an unlabelled folder away."
+            )
     if untrained := sorted(counts.keys() - trained):
         progress.note(f"These classes have no training image, and cannot be learnt: {', '.join(untrained[:10])}.")
     return {

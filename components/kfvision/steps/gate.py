@@ -52,7 +52,7 @@ def decide(candidate: Candidate, registry: Registry) -> Verdict:
     if registered and registered.number == champion_number:
         reason = f"This training is version {registered.number}, which is already the champion."
         return Verdict(True, reason, champion_number, reused=decided_under is not None)
-    if registered and decided_under == candidate.policy:
+    if registered and champion and decided_under == candidate.policy:
         earlier = (
             "It was promoted before." if registered.tags["gate.promoted"] == "True" else registered.tags["gate.reason"]
         )
@@ -63,7 +63,7 @@ def decide(candidate: Candidate, registry: Registry) -> Verdict:
 
 def _judge(candidate: Candidate, bundle: Bundle, registry: Registry, champion: Version | None) -> Decision:
     if champion is None:
-        return Decision(True, f"'{candidate.name}' had no champion yet.")
+        return Decision(True, f"'{candidate.name}' had no champion.")
     if candidate.policy == "always":
         return Decision(True, "gate.policy is 'always'.")
     with registry.bundle(champion) as rival:

@@ -13,6 +13,7 @@ from kfvision.release.bundle import Bundle
 from kfvision.release.mlflow_model import save_model
 from kfvision.release.registry import Registry, Version
 from kfvision.release.scoring import read_scores
+from kfvision.reports.gallery import worst_samples
 from kfvision.reports.page import render_report
 from kfvision.steps import StepResult
 from kfvision.steps.commit import commit
@@ -21,6 +22,7 @@ from kfvision.storage import open_store
 from kfvision.storage.formats import read_record
 from kfvision.tracking.client import connect
 from kfvision.tracking.runs import TrainingRun
+from kfvision.training.curves import read_curves
 from kfvision.training.folder import TrainingFolder
 
 if TYPE_CHECKING:
@@ -34,14 +36,14 @@ def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
     bundle, dataset = Bundle(open_store(candidate.bundle_uri)), Dataset.open(candidate.dataset_uri)
     workspace, training_id = dataset.workspace, bundle.lineage["training_id"]
     training = TrainingFolder(workspace.training(training_id))
+    scores = read_scores(open_store(candidate.scores_uri))
     summary = {
         "dataset": commit(snapshot_uri).summary["dataset"]
         if snapshot_uri
         else {"id": dataset.id, "splits": dataset.split_sizes, **asdict(Audit())},
         "training": training.read_result(),
-        **read_scores(open_store(candidate.scores_uri)).summary(bundle),
+        **scores.summary(bundle),
     }
-    report = workspace.report(content_id(candidate.name, training_id))
 
     with connect(workspace) as client, workspace.mlflow().lock(f"registry-{content_id(candidate.name)}.lock"):
         registry = Registry(client, candidate.name)
@@ -53,15 +55,21 @@ def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
         if version is None:
             assert run
             progress.note(f"Registering a new version of '{candidate.name}'.")
-            _complete_run(run, bundle, training, summary)
+            recipe = bundle.recipe | {"name": candidate.name, "gate": {"policy": candidate.policy}}
+            _complete_run(run, recipe, training, summary)
             version = _add_version(client, registry, run, bundle)
         else:
             progress.note(f"This training is already version {version.number}, so there is nothing to register.")
 
         model = {"name": candidate.name, "version": version.number, "reused": not is_new}
+        audit = [summary["dataset"][name] for name in asdict(Audit())]
+        report = workspace.report(content_id(candidate.name, training_id, verdict.promoted, audit))
         outcome = {"gate": asdict(verdict), "model": model, "report": report.uri_of("report.html")}
         if run or not report.exists("report.html"):
-            report.write("report.html", render_report(summary | outcome).encode())
+            report.write(
+                "report.html",
+                render_report(summary | outcome, worst_samples(bundle.task, scores.table, dataset)).encode(),
+            )
         if run:
             client.log_artifact(run.id, str(report.local_path("report.html")))
             if verdict.promoted:
@@ -71,14 +79,12 @@ def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
     return StepResult(f"models:/{candidate.name}/{version.number}", outcome)
 
 
-def _complete_run(run: TrainingRun, bundle: Bundle, training: TrainingFolder, summary: dict[str, Any]) -> None:
+def _complete_run(run: TrainingRun, recipe: dict[str, Any], training: TrainingFolder, summary: dict[str, Any]) -> None:
     """This also sends whatever MLflow missed while the training ran."""
-    run.log_recipe(bundle.recipe)
-    run.log_curves(training.read_curves())
+    run.log_recipe(recipe)
+    run.log_curves(read_curves(training.curves))
     run.log_curves([{"step": summary["training"]["steps"]} | {f"test_{k}": v for k, v in summary["metrics"].items()}])
-    run.log_documents(
-        {"recipe.yaml": bundle.recipe, **{f"{part}.json": summary[part] for part in ("per_class", "dataset")}}
-    )
+    run.log_documents({"recipe.yaml": recipe, **{f"{part}.json": summary[part] for part in ("per_class", "dataset")}})
     run.set_status("FINISHED")
 
 

@@ -13,9 +13,9 @@ from kfvision.datasets.source import Found, Source, list_source
 from kfvision.datasets.splits import SplitRule
 from kfvision.errors import InputError, printable
 from kfvision.identity import content_id
+from kfvision.launch.starting_point import check_early
 from kfvision.machine import has_dali
 from kfvision.tasks.protocol import Task
-from kfvision.training.starting_point import find_starting_point
 from kfvision.workspace import Workspace
 
 _MIN_FILES_IN_PART = 20_000  # a pod takes longer to start than fewer files take to prepare
@@ -34,7 +34,7 @@ def snapshot(
     source, found = _find_files(task, data or _write_example(task, workspace_uri))
     workspace = Workspace.create(workspace_uri)
     if for_training:
-        find_starting_point(task, workspace)  # so that a wrong model fails now, and not after prepare
+        check_early(task, workspace)
 
     settings = task.recipe.data
     given = frozenset(file.given_split for file in found.files if file.given_split)

@@ -81,20 +81,28 @@ class FolderStore:
         return buffer
 
     def write(self, key: str, content: bytes) -> None:
+        with self.writing(key) as draft:
+            draft.write_bytes(content)
+
+    @contextmanager
+    def writing(self, key: str) -> Iterator[Path]:
         target = self._root / key
         draft = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with draft.open("wb") as file:
-                    file.write(content)
-                    file.flush()
+                draft.touch()
+                mode = draft.stat().st_mode
+                yield draft
+                with draft.open("r+b") as file:
+                    if os.fstat(file.fileno()).st_mode != mode:  # safetensors makes a file that only we can read
+                        draft.chmod(mode)
                     os.fsync(file.fileno())
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
         except OSError as error:
-            raise KfvisionError(f"{target} cannot be written: {error.strerror}.") from error
+            raise KfvisionError(f"{target} cannot be written: {error.strerror or error}.") from error
 
     def delete(self, key: str) -> None:
         (self._root / key).unlink(missing_ok=True)

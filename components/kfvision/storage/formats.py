@@ -31,17 +31,28 @@ class NewerFormat(InputError):
     """The file is sound, and was written by a later release."""
 
 
+def dump_record(kind: str, body: Mapping[str, Any]) -> str:
+    return json.dumps({**_stamp(kind), **body}, indent=1, allow_nan=False)
+
+
+def parse_record(text: str | bytes, kind: str, uri: str) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
+    except ValueError as error:
+        raise _unreadable(uri, error) from error
+    _check_stamp(record, kind, uri)
+    return {name: value for name, value in record.items() if name not in _stamp(kind)}
+
+
 def write_record(store: Store, key: str, kind: str, body: Mapping[str, Any]) -> None:
-    store.write(key, json.dumps({**_stamp(kind), **body}, indent=1, allow_nan=False).encode())
+    store.write(key, dump_record(kind, body).encode())
 
 
 def read_record(store: Store, key: str, kind: str) -> dict[str, Any]:
     try:
-        record = json.loads(store.read(key))
-    except (OSError, ValueError) as error:
+        return parse_record(store.read(key), kind, store.uri_of(key))
+    except OSError as error:
         raise _unreadable(store.uri_of(key), error) from error
-    _check_stamp(record, kind, store.uri_of(key))
-    return {name: value for name, value in record.items() if name not in _stamp(kind)}
 
 
 def write_table(store: Store, key: str, kind: str, table: "pa.Table") -> None:

@@ -43,6 +43,9 @@ class Store(Protocol):
     def write(self, key: str, content: bytes) -> None:
         """Readers see the old content or all of the new, never a part."""
 
+    def writing(self, key: str) -> AbstractContextManager[Path]:
+        """A local file to fill, which becomes the key's content if the block ends well."""
+
     def delete(self, key: str) -> None: ...
 
     def local_path(self, key: str) -> Path:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
+from kfvision import user_code
 from kfvision.errors import InputError
 from kfvision.recipe.checking import check_settings, unknown_key_hint
 from kfvision.recipe.layers import Setting, override_settings, recipe_settings
@@ -39,7 +40,20 @@ def task_from_record(recipe: Mapping[str, Any]) -> Task:
 
 
 def _task_type(name: object, origin: str) -> type[Task]:
-    if not isinstance(name, str) or name not in TASKS:
-        raise InputError(f"{origin}: 'task' is {name!r}, but it must be one of: {', '.join(TASKS)}.")
-    task_type: type[Task] = resolve_name(TASKS[name])
+    if isinstance(name, str) and name in TASKS:
+        task_type: type[Task] = resolve_name(TASKS[name])
+        return task_type
+    if not isinstance(name, str) or not user_code.is_import_path(name):
+        raise InputError(f"{origin}: 'task' is {name!r}, but it must be module:Class, or one of: {', '.join(TASKS)}.")
+    task_type = user_code.resolve(name, f"{origin}: 'task'")
+    if not (isinstance(task_type, type) and issubclass(task_type, Task)):
+        raise InputError(
+            f"{origin}: 'task' is '{name}', which is no subclass of kfvision.api.Task. Derive it from that."
+        )
+    lacking = [
+        *sorted(task_type.__abstractmethods__),
+        *([] if hasattr(task_type, "metric_names") else ["metric_names"]),
+    ]
+    if lacking:
+        raise InputError(f"{origin}: the task '{name}' lacks {', '.join(lacking)}. Add that to the class.")
     return task_type

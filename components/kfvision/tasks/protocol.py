@@ -1,84 +1,133 @@
-"""All that differs between tasks. `Task` needs no torch; `Method` is its half that does."""
+"""All that differs between tasks. `Task` needs no torch; `Method` is its half that does.
+
+Users subclass both, so a member that is added later needs a default.
+"""
 
 from __future__ import annotations
 
+import json
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kfvision.errors import InputError
+from kfvision.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from pathlib import Path
     from random import Random
 
     import pyarrow as pa
+    from PIL.Image import Image
     from torch import Tensor, nn
 
     from kfvision.datasets.manifest import Sample
     from kfvision.datasets.source import Found, Label, Source
-    from kfvision.loading.batch import Batch
+    from kfvision.loading.batch import Batch, Mix
     from kfvision.loading.plan import SamplePlan
-    from kfvision.recipe.schema import Recipe
     from kfvision.storage import Store
 
 Prediction = dict[str, Any]  # JSON, with classes by name and positions in the source file's pixels
 
+_MAX_STORED_ASPECT = 8  # a longer strip is shrunk further
 
-class Task(Protocol):
-    recipe_type: ClassVar[type[Recipe]]
-    main_metric: ClassVar[str]  # higher is better
-    nominal_classes: ClassVar[int]  # the head's size where no data is at hand, to count parameters
 
-    def __init__(self, recipe: Any) -> None: ...
+class Task(ABC):
+    recipe_type: ClassVar[type[Recipe]] = Recipe
+    metric_names: ClassVar[tuple[str, ...]]  # the first is the main one, for which higher is better
+    nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
 
     @property
-    def recipe(self) -> Recipe: ...
+    def main_metric(self) -> str:
+        return self.metric_names[0]
 
+    @abstractmethod
     def find_files(self, source: Source) -> Found:
         """Recognise the layout, and label each file."""
 
     def classes_in(self, label: Label) -> Sequence[str]:
         """One class name for each thing that the label holds."""
+        return ()
 
-    def check_classes(self, classes: Sequence[str], where: str) -> None:
+    def check_classes(self, classes: Sequence[str], where: str) -> None:  # noqa: B027 (optional)
         """Raise InputError if a model cannot be trained on these classes."""
 
     def merge_labels(self, labels: Sequence[Label]) -> Label | None:
         """The label of a file that is present several times; None leaves all its copies out."""
+        return labels[0] if all(label == labels[0] for label in labels) else None
+
+    def stored_short_side(self) -> int:
+        return self.recipe.data.size
 
     def stored_sides(self) -> tuple[int, int]:
         """The largest short and long side that shards need to hold."""
+        return self.stored_short_side(), self.stored_short_side() * _MAX_STORED_ASPECT
 
+    @abstractmethod
     def score(self, prediction: Prediction, label: Label) -> dict[str, Any]:
         """One sample's row of scores. Rows from any workers, and any subset of them, make a table for `metrics`."""
 
+    @abstractmethod
     def metrics(self, scores: pa.Table) -> dict[str, float]: ...
 
-    def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]: ...
+    def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
+        return {}
 
     def describe(self, prediction: Prediction) -> str:
         """One line for a person."""
+        return json.dumps(prediction)
 
+    def draw(self, image: Image, prediction: Prediction, label: Label) -> None:  # noqa: B027 (optional)
+        """Mark both on the upright source image, for the report."""
+
+    @abstractmethod
     def method(self, classes: Sequence[str]) -> Method: ...
 
 
-class Method(Protocol):
-    def resolve_model(self, weights: Store) -> tuple[dict[str, Any], str | None]:
-        """Check that the model can be built, and put its starting weights in `weights`.
+class Method(ABC):
+    def __init__(self, recipe: Recipe, classes: Sequence[str]) -> None:
+        self.recipe, self.classes = recipe, classes
 
-        Gives the `model` section with nothing left that could resolve differently later, and the weights' key.
-        """
+    def resolve_model(self) -> dict[str, Any]:
+        """The keys of the `model` section that could resolve differently later, with their values of today."""
+        return {}
 
-    def build_model(self, starting_weights: Path | None = None) -> nn.Module:
-        """A model that takes uint8 images. Its state holds every tensor that prediction needs."""
+    def fetch_published(self, weights: Store) -> str:
+        """Put the weights that `model.pretrained: true` stands for in `weights`, and give their key."""
+        raise InputError(f"{self.recipe.model.name} has no published weights. Set model.pretrained to a file or false.")
 
+    def read_published(self, path: Path) -> Mapping[str, Tensor]:
+        """Those weights, under the model's own names."""
+        from safetensors.torch import load_file
+
+        return load_file(path)
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """With new weights. Its state holds every tensor that prediction needs."""
+
+    @abstractmethod
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
         """The views and targets of one sample, drawing on `random` alone."""
 
+    @abstractmethod
     def plan_inference(self, sample: Sample) -> SamplePlan: ...
 
+    @abstractmethod
     def counts(self, batch: Batch) -> Mapping[str, float]:
         """What each loss is a sum over, from the batch's plans. The loop adds these up over all workers."""
 
+    @abstractmethod
     def losses(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         """Sums, not means, under the names of `counts`. The loop divides."""
 
+    def mixed_losses(self, model: nn.Module, batch: Batch, mix: Mix) -> Mapping[str, Tensor]:
+        """Under mixup or CutMix. A task can override this to save the second forward pass."""
+        own, theirs = self.losses(model, batch), self.losses(model, mix.partners)
+        return {name: mix.own_share * own[name] + (1 - mix.own_share) * theirs[name] for name in own}
+
+    @abstractmethod
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]: ...

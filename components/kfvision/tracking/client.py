@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from kfvision.errors import KfvisionError
+from kfvision.tracking.relocation import point_at
 from kfvision.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -59,11 +60,17 @@ def connect(workspace: Workspace) -> Iterator["MlflowClient"]:
     try:
         if not has_registry(workspace):
             _create_database(workspace)
+        follow_workspace(workspace)
         yield MlflowClient(uri, uri)
     except MlflowException as error:
         remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
         message = f"MLflow at {uri} failed: {error.message[:400]}" + (f"\n{remedy}" if server_uri() else "")
         raise KfvisionError(without_secrets(message)) from None
+
+
+def follow_workspace(workspace: Workspace) -> None:
+    if not server_uri():
+        point_at(workspace.mlflow().local_path(_DATABASE), workspace.mlflow().local_path("artifacts"))
 
 
 def _create_database(workspace: Workspace) -> None:

@@ -1,16 +1,18 @@
 """Sends a running training's curves to MLflow from a thread of the launcher. Workers never wait for MLflow."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any
 
 from kfvision import progress
 from kfvision.errors import Stopped
+from kfvision.storage import Store
 from kfvision.tracking.client import connect, without_secrets
 from kfvision.tracking.runs import TrainingRun
 from kfvision.workspace import Workspace
 
+_OWED = "mlflow-owed"  # in the training's folder, for as long as MLflow may lack a part of the curves
 _INTERVAL_S = 5
 _LAST_SEND_S = 30
 _LAST_SEND_AFTER_FAILURE_S = 3
@@ -19,12 +21,12 @@ _LAST_SEND_AFTER_FAILURE_S = 3
 class LiveCurves:
     def __init__(
         self,
-        workspace: Workspace,
+        folder: Store,
         training_id: str,
         recipe: Mapping[str, Any],
-        read_curves: Callable[[], Sequence[Mapping[str, float]]],
+        read_curves: Callable[[int], Iterable[Mapping[str, float]]],  # from about this step on
     ) -> None:
-        self._workspace, self._training_id = workspace, training_id
+        self._folder, self._workspace, self._training_id = folder, Workspace.holding(folder), training_id
         self._recipe, self._read_curves = recipe, read_curves
         self._run: TrainingRun | None = None
         self._status = "RUNNING"
@@ -32,7 +34,15 @@ class LiveCurves:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
 
+    def send_what_was_missed(self) -> None:
+        """Of a finished training."""
+        if self._folder.exists(_OWED):
+            self._status = "FINISHED"
+            self._thread.start()
+            self._thread.join(_LAST_SEND_S)
+
     def __enter__(self) -> None:
+        self._folder.write(_OWED, b"")
         self._thread.start()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -45,9 +55,11 @@ class LiveCurves:
             status = self._status
             try:
                 self._send(status)
-            except Exception as error:  # the curves are in the workspace, and the register step sends what is missing
+            except Exception as error:  # the curves are in the workspace, and the next try sends what is missing
                 if not self._has_warned:
-                    progress.note(f"Training goes on without MLflow for now. {without_secrets(str(error))}")
+                    progress.note(
+                        f"The curves are kept, and go to MLflow when it is back. {without_secrets(str(error))}"
+                    )
                 self._has_warned = True
             if status != "RUNNING":
                 return
@@ -60,6 +72,7 @@ class LiveCurves:
                 run.log_recipe(self._recipe)
                 run.set_status("RUNNING")
                 self._run = run
-            self._run.log_curves(self._read_curves())
+            self._run.log_curves(self._read_curves(self._run.last_sent_step))
             if status != "RUNNING":
                 self._run.set_status(status)
+                self._folder.delete(_OWED)

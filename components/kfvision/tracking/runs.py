@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from kfvision.errors import InputError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _TRAINING_TAG = "kfvision.training"
 _POINTS_TAG = "kfvision.curves_sent_through"
 _MAX_PARAM_LENGTH = 6000
+_POINTS_IN_REQUEST = 20  # so that the points and the tag that counts them are one request, of at most 1,000 items
 
 
 class TrainingRun:
@@ -38,22 +40,26 @@ class TrainingRun:
         self._client.log_batch(self.id, params=[Param(key, value[:_MAX_PARAM_LENGTH]) for key, value in fresh])
         self._logged_params.update(key for key, _ in fresh)
 
-    def log_curves(self, points: Sequence[Mapping[str, float]]) -> None:
-        """Send the points that the run lacks."""
+    @property
+    def last_sent_step(self) -> int:
+        return int(max(self._sent_through.values(), default=0))
+
+    def log_curves(self, points: Iterable[Mapping[str, float]]) -> None:
+        """Send the points that the run lacks, a part at a time."""
         from mlflow.entities import Metric, RunTag
 
-        now = int(time.time() * 1000)
-        metrics = [
-            Metric(name, value, now, int(point["step"]))
-            for point in points
-            for name, value in point.items()
-            if name != "step" and point["step"] > self._sent_through.get(name, 0)
-        ]
-        if metrics:
-            sent_through = self._sent_through | {metric.key: metric.step for metric in metrics}
-            self._client.log_batch(self.id, metrics)
-            self._client.log_batch(self.id, tags=[RunTag(_POINTS_TAG, json.dumps(sent_through))])
-            self._sent_through = sent_through
+        now, points = int(time.time() * 1000), iter(points)
+        while part := list(islice(points, _POINTS_IN_REQUEST)):
+            metrics = [
+                Metric(name, value, now, int(point["step"]))
+                for point in part
+                for name, value in point.items()
+                if name != "step" and point["step"] > self._sent_through.get(name, -1)
+            ]
+            if metrics:
+                sent_through = self._sent_through | {metric.key: metric.step for metric in metrics}
+                self._client.log_batch(self.id, metrics, tags=[RunTag(_POINTS_TAG, json.dumps(sent_through))])
+                self._sent_through = sent_through
 
     def log_documents(self, documents: Mapping[str, dict[str, Any]]) -> None:
         """Artifacts, as JSON or YAML by their names' suffixes."""
@@ -86,7 +92,7 @@ def _experiment_id(client: "MlflowClient", workspace: Workspace, name: str) -> s
 
 def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in section.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not prefix:  # deeper keys are the user's, and MLflow may refuse them
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value if isinstance(value, str) else json.dumps(value)

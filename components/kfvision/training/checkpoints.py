@@ -1,80 +1,75 @@
-"""Checkpoints: tensors as safetensors, then the JSON record that names them and so makes them count."""
+"""Saves checkpoints in the background, keeps the newest and the best, and finds the newest that is whole."""
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict
+import time
+from collections.abc import Callable, Mapping, Set
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from safetensors.torch import load, save
-from torch import Tensor, nn
+from torch import Tensor
 
-from kfvision.errors import InputError
-from kfvision.release.tensors import host_tensors, is_finite
+from kfvision.recipe.trainer_keys import CheckpointSection
+from kfvision.release.tensors import is_finite
 from kfvision.storage import Store
-from kfvision.storage.formats import NewerFormat, read_record, write_record
-from kfvision.training.journal import History
-
-_KEPT = 2
+from kfvision.training.checkpoint_files import DamagedCheckpoint, key_of, read_checkpoint, saved_steps, write_checkpoint
 
 
 class Checkpoints:
-    def __init__(self, store: Store, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self._store, self._model, self._optimizer = store, model, optimizer
-        self.passed_over: list[str] = []
+    def __init__(
+        self, store: Store, section: CheckpointSection, before_write: Callable[[], None] = lambda: None
+    ) -> None:
+        self._store, self._section, self._before_write = store, section, before_write
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._copies: dict[str, Tensor] = {}  # kept between saves: new memory takes longer to fault in than to fill
+        self._saved_at = time.monotonic()
+        self.damaged_steps: list[int] = []
 
-    def save(self, history: History, classes: Sequence[str]) -> None:
-        tensors = {f"model/{name}": tensor for name, tensor in self._model.state_dict().items()}
-        for name, parameter in self._model.named_parameters():
-            state = self._optimizer.state.get(parameter, {})
-            tensors |= {f"optimizer/{name}/{slot}": value for slot, value in state.items() if value is not None}
-        if not is_finite(tensors):
-            return  # the last update diverged, and the next loss will say so
-        content, name = save(host_tensors(tensors)), f"step-{history.step:09}"
-        self._store.write(f"{name}.safetensors", content)
-        record = {"sha256": hashlib.sha256(content).hexdigest(), "classes": list(classes), "history": asdict(history)}
-        write_record(self._store, f"{name}.json", "checkpoint", record)
-        self._keep_only([kept for kept in self._names() if kept <= name][-_KEPT:])
-
-    def restore(self) -> History:
-        """Load the newest checkpoint that is whole, if there is one."""
-        for name in reversed(self._names()):
+    def read_newest(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        for step in reversed(saved_steps(self._store)):
             try:
-                record = read_record(self._store, f"{name}.json", "checkpoint")
-                content = self._store.read(f"{name}.safetensors")
-            except NewerFormat:
-                raise
-            except (InputError, FileNotFoundError):
-                self.passed_over.append(name)
-                continue
-            if hashlib.sha256(content).hexdigest() == record["sha256"]:
-                self._load(load(content))
-                return History(**record["history"])
-            self.passed_over.append(name)
-        return History()
+                return read_checkpoint(self._store, key_of(step))
+            except DamagedCheckpoint:
+                self.damaged_steps.append(step)
+        return None
 
-    def _load(self, tensors: dict[str, Tensor]) -> None:
-        weights = {name.removeprefix("model/"): value for name, value in tensors.items() if name.startswith("model/")}
-        self._model.load_state_dict(weights)
-        parameters = dict(self._model.named_parameters())
-        in_order = (parameter for group in self._optimizer.param_groups for parameter in group["params"])
-        numbers = {parameter: number for number, parameter in enumerate(in_order)}
-        state: dict[int, dict[str, Any]] = defaultdict(dict)
-        for key, value in tensors.items():
-            if key.startswith("optimizer/"):
-                name, _, slot = key.removeprefix("optimizer/").rpartition("/")
-                parameter = parameters[name]
-                # Fused optimizers walk a parameter and its state as flat memory, so their layouts must match.
-                same_layout = torch.empty_like(parameter).copy_(value) if value.shape == parameter.shape else value
-                state[numbers[parameter]][slot] = same_layout
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(state)})
+    def is_writing(self) -> bool:
+        """This also raises what a save in the background has met."""
+        if self._writing and self._writing.done():
+            self.wait()
+        return self._writing is not None
 
-    def _names(self) -> list[str]:
-        return sorted(entry.key.removesuffix(".json") for entry in self._store.walk() if entry.key.endswith(".json"))
+    def is_overdue(self) -> bool:
+        minutes = self._section.every_minutes
+        return not self.is_writing() and minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def _keep_only(self, names: list[str]) -> None:
-        """This also clears what a killed save left behind. A record goes before its tensors."""
-        for entry in sorted(self._store.walk()):
-            if entry.key.rpartition(".")[0] not in names:
+    def save(self, step: int, tensors: Mapping[str, Tensor], record: Mapping[str, Any], best_steps: Set[int]) -> None:
+        """Returns once the tensors are copied. Only a save that is still being written holds it up longer."""
+        self.wait()
+        device = next(iter(tensors.values())).device
+        for name, tensor in tensors.items():
+            if name not in self._copies:
+                self._copies[name] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+            self._copies[name].copy_(tensor, non_blocking=tensor.is_cuda)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        self._saved_at = time.monotonic()
+        self._writing = self._thread.submit(self._write, step, record, best_steps)
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, step: int, record: Mapping[str, Any], best_steps: Set[int]) -> None:
+        if not is_finite({name: tensor for name, tensor in self._copies.items() if name.startswith("raw/")}):
+            return  # the last update diverged, and the next loss will say so
+        self._before_write()
+        tensors = {name: tensor.contiguous() for name, tensor in self._copies.items()}
+        write_checkpoint(self._store, key_of(step), tensors, record)
+        whole = [saved for saved in saved_steps(self._store) if saved < step and saved not in self.damaged_steps]
+        self.damaged_steps = [damaged for damaged in self.damaged_steps if damaged != step]
+        kept = {key_of(kept) for kept in (*[*whole, step][-self._section.keep :], *best_steps)}
+        for entry in list(self._store.walk()):
+            if entry.key not in kept:  # this also clears what a killed save left behind
                 self._store.delete(entry.key)

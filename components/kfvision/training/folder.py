@@ -3,14 +3,19 @@
 import json
 import time
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from kfvision.storage import Store
 from kfvision.storage.formats import read_record, write_record
+from kfvision.workspace import Workspace
 
-STOPPED_EXIT_STATUS = 75  # not 0, for which the agents on other nodes would wait five minutes
 
-Point = dict[str, float]  # a point of the curves: `step` and some metrics
+@dataclass(frozen=True)
+class StartingWeights:
+    kind: Literal["published", "file", "bundle", "checkpoint", "resume"]
+    key: str  # in the workspace's weights
+    sha256: str
+    source: str  # for a person
 
 
 @dataclass(frozen=True)
@@ -18,9 +23,28 @@ class Job:
     id: str
     recipe: dict[str, Any]  # with its model section resolved
     dataset_id: str
-    starting_weights: str | None  # a key in the workspace's weights
-    starting_weights_sha256: str | None
+    start: StartingWeights | None
+    code_sha256: str | None  # of the user's own code
     steps: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    exit_status: int = 1
+    may_pass: bool = False  # another attempt may do better
+
+
+@dataclass(frozen=True)
+class Report:
+    """A worker's latest word in this attempt."""
+
+    rank: int
+    pid: int
+    at: float
+    phase: str
+    beats: int
+    failure: Failure | None = None
 
 
 class TrainingFolder:
@@ -28,13 +52,20 @@ class TrainingFolder:
         self.store = store
         self.bundle = store.child("bundle")
         self.checkpoints = store.child("checkpoints")
-        self._failures = store.child("failures")
+        self.curves = store.child("curves")
+        self._reports = store.child("ranks")
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace.holding(self.store)
 
     def write_job(self, job: Job) -> None:
         write_record(self.store, "job.json", "training", asdict(job))
 
     def read_job(self) -> Job:
-        return Job(**read_record(self.store, "job.json", "training"))
+        record = read_record(self.store, "job.json", "training")
+        start = record.pop("start")
+        return Job(**record, start=start and StartingWeights(**start))
 
     def write_choices(self, choices: dict[str, Any]) -> None:
         write_record(self.store, "choices.json", "training", choices)
@@ -42,19 +73,15 @@ class TrainingFolder:
     def read_choices(self) -> dict[str, Any] | None:
         return self._read_if_there("choices.json")
 
-    def write_status(self, state: str, step: int, steps: int, **figures: float) -> None:
-        status = {"state": state, "step": step, "steps": steps, "updated_at": time.time(), **figures}
+    def write_status(self, state: str, step: int, steps: int, **more: Any) -> None:
+        status = {"state": state, "step": step, "steps": steps, "updated_at": time.time(), **more}
         write_record(self.store, "status.json", "training", status)
 
     def read_status(self) -> dict[str, Any] | None:
         return self._read_if_there("status.json")
 
-    def write_curves(self, points: list[Point]) -> None:
-        write_record(self.store, "curves.json", "training", {"points": points})
-
-    def read_curves(self) -> list[Point]:
-        points: list[Point] = (self._read_if_there("curves.json") or {"points": []})["points"]
-        return points
+    def set_state(self, state: str) -> None:
+        self.write_status(state, (self.read_status() or {"step": 0})["step"], self.read_job().steps)
 
     def write_result(self, result: dict[str, Any]) -> None:
         """Written last: a training is finished once it has a result."""
@@ -63,17 +90,17 @@ class TrainingFolder:
     def read_result(self) -> dict[str, Any] | None:
         return self._read_if_there("result.json")
 
-    def write_failure(self, rank: int, message: str, exit_status: int) -> None:
-        failure = {"at": time.time(), "rank": rank, "message": message, "exit_status": exit_status}
-        self._failures.write(f"rank-{rank}.json", json.dumps(failure).encode())
+    def write_report(self, report: Report) -> None:
+        self._reports.write(f"{report.rank}.json", json.dumps(asdict(report)).encode())
 
-    def take_first_failure(self) -> dict[str, Any] | None:
-        """The earliest failure, since the other ranks only fail for having lost that one. All are then cleared."""
-        keys = [entry.key for entry in self._failures.walk() if entry.key.endswith(".json")]
-        failures: list[dict[str, Any]] = [json.loads(self._failures.read(key)) for key in keys]
-        for key in keys:
-            self._failures.delete(key)
-        return min(failures, key=lambda failure: failure["at"], default=None)
+    def read_reports(self) -> list[Report]:
+        records = (json.loads(self._reports.read(e.key)) for e in self._reports.walk() if e.key.endswith(".json"))
+        reports = (Report(**one | {"failure": one["failure"] and Failure(**one["failure"])}) for one in records)
+        return sorted(reports, key=lambda report: report.rank)
+
+    def clear_reports(self) -> None:
+        for entry in list(self._reports.walk()):
+            self._reports.delete(entry.key)
 
     def _read_if_there(self, key: str) -> dict[str, Any] | None:
         return read_record(self.store, key, "training") if self.store.exists(key) else None

@@ -1,70 +1,89 @@
-"""How far a training has come: its step, the samples that it consumed, and its curves."""
+"""Turns steps into points of the curves: losses, speed, the wait for data, and memory."""
 
-import hashlib
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kfvision.errors import KfvisionError
-from kfvision.training.folder import Point
+from kfvision.devices import peak_memory_bytes
+from kfvision.machine import peak_resident_bytes
+from kfvision.recipe.schema import Recipe
+from kfvision.tracking.tensorboard import Board
+from kfvision.training.curves import CurveWriter
+from kfvision.training.folder import TrainingFolder
+from kfvision.training.history import History
 from kfvision.training.world import World
 
 
-@dataclass
-class History:
-    """The part of a checkpoint that is not tensors."""
-
-    step: int = 0
-    plan_sha256: str = hashlib.sha256().hexdigest()
-    seconds: float = 0.0  # spent in steps and waiting for their data, over all attempts
-    curves: list[Point] = field(default_factory=list)
+class NonFiniteLoss(Exception):
+    def __init__(self, step: int, ranks: list[int]) -> None:
+        self.step, self.ranks = step, ranks
 
 
 class Journal:
-    def __init__(self, history: History, world: World, batch_size: int) -> None:
-        self.history = history
-        self._world, self._batch_size = world, batch_size
+    def __init__(self, history: History, recipe: Recipe, folder: TrainingFolder, world: World) -> None:
+        self._history, self._world, self._batch_size = history, world, recipe.train.batch_size
+        self._curves = CurveWriter(folder.curves, history.step) if world.is_main else None
+        boards = folder.store.child("tensorboard")
+        has_board = world.is_main and (recipe.log.tensorboard or recipe.log.per_rank)
+        self._board = Board(boards.local_path("all"), history.step) if has_board else None
+        self._own_board = Board(boards.local_path(f"rank-{world.rank}"), history.step) if recipe.log.per_rank else None
+        self.latest: dict[str, float] = {}  # the newest value of each curve
         self._unread: list[Mapping[str, Tensor]] = []
-        self._lr = 0.0
+        self._lr = self._waited_s = 0.0
         self.restart_clock()
 
     def restart_clock(self) -> None:
         self._clock = time.perf_counter()
 
-    def record_step(self, keys: bytes, losses: Mapping[str, Tensor], lr: float) -> None:
-        self.history.step += 1
-        self.history.plan_sha256 = hashlib.sha256(bytes.fromhex(self.history.plan_sha256) + keys).hexdigest()
+    def record_step(self, losses: Mapping[str, Tensor], lr: float, waited_s: float) -> None:
         self._unread.append(losses)
         self._lr = lr
+        self._waited_s += waited_s
 
     def record_losses(self) -> None:
-        """Add a point to the curves. This is the only place in which training waits for the device."""
+        """Add a point to the curves. This is the only place in which a step waits for the device."""
         if not self._unread:
             return
         steps, names = len(self._unread), sorted(self._unread[0])
-        mine = torch.stack([torch.stack([losses[name] for losses in self._unread]).mean() for name in names]).tolist()
-        totals = [sum(shares) for shares in zip(*self._world.gather(mine), strict=True)]
-        if not math.isfinite(sum(totals)):
-            raise KfvisionError(
-                f"The loss is not finite between steps {self.history.step - steps + 1} and {self.history.step}. "
-                "These weights were not saved. Lower optimizer.lr."
-            )
+        losses = torch.stack([torch.stack([step[name] for name in names]) for step in self._unread]).tolist()
         seconds = time.perf_counter() - self._clock
-        self.history.seconds += seconds
+        costs = {"data_wait_share": self._waited_s / seconds, "memory_mb": peak_resident_bytes() / 2**20}
+        if on_device := peak_memory_bytes(self._world.device):
+            costs["device_memory_mb"] = on_device / 2**20
+        workers: list[Any] = self._world.gather((losses, costs))
+        for back in range(steps, 0, -1):
+            if ranks := [rank for rank, (theirs, _) in enumerate(workers) if not math.isfinite(sum(theirs[-back]))]:
+                raise NonFiniteLoss(self._history.step + 1 - back, ranks)
+
+        totals = [sum(step[place] for theirs, _ in workers for step in theirs) / steps for place in range(len(names))]
         point = {"loss": sum(totals), "lr": self._lr, "samples_per_second": steps * self._batch_size / seconds}
+        point |= {name: max(theirs[name] for _, theirs in workers) for name in costs}
         if len(names) > 1:
             point |= {f"loss_{name}": total for name, total in zip(names, totals, strict=True)}
         self.record_metrics(point)
-        self._unread.clear()
+        if self._own_board:
+            own_loss = sum(map(sum, losses)) / steps * self._world.size
+            self._own_board.add(self._history.step, {"loss": own_loss, "seconds_per_step": seconds / steps, **costs})
+        self._history.seconds += seconds
+        self._unread, self._waited_s = [], 0.0
         self.restart_clock()
 
     def record_metrics(self, metrics: Mapping[str, float]) -> None:
-        self.history.curves.append({"step": self.history.step, **metrics})
+        self.latest = self.latest | dict(metrics)
+        for sink in (self._curves, self._board):
+            if sink:
+                sink.add(self._history.step, metrics)
 
-    def latest(self) -> dict[str, float]:
-        """The newest value of each curve."""
-        return {name: value for point in self.history.curves for name, value in point.items() if name != "step"}
+    def flush(self) -> None:
+        if self._curves:
+            self._curves.flush()
+
+    def close(self) -> None:
+        for board in (self._board, self._own_board):
+            if board:
+                board.close()
+        self.flush()

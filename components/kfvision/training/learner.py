@@ -1,66 +1,133 @@
 """The model with its optimizer, and one step of learning."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from kfvision.loading.batch import Batch
-from kfvision.recipe.schema import Recipe
+from kfvision.devices import seed_device
+from kfvision.errors import InputError
+from kfvision.loading.batch import Batch, Mix
 from kfvision.tasks.protocol import Method, Prediction
+from kfvision.training import precision
+from kfvision.training.averaging import MovingAverage
+from kfvision.training.batch_norm import frozen_layers
 from kfvision.training.choices import Choices
-from kfvision.training.optimization import build_optimizer
+from kfvision.training.history import Weights
+from kfvision.training.optimizer import build_optimizer
+from kfvision.training.pulse import BACKWARD
+from kfvision.training.sync_batch_norm import SharedStatistics
 from kfvision.training.world import World
 
 
 class Learner:
-    def __init__(self, method: Method, model: nn.Module, recipe: Recipe, choices: Choices, world: World) -> None:
-        self._method, self._choices, self._world, self._seed = method, choices, world, recipe.train.seed
-        self.model: nn.Module = model.to(world.device, memory_format=choices.torch_memory_format)  # type: ignore[call-overload]
-        self.optimizer = build_optimizer(recipe.optimizer, model.parameters())
-        self._replicated = self.model
-        self._needs_rehearsal = world.size > 1
-        if world.size > 1:
-            # Running statistics play no part in a training step, so they are shared only before an evaluation.
-            self._replicated = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
-        self.enter_training_mode()
+    def __init__(self, method: Method, model: nn.Module, choices: Choices, world: World) -> None:
+        self._method, self._choices, self._world, self._recipe = method, choices, world, method.recipe
+        train, ema = self._recipe.train, self._recipe.ema
+        self._frozen_layers = frozen_layers(model, self._recipe.model.freeze_bn)
+        self._statistics: AbstractContextManager[Any] = nullcontext()
+        if train.sync_bn and world.size > 1 and world.device.type == "cpu":
+            self._statistics = SharedStatistics(world)
+        elif train.sync_bn and world.size > 1:
+            from timm.layers.norm_act import convert_sync_batchnorm
 
-    def step(self, step: int, batch: Batch, counts: Mapping[str, float], lr: float) -> dict[str, Tensor]:
+            model = convert_sync_batchnorm(model)
+        self.model: nn.Module = _on_device(model, world.device, choices.torch_memory_format)
+        self._average = MovingAverage(model, ema.decay, ema.warmup) if ema.decay else None
+        if choices.precision == "fp8":
+            precision.convert_to_fp8(model)
+        self.optimizer = build_optimizer(self._recipe.optimizer, model, world.device)
+        self.scaler = precision.loss_scaler(choices.precision, world.device)
+        self._replica = self._replicate() if world.size > 1 else None
+        self._needs_rehearsal = world.size > 1
+        self._trainee: Any = self._replica or model
+        if train.compile:
+            mode = None if train.compile_mode == "default" else train.compile_mode
+            self._trainee = torch.compile(self._trainee, backend=train.compile, mode=mode)
+        self.enter_training_mode(model)
+
+    @property
+    def models(self) -> dict[Weights, nn.Module]:
+        return {"raw": self.model, "ema": self._average.model} if self._average else {"raw": self.model}
+
+    def counts(self, pieces: Sequence[Batch]) -> dict[str, float]:
+        counts: Counter[str] = Counter()
+        for batch in pieces:
+            sides = [(batch, batch.mix.own_share), (batch.mix.partners, 1 - batch.mix.own_share)] if batch.mix else []
+            for side, share in sides or [(batch, 1)]:
+                counts.update({name: share * count for name, count in self._method.counts(side).items()})
+        for name in self._recipe.loss.weights.keys() - counts.keys():
+            raise InputError(f"loss.weights names '{name}', but the losses are: {', '.join(counts)}.")
+        return dict(counts)
+
+    def step(self, step: int, pieces: Sequence[Batch], counts: Mapping[str, float], lr: float) -> dict[str, Tensor]:
         """Gives this worker's share of each loss, still on the device."""
         if self._needs_rehearsal:
-            self._rehearse(batch, counts)
-        self._seed_dropout(step)
-        losses = self._backward(batch, counts)
+            self._rehearse(pieces[0], counts)
+        self.seed_dropout(step)
+        losses = self._gradients(pieces, counts)
+        if clip_norm := self._recipe.optimizer.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), clip_norm)
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.optimizer.step()
+            group["lr"] = lr * group["lr_scale"]
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self._average:
+            self._average.update(step)
         return losses
 
-    def predict(self, batch: Batch) -> list[Prediction]:
-        with torch.no_grad(), self._choices.autocast(self._world.device):
-            return self._method.predict(self.model, self._in_memory_format(batch))
+    def loss_sums(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
+        batch = self._in_memory_format(batch)
+        with precision.autocast(self._choices.precision, self._world.device), self._statistics:
+            return (
+                self._method.mixed_losses(model, batch, batch.mix) if batch.mix else self._method.losses(model, batch)
+            )
 
-    def enter_training_mode(self) -> None:
-        self._replicated.train()
-        for module in self.model.modules():
-            if isinstance(module, _BatchNorm) and module.affine and not module.weight.requires_grad:
-                module.eval()  # a frozen layer keeps its statistics too
+    def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
+        with torch.no_grad(), precision.autocast(self._choices.precision, self._world.device):
+            return self._method.predict(model, self._in_memory_format(batch))
 
-    def enter_evaluation_mode(self) -> None:
-        self._world.copy_from_main(self.model.buffers())
-        self._replicated.eval()
+    def enter_training_mode(self, model: nn.Module) -> None:
+        model.train()
+        for name in self._frozen_layers:
+            model.get_submodule(name).eval()
 
-    def _backward(self, batch: Batch, counts: Mapping[str, float]) -> dict[str, Tensor]:
+    def seed_dropout(self, step: int) -> None:
+        # Integers hash alike in every process.
+        seed_device(self._world.device, hash((self._recipe.train.seed, step, self._world.rank)) % 2**63)
+
+    def _replicate(self) -> DistributedDataParallel:
+        section = self._recipe.distributed
+        return DistributedDataParallel(
+            self.model,
+            forward_sync_buffers=False,  # they play no part in a step, and are shared before a validation
+            gradient_as_bucket_view=True,
+            bucket_cap_mb=section.bucket_mb,
+            find_unused_parameters=section.find_unused_parameters,
+        )
+
+    def _gradients(self, pieces: Sequence[Batch], counts: Mapping[str, float]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
-        with self._choices.autocast(self._world.device):
-            sums = self._method.losses(self._replicated, self._in_memory_format(batch))
-        shares = {name: total.float() / max(counts[name], 1) for name, total in sums.items()}
-        # DDP averages gradients over the workers, and the shares are to be added.
-        (torch.stack(list(shares.values())).sum() * self._world.size).backward()
-        return {name: share.detach() for name, share in shares.items()}
+        losses: dict[str, Tensor] = {}
+        for number, batch in enumerate(pieces, 1):
+            with self._replica.no_sync() if self._replica and number < len(pieces) else nullcontext():
+                self._world.pulse.enter("in the forward pass")
+                shares = {
+                    name: total.float() * self._recipe.loss.weights.get(name, 1) / (counts[name] or 1)
+                    for name, total in self.loss_sums(self._trainee, batch).items()
+                }
+                self._world.pulse.enter(BACKWARD)
+                # DDP averages gradients over the workers, and the shares are to be added.
+                self.scaler.scale(torch.stack(list(shares.values())).sum() * self._world.size).backward()
+            losses = {name: share.detach() + losses.get(name, 0) for name, share in shares.items()}
+        self._world.pulse.enter("updating the weights")
+        return losses
 
     def _rehearse(self, batch: Batch, counts: Mapping[str, float]) -> None:
         """DDP regroups its gradients after its first backward pass, which changes the order of their sums.
@@ -69,14 +136,19 @@ class Learner:
         """
         self._needs_rehearsal = False
         buffers = [buffer.clone() for buffer in self.model.buffers()]
-        self._backward(batch, counts)
+        self._gradients([batch], counts)
         for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
             buffer.copy_(saved)
 
-    def _seed_dropout(self, step: int) -> None:
-        device = self._world.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(hash((self._seed, step, self._world.rank)))  # integers hash alike in every process
-
     def _in_memory_format(self, batch: Batch) -> Batch:
-        return replace(batch, images=batch.images.contiguous(memory_format=self._choices.torch_memory_format))
+        images = batch.images.contiguous(memory_format=self._choices.torch_memory_format)
+        mix = batch.mix and Mix(replace(batch.mix.partners, images=images), batch.mix.own_share)
+        return replace(batch, images=images, mix=mix)
+
+
+def _on_device(model: nn.Module, device: torch.device, memory_format: torch.memory_format) -> nn.Module:
+    """Module.to would refuse channels-last for the five axes of a 3D convolution."""
+    for parameter in model.to(device).parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.to(memory_format=memory_format)
+    return model

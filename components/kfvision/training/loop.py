@@ -1,31 +1,47 @@
 """The training loop. The order on this page is the order at run time."""
 
 from collections.abc import Callable
+from contextlib import closing, suppress
 
+from kfvision.errors import Stopped
 from kfvision.training.run import Run
 
 
 def train(run: Run, should_stop: Callable[[], bool]) -> bool:
-    """Train from the step after the last checkpoint. False if a stop came first; its step is then saved."""
-    recipe, journal = run.task.recipe, run.journal
-    steps = range(journal.history.step + 1, run.job.steps + 1)
+    """Go on from the last checkpoint. False if a stop came before the end; either way, the last step is saved."""
+    finished = False
+    with closing(run):
+        with suppress(Stopped):  # all workers raise it at the same step
+            _take_steps(run, should_stop)
+            finished = True
+        run.save_checkpoint()
+    return finished
 
-    for step, (batch, row_numbers) in zip(steps, run.batches(steps), strict=True):
-        agreed = run.world.agree(should_stop(), run.method.counts(batch), row_numbers, run.slots, run.order.batch_size)
-        if agreed.stop:
-            run.save_checkpoint()
-            return False
 
-        lr = run.schedule.lr(step)
-        losses = run.learner.step(step, batch, agreed.counts, lr)
-        journal.record_step(run.train_split.keys[agreed.row_numbers].tobytes(), losses, lr)
-
-        if step % recipe.log.every_steps == 0:
-            journal.record_losses()
-        if step % recipe.checkpoint.every_steps == 0 or step == run.job.steps:
-            run.save_checkpoint()  # first, so that a failed validation loses no work
-        if run.ends_epoch(step) and step < run.job.steps:
+def _take_steps(run: Run, should_stop: Callable[[], bool]) -> None:
+    history, timetable = run.history, run.timetable
+    while True:
+        # At the top, so that a resumed run makes up for a validation that was cut short.
+        if timetable.validates(history.step) and not history.is_validated:
             run.validate(should_stop)
+            if history.step in run.selection.best_steps(history.validations):
+                run.save_checkpoint()
+        if history.step == timetable.steps or run.selection.has_stalled(history.validations):
+            return
 
-    run.validate(should_stop)
-    return not any(run.world.gather(should_stop()))
+        step = history.step + 1
+        run.profiler.before(step)
+        inputs, waited_s = run.next_inputs()
+        agreed = run.agree(inputs, should_stop())
+        if agreed.stop:
+            raise Stopped
+
+        lr = run.schedule.lr(step, history.validations)
+        losses = run.learner.step(step, inputs.pieces, agreed.counts, lr)
+        history.record_step(run.train_split.keys[agreed.row_numbers].tobytes())
+        run.journal.record_step(losses, lr, waited_s)
+
+        if timetable.logs(step):
+            run.record_losses()
+        if timetable.saves(step) or agreed.save:
+            run.save_checkpoint()  # before the validation, so that a failed one loses no work

@@ -1,105 +1,159 @@
-"""Puts together the parts that the loop calls, and turns their end state into a bundle."""
+"""Puts together the parts that the loop calls."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
-from typing import Any
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
 
+import numpy as np
 import torch
 
-from kfvision import __version__
 from kfvision.datasets.manifest import Dataset, Split
 from kfvision.errors import KfvisionError
-from kfvision.loading.feed import Feed, Loaded
-from kfvision.loading.plan import TrainingOrder, plan_step
+from kfvision.loading.feed import Feed
+from kfvision.loading.plan import TrainingOrder
+from kfvision.loading.step_feed import StepFeed, StepInput
 from kfvision.machine import usable_cores
-from kfvision.release.tensors import is_finite, write_bundle
+from kfvision.recipe.trainer_keys import MixSection
+from kfvision.release.bundle import write_trained_keys
 from kfvision.tasks import task_from_record
+from kfvision.training.checkpoint_files import read_checkpoint
 from kfvision.training.checkpoints import Checkpoints
-from kfvision.training.choices import settle_choices
+from kfvision.training.choices import set_kernel_rules, settle_choices
+from kfvision.training.fine_tuning import Loaded, freeze_layers, inherited_keys, load_starting_weights
 from kfvision.training.folder import TrainingFolder
-from kfvision.training.journal import Journal
+from kfvision.training.history import History
+from kfvision.training.journal import Journal, NonFiniteLoss
 from kfvision.training.learner import Learner
-from kfvision.training.optimization import Schedule
+from kfvision.training.profiling import ProfilerWindow
+from kfvision.training.schedule import Schedule
+from kfvision.training.selection import Selection
+from kfvision.training.state import load_state, state_record, state_tensors
+from kfvision.training.timetable import Timetable
 from kfvision.training.validation import Validation
-from kfvision.training.world import World
-from kfvision.workspace import Workspace
+from kfvision.training.world import Agreement, World
 
 _BATCHES_AHEAD = 3
+_NAMED_SAMPLES = 8
+_NON_FINITE_SAMPLES = "non-finite-samples.txt"
 
 
 class Run:
     def __init__(self, folder: TrainingFolder, world: World) -> None:
         self.folder, self.world, self.job = folder, world, folder.read_job()
-        workspace = Workspace.holding(folder.store)
         self.task = task_from_record(self.job.recipe)
-        self.dataset = Dataset(workspace.dataset(self.job.dataset_id))
+        self.dataset = Dataset(folder.workspace.dataset(self.job.dataset_id))
         self.method = self.task.method(self.dataset.classes)
         recipe = self.task.recipe
         self.choices = settle_choices(recipe, folder, world)
+        set_kernel_rules(recipe.train)
 
         self.train_split, val_split = self.dataset.split("train"), self.dataset.split("val")
-        self.order = TrainingOrder(len(self.train_split), recipe.train.batch_size, recipe.train.seed)
-        self.slots = self.order.slots(world.rank, world.size)
-        warmup_steps = self.order.steps_in(recipe.schedule.warmup_epochs)
-        self.schedule = Schedule(recipe.schedule.name, recipe.optimizer.lr, warmup_steps, self.job.steps)
-        # On a CPU the step already uses every core, and loading beside it would only get in its way.
-        self._ahead = 0 if world.device.type == "cpu" else _BATCHES_AHEAD
-        self._validation = Validation(self.task, self.method, val_split, self._feed(val_split), world, self._ahead)
+        self.timetable, self.selection = Timetable(recipe, len(self.train_split)), Selection(self.task)
+        self.schedule = Schedule(self.timetable, self.selection)
+        self.loaded = Loaded([], [], None)
+        self.learner = Learner(self.method, self._starting_model(), self.choices, world)
+        self.checkpoints = Checkpoints(folder.checkpoints, recipe.checkpoint, lambda: self.journal.flush())
+        self.history = self._restore()
+        self.resumed_from_step = self.history.step
+        self._saved = self.history.step, len(self.history.validations)
+        self.journal: Journal = Journal(self.history, recipe, folder, world)
+        self.profiler = ProfilerWindow(recipe.profile, folder.store.child("profile"), world.rank)
 
-        torch.manual_seed(recipe.train.seed)
-        weights = workspace.weights().local_path(self.job.starting_weights) if self.job.starting_weights else None
-        self.learner = Learner(self.method, self.method.build_model(weights), recipe, self.choices, world)
-        self.checkpoints = Checkpoints(folder.checkpoints, self.learner.model, self.learner.optimizer)
-        self.journal = Journal(self.checkpoints.restore(), world, recipe.train.batch_size)
-        self.resumed_from_step = self.journal.history.step
+        self.step_feed = self._step_feed()
+        self._inputs = self.step_feed.inputs(range(self.history.step + 1, self.job.steps + 1))
+        unmixed = replace(self.step_feed, feed=self._feed(self.train_split), mix=MixSection())
+        self._validation = Validation(
+            self.task, self.method, val_split, self._feed(val_split), unmixed, self.learner, world
+        )
+        if world.is_main:
+            inherited = inherited_keys(self.job.start, folder.workspace.weights())
+            write_trained_keys(folder.store, np.concatenate([self.train_split.keys, inherited]))
 
-    def batches(self, steps: range) -> Iterator[Loaded]:
-        plans = (plan_step(self.train_split, self.order, step, self.slots, self.method.plan_training) for step in steps)
-        return self._feed(self.train_split).batches(plans, self._ahead)
+    def next_inputs(self) -> tuple[StepInput, float]:
+        """Also gives the seconds that it waited for them."""
+        self.world.pulse.enter("loading data")
+        started = time.perf_counter()
+        return next(self._inputs), time.perf_counter() - started
 
-    def ends_epoch(self, step: int) -> bool:
-        return int(self.order.epochs_after(step)) > int(self.order.epochs_after(step - 1))
+    def agree(self, inputs: StepInput, stop: bool) -> Agreement:
+        save = self.world.is_main and self.checkpoints.is_overdue()
+        mine = Agreement(stop, save, self.learner.counts(inputs.pieces), inputs.row_numbers)
+        return self.world.agree(mine, self.step_feed.slots, self.step_feed.order.batch_size)
+
+    def record_losses(self) -> None:
+        try:
+            self.journal.record_losses()
+        except NonFiniteLoss as error:
+            raise self._explain(error) from None
 
     def save_checkpoint(self) -> None:
-        self.journal.record_losses()  # raises on a loss that is not finite
-        if self.world.is_main and self.journal.history.step > self.resumed_from_step:
-            self.checkpoints.save(self.journal.history, self.dataset.classes)
+        self.record_losses()  # first, since it raises on a loss that is not finite
+        history, saved = self.history, self._saved
+        self._saved = history.step, len(history.validations)
+        if self.world.is_main and self._saved != saved:
+            self.world.pulse.enter("saving a checkpoint")
+            record = {
+                "classes": self.dataset.classes,
+                "dataset_id": self.dataset.id,
+                "recipe": self.job.recipe,
+                "history": asdict(history),
+                **state_record(self.learner),
+            }
+            best_steps = self.selection.best_steps(history.validations)
+            self.checkpoints.save(history.step, state_tensors(self.learner), record, best_steps)
         self.journal.restart_clock()
 
     def validate(self, should_stop: Callable[[], bool]) -> None:
-        self.journal.record_losses()
-        if metrics := self._validation.run(self.learner, should_stop):
-            self.journal.record_metrics(metrics)
+        self.record_losses()
+        history, metrics = self.history, self._validation.run(should_stop)
+        history.validations.append({"step": history.step, "seconds": history.seconds, "metrics": metrics})
+        for kind, values in metrics.items():
+            prefix = "val_" if kind == "raw" else f"val_{kind}_"
+            self.journal.record_metrics({prefix + name: value for name, value in values.items()})
         self.journal.restart_clock()
 
-    def write_bundle(self) -> dict[str, Any]:
-        """Gives the training's result."""
-        history, weights = self.journal.history, self.learner.model.state_dict()
-        if not is_finite(weights):
-            raise KfvisionError("The last step left weights that are not finite. Lower optimizer.lr.")
-        lineage = {
-            "training_id": self.job.id,
-            "dataset_id": self.job.dataset_id,
-            "starting_weights_sha256": self.job.starting_weights_sha256,
-            "kfvision_version": __version__,
-        }
-        bundle = write_bundle(
-            self.folder.bundle, weights, self.job.recipe, self.dataset.classes, self.train_split.keys, lineage
+    def close(self) -> None:
+        self.world.pulse.enter("saving a checkpoint")
+        self.checkpoints.wait()
+        self._inputs.close()
+        self.profiler.close()
+        self.journal.close()
+
+    def _starting_model(self) -> torch.nn.Module:
+        torch.manual_seed(self.task.recipe.train.seed)
+        model, start = self.method.build_model(), self.job.start
+        if start and start.kind != "resume":
+            self.loaded = load_starting_weights(self.task, self.method, model, start, self.folder.workspace.weights())
+        freeze_layers(model, self.task.recipe.model)
+        return model
+
+    def _restore(self) -> History:
+        start = self.job.start
+        if own := self.checkpoints.read_newest():
+            load_state(self.learner, *own)
+            return History(**own[1]["history"])
+        if start and start.kind == "resume":
+            tensors, record = read_checkpoint(self.folder.workspace.weights(), start.key, shown_as=start.source)
+            load_state(self.learner, tensors, record)
+            return History(**record["history"] | {"validations": []})  # their checkpoints are another training's
+        return History()
+
+    def _step_feed(self) -> StepFeed:
+        recipe, split = self.task.recipe, self.train_split
+        order = TrainingOrder(len(split), recipe.train.batch_size, recipe.train.seed)
+        slots = order.slots(self.world.rank, self.world.size)
+        # On a CPU the step already uses every core, and loading beside it would only get in its way.
+        ahead = 0 if self.world.device.type == "cpu" else _BATCHES_AHEAD
+        return StepFeed(
+            self._feed(split),
+            split,
+            order,
+            slots,
+            recipe.train.accumulate,
+            self.method.plan_training,
+            recipe.mix,
+            ahead,
         )
-        return {
-            "id": self.job.id,
-            "steps": history.step,
-            "resumed_from_step": self.resumed_from_step,
-            "weights_sha256": bundle.weights_sha256,
-            "plan_sha256": history.plan_sha256,
-            "samples_per_second": round(history.step * self.order.batch_size / history.seconds, 1),
-            "val_metrics": {
-                name.removeprefix("val_"): value for name, value in self.journal.latest().items() if name[:4] == "val_"
-            },
-            "workers": self.world.size,
-            "device": self.world.device.type,
-            **asdict(self.choices),
-        }
 
     def _feed(self, split: Split) -> Feed:
         loader, device = self.choices.loader, self.world.device
@@ -107,3 +161,14 @@ class Run:
         is_inline = device.type == "cpu" and loader == "torch"
         threads = 1 if is_inline else max(1, usable_cores() // self.world.workers_on_node)
         return Feed(split, loader, self.task.recipe.data.interpolation, device, threads)
+
+    def _explain(self, error: NonFiniteLoss) -> KfvisionError:
+        order = self.step_feed.order
+        shares = (order.row_numbers(error.step, order.slots(rank, self.world.size)) for rank in error.ranks)
+        paths = self.dataset.paths("train", [number for share in shares for number in share])
+        self.folder.store.write(_NON_FINITE_SAMPLES, "".join(f"{path}\n" for path in paths).encode())
+        return KfvisionError(
+            f"The loss is not finite at step {error.step}, on {len(paths)} samples such as "
+            f"{', '.join(paths[:_NAMED_SAMPLES])}. {self.folder.store.uri_of(_NON_FINITE_SAMPLES)} lists them all. "
+            "These weights were not saved. Check the samples, lower optimizer.lr, or set optimizer.clip_norm."
+        )

@@ -1,49 +1,52 @@
-"""Keeps status.json and the curves fresh from a thread, so that a long step or validation does not age them."""
+"""Keeps a worker's report fresh from a thread, and on the first worker status.json and the curves too."""
 
 import contextlib
+import os
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from kfvision.errors import KfvisionError
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.folder import Failure, Report, TrainingFolder
+from kfvision.training.pulse import Pulse
 
 if TYPE_CHECKING:
-    from kfvision.training.journal import Journal
+    from kfvision.training.run import Run
 
 _INTERVAL_S = 0.5
 
 
 class StatusWriter:
-    def __init__(self, folder: TrainingFolder) -> None:
-        self._folder = folder
-        self._status = folder.read_status() or {"step": 0, "steps": folder.read_job().steps}
-        self._journal: Journal | None = None
-        self._start: dict[str, float] = {}
-        self._points_written = -1
+    def __init__(self, folder: TrainingFolder, rank: int, pulse: Pulse) -> None:
+        self._folder, self._rank, self._pulse = folder, rank, pulse
+        self._run: Run | None = None
+        self._notes: list[str] = []
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_fresh, daemon=True)
         self._thread.start()
 
-    def follow(self, journal: "Journal", damaged_checkpoints: int) -> None:
-        self._start = {"resumed_from_step": journal.history.step, "damaged_checkpoints": damaged_checkpoints}
-        self._journal = journal
+    def follow(self, run: "Run", notes: list[str]) -> None:
+        """The launcher shows the notes."""
+        self._notes, self._run = notes, run
 
-    def close(self, state: str) -> None:
+    def close(self, state: str, failure: Failure | None = None) -> None:
         self._closing.set()
         self._thread.join()
-        self._write(state)
+        self._write(state, failure)
 
     def _keep_fresh(self) -> None:
-        while not self._closing.wait(_INTERVAL_S):
+        while True:
             with contextlib.suppress(KfvisionError):  # a full disk is for the next checkpoint to report
-                self._write("running" if self._journal else "starting")
+                self._write("running" if self._run else "starting")
+            if self._closing.wait(_INTERVAL_S):
+                return
 
-    def _write(self, state: str) -> None:
-        step, figures = self._status["step"], {}
-        if journal := self._journal:
-            step, figures = journal.history.step, journal.latest() | self._start
-            points = list(journal.history.curves)
-            if len(points) != self._points_written:
-                self._folder.write_curves(points)
-                self._points_written = len(points)
-        self._folder.write_status(state, step, self._status["steps"], **figures)
+    def _write(self, state: str, failure: Failure | None = None) -> None:
+        pulse, run = self._pulse, self._run
+        self._folder.write_report(Report(self._rank, os.getpid(), time.time(), pulse.phase, pulse.beats, failure))
+        if self._rank == 0 and run:
+            run.journal.flush()
+            more = {**run.journal.latest, "resumed_from_step": run.resumed_from_step, "notes": self._notes}
+            self._folder.write_status(state, run.history.step, run.job.steps, **more)
+        elif self._rank == 0:
+            self._folder.set_state(state)

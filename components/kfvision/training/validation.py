@@ -1,40 +1,79 @@
 """Scores the val split during training, each sample once, on any number of workers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
 from kfvision.datasets.manifest import Split
+from kfvision.errors import Stopped
 from kfvision.loading.feed import Feed
 from kfvision.loading.plan import Planned, evaluation_batches
+from kfvision.loading.step_feed import StepFeed
 from kfvision.tasks.protocol import Method, Task
+from kfvision.training.batch_norm import estimating_statistics
+from kfvision.training.history import Weights
 from kfvision.training.learner import Learner
 from kfvision.training.world import World
 
 
+@dataclass(frozen=True)
 class Validation:
-    def __init__(self, task: Task, method: Method, split: Split, feed: Feed, world: World, ahead: int) -> None:
-        self._task, self._method, self._split, self._feed = task, method, split, feed
-        self._world, self._ahead = world, ahead
+    task: Task
+    method: Method
+    split: Split
+    feed: Feed
+    statistics_feed: StepFeed  # training samples, for precise BatchNorm
+    learner: Learner
+    world: World
 
-    def run(self, learner: Learner, should_stop: Callable[[], bool]) -> dict[str, float]:
-        """The metrics, or none if there is no val split or a stop cut the pass short."""
-        world, rows = self._world, []
-        batch_size = max(1, self._task.recipe.train.batch_size // world.size)
-        batches = evaluation_batches(len(self._split), batch_size, world.rank, world.size)
-        learner.enter_evaluation_mode()
-        for batch, numbers in self._feed.batches(map(self._plan, batches), self._ahead):
+    def run(self, should_stop: Callable[[], bool]) -> dict[Weights, dict[str, float]]:
+        """The metrics of each kind of weights. If any worker is to stop, all raise Stopped."""
+        try:
+            if self.task.recipe.train.precise_bn_batches:
+                self._estimate_statistics(should_stop)
+            return self._score(should_stop)
+        finally:
+            self.learner.enter_training_mode(self.learner.model)
+
+    def _estimate_statistics(self, should_stop: Callable[[], bool]) -> None:
+        feed, train = self.statistics_feed, self.task.recipe.train
+        for model in self.learner.models.values():
+            self.learner.enter_training_mode(model)
+            self.learner.seed_dropout(0)
+            with estimating_statistics(model, self.world, len(feed.slots) / train.batch_size):
+                for pieces, _ in feed.inputs(range(1, train.precise_bn_batches + 1)):
+                    if any(self.world.gather(should_stop())):
+                        raise Stopped
+                    self.world.pulse.enter("estimating BatchNorm's statistics")
+                    for batch in pieces:
+                        self.learner.loss_sums(model, batch)
+
+    def _score(self, should_stop: Callable[[], bool]) -> dict[Weights, dict[str, float]]:
+        world, train, models = self.world, self.task.recipe.train, self.learner.models
+        for model in models.values():
+            world.copy_from_main(model.eval().buffers())
+        batch_size = max(1, train.batch_size // (world.size * train.accumulate))
+        plans = map(self._plan, evaluation_batches(len(self.split), batch_size, world.rank, world.size))
+        rows: dict[Weights, dict[int, Any]] = {kind: {} for kind in models}
+        world.pulse.enter("validating")
+        for batch, numbers in self.feed.batches(plans, self.statistics_feed.ahead):
             if should_stop():
                 break
-            for number, sample, prediction in zip(numbers, batch.samples, learner.predict(batch), strict=True):
-                rows.append((number, self._task.score(prediction, sample.label)))
-        learner.enter_training_mode()
+            world.pulse.enter("validating")
+            for kind, model in models.items():
+                predictions = self.learner.predict(model, batch)
+                for number, sample, prediction in zip(numbers, batch.samples, predictions, strict=True):
+                    rows[kind][number] = self.task.score(prediction, sample.label)
 
-        scores = [row for _, row in sorted(item for share in world.gather(rows) for item in share)]
-        if not scores or len(scores) < len(self._split):
-            return {}
-        metrics = self._task.metrics(pa.Table.from_pylist(scores)) | {"samples": len(scores)}
-        return {f"val_{name}": value for name, value in metrics.items()}
+        shares, metrics = world.gather(rows), {}
+        for kind in models if len(self.split) else ():
+            scores = [row for _, row in sorted(item for share in shares for item in share[kind].items())]
+            if len(scores) < len(self.split):
+                raise Stopped
+            metrics[kind] = self.task.metrics(pa.Table.from_pylist(scores)) | {"samples": len(scores)}
+        return metrics
 
     def _plan(self, numbers: range) -> list[Planned]:
-        return [Planned(row, self._method.plan_inference(row.sample)) for row in self._split.rows(numbers)]
+        return [Planned(row, self.method.plan_inference(row.sample)) for row in self.split.rows(numbers)]

@@ -1,63 +1,92 @@
-"""What torchrun starts on each rank: `python -m kfvision.training.worker TRAINING_URI`."""
+"""What torchrun starts on each rank, with the training's URI as its argument."""
 
-import argparse
+import multiprocessing
 import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
+
+import torch
 
 from kfvision.errors import KfvisionError
 from kfvision.storage import open_store
-from kfvision.training.folder import STOPPED_EXIT_STATUS, TrainingFolder
-from kfvision.training.lifeline import exit_with_parents
+from kfvision.training.folder import Failure, TrainingFolder
+from kfvision.training.lifeline import exit_with_parent
+from kfvision.training.loop import train
+from kfvision.training.outcome import count_parameters, write_outcome
+from kfvision.training.pulse import DEPENDS_ON_OTHERS, ENDED, Pulse
+from kfvision.training.run import Run
 from kfvision.training.status import StatusWriter
+from kfvision.training.world import World
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+_STOPPED_EXIT_STATUS = 75  # not 0, for which the agents on other nodes would wait five minutes
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("training")
-    parser.add_argument("--cpu", action="store_true", help="leave the GPUs alone")
-    parser.add_argument("--stdin-is-lifeline", action="store_true")
-    arguments = parser.parse_args()
-
-    # All of this comes before torch is imported, which takes seconds.
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda received, _: signals.append(received))
-    exit_with_parents(arguments.stdin_is_lifeline)
-    folder, rank = TrainingFolder(open_store(arguments.training)), int(os.environ["RANK"])
-    status = StatusWriter(folder) if rank == 0 else None
-
+def main(training_uri: str) -> int:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)  # until the first step, there is nothing to save
+    agent = multiprocessing.parent_process()
+    exit_with_parent(agent.pid if agent and agent.pid else os.getppid())
+    folder, rank, pulse = TrainingFolder(open_store(training_uri)), int(os.environ["RANK"]), Pulse()
+    status = StatusWriter(folder, rank, pulse)
     try:
-        return _work(folder, status, not arguments.cpu, signals)
-    except Exception as error:
-        traceback.print_exc()
-        is_explained = isinstance(error, KfvisionError)
-        message = str(error) if is_explained else f"Worker {rank} failed with {type(error).__name__}: {error}"
-        folder.write_failure(rank, message, getattr(error, "exit_status", 1))
-        return 1
-
-
-def _work(folder: TrainingFolder, status: StatusWriter | None, use_gpus: bool, signals: list[int]) -> int:
-    import torch
-
-    from kfvision.training.loop import train
-    from kfvision.training.run import Run
-    from kfvision.training.world import World
-
-    torch.backends.cudnn.benchmark = True
-    run = Run(folder, World.join(use_gpus))
-    if status:
-        status.follow(run.journal, damaged_checkpoints=len(run.checkpoints.passed_over))
-    finished = train(run, lambda: bool(signals))
-    if status:
-        result = run.write_bundle() if finished else None
+        finished = _work(folder, status, pulse)
+        pulse.enter(ENDED)
         status.close("finished" if finished else "stopped")
-        if result:
-            folder.write_result(result)
+    except Exception as error:
+        with suppress(KfvisionError):  # on a full disk, the launcher meets the same error
+            status.close("failed", _as_failure(error, rank, pulse))
+        traceback.print_exc()
+        return 1
+    return 0 if finished else _STOPPED_EXIT_STATUS
+
+
+def _work(folder: TrainingFolder, status: StatusWriter, pulse: Pulse) -> bool:
+    recipe = folder.read_job().recipe
+    run = Run(folder, World.join(recipe["train"]["device"], recipe["faults"]["timeout_s"], pulse))
+    signals: list[int] = []
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda received, _: signals.append(received))
+    status.follow(run, _notes(run))
+    finished = train(run, lambda: bool(signals))
+    if finished and run.world.is_main:
+        pulse.enter("writing the bundle")
+        folder.write_result(write_outcome(run))
     run.world.leave()
-    return 0 if finished else STOPPED_EXIT_STATUS
+    return finished
+
+
+def _notes(run: Run) -> list[str]:
+    notes = [f"Passed over the damaged checkpoint of step {step}." for step in run.checkpoints.damaged_steps]
+    if run.resumed_from_step:
+        return [*notes, f"Resuming after step {run.resumed_from_step}."]
+    counts = "Training {trained_parameters:,} of {parameters:,} parameters".format(**count_parameters(run))
+    return [
+        *notes,
+        *run.loaded.notes(),
+        f"{counts} on {run.world.size} x {run.world.device.type}, in {run.choices.precision}.",
+    ]
+
+
+def _as_failure(error: Exception, rank: int, pulse: Pulse) -> Failure:
+    if isinstance(error, KfvisionError):
+        return Failure(str(error), error.exit_status)
+    message = f"Worker {rank} failed with {type(error).__name__}: {error}"
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return Failure(f"{message}\nRaise train.accumulate, or lower train.batch_size.")
+    # gloo reports a lost peer as a plain RuntimeError.
+    lost_peer = pulse.phase in DEPENDS_ON_OTHERS and "gloo" in str(error).lower()
+    is_machines = isinstance(
+        error, ConnectionError | TimeoutError | torch.AcceleratorError | torch.distributed.DistError
+    )
+    return Failure(message, may_pass=lost_peer or is_machines)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_status = main(sys.argv[1])
+    if exit_status:  # at once: with a peer gone, a communicator's destructor may hang
+        sys.stderr.flush()
+        os._exit(exit_status)

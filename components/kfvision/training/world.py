@@ -1,8 +1,8 @@
-"""The group of workers. This is the one place that reads torchrun's environment."""
+"""The group of workers, and all that they say to each other besides gradients."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
@@ -10,15 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kfvision.errors import InputError
+from kfvision.devices import backend_of, choose_device, make_current
+from kfvision.training.pulse import Pulse
 
 T = TypeVar("T")
 
-_TIMEOUT = timedelta(minutes=10)
+_TIMEOUT_MARGIN_S = 600  # the launcher's own limit comes first, since it can name the worker at fault
 
 
 class Agreement(NamedTuple):
     stop: bool
+    save: bool
     counts: dict[str, float]  # of the whole global batch
     row_numbers: list[int]  # what the workers really loaded, in the order of the global batch
 
@@ -30,58 +32,65 @@ class World:
     workers_on_node: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     host_group: dist.ProcessGroup | None = None  # for values on the host, so that they never wait for a GPU
+    pulse: Pulse = field(default_factory=Pulse)
 
     @classmethod
-    def join(cls, use_gpus: bool) -> "World":
+    def join(cls, wanted_device: str, timeout_s: float, pulse: Pulse) -> "World":
         rank, size, local_rank, workers_on_node = (
             int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         )
-        device = torch.device("cpu")
-        if use_gpus and torch.cuda.is_available():
-            if workers_on_node > (gpus := torch.cuda.device_count()):
-                raise InputError(
-                    f"{workers_on_node} workers need a GPU each, and this machine has {gpus}. Lower --procs."
-                )
-            device = torch.device("cuda", local_rank)
-            torch.cuda.set_device(device)
+        device = choose_device(wanted_device, local_rank, workers_on_node, size)
+        make_current(device)
         if size == 1:
-            return cls(device=device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-        host_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+            return cls(device=device, pulse=pulse)
+        timeout = timedelta(seconds=timeout_s + _TIMEOUT_MARGIN_S)
+        dist.init_process_group(backend_of(device), timeout=timeout)
+        host_group = dist.new_group(backend="gloo", timeout=timeout)
         assert isinstance(host_group, dist.ProcessGroup)
-        return cls(rank, size, workers_on_node, device, host_group)
+        return cls(rank, size, workers_on_node, device, host_group, pulse)
 
     def leave(self) -> None:
+        """No worker exits before all are done, since torchrun then ends the others."""
         if self.size > 1:
-            dist.barrier(self.host_group)
+            with self.pulse.waiting():
+                dist.barrier(self.host_group)
             dist.destroy_process_group()
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def agree(
-        self, stop: bool, counts: Mapping[str, float], row_numbers: Sequence[int], slots: range, batch_size: int
-    ) -> Agreement:
+    def agree(self, mine: Agreement, slots: range, batch_size: int) -> Agreement:
         """All that the workers tell each other before a step, in one small message."""
         if self.size == 1:
-            return Agreement(stop, dict(counts), list(row_numbers))
+            return mine
         rows = [0] * batch_size
-        rows[slots.start : slots.stop] = row_numbers
-        names = sorted(counts)
-        message = torch.tensor([stop, *(counts[name] for name in names), *rows], dtype=torch.float64)
-        dist.all_reduce(message, group=self.host_group)
-        stops, *values = message.tolist()
-        return Agreement(stops > 0, dict(zip(names, values, strict=False)), [int(row) for row in values[len(names) :]])
+        rows[slots.start : slots.stop] = mine.row_numbers
+        names = sorted(mine.counts)
+        message = [mine.stop, mine.save, *(mine.counts[name] for name in names), *rows]
+        stops, saves, *values = self.total(torch.tensor(message, dtype=torch.float64)).tolist()
+        counts = dict(zip(names, values, strict=False))
+        return Agreement(stops > 0, saves > 0, counts, [int(row) for row in values[len(names) :]])
+
+    def total(self, on_host: Tensor) -> Tensor:
+        total = on_host.clone(memory_format=torch.contiguous_format)
+        with self.pulse.waiting():
+            dist.all_reduce(total, group=self.host_group)
+        return total
 
     def gather(self, value: T) -> list[T]:
-        if self.size == 1:
-            return [value]
         values = [value] * self.size
-        dist.all_gather_object(values, value, self.host_group)
+        if self.size > 1:
+            with self.pulse.waiting():
+                dist.all_gather_object(values, value, self.host_group)
         return values
 
+    def add_up(self, tensors: Iterable[Tensor]) -> None:
+        with self.pulse.waiting():
+            for tensor in tensors if self.size > 1 else ():
+                dist.all_reduce(tensor)
+
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
-        if self.size > 1:
-            for tensor in tensors:
+        with self.pulse.waiting():
+            for tensor in tensors if self.size > 1 else ():
                 dist.broadcast(tensor, src=0)

@@ -1,12 +1,14 @@
 """`run`, and `prepare` and `train`, which call the pipeline's first steps directly."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from kfvision import progress
-from kfvision.errors import InputError
-from kfvision.steps.train import count_workers
+from kfvision.errors import InputError, Stopped
+from kfvision.launch.job import count_workers
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from kfvision_pipelines.cli import summary
@@ -33,6 +35,16 @@ class Request:
             progress.note(f"To resume or reuse this training, give -o {attempt[0]} in place of --fresh.")
         return task
 
+    @contextmanager
+    def saying_how_to_resume(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except Stopped as stop:
+            if not self.fresh:
+                raise
+            how = f"this command with -o train.attempt={task.recipe.train.attempt} in place of --fresh"
+            raise Stopped(stop.exit_status - 128, how) from None
+
     def arguments(self) -> list[str]:
         """These words make another command work on the same data and training."""
         words = [self.recipe, *(["--data", self.data] if self.data else []), *summary.workspace_option(self.workspace)]
@@ -43,7 +55,9 @@ class Request:
 def run(request: Request) -> tuple[dict[str, Any], str]:
     from kfvision_pipelines.local_runner import run_pipeline
 
-    result = run_pipeline(request.checked_task(), request.data or "", request.workspace, request.nodes, request.procs)
+    task = request.checked_task()
+    with request.saying_how_to_resume(task):
+        result = run_pipeline(task, request.data or "", request.workspace, request.nodes, request.procs)
     return result, summary.closing(result, summary.commands_for_version(result, request.workspace))
 
 
@@ -57,7 +71,8 @@ def train(request: Request) -> tuple[dict[str, Any], str]:
 
     task = request.checked_task()
     dataset_uri, result = _prepare(task, request, for_training=True)
-    result |= train(task, dataset_uri, request.nodes, request.procs).summary
+    with request.saying_how_to_resume(task):
+        result |= train(task, dataset_uri, request.nodes, request.procs).summary
     attempt = ["-o", f"train.attempt={task.recipe.train.attempt}"] if request.fresh else []
     return result, summary.closing(result, [summary.command("run", *request.arguments(), *attempt)])
 

@@ -58,10 +58,17 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
         splits = ", ".join(f"{count:,} {split}" for split, count in dataset["splits"].items())
         work = f"decoded {dataset['processed']:,}" if dataset["processed"] else "nothing decoded"
         bad = f", quarantined {len(dataset['quarantined']):,}" if dataset["quarantined"] else ""
-        yield "Dataset", f"{len(dataset['classes']):,} classes; {splits}; {work}{bad}"
+        yield "Dataset", f"{splits}; {work}{bad}"
+        if classes := dataset["classes"]:
+            yield "Classes", f"{len(classes):,}: {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}"
     if training := result.get("training"):
         speed = f"at {training['samples_per_second']:,.0f} samples/s on {training['workers']} x {training['device']}"
         yield "Training", f"{training['steps']:,} steps " + ("reused; nothing trained" if training["reused"] else speed)
+        if (selected := training["selected"]) != {"step": training["steps"], "weights": "raw"} or training[
+            "stopped_early"
+        ]:
+            early = "; stopped early" if training["stopped_early"] else ""
+            yield "Selected", f"the {selected['weights']} weights of step {selected['step']:,}{early}"
         if "model" not in result:
             if val := dict(training["val_metrics"]):
                 yield "Val", _figures(val, val.pop("samples"))

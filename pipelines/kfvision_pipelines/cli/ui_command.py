@@ -12,7 +12,14 @@ from typing import Any
 from kfvision import progress
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage import open_store
-from kfvision.tracking.client import has_registry, server_uri, set_quiet_defaults, tracking_uri, without_secrets
+from kfvision.tracking.client import (
+    follow_workspace,
+    has_registry,
+    server_uri,
+    set_quiet_defaults,
+    tracking_uri,
+    without_secrets,
+)
 from kfvision.workspace import Workspace
 
 _HOST = "127.0.0.1"
@@ -25,6 +32,7 @@ def serve(workspace_uri: str, port: int) -> tuple[dict[str, Any], str]:
     if not has_registry(workspace):
         raise InputError(f"The workspace {workspace.store.uri} has no runs. Give the --workspace of a run.")
     _check_is_free(port)
+    follow_workspace(workspace)
 
     set_quiet_defaults()
     # The URI may hold a password, so it goes through the environment and not the command line.

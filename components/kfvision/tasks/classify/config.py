@@ -1,21 +1,25 @@
 """The recipe keys of classification."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt
 
-from kfvision.recipe.schema import DataSection, ModelSection, Recipe, Section, Side
+from kfvision.recipe.schema import DataSection, ModelSection, Recipe
+from kfvision.recipe.trainer_keys import LossSection
+from kfvision.recipe.values import Section, Share, Side
+
+Spread = Annotated[float, Field(gt=0, le=1)]
 
 
 class ClassifyModel(ModelSection):
-    name: str = Field(description="A timm model, with or without a weights tag. `resnet50-vd` is timm's `resnet50d`.")
+    name: str = Field(description="A timm model, `resnet50-vd` for timm's `resnet50d`, or `module:function`.")
     trained_stages: NonNegativeInt | None = Field(
         None, description="Of a pretrained model, train only the head and this many last stages. Empty: all."
     )
-    mean: tuple[float, float, float] | None = Field(None, description="RGB mean, from 0 to 1. Empty: timm's.")
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = Field(
-        None, description="RGB standard deviation. Empty: timm's."
+    mean: tuple[Share, Share, Share] | None = Field(None, description="RGB mean, from 0 to 1. Empty: timm's.")
+    std: tuple[Spread, Spread, Spread] | None = Field(
+        None, description="RGB standard deviation, on that scale. Empty: timm's."
     )
 
 
@@ -36,7 +40,15 @@ class Augment(Section):
     flip: bool = Field(True, description="Mirror half of the crops.")
 
 
+class ClassifyLoss(LossSection):
+    name: Literal["cross_entropy", "binary_cross_entropy"] = Field("cross_entropy", description="The loss.")
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0, description="The share of each target that is spread over all classes."
+    )
+
+
 class ClassifyRecipe(Recipe):
     model: ClassifyModel
     data: ClassifyData = ClassifyData()
+    loss: ClassifyLoss = ClassifyLoss()
     augment: Augment = Augment()

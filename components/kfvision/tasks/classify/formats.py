@@ -1,6 +1,7 @@
-"""Class folders, with or without train, val and test folders above them."""
+"""Class folders, with or without train, val and test folders above or below them."""
 
 import unicodedata
+from collections.abc import Iterable
 
 from kfvision.datasets.source import Found, LabelledFile, Source
 from kfvision.datasets.splits import split_named
@@ -9,45 +10,77 @@ from kfvision.images import SNIFF_BYTES, has_image_suffix, starts_like_image
 from kfvision.storage import Entry
 
 _LAYOUT_HELP = "Put each class's images in a folder of its own, such as cat/1.jpg or train/cat/1.jpg."
-_ONLY_SPLITS = ({"train", "test"}, {"train", "val"}, {"train", "val", "test"})
+
+Folders = tuple[str, ...]  # those that a file lies in, from the top
 
 
 def find_class_folders(source: Source) -> Found:
     where = printable(source.store.uri)
-    images = [(entry, entry.key.split("/")) for entry in source.entries if _is_image(source, entry)]
+    images = {entry: tuple(entry.key.split("/")[:-1]) for entry in source.entries if _is_image(source, entry)}
     if not images:
         raise InputError(f"{where} holds {len(source.entries)} files, but no image. {_LAYOUT_HELP}")
 
-    split_folders = _split_folders([parts for _, parts in images], where)
-    class_depth = 1 if split_folders else 0
-    files, strays = [], []
-    for entry, parts in images:
-        if len(parts) > class_depth + 1 and (not split_folders or parts[0] in split_folders):
-            name = unicodedata.normalize("NFC", printable(parts[class_depth]))
-            files.append(LabelledFile(entry, name, split_folders.get(parts[0])))
-        else:
-            strays.append(printable(entry.key))
-    if not files or (not split_folders and {split_named(file.label) for file in files} in _ONLY_SPLITS):
-        raise InputError(
-            f"{where} holds images such as {printable(images[0][0].key)}, but no class folder. {_LAYOUT_HELP}"
-        )
+    layout, places = _read_layout({folders for folders in images.values() if folders}, where)
+    if not places:
+        example = printable(next(iter(images)).key)
+        raise InputError(f"{where} holds images such as {example}, but no class folder. {_LAYOUT_HELP}")
+    names = {name: unicodedata.normalize("NFC", printable(name)) for name, _ in places.values()}
+    files = [
+        LabelledFile(entry, names[places[folders][0]], places[folders][1])
+        for entry, folders in images.items()
+        if folders in places
+    ]
 
-    notes = [f"Ignored images that lie in no class folder: {len(strays)}, such as {strays[0]}."] if strays else []
-    return Found(files, "class folders under split folders" if split_folders else "class folders", notes)
+    notes = []
+    if strays := [printable(entry.key) for entry, folders in images.items() if folders not in places]:
+        notes.append(f"Ignored images that lie outside the {layout}: {len(strays)}, such as {strays[0]}.")
+    used = {"/".join(folders[:depth]) for folders in images.values() for depth in (1, 2)}
+    split_tops = {folders[0] for folders, (name, _) in places.items() if folders[0] != name}
+    if empty := [key for key in source.folders if key not in used and key.rpartition("/")[0] in {"", *split_tops}]:
+        notes.append(f"Ignored folders that hold no image: {printable(', '.join(empty[:10]))}.")
+    return Found(files, layout, notes)
 
 
-def _split_folders(paths: list[list[str]], where: str) -> dict[str, str]:
+def _read_layout(paths: set[Folders], where: str) -> tuple[str, dict[Folders, tuple[str, str | None]]]:
+    """The layout's name, and the class and split of each folder that has them."""
+    if splits := _split_folders(paths, where):
+        depths = {top: _class_depth(path for path in paths if path[0] == top) for top in splits}
+        labelled = (path for path in paths if len(path) > depths.get(path[0], len(path)))
+        return "class folders under split folders", {
+            path: (path[depths[path[0]]], splits[path[0]]) for path in labelled
+        }
+    below = {path: split_named(path[1]) if len(path) > 1 else None for path in paths}
+    if _are_splits(below.values()):
+        return "split folders under class folders", {path: (path[0], split) for path, split in below.items()}
+    if _are_splits(split_named(path[0]) for path in paths):
+        return "", {}
+    return "class folders", {path: (path[0], None) for path in paths}
+
+
+def _split_folders(paths: set[Folders], where: str) -> dict[str, str]:
     """A top folder with a split's name is a split only if it has class folders: 'train' is also a vehicle."""
-    tops = {parts[0] for parts in paths if len(parts) > 1}
-    nested = {parts[0] for parts in paths if len(parts) > 2}
-    splits = {top: split for top in sorted(nested) if (split := split_named(top))}
-    others = sorted(top for top in tops if not split_named(top))
-    if len(splits) == 1 and others:
-        raise InputError(
-            f"In {where}, '{printable(next(iter(splits)))}' looks like a split and '{printable(others[0])}' like a "
-            "class. Give the folder that holds only the class folders, or rename one of the two."
-        )
-    return splits
+    nested = sorted({path[0] for path in paths if len(path) > 1})
+    splits = {top: split for top in nested if (split := split_named(top))}
+    others = sorted({path[0] for path in paths if not split_named(path[0])})
+    if len(set(splits.values())) > 1 or (len(splits) <= 1 and not others):
+        return splits
+    if not splits or (others and all(split != top.lower() for top, split in splits.items())):
+        return {}  # bullet_train beside car
+    first, second = [*splits, *others][:2]
+    raise InputError(
+        f"In {where}, '{printable(first)}' looks like a split and '{printable(second)}' like a class. "
+        "Give the folder that holds only the class folders, or rename one of the two."
+    )
+
+
+def _class_depth(paths_in_split: Iterable[Folders]) -> int:
+    """Unpacking an archive often doubles a folder: seg_train/seg_train/forest."""
+    return 2 if all(path[1:2] == path[:1] for path in paths_in_split) else 1
+
+
+def _are_splits(names: Iterable[str | None]) -> bool:
+    found = set(names)
+    return "train" in found and len(found) > 1 and None not in found
 
 
 def _is_image(source: Source, entry: Entry) -> bool:

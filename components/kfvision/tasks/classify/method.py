@@ -1,6 +1,6 @@
 """Classification's half of the protocol that needs torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -8,67 +8,95 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
+from kfvision import user_code
 from kfvision.datasets.manifest import Sample
 from kfvision.errors import InputError
-from kfvision.loading.batch import Batch
+from kfvision.loading.batch import Batch, Mix
 from kfvision.loading.plan import SamplePlan
 from kfvision.models import timm_models
-from kfvision.models.classifier import Classifier
+from kfvision.models.normalisation import IMAGENET_STATISTICS, Normalisation
 from kfvision.storage import Store
 from kfvision.tasks.classify.config import ClassifyRecipe
 from kfvision.tasks.classify.crops import centre_view, random_view
-from kfvision.tasks.protocol import Prediction
+from kfvision.tasks.protocol import Method, Prediction
 
 
-class ClassifyMethod:
+class ClassifyMethod(Method):
+    recipe: ClassifyRecipe
+
     def __init__(self, recipe: ClassifyRecipe, classes: Sequence[str]) -> None:
-        self._recipe, self._classes = recipe, classes
+        super().__init__(recipe, classes)
+        model = recipe.model
         self._class_numbers = {name: number for number, name in enumerate(classes)}
+        self._is_timm = not user_code.is_import_path(model.name)
+        self._name = timm_models.full_name(model.name) if self._is_timm else model.name
+        mean, std = timm_models.input_statistics(self._name) if self._is_timm else IMAGENET_STATISTICS
+        self._normalised = Normalisation(model.mean or mean, model.std or std)
 
-    def resolve_model(self, weights: Store) -> tuple[dict[str, Any], str | None]:
-        model, side = self._recipe.model, self._recipe.data.size
-        name = timm_models.full_name(model.name)
+    def resolve_model(self) -> dict[str, Any]:
+        model, side = self.build_model().eval(), self.recipe.data.size
         try:
             with torch.no_grad():
-                self.build_model().eval()(torch.zeros(1, 3, side, side, dtype=torch.uint8))
+                logits = model(torch.zeros(1, 3, side, side))
         except (RuntimeError, AssertionError, ValueError) as error:
-            raise InputError(f"{name} does not take data.size {side}: {error}. Choose another size.") from error
-        mean, std = self._statistics()
-        resolved = model.model_dump(mode="json") | {"name": name, "mean": mean, "std": std}
-        return resolved, timm_models.fetch_weights(name, weights) if model.pretrained else None
+            raise InputError(f"{self._name} does not take data.size {side}: {error}. Choose another size.") from error
+        if not isinstance(logits, Tensor) or logits.shape != (1, len(self.classes)):
+            raise InputError(f"{self._name} must give one tensor of shape (batch, num_classes). Correct its head.")
+        return {"name": self._name, "mean": list(self._normalised.mean), "std": list(self._normalised.std)}
 
-    def build_model(self, starting_weights: Path | None = None) -> nn.Module:
-        model = self._recipe.model
-        network = timm_models.create(model.name, len(self._classes), self._recipe.data.size, starting_weights)
-        if model.pretrained and model.trained_stages is not None:
-            timm_models.freeze_all_but(network, model.trained_stages)
-        return Classifier(network, *self._statistics())
+    def fetch_published(self, weights: Store) -> str:
+        return timm_models.fetch_published(self._name, weights) if self._is_timm else super().fetch_published(weights)
+
+    def read_published(self, path: Path) -> Mapping[str, Tensor]:
+        return timm_models.read_published(self._name, self.recipe.data.size, self.recipe.model.options, path)
+
+    def build_model(self) -> nn.Module:
+        section, classes = self.recipe.model, len(self.classes)
+        try:
+            if self._is_timm:
+                model = timm_models.create(self._name, self.recipe.data.size, section.options, num_classes=classes)
+            else:
+                model = user_code.resolve(self._name, "model.name")(num_classes=classes, **section.options)
+        except (TypeError, ValueError, AssertionError) as error:
+            raise InputError(f"{self._name} cannot be built: {error}. Check model.options.") from error
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model.name is '{self._name}', which gives no torch module. Name one that does.")
+        if section.pretrained and section.trained_stages is not None:
+            timm_models.freeze_all_but(model, section.trained_stages)
+        return model
 
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
-        view = random_view(sample.size, self._recipe.data.size, self._recipe.augment, random)
+        view = random_view(sample.size, self.recipe.data.size, self.recipe.augment, random)
         return SamplePlan((view,), {"class": np.array([self._class_numbers[sample.label]], np.int64)})
 
     def plan_inference(self, sample: Sample) -> SamplePlan:
-        data = self._recipe.data
+        data = self.recipe.data
         return SamplePlan((centre_view(sample.size, data.size, data.size_before_crop),), {})
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        return {"cross_entropy": len(batch.plans)}
+        return {self.recipe.loss.name: len(batch.plans)}
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return {"cross_entropy": cross_entropy(model(batch.images), batch.targets["class"], reduction="sum")}
+        return self._losses(model, batch, self._one_hot(batch))
+
+    def mixed_losses(self, model: nn.Module, batch: Batch, mix: Mix) -> dict[str, Tensor]:
+        return self._losses(model, batch, self._one_hot(mix.partners).lerp(self._one_hot(batch), mix.own_share))
 
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
-        scores, numbers = model(batch.images).float().softmax(1).topk(min(5, len(self._classes)))
+        scores, numbers = model(self._normalised(batch.images)).float().softmax(1).topk(min(5, len(self.classes)))
         rankings = (
-            [{"label": self._classes[number], "score": score} for number, score in zip(*row, strict=True)]
+            [{"label": self.classes[number], "score": score} for number, score in zip(*row, strict=True)]
             for row in zip(numbers.tolist(), scores.tolist(), strict=True)
         )
         return [{**ranking[0], "top5": ranking} for ranking in rankings]
 
-    def _statistics(self) -> tuple[Sequence[float], Sequence[float]]:
-        model = self._recipe.model
-        mean, std = timm_models.input_statistics(model.name)
-        return model.mean or mean, model.std or std
+    def _one_hot(self, batch: Batch) -> Tensor:
+        return one_hot(batch.targets["class"], len(self.classes)).float()
+
+    def _losses(self, model: nn.Module, batch: Batch, targets: Tensor) -> dict[str, Tensor]:
+        section = self.recipe.loss
+        targets = targets * (1 - section.label_smoothing) + section.label_smoothing / len(self.classes)
+        loss = cross_entropy if section.name == "cross_entropy" else binary_cross_entropy_with_logits
+        return {section.name: loss(model(self._normalised(batch.images)).float(), targets, reduction="sum")}

@@ -1,33 +1,23 @@
 """Classification's half of the protocol that needs no torch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
 
 from kfvision.errors import InputError
-from kfvision.recipe.schema import Recipe
 from kfvision.tasks.classify import formats, metric
 from kfvision.tasks.classify.config import ClassifyRecipe
-
-if TYPE_CHECKING:
-    from kfvision.tasks.protocol import Method, Prediction
-
-_MAX_STORED_ASPECT = 8  # a longer strip is shrunk further
+from kfvision.tasks.protocol import Method, Prediction, Task
 
 
-class Classify:
-    recipe_type: ClassVar[type[Recipe]] = ClassifyRecipe
-    main_metric: ClassVar[str] = "top1"
-    nominal_classes: ClassVar[int] = 1000
+class Classify(Task):
+    recipe: ClassifyRecipe
+    recipe_type = ClassifyRecipe
+    metric_names = ("top1", "top5")
+    nominal_classes = 1000
 
     find_files = staticmethod(formats.find_class_folders)
     score = staticmethod(metric.score)
     metrics = staticmethod(metric.metrics)
     class_metrics = staticmethod(metric.class_metrics)
-
-    def __init__(self, recipe: ClassifyRecipe) -> None:
-        self.recipe = recipe
 
     def classes_in(self, label: str) -> Sequence[str]:
         return (label,)
@@ -39,12 +29,8 @@ class Classify:
                 f"Add a folder for each other class. If the class folders lie in '{classes[0]}', give that folder."
             )
 
-    def merge_labels(self, labels: Sequence[str]) -> str | None:
-        return labels[0] if len(set(labels)) == 1 else None
-
-    def stored_sides(self) -> tuple[int, int]:
-        short_side = self.recipe.data.stored_size or self.recipe.data.size_before_crop
-        return short_side, short_side * _MAX_STORED_ASPECT
+    def stored_short_side(self) -> int:
+        return self.recipe.data.stored_size or self.recipe.data.size_before_crop
 
     def describe(self, prediction: Prediction) -> str:
         return f"{prediction['label']}\t{prediction['score']:.4f}"
@@ -53,9 +39,3 @@ class Classify:
         from kfvision.tasks.classify.method import ClassifyMethod
 
         return ClassifyMethod(self.recipe, classes)
-
-
-if TYPE_CHECKING:
-    from kfvision.tasks.protocol import Task
-
-    _conforms: type[Task] = Classify

@@ -1,0 +1,72 @@
+"""What the workers are to do, and the id that it gives the training."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from kfvision import user_code
+from kfvision.datasets.manifest import Dataset
+from kfvision.errors import InputError
+from kfvision.identity import TRAINING_REVISION, content_id
+from kfvision.launch.resuming import copy_resumed
+from kfvision.launch.starting_point import is_moving, once, pretrained_weights, resolved_model
+from kfvision.tasks.protocol import Task
+from kfvision.training.folder import Job, StartingWeights
+from kfvision.training.selection import Selection
+from kfvision.training.timetable import Timetable
+
+
+def count_workers(task: Task, nodes: int, gpus_per_node: int) -> int:
+    if nodes < 1 or gpus_per_node < 0:
+        raise InputError(f"nodes is {nodes} and gpus_per_node is {gpus_per_node}. Give at least 1 and 0.")
+    workers, train = nodes * max(1, gpus_per_node), task.recipe.train
+    if train.batch_size < workers * train.accumulate:
+        pieces = f" with train.accumulate {train.accumulate}" if train.accumulate > 1 else ""
+        raise InputError(
+            f"train.batch_size is {train.batch_size}, too few for {workers} workers{pieces}. Raise it, or use fewer."
+        )
+    return workers
+
+
+def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
+    recipe, workspace = task.recipe, dataset.workspace
+    steps = Timetable(recipe, dataset.split_sizes["train"]).steps
+    _check_against_data(task, dataset, steps)
+    code = user_code.source_sha256(recipe.import_paths())
+
+    def id_with(start: StartingWeights | None) -> str:
+        mode = ["resume"] if start and start.kind == "resume" else []
+        own_code = [code] if code else []
+        return content_id(TRAINING_REVISION, dataset.id, start and start.sha256, recipe.result_keys(), *mode, *own_code)
+
+    def pinned(reference: str, find: Callable[[], StartingWeights | None]) -> StartingWeights:
+        """What a reference meant at this training's first start, though the champion or the best has moved since."""
+        question = (recipe.name, id_with(None), recipe.model.pretrained, reference)
+        return StartingWeights(**once(workspace.weights(), question, lambda: asdict(find())))  # type: ignore[arg-type]
+
+    def pretrained() -> StartingWeights | None:
+        if is_moving(recipe.model.pretrained):
+            return pinned("", lambda: pretrained_weights(task, workspace))
+        return pretrained_weights(task, workspace)
+
+    reference = recipe.train.resume_from
+    if reference == "best":
+        reference = f"{id_with(pretrained())}@best"
+    start = (
+        pretrained()
+        if reference == "last"
+        else pinned(reference, lambda: copy_resumed(reference, task, dataset, steps))
+    )
+    record = recipe.model_dump(mode="json") | {"model": resolved_model(task, workspace)}
+    if cpu_only:
+        record["train"]["device"] = "cpu"
+    return Job(id_with(start), record, dataset.id, start, code, steps)
+
+
+def _check_against_data(task: Task, dataset: Dataset, steps: int) -> None:
+    recipe = task.recipe
+    if dataset.task != recipe.task:
+        raise InputError(f"{dataset.store.uri} was prepared for '{dataset.task}'. Prepare it with this recipe.")
+    for key in Selection(task).keys_that_need_val() if not dataset.split_sizes["val"] else ():
+        raise InputError(f"{key} chooses by the val split, which is empty. Raise data.val_share, or add a val folder.")
+    if (recipe.profile.start_step or 0) > steps:
+        raise InputError(f"profile.start_step is {recipe.profile.start_step}, past the last step, {steps}. Lower it.")

@@ -1,0 +1,66 @@
+"""The resolved model section and the starting weights: found once, then read from the workspace without torch."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from kfvision import user_code
+from kfvision.identity import content_id
+from kfvision.launch.weight_sources import copy_weights
+from kfvision.storage import Store
+from kfvision.storage.formats import read_record, write_record
+from kfvision.tasks.protocol import Task
+from kfvision.training.folder import StartingWeights
+from kfvision.training.selection import Selection
+from kfvision.workspace import Workspace
+
+
+def check_early(task: Task, workspace: Workspace) -> None:
+    """Whatever can be found wrong with a training before its data is prepared."""
+    Selection(task)
+    resolved_model(task, workspace)
+    if not is_moving(task.recipe.model.pretrained):
+        pretrained_weights(task, workspace)
+
+
+def is_moving(pretrained: bool | str) -> bool:
+    return isinstance(pretrained, str) and pretrained.startswith("models:")
+
+
+def resolved_model(task: Task, workspace: Workspace) -> dict[str, Any]:
+    recipe, keys = task.recipe, task.recipe.result_keys()
+    optimizer = {name: value for name, value in keys.get("optimizer", {}).items() if name != "lr"}
+    checked = (recipe.task, keys["model"], recipe.data.size, optimizer, keys.get("schedule"), recipe.train.compile)
+
+    def check() -> dict[str, Any]:
+        from kfvision.training.preflight import check_parts
+
+        return check_parts(task)
+
+    resolved = once(workspace.weights(), (checked, user_code.source_sha256(recipe.import_paths())), check)
+    return recipe.model.model_dump(mode="json") | resolved
+
+
+def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | None:
+    pretrained, store = task.recipe.model.pretrained, workspace.weights()
+    if isinstance(pretrained, str):
+        return copy_weights(pretrained, workspace)
+    if not pretrained:
+        return None
+
+    def fetch() -> dict[str, Any]:
+        return {"key": task.method(["a", "b"]).fetch_published(store)}
+
+    name = resolved_model(task, workspace)["name"]
+    key = once(store, ("published", task.recipe.task, name), fetch)["key"]
+    if not store.exists(key):
+        key = fetch()["key"]
+    return StartingWeights("published", key, hashlib.sha256(store.read(key)).hexdigest(), name)
+
+
+def once(store: Store, question: object, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The answer that was stored for this question, or else a new one."""
+    key = f"resolved/{content_id(question)}.json"
+    if not store.exists(key):
+        write_record(store, key, "starting-point", find())
+    return read_record(store, key, "starting-point")

@@ -1,0 +1,40 @@
+"""The test samples that scored worst, as the task draws them."""
+
+import base64
+import heapq
+import io
+import json
+from typing import NamedTuple
+
+import pyarrow as pa
+from PIL import Image
+
+from kfvision.datasets.manifest import Dataset
+from kfvision.images import read_image
+from kfvision.tasks.protocol import Task
+
+_PICTURES = 12
+_SIDE = 384
+
+
+class Picture(NamedTuple):
+    path: str
+    caption: str
+    jpeg_base64: str
+
+
+def worst_samples(task: Task, scores: pa.Table, dataset: Dataset) -> list[Picture]:
+    """By the main metric of each sample alone. Those with a full score are not shown."""
+    merits = ((task.metrics(scores.slice(row, 1))[task.main_metric], row) for row in range(len(scores)))
+    rows = [row for merit, row in heapq.nsmallest(_PICTURES, merits) if merit != 1]
+    worst = scores.select(["key", "path", "prediction"]).take(pa.array(rows, pa.int64())).to_pylist()
+    originals = {original.key: original for original in dataset.test_originals({row["key"] for row in worst})}
+    pictures = []
+    for row in worst:
+        original, prediction, file = originals[row["key"]], json.loads(row["prediction"]), io.BytesIO()
+        image = Image.fromarray(read_image(original.content))
+        task.draw(image, prediction, original.label)
+        image.thumbnail((_SIDE, _SIDE))
+        image.save(file, "JPEG", quality=85)
+        pictures.append(Picture(row["path"], task.describe(prediction), base64.b64encode(file.getvalue()).decode()))
+    return pictures

@@ -1,0 +1,72 @@
+"""A checkpoint is one safetensors file. Its metadata holds the record, and a checksum of that and the tensors."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from kfvision.errors import InputError
+from kfvision.storage import Store
+from kfvision.storage.formats import dump_record, parse_record
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_RECORD, _CHECKSUM = "kfvision.checkpoint", "sha256"
+
+
+class DamagedCheckpoint(InputError):
+    def __init__(self, uri: str) -> None:
+        super().__init__(f"The checkpoint {uri} is damaged or missing. Choose another.")
+
+
+def key_of(step: int) -> str:
+    return f"step-{step:09}.safetensors"
+
+
+def saved_steps(store: Store) -> list[int]:
+    found = (re.fullmatch(r"step-(\d+)\.safetensors", entry.key) for entry in store.walk())
+    return sorted(int(match[1]) for match in found if match)
+
+
+def under(prefix: str, tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def write_checkpoint(store: Store, key: str, tensors: dict[str, "Tensor"], record: Mapping[str, Any]) -> None:
+    from safetensors.torch import save_file
+
+    text = dump_record("checkpoint", record)
+    with store.writing(key) as path:
+        try:
+            save_file(tensors, path, {_RECORD: text, _CHECKSUM: _checksum(tensors, text)})
+        except SafetensorError as error:
+            raise OSError(str(error).rpartition(": ")[2]) from error
+
+
+def read_checkpoint_record(store: Store, key: str) -> dict[str, Any] | None:
+    """Without torch, and unverified. None for a safetensors file that is no checkpoint."""
+    with safe_open(store.local_path(key), "numpy") as file:
+        text = (file.metadata() or {}).get(_RECORD)
+    return None if text is None else parse_record(text, "checkpoint", store.uri_of(key))
+
+
+def read_checkpoint(store: Store, key: str, shown_as: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    uri = shown_as or store.uri_of(key)
+    try:
+        with safe_open(store.local_path(key), "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (no dict)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise DamagedCheckpoint(uri) from error
+    if _checksum(tensors, metadata.get(_RECORD, "")) != metadata.get(_CHECKSUM):
+        raise DamagedCheckpoint(uri)
+    return tensors, parse_record(metadata[_RECORD], "checkpoint", uri)
+
+
+def _checksum(tensors: Mapping[str, "Tensor"], text: str) -> str:
+    from kfvision.release.tensors import weights_sha256
+
+    return hashlib.sha256((weights_sha256(tensors) + text).encode()).hexdigest()

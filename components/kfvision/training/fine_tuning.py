@@ -1,0 +1,133 @@
+"""A new model with its starting weights loaded, and its layers reset and frozen."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from kfvision.errors import InputError
+from kfvision.recipe.schema import ModelSection
+from kfvision.release.bundle import Bundle, read_trained_keys
+from kfvision.release.tensors import read_weights
+from kfvision.storage import Store
+from kfvision.tasks.protocol import Method, Task
+from kfvision.training.batch_norm import batch_norms
+from kfvision.training.checkpoint_files import read_checkpoint, under
+from kfvision.training.folder import StartingWeights
+from kfvision.training.patterns import matching
+
+_WRAPPERS = ("module.", "_orig_mod.")  # of DDP and torch.compile, in files that users saved
+_LISTED = 6
+
+
+class Loaded(NamedTuple):
+    not_loaded: list[str]  # the model's tensors that keep their new values, the reset ones aside
+    unused: list[str]  # the source's tensors that fit nowhere
+    kept_classes: list[str] | None  # if the class list changed
+
+    def notes(self) -> list[str]:
+        lists = {"Not loaded, so new": self.not_loaded, "Not used from the starting weights": self.unused}
+        notes = [f"{title}: {_some(names)}." for title, names in lists.items() if names]
+        if self.kept_classes is not None:
+            notes.append(f"The classes changed. The head keeps its rows for: {_some(self.kept_classes) or 'none'}.")
+        return notes
+
+
+def freeze_layers(model: nn.Module, section: ModelSection) -> None:
+    parameters = dict(model.named_parameters())
+    for names, is_trained in (
+        (matching(parameters, section.freeze, "model.freeze"), False),
+        (matching(parameters, section.unfreeze, "model.unfreeze"), True),
+    ):
+        for name in names:
+            parameters[name].requires_grad_(is_trained)
+    for layer in batch_norms(model) if section.freeze_bn else ():
+        layer.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise InputError("Every layer is frozen, so there is nothing to train. Name some in model.unfreeze.")
+
+
+def load_starting_weights(task: Task, method: Method, model: nn.Module, start: StartingWeights, store: Store) -> Loaded:
+    source, source_classes = _read(method, start, store)
+    state = model.state_dict()
+    reset = matching(state, task.recipe.model.reset, "model.reset")
+    has_other_classes = source_classes is not None and list(source_classes) != list(method.classes)
+    class_axes = _class_axes(task, method.classes, state) if has_other_classes else {}
+    kept = sorted(set(method.classes) & set(source_classes or ())) if has_other_classes else None
+
+    fitting = {}
+    for name in state.keys() & source.keys():
+        tensor: Tensor | None = source[name]
+        if name in class_axes:
+            tensor = _with_known_rows(state[name], source[name], class_axes[name], method.classes, source_classes or ())
+        if tensor is not None and tensor.shape == state[name].shape:
+            fitting[name] = tensor
+    if 2 * len(fitting) < min(len(state), len(source)):
+        raise InputError(
+            f"model.pretrained: {start.source} does not fit {task.recipe.model.name}. It has {_some(list(source))}, "
+            f"and the model needs {_some([name for name in state if name not in fitting])}. Check model.name."
+        )
+    model.load_state_dict({name: tensor for name, tensor in fitting.items() if name not in reset}, strict=False)
+    not_loaded = [name for name in state if name not in fitting and name not in reset and _is_learnt(name)]
+    return Loaded(not_loaded, sorted(name for name in source if name not in state and _is_learnt(name)), kept)
+
+
+def inherited_keys(start: StartingWeights | None, store: Store) -> np.ndarray:
+    """The samples that the starting weights were trained on, as far as that is known."""
+    if start is None or start.kind in ("published", "file"):
+        return np.zeros((0, 32), np.uint8)
+    return read_trained_keys(store.child(start.key).parent())
+
+
+def _read(method: Method, start: StartingWeights, store: Store) -> tuple[Mapping[str, Tensor], Sequence[str] | None]:
+    """The tensors, and the names of their classes if those are known."""
+    match start.kind:
+        case "published":
+            return method.read_published(store.local_path(start.key)), None
+        case "bundle":
+            bundle = Bundle(store.child(start.key).parent())
+            return read_weights(bundle), bundle.classes
+        case "file":
+            tensors = load_file(store.local_path(start.key))
+            for wrapper in _WRAPPERS * 2:
+                if all(name.startswith(wrapper) for name in tensors):
+                    tensors = under(wrapper, tensors)
+            return tensors, None
+        case _:
+            tensors, record = read_checkpoint(store, start.key, shown_as=start.source)
+            return under("raw/", tensors), record["classes"]
+
+
+def _class_axes(task: Task, classes: Sequence[str], state: Mapping[str, Tensor]) -> dict[str, int]:
+    """The tensors that grow with the class list, found by building the model for one class more."""
+    larger = task.method([*classes, "\0"]).build_model().state_dict()
+    return {
+        name: next(axis for axis, side in enumerate(tensor.shape) if side != larger[name].shape[axis])
+        for name, tensor in state.items()
+        if tensor.shape != larger[name].shape
+    }
+
+
+def _with_known_rows(
+    new: Tensor, old: Tensor, axis: int, classes: Sequence[str], old_classes: Sequence[str]
+) -> Tensor | None:
+    """None unless both tensors have one row for each class, and a class is in both."""
+    if new.shape[axis] != len(classes) or old.shape != (*new.shape[:axis], len(old_classes), *new.shape[axis + 1 :]):
+        return None
+    old_rows = {name: row for row, name in enumerate(old_classes)}
+    pairs = [(row, old_rows[name]) for row, name in enumerate(classes) if name in old_rows]
+    if not pairs:
+        return None
+    targets, sources = torch.tensor(pairs).T
+    return new.index_copy(axis, targets, old.index_select(axis, sources).to(new.dtype))
+
+
+def _is_learnt(name: str) -> bool:
+    return not name.endswith("num_batches_tracked")
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")

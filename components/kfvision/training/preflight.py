@@ -1,0 +1,34 @@
+"""Builds a recipe's model, optimizer and schedule once, so that a fault in them is named before any work starts."""
+
+from typing import Any
+
+import torch
+
+from kfvision.errors import InputError
+from kfvision.tasks.protocol import Task
+from kfvision.training.fine_tuning import freeze_layers
+from kfvision.training.optimizer import build_optimizer
+from kfvision.training.patterns import matching
+from kfvision.training.schedule import Schedule
+from kfvision.training.selection import Selection
+from kfvision.training.timetable import Timetable
+
+_CLASSES = ("a", "b")
+
+
+def check_parts(task: Task) -> dict[str, Any]:
+    """Gives what the task resolved of the `model` section."""
+    recipe = task.recipe
+    try:
+        method = task.method(_CLASSES)
+    except TypeError as error:  # a user's subclass that lacks a member
+        raise InputError(f"The task '{recipe.task}' cannot make its Method: {error}. Correct the class.") from error
+    resolved, model = method.resolve_model(), method.build_model()
+    matching(model.state_dict(), recipe.model.reset, "model.reset")
+    freeze_layers(model, recipe.model)
+    build_optimizer(recipe.optimizer, model, torch.device("cpu"))
+    Schedule(Timetable(recipe, samples=100 * recipe.train.batch_size), Selection(task))
+    if recipe.train.compile and recipe.train.compile not in (backends := torch.compiler.list_backends(())):
+        usual = ", ".join(name for name in ("inductor", "cudagraphs", "aot_eager", "eager") if name in backends)
+        raise InputError(f"train.compile is '{recipe.train.compile}', which is no backend. Use one such as: {usual}.")
+    return resolved

@@ -1,0 +1,69 @@
+"""Which validation was the best, and whether the gains have ended. It follows from the history alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kfvision.errors import InputError
+from kfvision.tasks.protocol import Task
+from kfvision.training.history import Validated, Weights
+
+
+class Candidate(NamedTuple):
+    step: int
+    weights: Weights
+    merit: float  # higher is better
+
+
+class Selection:
+    """A metric written with a leading minus is better when it is lower."""
+
+    def __init__(self, task: Task) -> None:
+        self._recipe = recipe = task.recipe
+        self.metric = recipe.select.metric or task.main_metric
+        has_patience = recipe.early_stop.patience is not None
+        self.takes_best = recipe.select.step == "best" or (recipe.select.step == "auto" and has_patience)
+        for key, names in (("select.metric", [self.metric]), ("checkpoint.best_by", recipe.checkpoint.best_by)):
+            for name in names:
+                if name.removeprefix("-") not in task.metric_names:
+                    raise InputError(f"{key} names '{name}', but the metrics are: {', '.join(task.metric_names)}.")
+
+    def keys_that_need_val(self) -> list[str]:
+        recipe = self._recipe
+        needs = {
+            "early_stop.patience": recipe.early_stop.patience,
+            "select.step": recipe.select.step == "best",
+            "checkpoint.best_by": recipe.checkpoint.best_by,
+            "schedule.name": recipe.schedule.name.lower() == "reducelronplateau",
+        }
+        return [key for key, is_needed in needs.items() if is_needed]
+
+    def candidates(self, validations: Sequence[Validated], metric: str | None = None) -> list[Candidate]:
+        """The better weights of each validation, in order."""
+        metric, wanted = metric or self.metric, self._recipe.select.weights
+        sign, name = -1 if metric.startswith("-") else 1, metric.removeprefix("-")
+        found = []
+        for validation in validations:
+            merits = {kind: sign * values[name] for kind, values in validation["metrics"].items()}
+            if merits:
+                kind = max(sorted(merits), key=merits.__getitem__) if wanted not in merits else wanted
+                found.append(Candidate(validation["step"], kind, merits[kind]))
+        return found
+
+    def ranking(self, validations: Sequence[Validated], metric: str | None = None) -> list[Candidate]:
+        """The best first, and of equals the earliest."""
+        return sorted(self.candidates(validations, metric), key=lambda candidate: -candidate.merit)
+
+    def best_steps(self, validations: Sequence[Validated]) -> set[int]:
+        metrics = (self.metric, *self._recipe.checkpoint.best_by)
+        return {best.step for metric in metrics for best in self.ranking(validations, metric)[:1]}
+
+    def has_stalled(self, validations: Sequence[Validated]) -> bool:
+        section = self._recipe.early_stop
+        if section.patience is None:
+            return False
+        to_beat, misses = float("-inf"), 0
+        for candidate in self.candidates(validations):
+            to_beat, misses = (
+                (candidate.merit + section.min_gain, 0) if candidate.merit > to_beat else (to_beat, misses + 1)
+            )
+        return misses >= section.patience

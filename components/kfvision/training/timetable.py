@@ -1,0 +1,47 @@
+"""A training's length, and at which steps things are due. All of it follows from the step alone."""
+
+import math
+from dataclasses import dataclass
+
+from kfvision.recipe.schema import Recipe
+
+_DIGITS = 6  # 0.1 * 30 epochs must be 3, and not a hair more
+
+
+@dataclass(frozen=True)
+class Timetable:
+    recipe: Recipe
+    samples: int  # in the training split
+
+    @property
+    def steps(self) -> int:
+        steps = max(1, self.steps_in(self.recipe.train.epochs))
+        return min(steps, self.recipe.train.max_steps or steps)
+
+    def steps_in(self, count: float, unit: str = "epochs") -> int:
+        return math.ceil(round(count * self._steps_per(unit), _DIGITS))
+
+    def whole_periods(self, step: int, length: float = 1, unit: str = "epochs") -> int:
+        """How many periods of this length are complete after `step`."""
+        return math.floor(round(step / (length * self._steps_per(unit)), _DIGITS))
+
+    def validates(self, step: int) -> bool:
+        section = self.recipe.validation
+        return self._is_due(step, section.every_steps, None if section.every_steps else section.every_epochs)
+
+    def saves(self, step: int) -> bool:
+        return self._is_due(step, self.recipe.checkpoint.every_steps, self.recipe.checkpoint.every_epochs)
+
+    def logs(self, step: int) -> bool:
+        return self._is_due(step, self.recipe.log.every_steps, None)
+
+    def _is_due(self, step: int, steps: int | None, epochs: float | None) -> bool:
+        by_steps = steps is not None and step % steps == 0
+        by_epochs = epochs is not None and self.whole_periods(step, epochs) > self.whole_periods(step - 1, epochs)
+        return step > 0 and (by_steps or by_epochs or step == self.steps)
+
+    def _steps_per(self, unit: str) -> float:
+        train = self.recipe.train
+        return {"epochs": self.samples * train.epoch_share, "steps": train.batch_size, "samples": 1}[
+            unit
+        ] / train.batch_size

@@ -1,0 +1,78 @@
+"""A user's own model, which can also bring a fault on its worker. The variable FAULT holds it as JSON:
+
+    {"in": "step" | "validation" | "save", "at": N, "rank": R, "do": ..., "once": PATH}
+
+At the N-th time in that place, the worker kills, freezes or hangs itself, sleeps, or signals its launcher. The place
+"save" wraps the folder store, and so stands in for slow storage.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from kfvision.storage.folder import FolderStore
+
+_FAULT = json.loads(os.environ.get("FAULT", "null"))
+_visits = Counter()
+
+
+def build(num_classes, norm="batch", dropout=0.0, spare=False):
+    def block(inputs, outputs):
+        normalise = nn.BatchNorm2d(outputs) if norm == "batch" else nn.GroupNorm(2, outputs)
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 3, 2, bias=False), normalise, nn.Tanh())
+
+    model = nn.Sequential()
+    model.stem, model.body = block(3, 8), block(8, 16)
+    model.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout))
+    model.head = nn.Linear(16, num_classes)
+    if spare:
+        model.spare = nn.Parameter(model.head.bias.detach().clone())
+    model.register_forward_pre_hook(_before_forward)
+    return model
+
+
+def _before_forward(model, _):
+    _visit("step" if model.training else "validation")
+    time.sleep(float(os.environ.get("FORWARD_SECONDS", 0)))
+
+
+def _visit(place):
+    _visits[place] += 1
+    if not _FAULT or (_FAULT["in"], str(_FAULT.get("rank", 0))) != (place, os.environ.get("RANK")):
+        return
+    if _visits[place] != _FAULT["at"] or ("once" in _FAULT and Path(_FAULT["once"]).exists()):
+        return
+    if "once" in _FAULT:
+        Path(_FAULT["once"]).touch()
+    if _FAULT["do"] == "raise":
+        raise ValueError("a fault in the model")
+    if _FAULT["do"] in ("SIGKILL", "SIGSTOP", "SIGTERM"):
+        launcher = _FAULT.get("launcher") and int(Path(_FAULT["launcher"]).read_text())
+        os.kill(launcher or os.getpid(), signal.Signals[_FAULT["do"]])
+    time.sleep(_FAULT.get("seconds", 0))
+
+
+@contextlib.contextmanager
+def _writing(store, key, real=FolderStore.writing):
+    with real(store, key) as path:
+        yield path
+        if store.name == "checkpoints":
+            _visit("save")
+
+
+def _count_update(*_):
+    with Path(os.environ["UPDATES"]).open("a") as file:
+        file.write(".")
+
+
+if _FAULT:
+    FolderStore.writing = _writing
+if "UPDATES" in os.environ and os.environ.get("RANK") == "0":
+    register_optimizer_step_post_hook(_count_update)
