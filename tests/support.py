@@ -158,7 +158,7 @@ def free_port():
 
 @contextlib.contextmanager
 def serving(command, port, path, **keywords):
-    """Runs a server until the block ends, and gives its address once `path` answers."""
+    """Runs a server until the block ends, and gives its process, with an `address`, once `path` answers."""
     address = f"http://127.0.0.1:{port}"
     process = subprocess.Popen(list(map(str, command)), start_new_session=True, **keywords)
 
@@ -169,9 +169,11 @@ def serving(command, port, path, **keywords):
 
     try:
         wait_for(answers)
-        yield address
+        process.address = address
+        yield process
     finally:
-        os.killpg(process.pid, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
         process.wait()
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from kfvision.errors import Stopped
 from support import kfvision, kfvision_json, options, python_says, write_shapes
 
 
@@ -65,6 +66,12 @@ def test_fresh_gives_a_new_attempt():
 
     usual, fresh = (Request("digits", None, "ws", "", [], fresh=flag).checked_task().recipe for flag in (False, True))
     assert usual.train.attempt == 0 < fresh.train.attempt
+    request = Request("digits", None, "ws", "", [], fresh=True)
+    with (
+        pytest.raises(Stopped, match=r"-o train\.attempt=\d+ in place"),
+        request.saying_how_to_resume(request.checked_task()),
+    ):
+        raise Stopped
 
 
 @pytest.mark.parametrize(

@@ -131,24 +131,24 @@ def test_the_served_model_predict_and_evaluate_agree(home, result, tmp_path):
     }
     command = [python, "-m", "mlflow", "models", "serve", "-m", MODEL, "--env-manager", "local", "--port", port]
     images = [base64.b64encode(path.read_bytes()).decode() for path in files]
-    with serving(command, port, "/ping", env=environment, cwd=tmp_path) as address:
+    with serving(command, port, "/ping", env=environment, cwd=tmp_path) as server:
         for count, body in [
             (1, {"dataframe_records": [{"image": images[-1]}]}),
             (len(images), {"dataframe_split": {"columns": ["image"], "data": [[image] for image in images]}}),
             (2, {"instances": [{"image": image} for image in images[-2:]]}),
             (5, {"inputs": {"image": images[-5:]}}),
         ]:
-            served = requests.post(f"{address}/invocations", json=body).json()["predictions"]
+            served = requests.post(f"{server.address}/invocations", json=body).json()["predictions"]
             assert [one["label"] for one in served] == [one["label"] for one in predictions[-count:]]
             assert [one["score"] for one in served] == pytest.approx(
                 [p["score"] for p in predictions[-count:]], abs=1e-4
             )
-        refused = requests.post(f"{address}/invocations", json={"dataframe_records": [{"image": "aGVsbG8="}]})
+        refused = requests.post(f"{server.address}/invocations", json={"dataframe_records": [{"image": "aGVsbG8="}]})
         assert refused.status_code == 400 and "Image 0 cannot be read" in refused.json()["message"]
 
 
 def test_ui_serves_the_workspaces_registry(home, result):
     port = free_port()
-    with serving([KFVISION, "ui", "--port", port], port, "/health", cwd=home) as address:
-        models = requests.get(f"{address}/api/2.0/mlflow/registered-models/search").json()["registered_models"]
+    with serving([KFVISION, "ui", "--port", port], port, "/health", cwd=home) as server:
+        models = requests.get(f"{server.address}/api/2.0/mlflow/registered-models/search").json()["registered_models"]
     assert [model["name"] for model in models] == ["digits"]

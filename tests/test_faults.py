@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -63,10 +64,11 @@ def test_the_workers_of_a_killed_pipeline_run_save_and_end(shapes, tmp_path):
 
 def test_a_signal_to_every_process_twice_still_saves(shapes, tmp_path):
     training = Training(shapes, tmp_path, "train.epochs=9999", "checkpoint.every_steps=null", "data.val_share=0")
-    process = training.start(2, {"in": "save", "at": 1, "do": "sleep", "seconds": 2})
+    process = training.start(2, {"in": "save", "at": 1, "do": "sleep", "seconds": 4})
     training.wait_for_step(process, 1)
     for pid in [*training.pids(), process_facts(training.pids()[0])[1], process.pid] * 2:
         os.kill(pid, signal.SIGTERM)
+        time.sleep(0.1)  # signals that wait together count as one
     process.communicate()
     (saved,) = training.workspace.glob("trainings/*/checkpoints/*")
     assert process.returncode == 143 and saved.name == f"step-{training.updates():09}.safetensors"

@@ -4,7 +4,7 @@ from kfvision.launch.health import HangDetector, cause_of_failure
 from kfvision.training.folder import Failure, Report
 from kfvision.training.pulse import BACKWARD, ENDED, STARTING, WAITING
 
-LOST_PEER = Failure("lost a peer", may_pass=True)
+LOST_PEER = Failure("lost a peer", may_pass=True, lost_peer=True)
 
 
 def seconds_until_hung(phases, beats=lambda second: 0):
@@ -29,6 +29,12 @@ def seconds_until_hung(phases, beats=lambda second: 0):
 def test_a_hang_is_found_in_its_time_and_put_down_to_the_worker_that_waits_for_no_other(phases, seconds, named):
     found_at, message = seconds_until_hung(phases)
     assert found_at == seconds and named in message
+
+
+def test_a_worker_that_froze_as_it_started_is_not_given_the_time_for_starting():
+    detector = HangDetector(2, timeout_s=10)
+    seen = [detector.check([Report(0, 0, n, WAITING, 1), Report(1, 0, 0, STARTING, 0)], 1) for n in range(11)]
+    assert not any(seen[:10]) and "Worker 1 stopped answering" in seen[10].message
 
 
 def test_slow_progress_and_a_sleeping_launcher_are_no_hang():

@@ -77,6 +77,7 @@ def test_bad_files_are_refused_one_by_one_and_quietly(decoder, capfd):
         (b"", "empty"),
         (b"<html>Not found</html>", "not an image"),
         (good[: len(good) // 2], "truncated"),
+        (good[: len(good) // 2] + bytes(len(good) // 2), "truncated"),
         (png[: len(png) // 2], "truncated"),
         (png_claiming(12_000, 12_000), "120,000,000 pixels"),
         (png_claiming(60_000, 60_000), "120,000,000 pixels"),
@@ -86,6 +87,13 @@ def test_bad_files_are_refused_one_by_one_and_quietly(decoder, capfd):
         assert isinstance(refused, UnreadableImage) and reason in str(refused)
         assert difference(kept.pixels, Image.open(io.BytesIO(good))).max() <= 1
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_lack_of_memory_is_not_put_down_to_the_file(monkeypatch):
+    content = encoded(texture(0), "JPEG")
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: bytes(2**62))
+    with pytest.raises(MemoryError):
+        read_image(content)
 
 
 @needs_dali

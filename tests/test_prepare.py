@@ -160,6 +160,8 @@ def test_class_names_are_matched_in_nfc(data, prepare):
         (["train", "val", "test"], {"train": {"train"}, "val": {"val"}, "test": {"test"}}),
         (["Training", "Validation"], {"Training": {"train", "val"}, "Validation": {"test"}}),
         (["seg_train", "seg_test"], {"seg_train": {"train", "val"}, "seg_test": {"test"}}),
+        (["train_dir", "x-ray-test"], {"train_dir": {"train", "val"}, "x-ray-test": {"test"}}),
+        (["TrainImages", "eval", "holdout"], {"TrainImages": {"train"}, "eval": {"val"}, "holdout": {"test"}}),
         (["train"], {"train": {"train", "val", "test"}}),
     ],
 )
@@ -168,6 +170,34 @@ def test_given_splits_are_kept_and_missing_ones_carved(tmp_path, prepare, folder
         write_shapes(tmp_path / "data" / folder, 15, first_seed=100 * number)
     rows = manifest(prepare(tmp_path / "data")[0])
     assert {top: {row["split"] for row in rows if row["path"].split("/")[0] == top} for top in folders} == expected
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "test_folders"),
+    [
+        ("seg_train/seg_train/{} seg_test/seg_test/{} seg_pred/seg_pred", "ab", "seg_test/"),
+        ("{}/train {}/test", "ab", "/test/"),
+        ("train/{} test/{} unlabelled", "ab", "test/"),
+        ("bullet_train/{} freight_train/{} car/{}", ["bullet_train", "car", "freight_train"], None),
+    ],
+)
+def test_layouts_as_they_are_downloaded(tmp_path, prepare, folders, classes, test_folders):
+    paths = [f"{folder.format(name)}/{name}{n}.png" for folder in folders.split() for name in "ab" for n in range(9)]
+    for number, path in enumerate(paths):
+        (tmp_path / "data" / path).parent.mkdir(parents=True, exist_ok=True)
+        texture(number, 24, 24).save(tmp_path / "data" / path)
+    dataset, _ = prepare(tmp_path / "data")
+    assert dataset.classes == list(classes)
+    if test_folders:
+        assert all((row["split"] == "test") == (test_folders in row["path"]) for row in manifest(dataset))
+
+
+def test_a_folder_without_images_is_named(data, prepare, capsys):
+    (data / "empty").mkdir()
+    (data / "raw").mkdir()
+    (data / "raw/1.CR3").write_bytes(b"camera")
+    prepare(data)
+    assert "Ignored folders that hold no image: empty, raw." in capsys.readouterr().err
 
 
 def test_train_may_be_a_class(data, prepare):
@@ -202,6 +232,8 @@ def test_copies_are_one_sample_and_never_leak(tmp_path, prepare):
         (["all/cat/1.png", "all/dog/2.png"], "If the class folders lie in 'all'"),
         (["test/cat/1.png", "test/dog/2.png"], "none to train on"),
         (["train/steam/1.png", "car/2.png"], "'train' looks like a split and 'car' like a class"),
+        (["bullet_train/2023/1.png", "freight_train/2024/2.png"], "looks like a split"),
+        ([f"{folder}/{n}.png" for folder in ("train/a", "train/b", "test/unknown") for n in range(9)], "none of those"),
         (["cat/1.txt"], "no image"),
     ],
 )

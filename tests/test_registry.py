@@ -5,16 +5,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from kfvision.datasets.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.release.predictor import Predictor
 from kfvision.release.registry import Registry, open_model
 from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
+from kfvision.steps.prepare import prepare
 from kfvision.steps.register import register
+from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.tracking.client import connect
-from support import COLOURS, free_port, prepared, serving, tiny_task, train_here, write_shapes
+from support import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
 
 GOOD, POOR = ("train.epochs=10",), ("train.max_steps=1",)
 
@@ -89,6 +93,43 @@ def test_a_register_step_that_died_half_way_is_finished_by_its_retry(dataset, mo
     assert champion_and_count(dataset, "retried") == (1, 1)
 
 
+def test_a_registered_training_becomes_champion_when_there_is_none(dataset):
+    release(dataset, "vacant", *POOR)
+    with connect(dataset.workspace) as client:
+        client.delete_registered_model_alias("vacant", "champion")
+    assert release(dataset, "vacant", *POOR) == (1, True) and champion_and_count(dataset, "vacant") == (1, 1)
+
+
+def test_the_report_and_the_run_tell_of_this_call(dataset, shapes, workspace, tmp_path):
+    release(dataset, "first name", *POOR)
+    verdict = verdict_on(dataset, "second name", *POOR)
+    register(verdict)
+    (shutil.copytree(shapes, tmp_path / "data") / "red/junk.png").write_text("junk")
+    listed = snapshot(tiny_task(), str(tmp_path / "data"), str(workspace), for_training=False)
+    prepare(listed.parts[0])
+    assert "red/junk.png" in Path(register(verdict, listed.uri).summary["report"]).read_text()
+    with connect(dataset.workspace) as client:
+        assert client.get_run(client.get_model_version("second name", "1").run_id).data.params["name"] == "second name"
+
+
+def test_a_training_from_the_champion_is_found_again_after_the_champion_has_moved(dataset):
+    release(dataset, "tuned", *POOR)
+    task = tiny_task("model.pretrained=models:/tuned@champion", "train.max_steps=2", name="tuned")
+    first, parent = start_run(task, dataset), train_here(tiny_task(*POOR), dataset)
+    torch.testing.assert_close(first.learner.model.state_dict(), parent.learner.model.state_dict(), atol=0, rtol=0)
+    assert release(dataset, "tuned", *GOOD) == (2, True)
+    assert start_run(task, dataset).job.start == first.job.start
+    fresh = tiny_task("model.pretrained=models:/tuned@champion", "train.max_steps=2", "train.attempt=1", name="tuned")
+    assert start_run(fresh, dataset).job.start.sha256 != first.job.start.sha256
+
+
+def test_a_moved_workspace_finds_its_models_and_writes_nothing_to_its_old_place(new_dataset, tmp_path):
+    old = new_dataset()
+    release(old, "moved", *POOR)
+    moved = Dataset.open(f"{Path(old.workspace.store.uri).rename(tmp_path / 'new place')}/datasets/{old.id}")
+    assert release(moved, "moved", *GOOD) == (2, True) and not Path(old.workspace.store.uri).exists()
+
+
 def test_a_model_that_is_not_there_or_not_whole_is_named(dataset, workspace, tmp_path):
     release(dataset, "there", *POOR)
     for reference, expected in {
@@ -106,6 +147,7 @@ def test_a_model_that_is_not_there_or_not_whole_is_named(dataset, workspace, tmp
             Predictor(bundle)
 
 
+@pytest.mark.faults
 def test_a_server_that_was_down_gets_everything_once_it_is_back(shapes, tmp_path, monkeypatch):
     port, task = free_port(), tiny_task(name="remote")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:hunter2@127.0.0.1:{port}")

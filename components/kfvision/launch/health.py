@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kfvision.training.folder import Failure, Report
-from kfvision.training.pulse import BACKWARD, DEPENDS_ON_OTHERS, ENDED, STARTING
+from kfvision.training.pulse import BACKWARD, ENDED, STARTING, WAITING
 
 _STARTING_TIMEOUT_S = 300
 _LONGEST_POLL_S = 5  # a longer gap is the launcher's own sleep, and says nothing of the workers
@@ -28,19 +28,20 @@ class HangDetector:
                 self._silent_s[report.rank] = 0
             if before is None or report.beats != before.beats:
                 self._idle_s = 0
-        is_starting = len(reports) < self._workers or any(report.phase == STARTING for report in reports)
+        is_starting = len(reports) < self._workers or any(
+            report.phase == STARTING and self._silent_s[report.rank] < self._timeout_s for report in reports
+        )
         limit = max(self._timeout_s, _STARTING_TIMEOUT_S) if is_starting else self._timeout_s
         if self._idle_s < limit:
             return None
-        return Failure(
-            f"{self._culprits(reports, limit)}: no progress for {limit:g} s (faults.timeout_s).", may_pass=True
-        )
+        return Failure(f"{self._culprits(reports)}: no progress for {limit:g} s (faults.timeout_s).", may_pass=True)
 
-    def _culprits(self, reports: Sequence[Report], limit: float) -> str:
+    def _culprits(self, reports: Sequence[Report]) -> str:
         spoke_last = {report.rank for report in reports if report.failure or report.phase == ENDED}
-        if frozen := [rank for rank, silent in self._silent_s.items() if silent > limit / 2 and rank not in spoke_last]:
+        silent = {rank for rank, seconds in self._silent_s.items() if seconds > self._timeout_s / 2}
+        if frozen := sorted(silent - spoke_last):
             return f"{_workers(frozen)} stopped answering"
-        stuck = [report for report in reports if report.phase not in (*DEPENDS_ON_OTHERS, ENDED)]
+        stuck = [report for report in reports if report.phase not in (WAITING, BACKWARD, ENDED)]
         behind = [report for report in reports if report.phase == BACKWARD]
         if stuck or 0 < len(behind) < max(2, len(reports)):
             return f"{_workers([report.rank for report in stuck or behind])} hung while {(stuck or behind)[0].phase}"
@@ -51,7 +52,7 @@ def cause_of_failure(reports: Sequence[Report], workers: int) -> Failure:
     """The others fail only for having lost the first, so the earliest end counts."""
     failed = sorted((report for report in reports if report.failure), key=lambda report: report.at)
     for report in failed:
-        if report.failure and (not report.failure.may_pass or report.phase not in DEPENDS_ON_OTHERS):
+        if report.failure and not report.failure.lost_peer:
             return report.failure
     silent = sorted(
         set(range(workers)) - {report.rank for report in reports if report.failure or report.phase == ENDED}

@@ -61,6 +61,7 @@ class LiveCurves:
                         f"The curves are kept, and go to MLflow when it is back. {without_secrets(str(error))}"
                     )
                 self._has_warned = True
+                self._run = None  # a request that timed out may have arrived, so ask the run again what it has
             if status != "RUNNING":
                 return
             self._ended.wait(_INTERVAL_S)

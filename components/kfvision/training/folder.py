@@ -33,6 +33,7 @@ class Failure:
     message: str
     exit_status: int = 1
     may_pass: bool = False  # another attempt may do better
+    lost_peer: bool = False  # so the cause may lie with another worker
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,6 @@ def main() -> int:
     arguments, torchrun_options = parser.parse_known_args()
     if arguments.parent:
         exit_with_parent(arguments.parent)
-    # torchrun's own handler kills the workers at a second signal, or after a time of its own, in the middle of a save.
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _pass_on)
 
@@ -33,11 +31,10 @@ def main() -> int:
     from kfvision.training import worker
     from kfvision.training.folder import Failure, Report, TrainingFolder
 
-    start_method = "fork" if sys.platform == "linux" else "spawn"
+    # torchrun's own handler of SIGTERM kills the workers at a second signal, or after 30 s, in the middle of a save.
+    ours = ["--signals-to-handle=SIGQUIT", f"--start-method={'fork' if sys.platform == 'linux' else 'spawn'}"]
     try:
-        torchrun.main(
-            [*torchrun_options, f"--start-method={start_method}", "--run-path", worker.__file__, arguments.training]
-        )
+        torchrun.main([*torchrun_options, *ours, "--run-path", worker.__file__, arguments.training])
     except ChildFailedError as error:
         for rank, end in error.failures.items():
             if end.exitcode < 0:

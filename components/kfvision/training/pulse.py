@@ -8,7 +8,6 @@ STARTING = "starting"
 WAITING = "waiting for the others"
 BACKWARD = "in the backward pass"
 ENDED = "ended"
-DEPENDS_ON_OTHERS = (WAITING, BACKWARD)
 
 
 @dataclass
@@ -22,7 +21,6 @@ class Pulse:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """A failure leaves the phase as it was then."""
         before = self.phase
         self.enter(WAITING)
         yield

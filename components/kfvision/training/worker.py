@@ -15,7 +15,7 @@ from kfvision.training.folder import Failure, TrainingFolder
 from kfvision.training.lifeline import exit_with_parent
 from kfvision.training.loop import train
 from kfvision.training.outcome import count_parameters, write_outcome
-from kfvision.training.pulse import DEPENDS_ON_OTHERS, ENDED, Pulse
+from kfvision.training.pulse import ENDED, Pulse
 from kfvision.training.run import Run
 from kfvision.training.status import StatusWriter
 from kfvision.training.world import World
@@ -38,7 +38,7 @@ def main(training_uri: str) -> int:
         status.close("finished" if finished else "stopped")
     except Exception as error:
         with suppress(KfvisionError):  # on a full disk, the launcher meets the same error
-            status.close("failed", _as_failure(error, rank, pulse))
+            status.close("failed", _as_failure(error, rank))
         traceback.print_exc()
         return 1
     return 0 if finished else _STOPPED_EXIT_STATUS
@@ -71,18 +71,15 @@ def _notes(run: Run) -> list[str]:
     ]
 
 
-def _as_failure(error: Exception, rank: int, pulse: Pulse) -> Failure:
+def _as_failure(error: Exception, rank: int) -> Failure:
     if isinstance(error, KfvisionError):
         return Failure(str(error), error.exit_status)
     message = f"Worker {rank} failed with {type(error).__name__}: {error}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return Failure(f"{message}\nRaise train.accumulate, or lower train.batch_size.")
-    # gloo reports a lost peer as a plain RuntimeError.
-    lost_peer = pulse.phase in DEPENDS_ON_OTHERS and "gloo" in str(error).lower()
-    is_machines = isinstance(
-        error, ConnectionError | TimeoutError | torch.AcceleratorError | torch.distributed.DistError
-    )
-    return Failure(message, may_pass=lost_peer or is_machines)
+    lost_peer = isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error)  # gloo's is a RuntimeError
+    is_machines = isinstance(error, ConnectionError | TimeoutError | torch.AcceleratorError)
+    return Failure(message, may_pass=lost_peer or is_machines, lost_peer=lost_peer)
 
 
 if __name__ == "__main__":
