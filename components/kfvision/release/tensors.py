@@ -24,7 +24,8 @@ def host_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def is_finite(tensors: Mapping[str, Tensor]) -> bool:
-    return all(tensor.isfinite().all() for tensor in tensors.values())
+    """Of tensors on the host. With NumPy, because torch would take every core from a step that runs meanwhile."""
+    return all(np.isfinite(tensor.float().numpy()).all() for tensor in tensors.values())
 
 
 def weights_sha256(weights: Mapping[str, Tensor]) -> str:

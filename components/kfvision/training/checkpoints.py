@@ -49,7 +49,7 @@ class Checkpoints:
         device = next(iter(tensors.values())).device
         for name, tensor in tensors.items():
             if name not in self._copies:
-                self._copies[name] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+                self._copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             self._copies[name].copy_(tensor, non_blocking=tensor.is_cuda)
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
@@ -65,8 +65,7 @@ class Checkpoints:
         if not is_finite({name: tensor for name, tensor in self._copies.items() if name.startswith("raw/")}):
             return  # the last update diverged, and the next loss will say so
         self._before_write()
-        tensors = {name: tensor.contiguous() for name, tensor in self._copies.items()}
-        write_checkpoint(self._store, key_of(step), tensors, record)
+        write_checkpoint(self._store, key_of(step), self._copies, record)
         whole = [saved for saved in saved_steps(self._store) if saved < step and saved not in self.damaged_steps]
         self.damaged_steps = [damaged for damaged in self.damaged_steps if damaged != step]
         kept = {key_of(kept) for kept in (*[*whole, step][-self._section.keep :], *best_steps)}
