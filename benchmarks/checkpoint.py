@@ -6,6 +6,7 @@ A background save can also hold the loop up later, through the GIL. So the main 
 millisecond until the file is written, as one that drives a GPU does, and all that those steps lose is counted too.
 """
 
+import gc
 import os
 import tempfile
 import time
@@ -32,6 +33,7 @@ def idle_step_s() -> float:
 
 
 def main(scratch: Path) -> None:
+    gc.freeze()  # as a worker has it
     device = choose_device()
     model = timm.create_model("resnet50").to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
 from kfvision.errors import InputError
 from kfvision.storage import Store
@@ -36,12 +36,17 @@ def under(prefix: str, tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
 
 
 def write_checkpoint(store: Store, key: str, tensors: dict[str, "Tensor"], record: Mapping[str, Any]) -> None:
-    from safetensors.torch import save_file
-
+    """The tensors must be contiguous and on the host. safetensors.torch would check that, holding the GIL."""
+    specs = {
+        name: TensorSpec(
+            dtype=str(one.dtype).removeprefix("torch."), shape=one.shape, data_ptr=one.data_ptr(), data_len=one.nbytes
+        )
+        for name, one in tensors.items()
+    }
     text = dump_record("checkpoint", record)
     with store.writing(key) as path:
         try:
-            save_file(tensors, path, {_RECORD: text, _CHECKSUM: _checksum(tensors, text)})
+            serialize_file(specs, path, {_RECORD: text, _CHECKSUM: _checksum(tensors, text)})
         except SafetensorError as error:
             raise OSError(str(error).rpartition(": ")[2]) from error
 

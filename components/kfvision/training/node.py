@@ -4,6 +4,7 @@ The workers are forked from it, so torch and timm are imported once and not by e
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import signal
@@ -31,6 +32,7 @@ def main() -> int:
     from kfvision.training import worker
     from kfvision.training.folder import Failure, Report, TrainingFolder
 
+    gc.freeze()  # or each full collection would stall a worker, to go through all that was imported
     # torchrun's own handler of SIGTERM kills the workers at a second signal, or after 30 s, in the middle of a save.
     ours = ["--signals-to-handle=SIGQUIT", f"--start-method={'fork' if sys.platform == 'linux' else 'spawn'}"]
     try:
