@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NEEDS_MORE := shared_data or pretrained or packaging or faults
 
-.PHONY: install run test test-marked test-long test-gpu lint specs bench lock
+.PHONY: install run test test-marked test-long test-gpu lint specs bench bench-gpu lock
 
 install: $(INSTALLED)
 
@@ -47,6 +47,11 @@ bench: install
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/memory.py
+
+bench-gpu: install
+	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/checkpoint.py
+	$(BIN)/python benchmarks/gpu_loop.py $(if $(DATA),"$(DATA)")
 
 # Needs uv, which resolves for every platform at once. Pins stay as they are unless ARGS=--upgrade.
 lock:

@@ -7,8 +7,6 @@ Every row reads the same photos on one thread, takes the same kind of crop (8% t
 """
 
 import itertools
-import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -24,15 +22,12 @@ from kfvision.datasets.manifest import Dataset
 from kfvision.loading.feed import Feed, LoaderName
 from kfvision.loading.plan import TrainingOrder, plan_step
 from kfvision.machine import has_dali
-from kfvision.steps.commit import commit
-from kfvision.steps.prepare import prepare
-from kfvision.steps.snapshot import snapshot
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from measuring import compare, processor
+from photos import lay_out_photos, prepared
 
 SIDE, BATCH_SIZE, BATCHES, ROUNDS = 176, 50, 20, 7
-DEFAULT_PHOTOS = Path(__file__).resolve().parents[2] / "shared/data/coco-tiny"
 
 
 def images_per_cpu_second(batches: Iterator[torch.Tensor]) -> Callable[[], float]:
@@ -60,15 +55,6 @@ def our_batches(task: Task, dataset: Dataset, loader: LoaderName) -> Iterator[to
     return (loaded.batch.images for loaded in feed.batches(plans, ahead=0))
 
 
-def lay_out(photos: Path, data: Path) -> None:
-    """Put every photo in train, so that both sides read all of them; prepare also wants one test image."""
-    for number, path in enumerate(sorted(photos.rglob("*.jpg"))):
-        (data / "train" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, data / "train" / "ab"[number % 2] / f"{number}.jpg")
-    (data / "test/a").mkdir(parents=True)
-    Image.new("RGB", (SIDE, SIDE)).save(data / "test/a/blank.jpg")
-
-
 def shrink(folder: Path, target: Path, short_side: int) -> Path:
     for path in folder.glob("*/*.jpg"):
         (target / path.parent.name).mkdir(parents=True, exist_ok=True)
@@ -78,16 +64,14 @@ def shrink(folder: Path, target: Path, short_side: int) -> Path:
     return target
 
 
-def main(photos: Path, scratch: Path) -> None:
+def main(scratch: Path) -> None:
     torch.set_num_threads(1)
-    lay_out(photos, scratch / "data")
+    lay_out_photos(scratch)
     rivals = {"ImageFolder, original files": peer_batches(scratch / "data/train")}
     for encoding, label in (("compressed", "JPEG shards"), ("raw", "raw shards")):
         overrides = [f"data.size={SIDE}", "augment.min_area=0.08", "data.val_share=0", f"data.encoding={encoding}"]
         task = load_task("classify", overrides)
-        listed = snapshot(task, str(scratch / "data"), str(scratch / "workspace"), for_training=False)
-        prepare(listed.parts[0])
-        dataset = Dataset.open(commit(listed.uri).uri)
+        dataset = prepared(task, scratch)
         if encoding == "compressed":
             shrunk = shrink(scratch / "data/train", scratch / "shrunk", dataset.form.short_side)
             rivals[f"ImageFolder, files shrunk to {dataset.form.short_side} px"] = peer_batches(shrunk)
@@ -99,8 +83,5 @@ def main(photos: Path, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    photos = Path(sys.argv[1]) if len(sys.argv) > 1 else DEFAULT_PHOTOS
-    if not any(photos.rglob("*.jpg")):
-        sys.exit(f"{photos} holds no .jpg files. Name a folder of photos: make bench DATA=photos")
     with tempfile.TemporaryDirectory() as folder:
-        main(photos, Path(folder))
+        main(Path(folder))

@@ -176,11 +176,3 @@ def test_other_timm_families_train_at_our_size(new_dataset, name):
 def test_a_part_that_cannot_be_built_is_named_before_any_work(tmp_path, overrides, expected):
     with pytest.raises(InputError, match=expected):
         check_early(tiny_task(*overrides), Workspace.create(str(tmp_path)))
-
-
-@pytest.mark.gpu
-def test_training_on_a_gpu_learns_in_mixed_precision(new_dataset):
-    result = train_here(
-        tiny_task("train.epochs=15", "train.precision=auto"), new_dataset(), device="cuda:0"
-    ).folder.read_result()
-    assert (result["precision"], result["loader"]) == ("bf16", "dali") and result["val_metrics"]["top1"] > 0.9
