@@ -34,7 +34,7 @@ def plans_of_classification(dataset, side):
 
 def with_pillow(split, row, view):
     top, left, height, width = view.crop
-    image = Image.open(io.BytesIO(split.read(row))).crop((left, top, left + width, top + height))
+    image = Image.open(io.BytesIO(split.read([row])[0])).crop((left, top, left + width, top + height))
     pixels = np.array(image.resize(view.resize[::-1], Image.Resampling.BILINEAR))
     top, left, height, width = view.window or (0, 0, *view.resize)
     pixels = pixels[top : top + height, left : left + width]

@@ -1,5 +1,6 @@
 """The failures that are reported as one message, each with its exit status."""
 
+import re
 import signal
 
 
@@ -15,12 +16,21 @@ class InputError(KfvisionError):
     exit_status = 2
 
 
+class Unavailable(KfvisionError):
+    """A service did not answer. Another try may do better."""
+
+
 class Stopped(BaseException):
     """A signal asked us to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
 
     def __init__(self, signal_number: int = signal.SIGTERM, how: str = "the same command") -> None:
         super().__init__(f"Stopped. Finished work is saved: {how} goes on from there.")
         self.exit_status = 128 + signal_number
+
+
+def without_secrets(text: str) -> str:
+    """Blank the user and password of every URI in the text."""
+    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
 
 
 def printable(text: str) -> str:

@@ -21,6 +21,8 @@ class Workspace:
         try:
             write_record(store, MARKER, "workspace", {})
         except KfvisionError as error:
+            if not store.is_local:
+                raise
             raise InputError(f"{error} Choose a writable folder as the workspace.") from error
         return cls(store)
 

@@ -6,6 +6,9 @@
 #    verdict: str
 # Outputs:
 #    Output: str
+#    confusion_matrix: system.ClassificationMetrics
+#    metrics: system.Metrics
+#    report: system.HTML
 components:
   comp-register:
     executorLabel: exec-register
@@ -21,6 +24,19 @@ components:
           description: The output of gate.
           parameterType: STRING
     outputDefinitions:
+      artifacts:
+        confusion_matrix:
+          artifactType:
+            schemaTitle: system.ClassificationMetrics
+            schemaVersion: 0.0.1
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        report:
+          artifactType:
+            schemaTitle: system.HTML
+            schemaVersion: 0.0.1
       parameters:
         Output:
           parameterType: STRING
@@ -46,19 +62,37 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef register(verdict: str, snapshot: str = \"\") -> str:\n    \"\"\
-          \"Register the model, move the alias if the verdict says so, and give models:/NAME/VERSION.\n\
+          \ *\n\ndef register(\n    verdict: str,\n    metrics: dsl.Output[dsl.Metrics],\n\
+          \    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n    report:\
+          \ dsl.Output[dsl.HTML],\n    snapshot: str = \"\",\n) -> str:\n    \"\"\"\
+          Register the model, move the alias if the verdict says so, and give models:/NAME/VERSION.\n\
           \n    Args:\n        verdict: The output of gate.\n        snapshot: The\
           \ output of snapshot, which adds the audit of the data to the report.\n\
           \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
-          \        from kfvision.steps.register import register\n\n        return\
-          \ runtime.hand_on(register(verdict, snapshot))\n\n"
+          \        from kfvision.steps.register import register\n        from kfvision_pipelines.artifacts\
+          \ import show_in_ui\n\n        result = register(verdict, snapshot)\n  \
+          \      if not runtime.is_local_run():\n            show_in_ui(verdict, result,\
+          \ metrics, confusion_matrix, report)\n        return runtime.hand_on(result)\n\
+          \n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: register
 root:
   dag:
     outputs:
+      artifacts:
+        confusion_matrix:
+          artifactSelectors:
+          - outputArtifactKey: confusion_matrix
+            producerSubtask: register
+        metrics:
+          artifactSelectors:
+          - outputArtifactKey: metrics
+            producerSubtask: register
+        report:
+          artifactSelectors:
+          - outputArtifactKey: report
+            producerSubtask: register
       parameters:
         Output:
           valueFromParameter:
@@ -90,6 +124,19 @@ root:
         description: The output of gate.
         parameterType: STRING
   outputDefinitions:
+    artifacts:
+      confusion_matrix:
+        artifactType:
+          schemaTitle: system.ClassificationMetrics
+          schemaVersion: 0.0.1
+      metrics:
+        artifactType:
+          schemaTitle: system.Metrics
+          schemaVersion: 0.0.1
+      report:
+        artifactType:
+          schemaTitle: system.HTML
+          schemaVersion: 0.0.1
     parameters:
       Output:
         parameterType: STRING

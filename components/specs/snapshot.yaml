@@ -1,11 +1,13 @@
 # PIPELINE DEFINITION
 # Name: snapshot
-# Description: Check the recipe, list the data, and work out what is left to prepare.
+# Description: Check the recipe and the cluster, list the data, and work out what is left to prepare.
 #              The output named Output lists prepare's parts: kfp.local can loop over no output with another name.
 # Inputs:
 #    data: str
-#    max_parts: int [Default: 1.0]
+#    gpus_per_node: int [Default: 1.0]
+#    max_parts: int [Default: 0.0]
 #    name: str [Default: '']
+#    nodes: int [Default: 1.0]
 #    overrides: str [Default: '']
 #    recipe: str [Default: 'classify']
 #    workspace: str [Default: '']
@@ -21,9 +23,15 @@ components:
         data:
           description: The folder of labelled files.
           parameterType: STRING
-        max_parts:
+        gpus_per_node:
           defaultValue: 1.0
-          description: The most parts that prepare is split into.
+          description: Likewise.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        max_parts:
+          defaultValue: 0.0
+          description: 'The most parts that prepare is split into. 0: the chart''s,
+            or else one.'
           isOptional: true
           parameterType: NUMBER_INTEGER
         name:
@@ -31,6 +39,11 @@ components:
           description: 'The registered model''s name. Empty: the recipe''s.'
           isOptional: true
           parameterType: STRING
+        nodes:
+          defaultValue: 1.0
+          description: As train will get it, so that its job can be checked.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         overrides:
           defaultValue: ''
           description: Items such as train.epochs=3, separated by spaces.
@@ -43,7 +56,8 @@ components:
           parameterType: STRING
         workspace:
           defaultValue: ''
-          description: 'Where results are kept. Empty: the step''s KFVISION_WORKSPACE.'
+          description: 'Where results are kept. Empty: the chart''s, or the step''s
+            KFVISION_WORKSPACE.'
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -76,24 +90,33 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef snapshot(\n    data: str, recipe: str = \"classify\", workspace:\
-          \ str = \"\", name: str = \"\", overrides: str = \"\", max_parts: int =\
-          \ 1\n) -> NamedTuple(\"Outputs\", [(\"snapshot\", str), (\"recipe\", str),\
-          \ (\"Output\", list)]):  # type: ignore[valid-type]\n    \"\"\"Check the\
-          \ recipe, list the data, and work out what is left to prepare.\n\n    The\
-          \ output named Output lists prepare's parts: kfp.local can loop over no\
-          \ output with another name.\n\n    Args:\n        data: The folder of labelled\
-          \ files.\n        recipe: A built-in recipe's name, or a YAML file.\n  \
-          \      workspace: Where results are kept. Empty: the step's KFVISION_WORKSPACE.\n\
-          \        name: The registered model's name. Empty: the recipe's.\n     \
-          \   overrides: Items such as train.epochs=3, separated by spaces.\n    \
-          \    max_parts: The most parts that prepare is split into.\n    \"\"\"\n\
-          \    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
-          \        from kfvision.steps.snapshot import snapshot\n\n        result\
-          \ = snapshot(runtime.task_of(recipe, overrides, name), data, runtime.workspace_of(workspace),\
-          \ max_parts)\n        parts = [runtime.as_parameter(part) for part in result.parts]\n\
-          \        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri),\
-          \ parts\n\n"
+          \ *\n\ndef snapshot(\n    data: str,\n    recipe: str = \"classify\",\n\
+          \    workspace: str = \"\",\n    name: str = \"\",\n    overrides: str =\
+          \ \"\",\n    max_parts: int = 0,\n    nodes: int = 1,\n    gpus_per_node:\
+          \ int = 1,\n) -> NamedTuple(\"Outputs\", [(\"snapshot\", str), (\"recipe\"\
+          , str), (\"Output\", list)]):  # type: ignore[valid-type]\n    \"\"\"Check\
+          \ the recipe and the cluster, list the data, and work out what is left to\
+          \ prepare.\n\n    The output named Output lists prepare's parts: kfp.local\
+          \ can loop over no output with another name.\n\n    Args:\n        data:\
+          \ The folder of labelled files.\n        recipe: A built-in recipe's name,\
+          \ or a YAML file.\n        workspace: Where results are kept. Empty: the\
+          \ chart's, or the step's KFVISION_WORKSPACE.\n        name: The registered\
+          \ model's name. Empty: the recipe's.\n        overrides: Items such as train.epochs=3,\
+          \ separated by spaces.\n        max_parts: The most parts that prepare is\
+          \ split into. 0: the chart's, or else one.\n        nodes: As train will\
+          \ get it, so that its job can be checked.\n        gpus_per_node: Likewise.\n\
+          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step()\
+          \ as site:\n        from kfvision.steps.check import check_site\n      \
+          \  from kfvision.steps.snapshot import FILES_PER_PART, snapshot\n\n    \
+          \    task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace,\
+          \ site)\n        data, files_per_part = data.strip() if site else data,\
+          \ FILES_PER_PART  # a form keeps pasted spaces\n        if site:\n     \
+          \       check_site(site, task, data, workspace, int(nodes), int(gpus_per_node))\n\
+          \            max_parts, files_per_part = max_parts or site.settings.max_parts,\
+          \ site.settings.files_per_part\n        result = snapshot(task, data, workspace,\
+          \ int(max_parts), files_per_part=files_per_part)\n        parts = [runtime.as_parameter(part)\
+          \ for part in result.parts]\n        return runtime.as_parameter(result.uri),\
+          \ runtime.as_parameter(result.recipe_uri), parts\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: snapshot
@@ -123,10 +146,14 @@ root:
           parameters:
             data:
               componentInputParameter: data
+            gpus_per_node:
+              componentInputParameter: gpus_per_node
             max_parts:
               componentInputParameter: max_parts
             name:
               componentInputParameter: name
+            nodes:
+              componentInputParameter: nodes
             overrides:
               componentInputParameter: overrides
             recipe:
@@ -140,9 +167,15 @@ root:
       data:
         description: The folder of labelled files.
         parameterType: STRING
-      max_parts:
+      gpus_per_node:
         defaultValue: 1.0
-        description: The most parts that prepare is split into.
+        description: Likewise.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      max_parts:
+        defaultValue: 0.0
+        description: 'The most parts that prepare is split into. 0: the chart''s,
+          or else one.'
         isOptional: true
         parameterType: NUMBER_INTEGER
       name:
@@ -150,6 +183,11 @@ root:
         description: 'The registered model''s name. Empty: the recipe''s.'
         isOptional: true
         parameterType: STRING
+      nodes:
+        defaultValue: 1.0
+        description: As train will get it, so that its job can be checked.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       overrides:
         defaultValue: ''
         description: Items such as train.epochs=3, separated by spaces.
@@ -162,7 +200,8 @@ root:
         parameterType: STRING
       workspace:
         defaultValue: ''
-        description: 'Where results are kept. Empty: the step''s KFVISION_WORKSPACE.'
+        description: 'Where results are kept. Empty: the chart''s, or the step''s
+          KFVISION_WORKSPACE.'
         isOptional: true
         parameterType: STRING
   outputDefinitions:

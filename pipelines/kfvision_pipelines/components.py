@@ -4,40 +4,54 @@ KFP copies a component's source into its YAML and reads its annotations at run t
 imports, and this module must not postpone annotations.
 """
 
-import os
 from typing import NamedTuple
 
 from kfp import dsl
 
 from kfvision import __version__
 
-IMAGE = os.environ.get("KFVISION_IMAGE") or f"kfvision:{__version__}"
+IMAGE = f"kfvision:{__version__}"
 
 component = dsl.component(base_image=IMAGE, install_kfp_package=False, artifact_previews=False)
 
 
 @component
 def snapshot(
-    data: str, recipe: str = "classify", workspace: str = "", name: str = "", overrides: str = "", max_parts: int = 1
+    data: str,
+    recipe: str = "classify",
+    workspace: str = "",
+    name: str = "",
+    overrides: str = "",
+    max_parts: int = 0,
+    nodes: int = 1,
+    gpus_per_node: int = 1,
 ) -> NamedTuple("Outputs", [("snapshot", str), ("recipe", str), ("Output", list)]):  # type: ignore[valid-type]
-    """Check the recipe, list the data, and work out what is left to prepare.
+    """Check the recipe and the cluster, list the data, and work out what is left to prepare.
 
     The output named Output lists prepare's parts: kfp.local can loop over no output with another name.
 
     Args:
         data: The folder of labelled files.
         recipe: A built-in recipe's name, or a YAML file.
-        workspace: Where results are kept. Empty: the step's KFVISION_WORKSPACE.
+        workspace: Where results are kept. Empty: the chart's, or the step's KFVISION_WORKSPACE.
         name: The registered model's name. Empty: the recipe's.
         overrides: Items such as train.epochs=3, separated by spaces.
-        max_parts: The most parts that prepare is split into.
+        max_parts: The most parts that prepare is split into. 0: the chart's, or else one.
+        nodes: As train will get it, so that its job can be checked.
+        gpus_per_node: Likewise.
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step():
-        from kfvision.steps.snapshot import snapshot
+    with runtime.step() as site:
+        from kfvision.steps.check import check_site
+        from kfvision.steps.snapshot import FILES_PER_PART, snapshot
 
-        result = snapshot(runtime.task_of(recipe, overrides, name), data, runtime.workspace_of(workspace), max_parts)
+        task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace, site)
+        data, files_per_part = data.strip() if site else data, FILES_PER_PART  # a form keeps pasted spaces
+        if site:
+            check_site(site, task, data, workspace, int(nodes), int(gpus_per_node))
+            max_parts, files_per_part = max_parts or site.settings.max_parts, site.settings.files_per_part
+        result = snapshot(task, data, workspace, int(max_parts), files_per_part=files_per_part)
         parts = [runtime.as_parameter(part) for part in result.parts]
         return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri), parts
 
@@ -84,10 +98,10 @@ def train(recipe: str, dataset: str, nodes: int = 1, gpus_per_node: int = 1) -> 
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step():
+    with runtime.step() as site:
         from kfvision.steps.train import train
 
-        return runtime.hand_on(train(runtime.task_of(recipe), dataset, int(nodes), int(gpus_per_node)))
+        return runtime.hand_on(train(runtime.task_of(recipe), dataset, int(nodes), int(gpus_per_node), site))
 
 
 @component
@@ -125,7 +139,13 @@ def gate(recipe: str, model: str, dataset: str, scores: str) -> str:
 
 
 @component
-def register(verdict: str, snapshot: str = "") -> str:
+def register(
+    verdict: str,
+    metrics: dsl.Output[dsl.Metrics],
+    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],
+    report: dsl.Output[dsl.HTML],
+    snapshot: str = "",
+) -> str:
     """Register the model, move the alias if the verdict says so, and give models:/NAME/VERSION.
 
     Args:
@@ -136,8 +156,24 @@ def register(verdict: str, snapshot: str = "") -> str:
 
     with runtime.step():
         from kfvision.steps.register import register
+        from kfvision_pipelines.artifacts import show_in_ui
 
-        return runtime.hand_on(register(verdict, snapshot))
+        result = register(verdict, snapshot)
+        if not runtime.is_local_run():
+            show_in_ui(verdict, result, metrics, confusion_matrix, report)
+        return runtime.hand_on(result)
+
+
+@component
+def cleanup() -> None:
+    """Delete any job that this run's train step left. It is meant as an exit task."""
+    from kfvision_pipelines import runtime
+
+    with runtime.step() as site:
+        if site:
+            from kfvision.steps.cleanup import cleanup
+
+            cleanup(site)
 
 
 COMPONENTS = {
@@ -148,4 +184,5 @@ COMPONENTS = {
     "evaluate": evaluate,
     "gate": gate,
     "register": register,
+    "cleanup": cleanup,
 }

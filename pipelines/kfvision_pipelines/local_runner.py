@@ -36,7 +36,9 @@ def run_pipeline(task: Task, data: str, workspace_uri: str, nodes: int, procs: i
     """Gives the steps' summaries, merged."""
     from kfp import local
 
-    from kfvision_pipelines.pipeline import pipeline
+    from kfvision_pipelines.pipeline import build_pipeline
+
+    pipeline = build_pipeline(retries=0)
 
     workspace, output = Workspace(open_store(workspace_uri)), _StepOutput()
     with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:

@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from kfvision import progress
+from kfvision.cluster.api import Api, is_in_pod
 from kfvision.errors import InputError, KfvisionError, Stopped, printable
 from kfvision.recipe.layers import split_overrides
+from kfvision.storage import QUOTED_S3
 from kfvision_pipelines import events
 from kfvision_pipelines.signals import stop_as_exception
 
 if TYPE_CHECKING:
+    from kfvision.cluster.site import Site
     from kfvision.steps import StepResult
     from kfvision.tasks.protocol import Task
 
@@ -25,8 +28,8 @@ _REWRITTEN_BY_KFP = re.compile(r"python3|kfp-workspace|\{\{")
 
 
 @contextmanager
-def step() -> Iterator[None]:
-    """Report progress, and end an explained failure with its message alone."""
+def step() -> Iterator["Site | None"]:
+    """Take on the chart's settings in a pod, report progress, and end an explained failure with its message alone."""
     try:
         with stop_as_exception(), ExitStack() as stack:
             if events.are_enabled():
@@ -35,7 +38,7 @@ def step() -> Iterator[None]:
                 stack.enter_context(
                     progress.listening(lambda event: events.send(type(event).__name__, **asdict(event)))
                 )
-            yield
+            yield None if is_local_run() or not is_in_pod() else _site()
     except (KfvisionError, Stopped) as error:
         if events.are_enabled():
             events.send("failed", message=str(error), exit_status=error.exit_status)
@@ -44,16 +47,33 @@ def step() -> Iterator[None]:
         raise SystemExit(error.exit_status) from None
 
 
+def is_local_run() -> bool:
+    """`kfvision run` keeps to its machine, also when that is a notebook's pod."""
+    return events.are_enabled()
+
+
+def _site() -> "Site":
+    from kfvision.cluster.site import Site
+
+    site = Site.read(Api())
+    site.set_environment()
+    return site
+
+
 def task_of(recipe: str, overrides: str = "", name: str = "") -> "Task":
     from kfvision.tasks import load_task
 
-    return load_task(recipe, split_overrides(overrides), name)
+    return load_task(recipe, split_overrides(overrides), name.strip())
 
 
-def workspace_of(parameter: str) -> str:
-    workspace = parameter or os.environ.get("KFVISION_WORKSPACE")
+def workspace_of(parameter: str, site: "Site | None") -> str:
+    workspace = parameter.strip() if site else parameter
+    workspace = workspace or (site and site.settings.workspace) or os.environ.get("KFVISION_WORKSPACE") or ""
     if not workspace:
-        raise InputError("workspace is empty, and KFVISION_WORKSPACE is not set. Give a folder that all steps share.")
+        default = "the chart sets none" if site else "KFVISION_WORKSPACE is not set"
+        raise InputError(
+            f"workspace is empty, and {default}. Give s3://BUCKET/FOLDER or a folder that all steps share."
+        )
     return workspace
 
 
@@ -67,7 +87,8 @@ def hand_on(result: "StepResult") -> str:
 
 
 def as_parameter(uri: str) -> str:
-    """A path that KFP would rewrite, or that is not UTF-8, travels as an escaped file:// URI."""
-    if not uri.startswith("/") or not (_REWRITTEN_BY_KFP.search(uri) or printable(uri) != uri):
+    """An address that KFP would rewrite, or that is not UTF-8, travels with percent escapes."""
+    scheme, path = (QUOTED_S3, uri.removeprefix("s3://")) if uri.startswith("s3://") else ("file", uri)
+    if not uri.startswith(("/", "s3://")) or not (_REWRITTEN_BY_KFP.search(uri) or printable(uri) != uri):
         return uri
-    return "file://" + _REWRITTEN_BY_KFP.sub(lambda m: f"%{ord(m[0][0]):02X}{m[0][1:]}", quote(os.fsencode(uri)))
+    return f"{scheme}://" + _REWRITTEN_BY_KFP.sub(lambda m: f"%{ord(m[0][0]):02X}{m[0][1:]}", quote(os.fsencode(path)))

@@ -11,6 +11,7 @@ from kfvision.datasets.source import LabelledFile, read_file
 from kfvision.identity import sample_key
 from kfvision.images import UnreadableImage
 from kfvision.machine import usable_cores
+from kfvision.storage.parallel import CONNECTIONS
 
 _CHUNK_FILES = 128
 _CHUNK_BYTES = 256 * 2**20
@@ -51,9 +52,10 @@ class Ingest:
             ShardWriter(workspace.shards(self._snapshot.form.id)) as pixels,
             ShardWriter(workspace.shards(ORIGINALS)) as originals,
             self._threads,
+            ThreadPoolExecutor(usable_cores() if self._snapshot.source.is_local else CONNECTIONS) as readers,
         ):
             for chunk in _chunks(files):
-                read = list(self._threads.map(self._read, chunk))
+                read = list(readers.map(self._read, chunk))
                 self._store_pixels({file.key: content for file, content in read if file.key}, pixels)
                 self._store_originals(read, originals)
                 results += [file for file, _ in read]

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 
 from kfvision.datasets.audit import Kept
 from kfvision.datasets.pixels import StoredForm
-from kfvision.datasets.shards import ORIGINALS, Position, Stored, read_member
+from kfvision.datasets.shards import ORIGINALS, Position, ShardReader, Stored
 from kfvision.datasets.source import Label
 from kfvision.identity import content_id
 from kfvision.storage import Store, open_store
 from kfvision.storage.formats import read_record, read_table, write_record, write_table
+from kfvision.storage.parallel import read_each
 from kfvision.workspace import Workspace
 
 _POSITION = [("shard", pa.dictionary(pa.int32(), pa.string())), *((name, pa.int64()) for name in Position._fields[1:])]
@@ -60,7 +61,8 @@ class Split:
 
     def __init__(self, table: pa.Table, pool: Store, is_raw: bool) -> None:
         self.is_raw = is_raw
-        self._pool = pool
+        self.is_local = pool.is_local
+        self._pool, self._reader = pool, ShardReader(pool)
         self._table = table.select(["label", *Position._fields, *_SIZES]).combine_chunks()
         self.keys = key_array(table["key"])
         self._verified = np.zeros(len(table), bool)
@@ -77,9 +79,12 @@ class Split:
             )
         ]
 
-    def read(self, row: Row) -> bytearray:
-        """The stored image file. Its checksum is verified the first time that this process reads it."""
-        content = read_member(self._pool, row.position, verify=not self._verified[row.number])
+    def read(self, rows: Iterable[Row]) -> list[bytearray]:
+        """The stored image files. On a local disk, only the first read of each is verified."""
+        return read_each(self._pool, self._read, rows)
+
+    def _read(self, row: Row) -> bytearray:
+        content = self._reader.read(row.position, verify=not (self.is_local and self._verified[row.number]))
         self._verified[row.number] = True
         return content
 
@@ -109,11 +114,14 @@ class Dataset:
 
     def test_originals(self, only: Collection[bytes] | None = None) -> Iterator[Original]:
         pool = self.workspace.shards(ORIGINALS)
-        for batch in self._rows_of("test").to_batches(1024):
-            for row in batch.to_pylist():
-                if only is None or row["key"] in only:
-                    content = read_member(pool, Position(*(row[f"original_{name}"] for name in Position._fields)))
-                    yield Original(row["key"], json.loads(row["label"]), row["path"], bytes(content))
+        reader = ShardReader(pool, caches=only is None)
+
+        def read(row: dict[str, Any]) -> Original:
+            content = reader.read(Position(*(row[f"original_{name}"] for name in Position._fields)))
+            return Original(row["key"], json.loads(row["label"]), row["path"], bytes(content))
+
+        for batch in self._rows_of("test").to_batches(64):
+            yield from read_each(pool, read, (row for row in batch.to_pylist() if only is None or row["key"] in only))
 
     def _rows_of(self, split: str) -> pa.Table:
         return read_table(self.store, "manifest.parquet", "dataset").filter(pc.field("split") == split)
@@ -163,7 +171,7 @@ def write_dataset(
 def _has_all_shards(store: Store, form: StoredForm) -> bool:
     table, workspace = read_table(store, "manifest.parquet", "dataset"), Workspace.holding(store)
     return all(
-        workspace.shards(pool).exists(shard)
+        set(table[column].cast(pa.string()).drop_null().unique().to_pylist())
+        <= {entry.key for entry in workspace.shards(pool).walk()}
         for column, pool in (("shard", form.id), ("original_shard", ORIGINALS))
-        for shard in table[column].cast(pa.string()).drop_null().unique().to_pylist()
     )

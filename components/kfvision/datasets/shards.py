@@ -7,10 +7,12 @@ import io
 import tarfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from kfvision.datasets.shard_cache import ShardCache
 from kfvision.errors import InputError
 from kfvision.identity import content_id
 from kfvision.storage import Store
@@ -52,27 +54,36 @@ class _Member(NamedTuple):
 def read_pool(pool: Store) -> dict[bytes, Stored | str]:
     """Where each key is stored, or why it could not be."""
     found: dict[bytes, Stored | str] = {}
-    for name in sorted(entry.key for entry in pool.walk() if entry.key.endswith(".parquet")):
+    names = {entry.key for entry in pool.walk()}
+    for name in sorted(name for name in names if name.endswith(".parquet")):
         shard = name.removesuffix(".parquet") + ".tar"
         columns = read_table(pool, name, "shard-index").select(_INDEX_SCHEMA.names).to_pydict()
-        has_shard = pool.exists(shard)
         for key, refusal, offset, length, crc32, *sizes in zip(*columns.values(), strict=True):
-            if refusal or has_shard:
+            if refusal or shard in names:
                 found.setdefault(key, refusal or Stored(Position(shard, offset, length, crc32), tuple(sizes)))
     return found
 
 
-def read_member(pool: Store, position: Position, verify: bool = True) -> bytearray:
-    try:
-        content = pool.read_range(position.shard, position.offset, position.length)
-    except FileNotFoundError:
-        content = bytearray()
-    if len(content) != position.length or (verify and zlib.crc32(content) != position.crc32):
+class ShardReader:
+    def __init__(self, pool: Store, caches: bool = True) -> None:
+        self._pool = pool
+        self._cache = ShardCache(pool) if caches and not pool.is_local else None
+
+    def read(self, position: Position, verify: bool = True) -> bytearray:
+        def is_whole(content: bytearray) -> bool:
+            return len(content) == position.length and (not verify or zlib.crc32(content) == position.crc32)
+
+        if self._cache and (content := self._cache.read_range(*position[:3])) is not None:
+            if is_whole(content):
+                return content
+            self._cache.discard(position.shard)
+        with suppress(FileNotFoundError):
+            if is_whole(content := self._pool.read_range(*position[:3])):
+                return content
         raise InputError(
-            f"The shard {pool.uri_of(position.shard)} is damaged or missing. "
+            f"The shard {self._pool.uri_of(position.shard)} is damaged or missing. "
             "Delete it if it is there, and run again: prepare stores its samples anew."
         )
-    return content
 
 
 class ShardWriter:

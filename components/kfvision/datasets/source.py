@@ -1,5 +1,6 @@
 """The user's data: which files it has, and what a task finds among them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,10 +42,10 @@ def list_source(uri: str) -> Source:
         raise InputError(f"The data {store.uri} {cause}. Give the folder that holds the labelled files.")
     hidden, folders = 0, []
 
-    def skip_folder(key: str) -> bool:
+    def skip_folder(key: str, holds: Callable[[str], bool]) -> bool:
         nonlocal hidden
         hidden += _is_hidden(key)
-        if _is_hidden(key) or store.exists(f"{key}/{MARKER}"):
+        if _is_hidden(key) or holds(MARKER):
             return True
         folders.append(key)
         return False

@@ -29,7 +29,8 @@ class DaliLoader:
             self._pipeline = self._build()
         inputs: dict[str, Any] = {"sizes": np.array([view.size for view in views], np.float32)}
         inputs["start"], inputs["end"] = np.array([_corners(view) for view in views], np.float32).swapaxes(0, 1).copy()
-        files = [file for row, plan in planned for file in [self._file(row)] * len(plan.views)]
+        stored = zip(planned, self._split.read(row for row, _ in planned), strict=True)
+        files = [array for (row, plan), file in stored for array in [self._array(row, file)] * len(plan.views)]
         if self._split.is_raw:
             crops = (view.crop for view in views)
             inputs["files"] = [
@@ -49,8 +50,7 @@ class DaliLoader:
             stream.synchronize()  # DALI may reuse its buffer in the next run. Only the loading thread waits here.
         return batch.permute(0, 3, 1, 2)
 
-    def _file(self, row: Row) -> np.ndarray:
-        file = self._split.read(row)
+    def _array(self, row: Row, file: bytearray) -> np.ndarray:
         return raw_pixels(file, row.sample.size) if self._split.is_raw else np.frombuffer(file, np.uint8)
 
     def _build(self) -> Any:

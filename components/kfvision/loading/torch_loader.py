@@ -22,10 +22,10 @@ class TorchLoader:
         self._map = ThreadPoolExecutor(threads).map if threads > 1 else map
 
     def load(self, planned: Sequence[Planned]) -> Tensor:
-        return stack_padded([view for views in self._map(self._views, planned) for view in views])
+        files = self._split.read(row for row, _ in planned)
+        return stack_padded([view for views in self._map(self._views, planned, files) for view in views])
 
-    def _views(self, planned: Planned) -> list[Tensor]:
-        file = self._split.read(planned.row)
+    def _views(self, planned: Planned, file: bytearray) -> list[Tensor]:
         if self._split.is_raw:
             pixels = raw_pixels(file, planned.row.sample.size)
         elif file.startswith(b"\xff\xd8"):

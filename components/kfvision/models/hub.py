@@ -15,7 +15,8 @@ def fetch_weights(repository: str, weights: Store) -> str:
     if not weights.exists(key):
         weights.write(key, _download(repository, weights.uri_of(key)).read_bytes())
     try:
-        safe_open(weights.local_path(key), "numpy")
+        with weights.reading(key) as path:
+            safe_open(path, "numpy")
     except SafetensorError as error:
         raise InputError(f"{weights.uri_of(key)} is not a safetensors file. Replace or delete it.") from error
     return key

@@ -31,7 +31,7 @@ def builtin_recipes() -> dict[str, str]:
 
 
 def recipe_settings(reference: str) -> list[Setting]:
-    """The settings of a built-in recipe or a file; later ones win."""
+    """The settings of a built-in recipe, a file, or a recipe's own text in braces; later ones win."""
     return _settings(reference, folder=None, chain=())
 
 
@@ -85,6 +85,8 @@ def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[b
     builtins = builtin_recipes()
     if reference in builtins:
         return (_BUILTIN / f"{reference}.yaml").read_bytes(), f"recipe {reference}", None
+    if reference.startswith("{") and not named_in:
+        return reference.encode(), "recipe inline", None
     if reference:
         is_relative = "://" not in reference and not reference.startswith(("/", "~"))
         store, key = open_file(folder.uri_of(reference) if folder and is_relative else reference)

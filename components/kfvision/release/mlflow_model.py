@@ -32,7 +32,7 @@ def save_model(bundle: Bundle, scratch: Path) -> Path:
     shutil.copytree(Path(kfvision.__file__).parent, code, ignore=shutil.ignore_patterns("__pycache__"))
     data.mkdir()
     for key in FILES:
-        shutil.copyfile(bundle.store.local_path(key), data / key)
+        (data / key).write_bytes(bundle.store.read(key))
     own_code, own_requirements = _user_code(bundle, scratch / "own")
     save_model(
         str(model),

@@ -11,7 +11,7 @@ from kfvision.release.registry import Registry, Version
 from kfvision.release.scoring import read_scores, score_test_split
 from kfvision.steps import StepResult
 from kfvision.storage import open_store
-from kfvision.storage.formats import write_record
+from kfvision.storage.formats import read_record, write_record
 from kfvision.tracking.client import connect
 
 
@@ -41,6 +41,11 @@ def gate(recipe: Recipe, bundle_uri: str, dataset_uri: str, scores_uri: str) -> 
     store = workspace.verdict(content_id(record))
     write_record(store, "verdict.json", "verdict", record)
     return StepResult(store.uri, {"gate": asdict(verdict)})
+
+
+def read_verdict(uri: str) -> tuple[Candidate, Verdict]:
+    record = read_record(open_store(uri), "verdict.json", "verdict")
+    return Candidate(**record["candidate"]), Verdict(**record["verdict"])
 
 
 def decide(candidate: Candidate, registry: Registry) -> Verdict:

@@ -17,9 +17,8 @@ from kfvision.reports.gallery import worst_samples
 from kfvision.reports.page import render_report
 from kfvision.steps import StepResult
 from kfvision.steps.commit import commit
-from kfvision.steps.gate import Candidate, Verdict, decide
+from kfvision.steps.gate import decide, read_verdict
 from kfvision.storage import open_store
-from kfvision.storage.formats import read_record
 from kfvision.tracking.client import connect
 from kfvision.tracking.runs import TrainingRun
 from kfvision.training.curves import read_curves
@@ -31,8 +30,7 @@ if TYPE_CHECKING:
 
 def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
     """The snapshot, if it is given, adds its audit to the report."""
-    record = read_record(open_store(verdict_uri), "verdict.json", "verdict")
-    candidate, verdict = Candidate(**record["candidate"]), Verdict(**record["verdict"])
+    candidate, verdict = read_verdict(verdict_uri)
     bundle, dataset = Bundle(open_store(candidate.bundle_uri)), Dataset.open(candidate.dataset_uri)
     workspace, training_id = dataset.workspace, bundle.lineage["training_id"]
     training = TrainingFolder(workspace.training(training_id))
@@ -71,7 +69,8 @@ def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
                 render_report(summary | outcome, worst_samples(bundle.task, scores.table, dataset)).encode(),
             )
         if run:
-            client.log_artifact(run.id, str(report.local_path("report.html")))
+            with report.reading("report.html") as path:
+                client.log_artifact(run.id, str(path))
             if verdict.promoted:
                 registry.promote(version)
             tags = {"gate.promoted": verdict.promoted, "gate.reason": verdict.reason, "gate.policy": candidate.policy}

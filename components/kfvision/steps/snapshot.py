@@ -15,10 +15,12 @@ from kfvision.errors import InputError, printable
 from kfvision.identity import content_id
 from kfvision.launch.starting_point import check_early
 from kfvision.machine import has_dali
+from kfvision.storage import open_store
 from kfvision.tasks.protocol import Task
+from kfvision.tracking.client import check_has_somewhere_to_track
 from kfvision.workspace import Workspace
 
-_MIN_FILES_IN_PART = 20_000  # a pod takes longer to start than fewer files take to prepare
+FILES_PER_PART = 20_000  # a pod takes longer to start than fewer files take to prepare
 
 
 class SnapshotResult(NamedTuple):
@@ -28,9 +30,16 @@ class SnapshotResult(NamedTuple):
 
 
 def snapshot(
-    task: Task, data: str, workspace_uri: str, max_parts: int = 1, for_training: bool = True
+    task: Task,
+    data: str,
+    workspace_uri: str,
+    max_parts: int = 1,
+    for_training: bool = True,
+    files_per_part: int = FILES_PER_PART,
 ) -> SnapshotResult:
     form = _stored_form(task)
+    if for_training:
+        check_has_somewhere_to_track(Workspace(open_store(workspace_uri)))
     source, found = _find_files(task, data or _write_example(task, workspace_uri))
     workspace = Workspace.create(workspace_uri)
     if for_training:
@@ -52,7 +61,7 @@ def snapshot(
             unchanged.append(SnapshotFile(file, key))
         else:
             pending.append(SnapshotFile(file))
-    parts = min(max(1, max_parts), math.ceil(len(pending) / _MIN_FILES_IN_PART))
+    parts = min(max(1, max_parts), math.ceil(len(pending) / files_per_part))
     taken.write_files("unchanged", unchanged)
     for part in range(parts):
         taken.write_files(f"pending-{part}", pending[len(pending) * part // parts : len(pending) * (part + 1) // parts])

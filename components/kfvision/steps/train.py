@@ -1,9 +1,17 @@
 """Trains on a prepared dataset, or goes on with that training, or finds it finished."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from kfvision import progress
+from kfvision.cluster.group import ClusterGroup
+from kfvision.cluster.manifests import JobRequest
+from kfvision.cluster.retries import giving_up_once
+from kfvision.cluster.site import Site
 from kfvision.datasets.manifest import Dataset
+from kfvision.launch.attempts import Group, run_workers
 from kfvision.launch.job import count_workers, describe_job
-from kfvision.launch.local import run_workers
+from kfvision.launch.local import LocalGroup
 from kfvision.launch.watching import StatusWatcher
 from kfvision.steps import StepResult
 from kfvision.tasks.protocol import Task
@@ -12,9 +20,9 @@ from kfvision.training.curves import read_curves
 from kfvision.training.folder import TrainingFolder
 
 
-def train(task: Task, dataset_uri: str, nodes: int = 1, gpus_per_node: int = 1) -> StepResult:
-    """One worker runs for each GPU, or that many on the CPU where there is none. No GPUs means one CPU worker."""
-    workers = count_workers(task, nodes, gpus_per_node)
+def train(task: Task, dataset_uri: str, nodes: int = 1, gpus_per_node: int = 1, site: Site | None = None) -> StepResult:
+    """One worker runs for each GPU, and no GPUs means one on the CPU. Without a site, all run on this machine."""
+    count_workers(task, nodes, gpus_per_node)
     dataset = Dataset.open(dataset_uri)
     job = describe_job(task, dataset, cpu_only=gpus_per_node == 0)
     folder, restarts = TrainingFolder(dataset.workspace.training(job.id)), 0
@@ -29,7 +37,23 @@ def train(task: Task, dataset_uri: str, nodes: int = 1, gpus_per_node: int = 1) 
             start = f", from {job.start.source}" if job.start and job.start.kind != "published" else ""
             progress.note(f"Training {job.id}: {job.recipe['model']['name']}, {job.steps:,} steps{start}.")
             folder.write_job(job)
-            with curves, StatusWatcher(folder, task.main_metric) as watcher:
-                restarts = run_workers(folder, workers, task.recipe.faults, watcher.poll)
+            with (
+                curves,
+                StatusWatcher(folder, task.main_metric) as watcher,
+                _group(task, folder, nodes, gpus_per_node, site) as group,
+            ):
+                restarts = run_workers(folder, group, task.recipe.faults, watcher.poll)
     summary = {**(folder.read_result() or {}), "reused": reused, "restarts": restarts, "bundle": folder.bundle.uri}
     return StepResult(folder.bundle.uri, {"training": summary})
+
+
+@contextmanager
+def _group(task: Task, folder: TrainingFolder, nodes: int, gpus_per_node: int, site: Site | None) -> Iterator[Group]:
+    grace_s = task.recipe.faults.grace_s
+    if site is None:
+        with LocalGroup(folder, count_workers(task, nodes, gpus_per_node), grace_s) as local:
+            yield local
+        return
+    request = JobRequest(folder.store.uri, nodes, gpus_per_node, grace_s, site.image, site.owner)
+    with giving_up_once(folder.store, site.owner), ClusterGroup(folder, site, request) as pods:
+        yield pods

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kfvision.errors import InputError, KfvisionError
-from kfvision.storage.store import Entry
+from kfvision.storage.store import Entry, FolderFilter
 
 
 class FolderStore:
+    is_local = True
+
     def __init__(self, root: Path) -> None:
         self._root = Path(os.path.abspath(root))  # noqa: PTH100 (resolve() would rename a symlinked file)
 
@@ -40,12 +42,12 @@ class FolderStore:
     def is_folder(self) -> bool:
         return os.path.isdir(self._root)  # noqa: PTH112
 
-    def walk(self, skip_folder: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+    def walk(self, skip_folder: FolderFilter | None = None) -> Iterator[Entry]:
         if self.is_folder():
             yield from self._walk("", frozenset(), skip_folder)
 
     def _walk(
-        self, prefix: str, ancestors: frozenset[tuple[int, int]], skip_folder: Callable[[str], bool] | None
+        self, prefix: str, ancestors: frozenset[tuple[int, int]], skip_folder: FolderFilter | None
     ) -> Iterator[Entry]:
         folder = self._root / prefix
         try:
@@ -65,7 +67,7 @@ class FolderStore:
                 continue
             if is_file:
                 yield _entry(key, info)
-            elif is_folder and not (skip_folder and skip_folder(key)):
+            elif is_folder and not (skip_folder and skip_folder(key, self.child(key).exists)):
                 yield from self._walk(key + "/", ancestors, skip_folder)
 
     def read(self, key: str) -> bytes:
@@ -79,6 +81,10 @@ class FolderStore:
         finally:
             os.close(descriptor)
         return buffer
+
+    @contextmanager
+    def reading(self, key: str) -> Iterator[Path]:
+        yield self._root / key
 
     def write(self, key: str, content: bytes) -> None:
         with self.writing(key) as draft:

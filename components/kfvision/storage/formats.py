@@ -24,6 +24,7 @@ VERSIONS = {
     "scores": 1,
     "verdict": 1,
     "registry-entry": 1,
+    "settings": 1,
 }
 
 

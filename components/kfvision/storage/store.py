@@ -12,7 +12,13 @@ class Entry(NamedTuple):
     signature: str  # differs whenever the content may differ
 
 
+# It is given a folder's key, and a function that tells whether the folder itself holds a file of some name.
+FolderFilter = Callable[[str, Callable[[str], bool]], bool]
+
+
 class Store(Protocol):
+    is_local: bool
+
     @property
     def uri(self) -> str: ...
 
@@ -32,13 +38,16 @@ class Store(Protocol):
 
     def is_folder(self) -> bool: ...
 
-    def walk(self, skip_folder: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+    def walk(self, skip_folder: FolderFilter | None = None) -> Iterator[Entry]:
         """Every file below the root, in no set order; none if there is no root."""
 
     def read(self, key: str) -> bytes: ...
 
     def read_range(self, key: str, offset: int, length: int) -> bytearray:
         """At most `length` bytes, in a writable buffer that torch can wrap without a copy."""
+
+    def reading(self, key: str) -> AbstractContextManager[Path]:
+        """A local file with the key's content until the block ends, for libraries that want a path."""
 
     def write(self, key: str, content: bytes) -> None:
         """Readers see the old content or all of the new, never a part."""
@@ -49,7 +58,7 @@ class Store(Protocol):
     def delete(self, key: str) -> None: ...
 
     def local_path(self, key: str) -> Path:
-        """A file on this machine with the key's content, for libraries that want a path."""
+        """Where the key lies, if the store is local."""
 
     def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
         """One holder at a time; a holder that dies lets go."""

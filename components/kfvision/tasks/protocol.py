@@ -76,6 +76,10 @@ class Task(ABC):
     def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
         return {}
 
+    def confusions(self, scores: pa.Table) -> list[tuple[str, str]]:
+        """The true and the predicted class of each thing, for the Kubeflow UI's confusion matrix."""
+        return []
+
     def describe(self, prediction: Prediction) -> str:
         """One line for a person."""
         return json.dumps(prediction)

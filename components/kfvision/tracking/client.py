@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from kfvision.errors import KfvisionError
+from kfvision.errors import InputError, KfvisionError, without_secrets
 from kfvision.tracking.relocation import point_at
 from kfvision.workspace import Workspace
 
@@ -30,6 +30,7 @@ def server_uri() -> str | None:
 
 
 def tracking_uri(workspace: Workspace) -> str:
+    check_has_somewhere_to_track(workspace)
     return server_uri() or _sqlite_uri(workspace, _DATABASE)
 
 
@@ -37,9 +38,12 @@ def has_registry(workspace: Workspace) -> bool:
     return server_uri() is not None or workspace.mlflow().exists(_DATABASE)
 
 
-def without_secrets(text: str) -> str:
-    """Blank the user and password of every URI in the text."""
-    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+def check_has_somewhere_to_track(workspace: Workspace) -> None:
+    if not server_uri() and not workspace.store.is_local:
+        raise InputError(
+            f"The workspace {workspace.store.uri} is no local folder, so it needs an MLflow server. "
+            "Set MLFLOW_TRACKING_URI (on a cluster, the chart's mlflow.trackingUri or mlflow.server.enabled)."
+        )
 
 
 def set_quiet_defaults() -> None:

@@ -6,9 +6,9 @@ from types import TracebackType
 from typing import Any
 
 from kfvision import progress
-from kfvision.errors import Stopped
+from kfvision.errors import Stopped, without_secrets
 from kfvision.storage import Store
-from kfvision.tracking.client import connect, without_secrets
+from kfvision.tracking.client import connect
 from kfvision.tracking.runs import TrainingRun
 from kfvision.workspace import Workspace
 

@@ -53,7 +53,7 @@ def write_checkpoint(store: Store, key: str, tensors: dict[str, "Tensor"], recor
 
 def read_checkpoint_record(store: Store, key: str) -> dict[str, Any] | None:
     """Without torch, and unverified. None for a safetensors file that is no checkpoint."""
-    with safe_open(store.local_path(key), "numpy") as file:
+    with store.reading(key) as path, safe_open(path, "numpy") as file:
         text = (file.metadata() or {}).get(_RECORD)
     return None if text is None else parse_record(text, "checkpoint", store.uri_of(key))
 
@@ -61,7 +61,7 @@ def read_checkpoint_record(store: Store, key: str) -> dict[str, Any] | None:
 def read_checkpoint(store: Store, key: str, shown_as: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:
     uri = shown_as or store.uri_of(key)
     try:
-        with safe_open(store.local_path(key), "pt") as file:
+        with store.reading(key) as path, safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (no dict)
     except (SafetensorError, FileNotFoundError) as error:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor, nn
 
 from kfvision.errors import InputError
@@ -86,12 +86,13 @@ def _read(method: Method, start: StartingWeights, store: Store) -> tuple[Mapping
     """The tensors, and the names of their classes if those are known."""
     match start.kind:
         case "published":
-            return method.read_published(store.local_path(start.key)), None
+            with store.reading(start.key) as path:
+                return method.read_published(path), None
         case "bundle":
             bundle = Bundle(store.child(start.key).parent())
             return read_weights(bundle), bundle.classes
         case "file":
-            tensors = load_file(store.local_path(start.key))
+            tensors = load(store.read(start.key))
             for wrapper in _WRAPPERS * 2:
                 if all(name.startswith(wrapper) for name in tensors):
                     tensors = under(wrapper, tensors)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from kfvision.storage import Store
 from kfvision.storage.formats import read_record, write_record
+from kfvision.storage.parallel import read_each
 from kfvision.workspace import Workspace
 
 
@@ -54,6 +55,7 @@ class TrainingFolder:
         self.bundle = store.child("bundle")
         self.checkpoints = store.child("checkpoints")
         self.curves = store.child("curves")
+        self.status_interval_s = 0.5 if store.is_local else 2.0  # a bucket charges for each request
         self._reports = store.child("ranks")
 
     @property
@@ -81,6 +83,10 @@ class TrainingFolder:
     def read_status(self) -> dict[str, Any] | None:
         return self._read_if_there("status.json")
 
+    def has_stopped(self) -> bool:
+        """Whether the workers ended in agreement, with their last step saved."""
+        return (self.read_status() or {}).get("state") == "stopped"
+
     def set_state(self, state: str) -> None:
         self.write_status(state, (self.read_status() or {"step": 0})["step"], self.read_job().steps)
 
@@ -95,7 +101,8 @@ class TrainingFolder:
         self._reports.write(f"{report.rank}.json", json.dumps(asdict(report)).encode())
 
     def read_reports(self) -> list[Report]:
-        records = (json.loads(self._reports.read(e.key)) for e in self._reports.walk() if e.key.endswith(".json"))
+        keys = [entry.key for entry in self._reports.walk() if entry.key.endswith(".json")]
+        records = map(json.loads, read_each(self._reports, self._reports.read, keys))
         reports = (Report(**one | {"failure": one["failure"] and Failure(**one["failure"])}) for one in records)
         return sorted(reports, key=lambda report: report.rank)
 

@@ -29,8 +29,8 @@ class Journal:
         self._curves = CurveWriter(folder.curves, history.step) if world.is_main else None
         boards = folder.store.child("tensorboard")
         has_board = world.is_main and (recipe.log.tensorboard or recipe.log.per_rank)
-        self._board = Board(boards.local_path("all"), history.step) if has_board else None
-        self._own_board = Board(boards.local_path(f"rank-{world.rank}"), history.step) if recipe.log.per_rank else None
+        self._board = Board(boards.child("all"), history.step) if has_board else None
+        self._own_board = Board(boards.child(f"rank-{world.rank}"), history.step) if recipe.log.per_rank else None
         self.latest: dict[str, float] = {}  # the newest value of each curve
         self._unread: list[Mapping[str, Tensor]] = []
         self._lr = self._waited_s = 0.0
@@ -81,6 +81,9 @@ class Journal:
     def flush(self) -> None:
         if self._curves:
             self._curves.flush()
+        for board in (self._board, self._own_board):
+            if board:
+                board.send()
 
     def close(self) -> None:
         for board in (self._board, self._own_board):

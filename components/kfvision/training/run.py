@@ -143,7 +143,7 @@ class Run:
         order = TrainingOrder(len(split), recipe.train.batch_size, recipe.train.seed)
         slots = order.slots(self.world.rank, self.world.size)
         # On a CPU the step already uses every core, and loading beside it would only get in its way.
-        ahead = 0 if self.world.device.type == "cpu" else _BATCHES_AHEAD
+        ahead = 0 if self.world.device.type == "cpu" and split.is_local else _BATCHES_AHEAD
         return StepFeed(
             self._feed(split),
             split,

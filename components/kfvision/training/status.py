@@ -13,8 +13,6 @@ from kfvision.training.pulse import Pulse
 if TYPE_CHECKING:
     from kfvision.training.run import Run
 
-_INTERVAL_S = 0.5
-
 
 class StatusWriter:
     def __init__(self, folder: TrainingFolder, rank: int, pulse: Pulse) -> None:
@@ -38,14 +36,15 @@ class StatusWriter:
         while True:
             with contextlib.suppress(KfvisionError):  # a full disk is for the next checkpoint to report
                 self._write("running" if self._run else "starting")
-            if self._closing.wait(_INTERVAL_S):
+            if self._closing.wait(self._folder.status_interval_s):
                 return
 
     def _write(self, state: str, failure: Failure | None = None) -> None:
         pulse, run = self._pulse, self._run
         self._folder.write_report(Report(self._rank, os.getpid(), time.time(), pulse.phase, pulse.beats, failure))
-        if self._rank == 0 and run:
+        if run:
             run.journal.flush()
+        if self._rank == 0 and run:
             more = {**run.journal.latest, "resumed_from_step": run.resumed_from_step, "notes": self._notes}
             self._folder.write_status(state, run.history.step, run.job.steps, **more)
         elif self._rank == 0:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import torch
 
-from kfvision.errors import KfvisionError
+from kfvision.errors import KfvisionError, Unavailable
 from kfvision.storage import open_store
 from kfvision.training.folder import Failure, TrainingFolder
 from kfvision.training.lifeline import exit_with_parent
@@ -73,7 +73,7 @@ def _notes(run: Run) -> list[str]:
 
 def _as_failure(error: Exception, rank: int) -> Failure:
     if isinstance(error, KfvisionError):
-        return Failure(str(error), error.exit_status)
+        return Failure(str(error), error.exit_status, may_pass=isinstance(error, Unavailable))
     message = f"Worker {rank} failed with {type(error).__name__}: {error}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return Failure(f"{message}\nRaise train.accumulate, or lower train.batch_size.")

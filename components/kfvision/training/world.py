@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kfvision.devices import backend_of, choose_device, make_current
+from kfvision.errors import InputError
 from kfvision.training.pulse import Pulse
 
 T = TypeVar("T")
@@ -40,6 +41,11 @@ class World:
             int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         )
         device = choose_device(wanted_device, local_rank, workers_on_node, size)
+        if device.type == "cpu" and (resource := os.environ.get("KFVISION_ACCELERATOR")):
+            raise InputError(
+                f"This pod has {resource}, but trains on the CPU. Use the CUDA image and train.device=auto, check the "
+                "node's driver, or set gpus_per_node to 0."
+            )
         make_current(device)
         if size == 1:
             return cls(device=device, pulse=pulse)

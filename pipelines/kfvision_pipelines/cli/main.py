@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kfvision import __version__
-from kfvision.errors import KfvisionError, Stopped, printable
+from kfvision.errors import InputError, KfvisionError, Stopped, printable
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,7 +17,9 @@ RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A built-i
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="models:/NAME@champion, models:/NAME/VERSION, or a bundle's folder.")
 ]
-Data = Annotated[str | None, typer.Option("--data", metavar="URI", help="The folder of labelled files.")]
+Data = Annotated[
+    str | None, typer.Option("--data", metavar="URI", help="The folder of labelled files, local or s3://.")
+]
 WorkspaceUri = Annotated[str, typer.Option("--workspace", metavar="URI", help="Where results are kept.")]
 Name = Annotated[str, typer.Option("--name", metavar="NAME", help="The model's name.", show_default="the recipe's")]
 Overrides = Annotated[
@@ -26,6 +28,10 @@ Overrides = Annotated[
 Nodes = Annotated[int, typer.Option("--nodes", min=1, help="On one machine, this multiplies --procs.")]
 Procs = Annotated[int, typer.Option("--procs", min=1, help="Workers on a node, each with a GPU if there are any.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Train anew, even if this training exists.")]
+SiteWorkspace = Annotated[
+    str, typer.Option("--workspace", metavar="URI", help="Where results are kept.", show_default="the chart's")
+]
+Namespace = Annotated[str, typer.Option("--namespace", metavar="NAME", help="Where the chart is installed.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to standard error.")]
 
 
@@ -148,7 +154,66 @@ def ui(
     _execute(lambda: ui_command.serve(workspace, port), as_json=False)
 
 
-def _execute(command: Callable[[], tuple[dict[str, Any], str]], as_json: bool) -> None:
+@app.command("compile")
+def compile_(
+    target: Annotated[str, typer.Option("--target", metavar="kfp|argo", help="What will run it.")] = "kfp",
+    image: Annotated[str, typer.Option("--image", metavar="IMAGE", help="The steps' image.")] = "",
+    output: Annotated[str, typer.Option("--output", metavar="FILE", help="In place of standard output.")] = "",
+    cron: Annotated[str, typer.Option("--cron", metavar="CRON", help="The CronWorkflow's schedule, in UTC.")] = "",
+    data: Annotated[str, typer.Option("--data", metavar="URI", help="The CronWorkflow's data.")] = "",
+    recipe: Annotated[str, typer.Option("--recipe", metavar="RECIPE", help="The CronWorkflow's recipe.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Write the pipeline as YAML, for Kubeflow or for plain Argo."""
+    from kfvision_pipelines.cli import cluster_commands
+
+    _execute(lambda: cluster_commands.compile_to(target, image, output, cron, data, recipe), as_json)
+
+
+@app.command()
+def submit(
+    recipe: RecipeArgument,
+    data: Data = None,
+    workspace: SiteWorkspace = "",
+    name: Name = "",
+    overrides: Overrides = None,
+    nodes: Annotated[int, typer.Option("--nodes", min=1, help="How many pods train.")] = 1,
+    procs: Annotated[int, typer.Option("--gpus-per-node", "--procs", min=0, help="0: one worker on the CPU.")] = 1,
+    fresh: Fresh = False,
+    host: Annotated[str, typer.Option("--host", metavar="URL", help="Kubeflow Pipelines; found in a notebook.")] = "",
+    namespace: Namespace = "",
+    experiment: Annotated[str, typer.Option("--experiment", metavar="NAME", help="Made if need be.")] = "kfvision",
+    token: Annotated[
+        str, typer.Option("--token", metavar="TOKEN", envvar="KFVISION_KFP_TOKEN", help="To log in.")
+    ] = "",
+    image: Annotated[str, typer.Option("--image", metavar="IMAGE", help="Send a pipeline, not use the chart's.")] = "",
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the run, and exit 1 unless it succeeds.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check the recipe, and start a run on Kubeflow."""
+    from kfvision_pipelines.cli import pipeline_commands, submit_command
+    from kfvision_pipelines.kfp_server import Server
+
+    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
+    _execute(lambda: submit_command.submit(request, Server(host, namespace, token), experiment, image, wait), as_json)
+
+
+@app.command()
+def doctor(
+    data: Data = None,
+    workspace: SiteWorkspace = "",
+    namespace: Namespace = "",
+    account: Annotated[str, typer.Option("--as", metavar="ACCOUNT", help="Check as this service account.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Check what a run on the cluster will need."""
+    from kfvision_pipelines.cli import cluster_commands
+
+    if not _execute(lambda: cluster_commands.doctor(namespace, account, workspace, data or ""), as_json)["ok"]:
+        raise typer.Exit(InputError.exit_status)
+
+
+def _execute(command: Callable[[], tuple[dict[str, Any], str]], as_json: bool) -> dict[str, Any]:
     """Run a command that gives its result twice: as JSON values, and as text for a person."""
     from kfvision_pipelines.cli.display import showing_progress
     from kfvision_pipelines.signals import stop_as_exception
@@ -161,6 +226,7 @@ def _execute(command: Callable[[], tuple[dict[str, Any], str]], as_json: bool) -
         print(printable(f"{prefix}{error}"), file=sys.stderr)
         raise typer.Exit(error.exit_status) from None
     print(json.dumps(result, indent=2) if as_json else printable(text), flush=True)
+    return result
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from kfvision import progress
-from kfvision.errors import InputError, KfvisionError
+from kfvision.errors import InputError, KfvisionError, without_secrets
 from kfvision.storage import open_store
 from kfvision.tracking.client import (
     follow_workspace,
@@ -18,7 +18,6 @@ from kfvision.tracking.client import (
     server_uri,
     set_quiet_defaults,
     tracking_uri,
-    without_secrets,
 )
 from kfvision.workspace import Workspace
 

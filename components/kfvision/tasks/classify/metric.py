@@ -23,6 +23,10 @@ def metrics(scores: pa.Table) -> dict[str, float]:
     return {name: float(scores[name].to_numpy().mean()) for name in ("top1", "top5")}
 
 
+def confusions(scores: pa.Table) -> list[tuple[str, str]]:
+    return list(zip(scores["label"].to_pylist(), scores["predicted"].to_pylist(), strict=True))
+
+
 def class_metrics(scores: pa.Table) -> dict[str, dict[str, float]]:
     labels, guesses = scores["label"].to_pylist(), scores["predicted"].to_pylist()
     present, guessed = Counter(labels), Counter(guesses)

@@ -18,6 +18,7 @@ class Classify(Task):
     score = staticmethod(metric.score)
     metrics = staticmethod(metric.metrics)
     class_metrics = staticmethod(metric.class_metrics)
+    confusions = staticmethod(metric.confusions)
 
     def classes_in(self, label: str) -> Sequence[str]:
         return (label,)

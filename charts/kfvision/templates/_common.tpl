@@ -1,0 +1,100 @@
+{{/* Names are fixed, because steps find their settings by name. So a namespace holds one release. */}}
+{{- define "kfvision.labels" -}}
+app.kubernetes.io/name: kfvision
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "kfvision.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* What all our pods have. It meets the "restricted" Pod Security level. */}}
+{{- define "kfvision.pod" -}}
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+imagePullSecrets:
+  {{- range .Values.image.pullSecrets }}
+  - name: {{ quote . }}
+  {{- else }} []
+  {{- end }}
+{{- end }}
+
+{{- define "kfvision.container" -}}
+image: {{ include "kfvision.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  readOnlyRootFilesystem: true
+{{- end }}
+
+{{- define "kfvision.volumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- range $number, $claim := .Values.claims }}
+- {name: claim-{{ $number }}, persistentVolumeClaim: {claimName: {{ quote $claim.name }}}}
+{{- end }}
+{{- end }}
+
+{{- define "kfvision.volumeMounts" -}}
+- {name: tmp, mountPath: /tmp}
+{{- range $number, $claim := .Values.claims }}
+- {name: claim-{{ $number }}, mountPath: {{ quote $claim.mountPath }}}
+{{- end }}
+{{- end }}
+
+{{/* A list of variables, for steps and workers. */}}
+{{- define "kfvision.env" -}}
+{{- $plain := dict "KFVISION_S3_ADDRESSING" .Values.s3.addressing "AWS_ENDPOINT_URL" .Values.s3.endpoint "AWS_DEFAULT_REGION" .Values.s3.region }}
+{{- with .Values.proxy }}
+  {{- if or .http .https }}
+    {{- $exempt := list "localhost" "127.0.0.1" ".svc" ".cluster.local" .noProxy | compact | join "," }}
+    {{- $plain = merge $plain (dict "http_proxy" .http "https_proxy" .https "no_proxy" $exempt) }}
+  {{- end }}
+{{- end }}
+{{- range $name, $value := $plain }}
+{{- if $value }}
+- {name: {{ $name }}, value: {{ quote $value }}}
+{{- end }}
+{{- end }}
+{{- with $secret := .Values.s3.existingSecret }}
+{{- range $key, $optional := dict "AWS_ACCESS_KEY_ID" false "AWS_SECRET_ACCESS_KEY" false "AWS_SESSION_TOKEN" true }}
+- {name: {{ $key }}, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ $key }}, optional: {{ $optional }}}}}
+{{- end }}
+{{- end }}
+{{- with .Values.privateCa }}
+{{- if .configMap }}
+- {name: KFVISION_CA_PEM, valueFrom: {configMapKeyRef: {name: {{ quote .configMap }}, key: {{ quote .key }}}}}
+{{- end }}
+{{- end }}
+{{- with .Values.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* Workers never talk to MLflow, so they get none of its settings. */}}
+{{- define "kfvision.stepEnv" -}}
+{{ include "kfvision.env" . }}
+{{- with .Values.mlflow }}
+{{- if and .trackingUri .server.enabled }}
+  {{- fail "mlflow.trackingUri and mlflow.server.enabled are both set. Keep one." }}
+{{- end }}
+{{- if or .trackingUri .server.enabled }}
+- {name: MLFLOW_TRACKING_URI, value: {{ .trackingUri | default (printf "http://kfvision-mlflow.%s.svc:5000" $.Release.Namespace) | quote }}}
+{{- end }}
+{{- with $secret := .existingSecret }}
+{{- range $key := list "MLFLOW_TRACKING_TOKEN" "MLFLOW_TRACKING_USERNAME" "MLFLOW_TRACKING_PASSWORD" }}
+- {name: {{ $key }}, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ $key }}, optional: true}}}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The resources of the step (root, name), as JSON. */}}
+{{- define "kfvision.stepResources" -}}
+{{- $values := .root.Values }}
+{{- $own := get (dict "prepare" $values.prepare.resources "evaluate" $values.evaluate.resources) .name }}
+{{- toJson ($own | default $values.steps.resources | default dict) }}
+{{- end }}

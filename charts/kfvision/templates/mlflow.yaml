@@ -1,0 +1,91 @@
+{{- with .Values.mlflow.server }}
+{{- if .enabled }}
+{{- $selector := dict "app.kubernetes.io/name" "kfvision" "app.kubernetes.io/component" "mlflow" }}
+{{- $pod := include "kfvision.pod" $ | fromYaml }}
+{{- $_ := set $pod.securityContext "fsGroup" 1000 }}
+{{- if not .existingClaim }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: kfvision-mlflow
+  labels: {{- include "kfvision.labels" $ | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep  # it holds every registered model
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with .storageClassName }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ quote .size }}}
+{{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: kfvision-mlflow
+  labels: {{- include "kfvision.labels" $ | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{ toJson $selector }}
+  ports:
+    - {name: http, port: 5000}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: kfvision-mlflow
+  labels: {{- include "kfvision.labels" $ | nindent 4 }}
+spec:
+  podSelector: {matchLabels: {{ toJson $selector }}}
+  ingress:
+    - from:
+        - podSelector: {}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kfvision-mlflow
+  labels: {{- include "kfvision.labels" $ | nindent 4 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # SQLite has one writer
+  selector: {matchLabels: {{ toJson $selector }}}
+  template:
+    metadata:
+      labels: {{ merge (dict "sidecar.istio.io/inject" "false") $selector | toJson }}
+    spec:
+      {{- toYaml $pod | nindent 6 }}
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: data, persistentVolumeClaim: {claimName: {{ .existingClaim | default "kfvision-mlflow" | quote }}}}
+      containers:
+        - name: mlflow
+          {{- include "kfvision.container" $ | nindent 10 }}
+          command: [sh, -ec]
+          args:
+            - |
+              if [ -s /data/mlflow.db ]; then mlflow db upgrade sqlite:////data/mlflow.db; fi
+              exec mlflow server --host 0.0.0.0 --port 5000 --workers 1 \
+                --backend-store-uri sqlite:////data/mlflow.db --artifacts-destination /data/artifacts
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - name: MLFLOW_SERVER_ALLOWED_HOSTS
+              value: "localhost:*,127.0.0.1:*,$(POD_IP):*,kfvision-mlflow:*,kfvision-mlflow.{{ $.Release.Namespace }}.svc:*"
+            - {name: MLFLOW_SERVER_ENABLE_JOB_EXECUTION, value: "false"}
+            - {name: MLFLOW_DISABLE_TELEMETRY, value: "true"}
+          ports:
+            - {name: http, containerPort: 5000}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 30
+          resources: {{ toJson (.resources | default dict) }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: data, mountPath: /data}
+{{- end }}
+{{- end }}

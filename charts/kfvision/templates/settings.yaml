@@ -1,0 +1,21 @@
+{{- $settings := merge (dict "format" "kfvision.settings" "format_version" 1) .Values.training }}
+{{- range $key, $value := dict
+  "workspace" .Values.workspace
+  "env" (include "kfvision.stepEnv" . | fromYamlArray)
+  "maxParts" .Values.prepare.maxParts
+  "filesPerPart" .Values.prepare.filesPerPart
+  "gpuResource" .Values.gpuResource
+  "rdmaResources" (.Values.worker.rdmaResources | default dict)
+  "workerImage" .Values.worker.image
+  "podTemplate" (include "kfvision.workerPod" . | fromJson)
+}}
+  {{- $_ := set $settings $key $value }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: kfvision
+  labels: {{- include "kfvision.labels" . | nindent 4 }}
+data:
+  settings.json: |
+    {{- toPrettyJson $settings | nindent 4 }}

@@ -1,0 +1,133 @@
+image:
+  # -- Where you pushed the image of images/cuda.Dockerfile or images/cpu.Dockerfile.
+  repository: kfvision
+  # -- Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # -- Names of Secrets.
+  pullSecrets: []
+
+# -- Where runs keep their results, unless they name another: s3://BUCKET/FOLDER, or a folder on one of `claims`.
+workspace: ""
+
+s3:
+  # -- Empty: AWS.
+  endpoint: ""
+  region: ""
+  # -- auto, path or virtual.
+  addressing: auto
+  # -- A Secret with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and perhaps AWS_SESSION_TOKEN. Empty: the pods' identity.
+  existingSecret: ""
+
+# -- PersistentVolumeClaims that every step and worker mounts, each as {name, mountPath}. Use ReadWriteMany.
+claims: []
+
+mlflow:
+  # -- Your own server. Credentials go into the Secret, never into this address.
+  trackingUri: ""
+  # -- A Secret with MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD.
+  existingSecret: ""
+  server:
+    # -- Run a server with SQLite and artifacts on one volume. It has no login, and admits only this namespace.
+    enabled: false
+    size: 50Gi
+    # -- Empty: the cluster's default.
+    storageClassName: ""
+    # -- Use this claim, and make none.
+    existingClaim: ""
+    resources:
+      requests: {cpu: 100m, memory: 512Mi}
+
+# -- Certificates, in PEM, to trust beside the public ones.
+privateCa:
+  configMap: ""
+  key: ca.crt
+
+proxy:
+  http: ""
+  https: ""
+  # -- Added to localhost, .svc and .cluster.local.
+  noProxy: ""
+
+# -- More variables for steps and workers, each with a value, a secretKeyRef or a configMapKeyRef.
+env: []
+
+# -- What the cluster calls a GPU.
+gpuResource: nvidia.com/gpu
+
+rbac:
+  # -- The accounts that KFP runs steps as: standalone, and with several users.
+  serviceAccounts: [pipeline-runner, default-editor]
+
+# -- For the accounts that the chart makes (kfvision-worker, kfvision-steps), such as eks.amazonaws.com/role-arn.
+serviceAccountAnnotations: {}
+
+steps:
+  # -- CPU and memory of every step. The train step only watches its workers.
+  resources:
+    requests: {cpu: 500m, memory: 2Gi}
+  # -- Also retry a step that exits with an error, whatever the server's default. It needs KFP 2.18.
+  retryAllFailures: false
+
+prepare:
+  # -- New files are split over up to this many pods, with one more for each filesPerPart.
+  maxParts: 16
+  filesPerPart: 20000
+  # -- In place of steps.resources.
+  resources: {}
+
+evaluate:
+  gpus: 0
+  # -- In place of steps.resources.
+  resources: {}
+
+training:
+  # -- auto, TrainJob or PyTorchJob. auto prefers a TrainJob.
+  kind: auto
+  # -- A Kueue LocalQueue.
+  queue: ""
+  # -- Train with as few pods as this while the others are missing. 0: all must run.
+  minNodes: 0
+  # -- How long pods may take to run. Time in a queue does not count.
+  startTimeoutSeconds: 1200
+  deadlineSeconds: 1209600
+  # -- Workers save and stop when their train step has been silent for so long.
+  orphanAfterSeconds: 600
+  # -- When a PyTorchJob that ended without its train step is deleted.
+  ttlSeconds: 3600
+  # -- How often the operator may restart pods.
+  maxPodRestarts: 100
+
+worker:
+  # -- Empty: the image of the train step.
+  image: ""
+  # -- Empty: kfvision-worker, which has no rights.
+  serviceAccountName: ""
+  # -- For each pod. GPUs are added from the run's gpus_per_node.
+  resources:
+    requests: {cpu: "4", memory: 16Gi}
+  # -- Added to the limits when GPUs train on several nodes, such as {rdma/hca: 1}.
+  rdmaResources: {}
+  # -- The size of /dev/shm. It counts as memory.
+  shmSize: 8Gi
+  # -- GiB of shards that a pod keeps on its disk. It reads the rest from S3 as it goes.
+  cacheGb: 20
+  # -- For workers alone, such as NCCL_SOCKET_IFNAME.
+  env: []
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  # -- Merged into the workers' pod template. Lists are added to, and the container named `worker` is ours.
+  podTemplate: {}
+
+pipeline:
+  # -- api, kubernetes (for a KFP with pipelinesStoreKubernetes) or none. auto: api where KFP is installed.
+  upload: auto
+  host: http://ml-pipeline.kubeflow.svc:8888
+
+argo:
+  # -- Install the WorkflowTemplate, for clusters without KFP.
+  enabled: false
+  # -- Five fields, in UTC. If set, a CronWorkflow runs with `parameters`, such as {data: s3://bucket/photos}.
+  cron: ""
+  parameters: {}

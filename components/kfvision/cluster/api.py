@@ -1,0 +1,151 @@
+"""One namespace of the Kubernetes API, with objects as plain dictionaries."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kfvision.errors import InputError, Unavailable
+
+Object = dict[str, Any]
+
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_TIMEOUTS_S = (5, 20)
+_PAUSES_S = (1, 2, 4)
+
+
+class Resource(NamedTuple):
+    api_version: str
+    plural: str
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def root(self) -> str:
+        return f"/{'apis' if self.group else 'api'}/{self.api_version}"
+
+
+PODS, EVENTS = Resource("v1", "pods"), Resource("v1", "events")
+CONFIG_MAPS, SECRETS = Resource("v1", "configmaps"), Resource("v1", "secrets")
+
+
+class Refused(InputError):
+    def __init__(self, status: int, message: str) -> None:
+        remedies = {
+            401: "Log in again, or check the pod's token.",
+            403: "If a right is missing, add this account to the chart's rbac.serviceAccounts.",
+        }
+        super().__init__(f"Kubernetes refuses: {message.rstrip('.')}. {remedies.get(status, '')}".rstrip())
+        self.status = status
+
+
+def is_in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and (_ACCOUNT / "token").exists()
+
+
+def own_namespace() -> str:
+    """Empty outside a pod."""
+    return (_ACCOUNT / "namespace").read_text().strip() if is_in_pod() else ""
+
+
+class Api:
+    def __init__(self, namespace: str = "", as_account: str = "") -> None:
+        """By the pod's own account, or else by the kubeconfig."""
+        from kubernetes import client, config
+
+        settings = client.Configuration()
+        settings.retries = False
+        try:
+            if is_in_pod() and "KUBECONFIG" not in os.environ:
+                config.load_incluster_config(settings)
+                default = own_namespace()
+            else:
+                path = os.environ.get("KUBECONFIG")
+                config.load_kube_config(path, client_configuration=settings, persist_config=False)
+                default = config.list_kube_config_contexts(path)[1]["context"].get("namespace", "default")
+        except config.ConfigException as error:
+            raise InputError(f"There is no cluster to talk to: {error} Set KUBECONFIG.") from None
+        self.namespace: str = namespace or default
+        self._client, self._host = client.ApiClient(settings), settings.host
+        if as_account:
+            self._client.set_default_header("Impersonate-User", f"system:serviceaccount:{self.namespace}:{as_account}")
+
+    def get(self, resource: Resource, name: str) -> Object | None:
+        return self._if_there("GET", self._path(resource, name))
+
+    def list(self, resource: Resource, **selectors: str) -> list[Object]:
+        items: list[Object] = json.loads(self._request("GET", self._path(resource), selectors))["items"]
+        return items
+
+    def create(self, resource: Resource, body: Object, dry_run: bool = False) -> None:
+        # Without Strict, the server drops the fields that it does not know.
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        self._request("POST", self._path(resource), query, body)
+
+    def delete(self, resource: Resource, name: str) -> None:
+        """The object stays until its pods are gone, so that no successor starts beside them."""
+        self._if_there("DELETE", self._path(resource, name), {"propagationPolicy": "Foreground"})
+
+    def log(self, pod: str, **query: str) -> str:
+        return self._request("GET", f"{self._path(PODS, pod)}/log", query).decode(errors="replace")
+
+    def serves(self, resource: Resource) -> bool:
+        listed = self._if_there("GET", resource.root) or {"resources": []}
+        return any(one["name"] == resource.plural for one in listed["resources"])
+
+    def allows(self, verb: str, resource: Resource, subresource: str = "") -> bool:
+        what = {"namespace": self.namespace, "verb": verb, "group": resource.group, "resource": resource.plural}
+        review = {"spec": {"resourceAttributes": what | {"subresource": subresource}}}
+        answer = self._request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", body=review)
+        return bool(json.loads(answer)["status"]["allowed"])
+
+    def _path(self, resource: Resource, name: str = "") -> str:
+        return f"{resource.root}/namespaces/{self.namespace}/{resource.plural}/{name}".rstrip("/")
+
+    def _if_there(self, method: str, path: str, query: dict[str, str] | None = None) -> Object | None:
+        try:
+            found: Object = json.loads(self._request(method, path, query))
+        except Refused as error:
+            if error.status != 404:
+                raise
+            return None
+        return found
+
+    def _request(
+        self, method: str, path: str, query: dict[str, str] | None = None, body: Object | None = None
+    ) -> bytes:
+        from kubernetes.client import ApiException
+        from urllib3.exceptions import HTTPError
+
+        for pause_s in (*_PAUSES_S, 0):
+            try:
+                content: bytes = self._client.call_api(
+                    path,
+                    method,
+                    query_params=list((query or {}).items()),
+                    body=body,
+                    auth_settings=["BearerToken"],
+                    _return_http_data_only=True,
+                    _preload_content=False,
+                    _request_timeout=_TIMEOUTS_S,
+                ).data
+            except ApiException as error:
+                cause = _message_of(error.body) or str(error.reason)
+                if 400 <= error.status < 500 and error.status != 429:
+                    raise Refused(error.status, cause) from None
+            except HTTPError as error:
+                cause = str(error)
+            else:
+                return content
+            time.sleep(pause_s)
+        raise Unavailable(f"The Kubernetes API at {self._host} fails: {cause}. Check the cluster and the network.")
+
+
+def _message_of(body: bytes | str | None) -> str:
+    try:
+        return str(json.loads(body or "")["message"])
+    except (ValueError, KeyError, TypeError):
+        return ""

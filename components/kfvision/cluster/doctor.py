@@ -1,0 +1,96 @@
+"""Checks what a run will need, and gives the remedy for each failure."""
+
+import os
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kfvision.cluster.api import EVENTS, PODS
+from kfvision.cluster.manifests import JobRequest
+from kfvision.cluster.operators import choose_kind
+from kfvision.cluster.site import Site
+from kfvision.errors import InputError, KfvisionError, without_secrets
+from kfvision.storage import Store, open_store
+from kfvision.tracking.client import check_has_somewhere_to_track, connect, server_uri
+from kfvision.workspace import Workspace
+
+_IMPATIENT = {"AWS_MAX_ATTEMPTS": "2", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    message: str
+
+
+def attempt(name: str, check: Callable[[], str]) -> Check:
+    try:
+        return Check(name, True, check())
+    except KfvisionError as error:
+        return Check(name, False, str(error))
+
+
+def be_impatient() -> None:
+    """For a process that does nothing but check."""
+    os.environ.update(_IMPATIENT)
+
+
+def run_checks(site: Site | None, workspace: str, data: str, nodes: int = 1, gpus_per_node: int = 1) -> list[Check]:
+    checks = [attempt("job", lambda: _job(site, nodes, gpus_per_node))] if site else []
+    checks.append(attempt("workspace", lambda: _workspace(site, workspace)))
+    if data:
+        checks.append(attempt("data", lambda: _data(site, data)))
+    return [*checks, attempt("mlflow", lambda: _mlflow(workspace))]
+
+
+def _job(site: Site, nodes: int, gpus_per_node: int) -> str:
+    kind = choose_kind(site, JobRequest("check", nodes, gpus_per_node, 120, site.image, site.owner))
+    rights = [(verb, kind.resource, "") for verb in ("get", "list", "delete")]
+    rights += [("list", PODS, ""), ("get", PODS, "log"), ("list", EVENTS, "")]
+    lacking = [right for right in rights if not site.api.allows(*right)]
+    if lacking:
+        listed = ", ".join(f"{verb} {resource.plural}/{part}".rstrip("/") for verb, resource, part in lacking)
+        raise InputError(f"This account may not {listed}. Add it to the chart's rbac.serviceAccounts.")
+    return f"A {kind.name} can be created, watched and deleted."
+
+
+def _workspace(site: Site | None, uri: str) -> str:
+    if not uri:
+        raise InputError("There is no workspace. Set the chart's workspace, or give one, such as s3://BUCKET/kfvision.")
+    store, content = _shared(site, uri).child(".check"), uuid.uuid4().hex
+    store.write(content, content.encode())
+    try:
+        is_listed = any(entry.key == content for entry in store.walk())
+        if not is_listed or store.read(content) != content.encode():
+            raise KfvisionError(f"{uri} does not give back what was just written to it. Use another server.")
+    finally:
+        store.delete(content)
+    return f"{uri} can be written, listed and read."
+
+
+def _data(site: Site | None, uri: str) -> str:
+    if not _shared(site, uri).is_folder():
+        raise InputError(f"The data {uri} does not exist. Give the folder that holds the labelled files.")
+    return f"{uri} can be listed."
+
+
+def _mlflow(workspace_uri: str) -> str:
+    workspace = Workspace(open_store(workspace_uri or "."))
+    check_has_somewhere_to_track(workspace)
+    if not (uri := server_uri()):
+        return "There is no server, so runs go into SQLite in the workspace."
+    with connect(workspace) as client:
+        client.search_registered_models(max_results=1)  # /health also answers hosts that the server refuses
+    return f"{without_secrets(uri)} answers."
+
+
+def _shared(site: Site | None, uri: str) -> Store:
+    """A step's own disk goes with its pod."""
+    store = open_store(uri)
+    if site and store.is_local:
+        mounts = site.settings.pod_template["spec"]["containers"][0].get("volumeMounts", ())
+        own = {volume["name"] for volume in site.settings.pod_template["spec"]["volumes"] if "emptyDir" in volume}
+        shared = [mount["mountPath"].rstrip("/") for mount in mounts if mount["name"] not in own]
+        if not any(f"{store.uri}/".startswith(f"{path}/") for path in shared):
+            raise InputError(f"{uri} is on no volume that the pods share. Give s3://…, or add to the chart's claims.")
+    return store

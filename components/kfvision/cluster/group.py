@@ -1,0 +1,148 @@
+"""A training's workers as the pods of a job."""
+
+import threading
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from kfvision import progress
+from kfvision.cluster.gathering import gather, ready_members
+from kfvision.cluster.job import ClusterJob
+from kfvision.cluster.manifests import JobRequest
+from kfvision.cluster.pods import as_member, is_leaving, why_it_ended
+from kfvision.cluster.site import Site
+from kfvision.errors import KfvisionError, Unavailable
+from kfvision.launch.health import cause_of_failure
+from kfvision.training.folder import Failure, TrainingFolder
+from kfvision.training.orders import Member, Orders
+
+_POLL_S = 1.5
+_FOLLOWING_S = 10  # for the other nodes to end by themselves, and say why
+_KILLING_S = 15
+
+
+class ClusterGroup:
+    def __init__(self, folder: TrainingFolder, site: Site, request: JobRequest) -> None:
+        self._folder, self._settings, self._request = folder, site.settings, request
+        self._job, self._orders = ClusterJob(site, request), Orders(folder.store)
+        self._order = self._orders.read()
+        self._ordering, self._closing = threading.Lock(), threading.Event()
+        self._heart = threading.Thread(target=self._keep_beating, daemon=True)
+        self._mishaps: dict[Member, str] = {}
+        self._evidence = ""
+
+    def __enter__(self) -> "ClusterGroup":
+        self._heart.start()
+        try:
+            self._job.create_or_attach()
+        except BaseException as error:
+            self.__exit__(type(error), error)
+            raise
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, *_: object) -> None:
+        self._closing.set()
+        if not isinstance(error, Unavailable):  # then the step's retry attaches, or else the pods end as orphans
+            try:
+                self._job.delete()
+            except KfvisionError as failure:
+                progress.note(f"The {self._job} is left to end by itself. {failure}")
+
+    def start(self) -> int:
+        self._job.look()
+        order = self._order
+        if order.stop_within_s is not None or not order.members or set(order.members) - set(ready_members(self._job)):
+            self._stop(within_s=0)
+            nodes = range(self._request.min_nodes(self._settings), self._request.nodes + 1)
+            members = gather(self._job, nodes, self._settings.start_timeout_seconds, self._is_unfinished)
+            self._folder.clear_reports()
+            self._give(attempt=order.attempt + 1, members=members, stop_within_s=None)
+        self._mishaps = {}
+        if self._order.members:
+            progress.note(f"{len(self._order.members)} pods run, with worker 0 in {self._order.members[0].name}.")
+        return self._workers
+
+    def has_ended(self) -> bool:
+        time.sleep(_POLL_S)
+        if len(self._running()) < max(1, len(self._order.members)):
+            return True
+        self._job.check_is_alive()
+        if len(self._order.members) < len(ready_members(self._job)) <= self._request.nodes:
+            self._mishaps[self._order.members[0]] = "More pods have come."
+            self._stop(within_s=self._request.grace_s)
+            return True
+        return False
+
+    def end(self, hangs: bool) -> None:
+        self._wait_for_all(0 if hangs else _FOLLOWING_S)
+        self._stop(within_s=0)
+
+    def abandon(self, reason: BaseException) -> None:
+        """Deleting the job signals its pods."""
+
+    def cause(self, hang: Failure | None) -> Failure:
+        mishaps = " ".join(dict.fromkeys(self._mishaps.values()))
+        if self._folder.has_stopped():
+            step = (self._folder.read_status() or {})["step"]
+            return Failure(f"{mishaps or 'A worker got a signal.'} Step {step:,} is saved.", may_pass=True)
+        reports = self._folder.read_reports()
+        failure = hang or cause_of_failure(reports, self._workers)
+        at_fault = [report.rank // self._request.workers_per_node for report in reports if report.failure == failure]
+        member = next(iter(self._mishaps), None) or self._order.members[at_fault[0] if at_fault else 0]
+        now = as_member(self._job.pods.get(member.uid, {}), self._job.kind.container)
+        self._evidence = self._job.last_lines(member.name, previous=now not in (None, member))
+        if failure.may_pass and mishaps:
+            return replace(failure, message=mishaps)
+        return replace(failure, message=f"In pod {member.name}: {failure.message}") if at_fault else failure
+
+    def evidence(self) -> str:
+        return self._evidence or "The pod has gone, with its log."
+
+    @property
+    def _workers(self) -> int:
+        return len(self._order.members) * self._request.workers_per_node
+
+    def _is_unfinished(self) -> bool:
+        if self._folder.read_result() is not None:
+            return False
+        self._folder.set_state("starting")
+        return True
+
+    def _running(self) -> list[Member]:
+        """The members whose workers may still run. It notes what befell the others."""
+        self._job.look()
+        ended, container, running = self._orders.ended(self._order.attempt), self._job.kind.container, []
+        for member in self._order.members:
+            pod = self._job.pods.get(member.uid)
+            is_there = pod is not None and as_member(pod, container) == member
+            if pod and not is_there and (why := why_it_ended(pod, container)):
+                self._mishaps.setdefault(member, why)
+            elif pod is None or is_leaving(pod):
+                self._mishaps.setdefault(member, f"Pod {member.name} was deleted or evicted.")
+            if is_there and member.uid not in ended:
+                running.append(member)
+        if self._order.members and self._order.members[0].uid in self._job.pods and not self._job.api_failure:
+            self._job.stream_log(self._order.members[0].name)
+        return running
+
+    def _stop(self, within_s: float) -> None:
+        if self._order.members and self._order.stop_within_s is None:
+            self._give(stop_within_s=within_s)
+            self._wait_for_all(within_s + _KILLING_S)
+
+    def _wait_for_all(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and self._running():
+            time.sleep(_POLL_S / 3)
+
+    def _give(self, **changes: Any) -> None:
+        with self._ordering:
+            self._order = replace(self._order, beat=uuid.uuid4().hex, **changes)
+            self._orders.write(self._order)
+
+    def _keep_beating(self) -> None:
+        while not self._closing.wait(min(10, self._settings.orphan_after_seconds / 10)):
+            with suppress(KfvisionError):
+                self._give()

@@ -1,0 +1,122 @@
+"""One training's job on the API server: it is created or found, looked at, and deleted."""
+
+import time
+from contextlib import suppress
+
+from kfvision import progress
+from kfvision.cluster.api import EVENTS, PODS, Object, Refused
+from kfvision.cluster.manifests import DIGEST_ANNOTATION, JobRequest, condition
+from kfvision.cluster.operators import choose_kind
+from kfvision.cluster.site import Site
+from kfvision.errors import KfvisionError
+
+_POLL_S = 1
+_MISSING_FOR_S = 15  # an API server that has just started answers 404 until it has read its CRDs
+_LAST_LINES = "20"
+
+
+class ClusterJob:
+    def __init__(self, site: Site, request: JobRequest) -> None:
+        self._api, self._start_timeout_s = site.api, site.settings.start_timeout_seconds
+        self.kind, self.name = choose_kind(site, request), request.name
+        self._manifest = self.kind.manifest(request, site.settings)
+        self._object: Object = {}
+        self._missing_since: float | None = None
+        self._streamed_through: dict[str, str] = {}
+        self.pods: dict[str, Object] = {}  # by uid, as last seen
+        self.api_failure: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind.name} {self._api.namespace}/{self.name}"
+
+    def create_or_attach(self) -> None:
+        """A job that has ended, or is another run's, gives way. Its workers save as they go."""
+        self._object, deadline = {}, time.monotonic() + self._start_timeout_s
+        while found := self._api.get(self.kind.resource, self.name):
+            if "deletionTimestamp" not in found["metadata"]:
+                digests = (
+                    one["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION) for one in (found, self._manifest)
+                )
+                if len(set(digests)) == 1 and not condition(found, "Succeeded", "Complete", "Failed"):
+                    progress.note(f"Attached to the {self}.")
+                    return
+                progress.note(f"Replacing an earlier {self}.")
+                self.delete()
+            if time.monotonic() > deadline:
+                raise KfvisionError(f"An earlier {self} does not go away. Look for a pod of it that stays Terminating.")
+            time.sleep(_POLL_S)
+        try:
+            self._api.create(self.kind.resource, self._manifest)
+        except Refused as error:
+            if error.status != 409:  # our own request, whose answer was lost
+                raise
+        progress.note(f"Created the {self}.")
+
+    def delete(self) -> None:
+        self._api.delete(self.kind.resource, self.name)
+
+    def look(self) -> None:
+        """While the API server is away, the last view stands: the workers do not need it."""
+        try:
+            found = self._api.get(self.kind.resource, self.name)
+            pods = self._api.list(PODS, labelSelector=f"{self.kind.pod_label}={self.name}")
+        except KfvisionError as error:
+            if self.api_failure is None:
+                progress.note(f"{error} Still trying.")
+            self.api_failure, self._missing_since = str(error), None
+            return
+        self.pods, self.api_failure = {pod["metadata"]["uid"]: pod for pod in pods}, None
+        self._object = found or self._object
+        self._missing_since = None if found else self._missing_since or time.monotonic()
+
+    def check_is_alive(self) -> None:
+        if failed := condition(self._object, "Failed"):
+            raise KfvisionError(
+                f"The {self} failed ({failed.get('reason')}): {failed.get('message')}\n"
+                "Its limits are the chart's training.deadlineSeconds and maxPodRestarts. A new run goes on from here."
+            )
+        is_missing = self._missing_since is not None and time.monotonic() - self._missing_since > _MISSING_FOR_S
+        if is_missing or "deletionTimestamp" in self._object.get("metadata", {}):
+            raise KfvisionError(f"The {self} was deleted. A new run goes on from its last checkpoint.")
+
+    @property
+    def has_succeeded(self) -> bool:
+        return condition(self._object, "Succeeded", "Complete") is not None
+
+    @property
+    def is_queued(self) -> bool:
+        return bool(self._object.get("spec", {}).get("suspend"))
+
+    def warnings(self) -> dict[str, str]:
+        """The events of the job and its pods, by the object's name."""
+        with suppress(KfvisionError):
+            events = self._api.list(EVENTS, fieldSelector="type=Warning")
+            born = self._object.get("metadata", {}).get("creationTimestamp", "")
+            return {
+                event["involvedObject"]["name"]: f"{event['reason']}: {event['message']}"
+                for event in sorted(events, key=_time_of)
+                if event["involvedObject"].get("name", "").startswith(self.name) and _time_of(event) >= born
+            }
+        return {}
+
+    def stream_log(self, pod: str) -> None:
+        """Each call asks for what is new, so there is no connection to lose."""
+        through = self._streamed_through.get(pod, "")
+        since = {"sinceTime": through} if through else {"tailLines": _LAST_LINES}
+        with suppress(KfvisionError):
+            for line in self._api.log(pod, container=self.kind.container, timestamps="true", **since).split("\n"):
+                stamp, _, text = line.partition(" ")
+                if stamp[:1].isdigit() and stamp > through:
+                    progress.note(f"[{pod}] {text}")
+                    self._streamed_through[pod] = stamp
+
+    def last_lines(self, pod: str, previous: bool) -> str:
+        with suppress(KfvisionError):
+            options = {"container": self.kind.container, "tailLines": _LAST_LINES, "previous": str(previous).lower()}
+            if text := self._api.log(pod, **options).rstrip():
+                return f"The last lines of {pod}:\n{text}"
+        return ""
+
+
+def _time_of(event: Object) -> str:
+    return str(event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])

@@ -1,0 +1,26 @@
+"""KFP retries a step whatever its error. A training that has given up is not started again by such a retry."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from kfvision.cluster.api import Object
+from kfvision.errors import InputError, KfvisionError, Unavailable
+from kfvision.storage import Store
+from kfvision.storage.formats import read_record, write_record
+
+
+@contextmanager
+def giving_up_once(training: Store, workflow: Object | None) -> Iterator[None]:
+    key = f"cluster/gave-up-{workflow['uid'] if workflow else 'alone'}.json"
+    if os.environ.get("KFP_RETRY_INDEX", "0") != "0" and training.exists(key):
+        record = read_record(training, key, "training")
+        raise (InputError if record["exit_status"] == InputError.exit_status else KfvisionError)(record["message"])
+    training.delete(key)  # a person who retries the run starts at 0 again
+    try:
+        yield
+    except KfvisionError as error:
+        if not isinstance(error, Unavailable):
+            with suppress(KfvisionError):
+                write_record(training, key, "training", {"message": str(error), "exit_status": error.exit_status})
+        raise

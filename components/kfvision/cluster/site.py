@@ -1,0 +1,97 @@
+"""What the chart installed in this namespace. Steps read it through the API, so they need no mount."""
+
+import base64
+import os
+import socket
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+
+from kfvision.cluster.api import CONFIG_MAPS, PODS, SECRETS, Api, Object, is_in_pod
+from kfvision.errors import InputError
+from kfvision.storage.formats import parse_record
+from kfvision.trust import trust_private_ca
+
+NAME = "kfvision"  # of the ConfigMap, the TrainJob runtime and the pipeline
+
+
+class Settings(BaseModel):
+    """The chart's values.yaml explains them. Keys from a later chart are passed over."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=to_camel)
+
+    workspace: str
+    env: list[dict[str, Any]]
+    max_parts: int
+    files_per_part: int
+    kind: Literal["auto", "PyTorchJob", "TrainJob"]
+    queue: str
+    min_nodes: int
+    deadline_seconds: int
+    ttl_seconds: int
+    start_timeout_seconds: int
+    orphan_after_seconds: int
+    max_pod_restarts: int
+    gpu_resource: str
+    rdma_resources: dict[str, Any]
+    worker_image: str
+    pod_template: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Site:
+    api: Api
+    settings: Settings
+
+    @classmethod
+    def read(cls, api: Api) -> "Site":
+        where = f"The ConfigMap '{NAME}' in the namespace '{api.namespace}'"
+        found = api.get(CONFIG_MAPS, NAME)
+        if found is None:
+            raise InputError(f"{where} is missing. Run: helm install kfvision charts/kfvision -n {api.namespace}")
+        try:
+            record = parse_record(found.get("data", {}).get("settings.json", ""), "settings", where)
+            return cls(api, Settings.model_validate(record))
+        except ValidationError as error:
+            raise InputError(f"{where} was changed by hand. Run `helm upgrade` to restore it.\n{error}") from None
+
+    def set_environment(self) -> None:
+        """As the kubelet would. So a secret passes no parameter of the pipeline."""
+        read = cache(self.api.get)
+        for variable in self.settings.env:
+            if "valueFrom" not in variable:
+                os.environ[variable["name"]] = variable.get("value", "")
+                continue
+            ((source, reference),) = variable["valueFrom"].items()
+            kind, resource = ("Secret", SECRETS) if source == "secretKeyRef" else ("ConfigMap", CONFIG_MAPS)
+            found = read(resource, reference["name"])
+            value = (found or {}).get("data", {}).get(reference["key"])
+            if value is not None:
+                # `echo key | base64` leaves a line end, which no server would take.
+                os.environ[variable["name"]] = (base64.b64decode(value).decode() if kind == "Secret" else value).strip()
+            elif not reference.get("optional"):
+                cause = f"has no key {reference['key']}" if found else "does not exist"
+                raise InputError(f"The {kind} '{reference['name']}' {cause}. Add it, or correct the chart's values.")
+        trust_private_ca()
+
+    @cached_property
+    def _own_pod(self) -> Object:
+        name = os.environ.get("KFP_POD_NAME") or socket.gethostname()
+        return (is_in_pod() and self.api.get(PODS, name)) or {"metadata": {}, "spec": {"containers": []}}
+
+    @property
+    def owner(self) -> Object | None:
+        """The run's Workflow. The step's own pod will not do, since a job outlives it to meet the retry."""
+        for owner in self._own_pod["metadata"].get("ownerReferences", ()):
+            if owner["kind"] == "Workflow":
+                return {key: owner[key] for key in ("apiVersion", "kind", "name", "uid")}
+        return None
+
+    @property
+    def image(self) -> str:
+        """That of the step, so that it and its workers are of one release."""
+        own = (container["image"] for container in self._own_pod["spec"]["containers"] if container["name"] == "main")
+        return self.settings.worker_image or next(own, self.settings.pod_template["spec"]["containers"][0]["image"])

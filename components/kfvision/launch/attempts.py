@@ -1,0 +1,84 @@
+"""Watches a training's workers, wherever they run, and restarts them when one dies or hangs."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from kfvision import progress
+from kfvision.errors import InputError, KfvisionError
+from kfvision.launch.health import HangDetector
+from kfvision.recipe.trainer_keys import FaultsSection
+from kfvision.training.checkpoint_files import saved_steps
+from kfvision.training.folder import Failure, TrainingFolder
+
+
+class Group(Protocol):
+    """The workers of one attempt after another."""
+
+    def start(self) -> int:
+        """Gives the number of workers."""
+
+    def has_ended(self) -> bool:
+        """It waits a moment for that."""
+
+    def end(self, hangs: bool) -> None:
+        """No worker runs after this."""
+
+    def abandon(self, reason: BaseException) -> None:
+        """The launcher is about to exit. The workers get their time to save."""
+
+    def cause(self, hang: Failure | None) -> Failure:
+        """Why the attempt ended without a result."""
+
+    def evidence(self) -> str:
+        """The workers' last words, or where they are."""
+
+
+def run_workers(folder: TrainingFolder, group: Group, faults: FaultsSection, on_poll: Callable[[], None]) -> int:
+    """Gives the number of restarts, once the training has its result."""
+    restarts = restarts_in_place = 0
+    while True:
+        saved_before = saved_steps(folder.checkpoints)[-1:]
+        failure = _attempt(folder, group, faults, on_poll)
+        if failure is None:
+            return restarts
+        if saved_steps(folder.checkpoints)[-1:] > saved_before:
+            restarts_in_place = 0
+        if not failure.may_pass or restarts_in_place == faults.restarts:
+            folder.set_state("failed")
+            if failure.exit_status == InputError.exit_status:
+                raise InputError(failure.message)
+            raise KfvisionError(f"{failure.message}\n{group.evidence()}")
+        restarts, restarts_in_place = restarts + 1, restarts_in_place + 1
+        progress.note(f"{failure.message} Restarting the workers ({restarts_in_place} of {faults.restarts}).")
+
+
+def _attempt(
+    folder: TrainingFolder, group: Group, faults: FaultsSection, on_poll: Callable[[], None]
+) -> Failure | None:
+    try:
+        hang = _watch(folder, group, HangDetector(group.start(), faults.timeout_s), on_poll)
+        group.end(hangs=hang is not None)
+    except BaseException as reason:
+        group.abandon(reason)
+        with suppress(KfvisionError):
+            if folder.read_result() is None:
+                folder.set_state("failed" if isinstance(reason, KfvisionError) else "stopped")
+        raise
+    on_poll()
+    return None if folder.read_result() is not None else group.cause(hang)
+
+
+def _watch(folder: TrainingFolder, group: Group, detector: HangDetector, on_poll: Callable[[], None]) -> Failure | None:
+    """Until the workers end, or hang."""
+    polled_at = time.monotonic()
+    while not group.has_ended():
+        if not (reports := folder.read_reports()):
+            folder.set_state("starting")  # the first worker takes this over
+        now = time.monotonic()
+        if hang := detector.check(reports, now - polled_at):
+            return hang
+        polled_at = now
+        on_poll()
+    return None

@@ -1,0 +1,14 @@
+"""What the first step does on a cluster, before any GPU is asked for."""
+
+from kfvision.cluster.doctor import run_checks
+from kfvision.cluster.site import Site
+from kfvision.errors import InputError
+from kfvision.launch.job import count_workers
+from kfvision.tasks.protocol import Task
+
+
+def check_site(site: Site, task: Task, data: str, workspace: str, nodes: int, gpus_per_node: int) -> None:
+    count_workers(task, nodes, gpus_per_node)
+    failures = [check.message for check in run_checks(site, workspace, data, nodes, gpus_per_node) if not check.ok]
+    if failures:
+        raise InputError("\n".join(dict.fromkeys(failures)))

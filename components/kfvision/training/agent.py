@@ -1,0 +1,61 @@
+"""Starts and ends torchrun's agent as a child of this process, which needs no torch."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from kfvision import progress
+from kfvision.machine import usable_cores
+
+
+class Agent:
+    def __init__(
+        self,
+        training_uri: str,
+        workers: int,
+        options: Sequence[str],
+        defaults: Mapping[str, str],
+        log: IO[bytes] | None,
+    ) -> None:
+        """`options` are torchrun's, and `defaults` the variables that the user's own replace."""
+        command = [sys.executable, "-m", "kfvision.training.node", training_uri, f"--parent={os.getpid()}"]
+        environment = {
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // workers)),
+            "PYTHONSAFEPATH": "1",  # a user's timm.py in the current folder is not timm
+            "PYTHONUNBUFFERED": "1",
+            # glibc would hand each step's activations back to the kernel, and fault them in again in the next.
+            "MALLOC_MMAP_THRESHOLD_": str(2**30),
+            "MALLOC_TRIM_THRESHOLD_": str(2**32),
+            **defaults,
+            # torchrun takes these for its options.
+            **{name: value for name, value in os.environ.items() if not name.startswith("PET_")},
+        }
+        self._process = subprocess.Popen(
+            [*command, f"--nproc-per-node={workers}", *options],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            start_new_session=True,
+        )
+
+    def has_ended(self, within_s: float) -> bool:
+        try:
+            self._process.wait(within_s)
+        except subprocess.TimeoutExpired:
+            return False
+        return True
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def end(self, grace_s: float) -> None:
+        self.ask_to_stop()
+        if not self.has_ended(grace_s):
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            if grace_s:
+                progress.note(f"The workers had not saved within {grace_s:g} s (faults.grace_s), and were killed.")

@@ -1,0 +1,106 @@
+"""The first process of a worker's pod. It runs torchrun for each attempt that the launcher orders.
+
+So a group restarts without its pods being scheduled again, and none outlives its launcher for long.
+"""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+from kfvision import progress
+from kfvision.errors import KfvisionError, Unavailable
+from kfvision.storage import open_store
+from kfvision.training.agent import Agent
+from kfvision.training.folder import TrainingFolder
+from kfvision.training.orders import RENDEZVOUS_PORT, Order, Orders
+from kfvision.trust import trust_private_ca
+
+UID_VARIABLE = "KFVISION_POD_UID"
+
+_POLL_S = 1.0
+
+
+class Pod:
+    def __init__(self, training_uri: str, workers: int, grace_s: float, orphan_after_s: float) -> None:
+        self._folder = TrainingFolder(open_store(training_uri))
+        self._workers, self._grace_s, self._orphan_after_s = workers, grace_s, orphan_after_s
+        self._uid, self._orders = os.environ[UID_VARIABLE], Orders(self._folder.store)
+        self._order, self._heard_at = Order(), time.monotonic()
+        self._agent: Agent | None = None
+        self._is_terminated = False
+
+    def terminate(self, *_: object) -> None:
+        self._is_terminated = True
+        if self._agent:
+            self._agent.ask_to_stop()  # at once: this process may be waiting for the storage
+
+    def serve(self) -> int:
+        """Gives the exit status. With 0 the job counts as done, and is not restarted."""
+        done = None
+        while not self._is_terminated:
+            order = self._listen()
+            if self._is_orphan():
+                progress.note(f"No launcher has spoken for {self._orphan_after_s:g} s, so this pod ends.")
+                return 0
+            if order.attempt != done and any(member.uid == self._uid for member in order.members):
+                done = order.attempt
+                if order.stop_within_s is None:
+                    self._run(order)
+                self._orders.report_end(order.attempt, self._uid)
+                if self._folder.read_result() is not None:
+                    return 0
+            else:
+                time.sleep(_POLL_S)
+        return 128 + signal.SIGTERM
+
+    def _run(self, order: Order) -> None:
+        place = [member.uid for member in order.members].index(self._uid)
+        host, mine = order.members[0].address, order.members[place].address
+        progress.note(f"Attempt {order.attempt}: node {place} of {len(order.members)}, at {mine}.")
+        options = [
+            *(f"--nnodes={len(order.members)}", f"--local-addr={mine}", f"--rdzv-id={order.attempt}"),
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint={f'[{host}]' if ':' in host else host}:{RENDEZVOUS_PORT}"),
+            f"--rdzv-conf=is_host={int(place == 0)},read_timeout=300",
+        ]
+        self._agent = agent = Agent(self._folder.store.uri, self._workers, options, {}, log=None)
+        while not agent.has_ended(_POLL_S):
+            latest = self._listen()
+            if self._is_terminated or self._is_orphan():
+                agent.end(self._grace_s)
+            elif latest.attempt != order.attempt or latest.stop_within_s is not None:
+                agent.end(latest.stop_within_s or 0)
+        with suppress(ChildProcessError):  # killed workers fall to a container's first process
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+    def _listen(self) -> Order:
+        with suppress(Unavailable):
+            if (order := self._orders.read()) != self._order:
+                self._order, self._heard_at = order, time.monotonic()
+        return self._order
+
+    def _is_orphan(self) -> bool:
+        return time.monotonic() - self._heard_at > self._orphan_after_s
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("training_uri")
+    parser.add_argument("--workers", type=int, required=True)
+    parser.add_argument("--grace-s", type=float, required=True)
+    parser.add_argument("--orphan-after-s", type=float, required=True)
+    trust_private_ca()
+    try:
+        pod = Pod(**vars(parser.parse_args()))
+        signal.signal(signal.SIGTERM, pod.terminate)
+        return pod.serve()
+    except KfvisionError as error:
+        progress.note(f"error: {error}")
+        return error.exit_status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

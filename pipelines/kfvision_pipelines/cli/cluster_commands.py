@@ -1,0 +1,55 @@
+"""`compile` and `doctor`."""
+
+import os
+import re
+from typing import Any
+
+from kfvision.errors import InputError
+from kfvision.storage import open_file
+
+
+def compile_to(target: str, image: str, output: str, cron: str, data: str, recipe: str) -> tuple[dict[str, Any], str]:
+    if target not in ("kfp", "argo"):
+        raise InputError(f"--target is '{target}'. Give kfp or argo.")
+    if target == "kfp" and (cron or data or recipe):
+        raise InputError("--cron, --data and --recipe are for the CronWorkflow. Add --target argo, or leave them out.")
+    if cron and not re.fullmatch(r"(\S+ +){4}\S+", cron.strip()):
+        raise InputError(f"--cron is '{cron}'. Give five fields in quotes, such as '0 2 * * *' for 02:00 UTC.")
+    if cron and not data:
+        raise InputError("--cron needs the data to train on. Give --data s3://BUCKET/FOLDER.")
+    from kfvision_pipelines import argo
+    from kfvision_pipelines.compiling import as_yaml, compile_pipeline
+    from kfvision_pipelines.components import IMAGE
+
+    compiled = compile_pipeline(image or IMAGE)
+    documents: tuple[dict[str, Any], ...] = compiled
+    if target == "argo":
+        parameters = {"data": data} | ({"recipe": recipe} if recipe else {})
+        documents = argo.workflow_template(compiled), argo.cron_workflow(cron.strip(), parameters)
+    if not output:
+        return {"documents": list(documents)}, as_yaml(*documents).rstrip()
+    store, key = open_file(output)
+    store.write(key, as_yaml(*documents).encode())
+    return {"output": store.uri_of(key)}, f"Wrote {store.uri_of(key)}"
+
+
+def doctor(namespace: str, account: str, workspace: str, data: str) -> tuple[dict[str, Any], str]:
+    from kfvision.cluster.api import Api
+    from kfvision.cluster.doctor import attempt, be_impatient, run_checks
+    from kfvision.cluster.site import Site
+
+    site: Site | None = None
+
+    def read_chart() -> str:
+        nonlocal site
+        site = Site.read(Api(namespace, account))
+        site.set_environment()
+        return f"It is installed in the namespace '{site.api.namespace}'."
+
+    checks = [attempt("chart", read_chart)]
+    be_impatient()
+    workspace = workspace or (site and site.settings.workspace) or os.environ.get("KFVISION_WORKSPACE") or ""
+    if site or workspace:
+        checks += run_checks(site, workspace, data)
+    text = "\n".join(f"{'ok' if ok else 'FAILED':<8}{name:<11}{message}" for name, ok, message in checks)
+    return {"checks": [check._asdict() for check in checks], "ok": all(check.ok for check in checks)}, text

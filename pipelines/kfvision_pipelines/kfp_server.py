@@ -1,0 +1,82 @@
+"""The Kubeflow Pipelines API: where it is, and its failures in words."""
+
+import io
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kfvision.cluster.api import is_in_pod, own_namespace
+from kfvision.errors import InputError, Unavailable, without_secrets
+
+PIPELINE = "kfvision"
+IN_CLUSTER = "http://ml-pipeline.kubeflow.svc:8888"
+
+_NOTEBOOK_TOKEN = "/var/run/secrets/kubeflow/pipelines/token"
+
+
+@dataclass(frozen=True)
+class Server:
+    host: str = ""
+    namespace: str = ""
+    token: str = field(default="", repr=False)
+
+    @property
+    def address(self) -> str:
+        address = self.host or os.environ.get("KF_PIPELINES_ENDPOINT") or (IN_CLUSTER if is_in_pod() else "")
+        if not address.startswith(("http://", "https://")):
+            given = f"'{without_secrets(address)}' is no address of" if address else "Nothing names"
+            raise InputError(f"{given} the Kubeflow Pipelines server. Give --host, such as http://localhost:8080.")
+        return address.rstrip("/")
+
+    @contextmanager
+    def connect(self) -> Iterator[tuple[Any, str | None]]:
+        """KFP's client, and the namespace if the server has several users. The client's prints are dropped."""
+        from kfp import Client
+        from kfp.client import ServiceAccountTokenVolumeCredentials
+        from kfp_server_api import ApiException
+        from urllib3.exceptions import HTTPError
+
+        address, token_file = self.address, os.environ.get("KF_PIPELINES_SA_TOKEN_PATH") or _NOTEBOOK_TOKEN
+        # The pod's token goes to no host that is typed in. It is read for each request, as it is renewed.
+        uses_file = not self.token and not self.host and Path(token_file).is_file()
+        logging.disable(logging.CRITICAL)
+        try:
+            with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+                client = Client(
+                    address,
+                    namespace=self.namespace or own_namespace() or "default",  # any but 'kubeflow' spares slow retries
+                    existing_token=self.token.strip(),
+                    credentials=ServiceAccountTokenVolumeCredentials(token_file) if uses_file else None,
+                    ssl_ca_cert=os.environ.get("SSL_CERT_FILE"),
+                )
+                health = client._healthz_api.healthz_service_get_healthz(_request_timeout=15)
+                namespace = self.namespace or own_namespace()
+                if health.multi_user and not namespace:
+                    raise InputError(f"{without_secrets(address)} has several users. Give your --namespace.")
+                yield client, namespace if health.multi_user else None
+        except ApiException as error:
+            raise _refusal(without_secrets(address), error) from None
+        except HTTPError as error:
+            cause = getattr(error, "reason", error)
+            raise Unavailable(without_secrets(f"{address} cannot be reached: {cause}. Check --host.")) from None
+        finally:
+            logging.disable(logging.NOTSET)
+
+
+def _refusal(address: str, error: Any) -> Exception:
+    try:
+        cause = json.loads(error.body)["message"]
+    except (ValueError, KeyError, TypeError):
+        cause = error.reason
+    message = f"{address} answers {error.status}: {cause}."
+    if error.status in (401, 403):
+        return InputError(f"{message} Check --token and --namespace. A notebook needs Kubeflow's pipeline PodDefault.")
+    if error.status == 404:
+        return InputError(f"{message} Check --host; behind Kubeflow's gateway it ends in /pipeline.")
+    return InputError(message) if 400 <= error.status < 500 else Unavailable(message)
