@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -23,7 +24,7 @@ _FAULT = json.loads(os.environ.get("FAULT", "null"))
 _visits = Counter()
 
 
-def build(num_classes, norm="batch", dropout=0.0, spare=False):
+def build(num_classes, norm="batch", dropout=0.0, spare=False, mask=False):
     def block(inputs, outputs):
         normalise = nn.BatchNorm2d(outputs) if norm == "batch" else nn.GroupNorm(2, outputs)
         return nn.Sequential(nn.Conv2d(inputs, outputs, 3, 2, bias=False), normalise, nn.Tanh())
@@ -34,6 +35,8 @@ def build(num_classes, norm="batch", dropout=0.0, spare=False):
     model.head = nn.Linear(16, num_classes)
     if spare:
         model.spare = nn.Parameter(model.head.bias.detach().clone())
+    if mask:
+        model.register_buffer("mask", torch.full((4, 4), -torch.inf).triu(1))
     model.register_forward_pre_hook(_before_forward)
     return model
 
@@ -41,6 +44,8 @@ def build(num_classes, norm="batch", dropout=0.0, spare=False):
 def _before_forward(model, _):
     _visit("step" if model.training else "validation")
     time.sleep(float(os.environ.get("FORWARD_SECONDS", 0)))
+    if "SLOW_WHILE" in os.environ and Path(os.environ["SLOW_WHILE"]).exists():
+        time.sleep(0.4)
 
 
 def _visit(place):

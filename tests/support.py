@@ -21,6 +21,8 @@ from PIL import Image, ImageDraw, ImageFilter
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared/data"
+SHARED_CRDS = REPOSITORY.parent / "shared/crds"
+TOOLS = REPOSITORY / ".tools/bin"
 KFVISION = Path(sysconfig.get_path("scripts"), "kfvision")
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 TINY = [
@@ -73,7 +75,7 @@ def prepared(task, data, workspace, max_parts=1):
     from kfvision.steps.prepare import prepare
     from kfvision.steps.snapshot import snapshot
 
-    listed = snapshot(task, str(data), str(workspace), max_parts, for_training=False)
+    listed = snapshot(task, str(data), str(workspace), max_parts, for_training=False, files_per_part=10)
     for part in listed.parts:
         prepare(part)
     result = commit(listed.uri)
@@ -157,9 +159,9 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serving(command, port, path, **keywords):
+def serving(command, port, path, host="127.0.0.1", **keywords):
     """Runs a server until the block ends, and gives its process, with an `address`, once `path` answers."""
-    address = f"http://127.0.0.1:{port}"
+    address = f"http://{host}:{port}"
     process = subprocess.Popen(list(map(str, command)), start_new_session=True, **keywords)
 
     def answers():

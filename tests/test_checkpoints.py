@@ -229,3 +229,26 @@ def test_curves_span_files_and_drop_what_a_lost_attempt_wrote(tmp_path):
     writer.flush()
     expected = [*({"step": step, "loss": 1} for step in range(100, 1200, 100)), {"step": 1200, "loss": 1, "val": 3}]
     assert list(read_curves(store)) == [*expected, {"step": 1300, "loss": 2}]
+
+
+def test_a_model_with_an_infinite_mask_is_saved_and_averaged(new_dataset):
+    task, dataset = small("model.options.mask=true", "ema.decay=0.9", "select.weights=ema"), new_dataset()
+    train_here(task, dataset, stop_after=3)
+    run = train_here(task, dataset)
+    mask = load_file(run.folder.bundle.local_path("weights.safetensors"))["mask"]
+    assert run.resumed_from_step == 3 and mask.equal(torch.full((4, 4), -torch.inf).triu(1))
+
+
+def test_resume_from_passes_over_a_damaged_checkpoint_and_follows_a_files_content(new_dataset):
+    dataset = new_dataset()
+    first = train_here(small("checkpoint.every_steps=1", "checkpoint.keep=3"), dataset, stop_after=4)
+    file = first.folder.checkpoints.local_path("chosen.safetensors")
+    for step in (2, 3):
+        file.write_bytes(first.folder.checkpoints.read(key_of(step)))
+        assert start_run(small(f"train.resume_from={file}"), dataset).resumed_from_step == step
+    file.unlink()
+    assert start_run(small(f"train.resume_from={file}"), dataset).resumed_from_step == 3
+
+    whole = first.folder.checkpoints.read(key_of(4))
+    first.folder.checkpoints.write(key_of(4), whole[:-1] + bytes([whole[-1] ^ 1]))
+    assert start_run(small(f"train.resume_from={first.job.id}@last"), dataset).resumed_from_step == 3

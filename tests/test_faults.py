@@ -94,3 +94,11 @@ def test_a_slow_store_has_the_grace_period_and_no_more(shapes, tmp_path, seconds
     saved = [path.name for path in training.workspace.glob("trainings/*/checkpoints/step-*")]
     assert saved == [f"step-{training.updates():09}.safetensors"] * is_saved
     assert process.returncode == 143 and ("had not saved within 3 s" in said) != is_saved
+
+
+def test_a_save_that_fails_at_a_stop_is_not_called_saved(shapes, tmp_path):
+    training = Training(shapes, tmp_path, "train.epochs=9999", "checkpoint.every_steps=null", "data.val_share=0")
+    process = training.start(fault={"in": "save", "at": 1, "do": "raise"}, command="run")
+    training.wait_for_step(process, 1)
+    process.terminate()
+    assert "the steps after 0 are lost" in process.communicate()[1] and process.returncode == 1

@@ -121,10 +121,22 @@ def test_clipping_in_each_precision(new_dataset, precision, tolerance):
 def test_an_overflow_in_fp16_skips_the_step_and_halves_the_scale(new_dataset):
     run = start_run(tiny_task(*SGD, "train.precision=fp16", "model.options.norm=group"), new_dataset())
     before, ((pieces, _),) = copy.deepcopy(run.learner.model.state_dict()), run.step_feed.inputs([1])
-    run.learner.model.head.bias.register_hook(lambda gradient: gradient * torch.inf)
+    overflow = run.learner.model.head.bias.register_hook(lambda gradient: gradient * torch.inf)
     run.learner.step(1, pieces, run.learner.counts(pieces), 0.05)
     assert_ends_at(run, before, 0)
     assert run.learner.scaler.get_scale() == 512
+
+    overflow.remove()
+    run.learner.step(2, pieces, run.learner.counts(pieces), 0.05)
+    for name, parameter in run.learner.model.named_parameters():  # the first real step has no momentum yet
+        torch.testing.assert_close(parameter.detach(), before[name] - 0.05 * parameter.grad)
+
+
+def test_sgd_takes_a_parameter_whose_first_gradient_comes_late(new_dataset):
+    dataset = new_dataset()
+    first = train_here(tiny_task(*SGD, "model.freeze=stem"), dataset)
+    second = train_here(tiny_task(*SGD, "train.max_steps=6", f"train.resume_from={first.job.id}@last"), dataset)
+    assert not second.learner.model.stem[0].weight.equal(first.learner.model.stem[0].weight)
 
 
 def test_fp8_layers_keep_their_names_and_stay_close_in_emulation(new_dataset):

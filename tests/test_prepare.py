@@ -100,8 +100,7 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen(data, prepare):
     assert path.stat().st_size == info.st_size and summary["processed"] == 1 and after.id != before.id
 
 
-def test_parts_give_the_dataset_of_one_part(data, prepare, monkeypatch, tmp_path):
-    monkeypatch.setattr("kfvision.steps.snapshot._MIN_FILES_IN_PART", 10)
+def test_parts_give_the_dataset_of_one_part(data, prepare, tmp_path):
     whole, in_parts = prepare(data)[1], prepare(data, workspace="parts", max_parts=3)[1]
     assert whole == in_parts and len(list(tmp_path.glob("parts/snapshots/*/part-*.json"))) == 3
 

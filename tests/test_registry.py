@@ -18,6 +18,7 @@ from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.tracking.client import connect
+from kfvision.tracking.runs import TrainingRun
 from support import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
 
 GOOD, POOR = ("train.epochs=10",), ("train.max_steps=1",)
@@ -170,3 +171,18 @@ def test_a_server_that_was_down_gets_everything_once_it_is_back(shapes, tmp_path
         assert losses[-1].step == trained.summary["training"]["steps"]
     assert not (tmp_path / "ws/mlflow/mlflow.db").exists()
     assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_a_run_takes_any_metric_names_and_parameters_and_a_changed_value(dataset):
+    names = ["val_tench, Tinca", "val_a(b)", "val_a[b]", "val_a_b_", "val_" + "x" * 300]
+    names += [f"val_the_average_precision_of_class_{number}" for number in range(950)]
+    classes = [f"class {number}" for number in range(1000)]
+    with connect(dataset.workspace) as client:
+        for workers, steps in ((2, [1]), (3, [1, 2])):
+            run = TrainingRun(client, dataset.workspace, "names", "0" * 20)
+            run.log_recipe({"classes": classes, "workers": workers})
+            run.log_curves({"step": step, "loss": step} | dict.fromkeys(names, 0.5) for step in steps)
+        logged = client.get_run(run.id).data
+        assert [point.step for point in client.get_metric_history(run.id, "loss")] == [1, 2]
+    assert len(logged.metrics) == len(names) + 1 and logged.params["workers"] == "2"
+    assert logged.params["classes"].startswith('["class 0", "class 1"')

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
+from kfvision.errors import InputError
 from kfvision.tasks import load_task
-from kfvision.training.schedule import Schedule
+from kfvision.training.schedule import Schedule, check_whole_schedule
 from kfvision.training.selection import Selection
 from kfvision.training.timetable import Timetable
 
@@ -117,3 +118,25 @@ def test_the_rate_drops_on_a_plateau():
     schedule, _ = schedule_of("digits", 999, overrides)
     seen = [{"step": n, "metrics": {"raw": {"top1": top1}}} for n, top1 in enumerate([0.5, 0.6, 0.6, 0.55, 0.7])]
     assert [schedule.lr(count, seen[:count]) for count in range(1, 6)] == [0.005, 0.005, 0.005, 0.0025, 0.0025]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("MultiStepLR", "{milestones: '1,2'}", "list of whole numbers"),
+        ("MultiStepLR", "{milestones: [0.5, 1.5]}", "list of whole numbers"),
+        ("ExponentialLR", "{gamma: -0.9}", "at step 11: the rate becomes -0.0045"),
+        ("ExponentialLR", "{gamma: '0,9'}", "at step 11"),
+        ("OneCycleLR", "{total_steps: 2}", "at step 31"),
+        ("StepLR", "{step_size: 0}", "at step 11"),
+    ],
+)
+def test_a_torch_schedule_that_would_go_wrong_on_the_way_is_refused_at_the_start(name, options, expected):
+    task = load_task("digits", [f"schedule.name={name}", f"schedule.options={options}"])
+    with pytest.raises(InputError, match=expected):
+        check_whole_schedule(Timetable(task.recipe, 640), Selection(task))
+
+
+def test_a_polynomial_schedule_spans_the_run():
+    schedule, _ = schedule_of("digits", 640, "schedule.name=PolynomialLR", "train.epochs=8", "schedule.warmup_epochs=0")
+    assert_rates(schedule, {1: 0.005, 41: 0.0025, 80: 0.005 / 8})

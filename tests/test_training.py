@@ -1,6 +1,8 @@
 import hashlib
 import json
+import math
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -8,6 +10,7 @@ import torch
 from kfvision.errors import InputError
 from kfvision.launch.starting_point import check_early
 from kfvision.tasks import load_task
+from kfvision.tasks.classify.task import Classify
 from kfvision.training.loop import train
 from kfvision.workspace import Workspace
 from support import DALI, SMALL_NET, curve, manifest, scalars, start_run, tiny_task, train_here
@@ -176,3 +179,13 @@ def test_other_timm_families_train_at_our_size(new_dataset, name):
 def test_a_part_that_cannot_be_built_is_named_before_any_work(tmp_path, overrides, expected):
     with pytest.raises(InputError, match=expected):
         check_early(tiny_task(*overrides), Workspace.create(str(tmp_path)))
+
+
+def test_a_tasks_numpy_and_nan_metrics_do_not_end_the_run(new_dataset, monkeypatch):
+    figures = iter([(0.5, math.nan), (math.nan, 0.25), (0.25, 0.25)])
+    monkeypatch.setattr(
+        Classify, "metrics", lambda *_: dict(zip(("top1", "top5"), np.float32(next(figures)), strict=True))
+    )
+    run = train_here(tiny_task(SMALL_NET, "select.step=best"), new_dataset())
+    assert list(curve(run, "val_top1").values()) == [0.5, 0.25]
+    assert run.folder.read_result()["val_metrics"].keys() == {"top1", "samples"}

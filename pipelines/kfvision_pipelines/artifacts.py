@@ -10,6 +10,7 @@ from kfvision.release.scoring import read_scores
 from kfvision.steps import StepResult
 from kfvision.steps.gate import read_verdict
 from kfvision.storage import open_file, open_store
+from kfvision.tasks.figures import finite_figures
 
 _SHOWN_CLASSES = 20
 _OTHERS = "(all others)"
@@ -21,9 +22,8 @@ def show_in_ui(
     candidate, _ = read_verdict(verdict_uri)
     task, scores = Bundle(open_store(candidate.bundle_uri)).task, read_scores(open_store(candidate.scores_uri)).table
     outcome = {"version": result.summary["model"]["version"], "promoted": result.summary["gate"]["promoted"]}
-    for name, value in (task.metrics(scores) | outcome).items():
-        if abs(value) < float("inf"):  # a NaN would fail the step
-            metrics.log_metric(name, float(value))
+    for name, value in finite_figures(task.metrics(scores) | outcome).items():
+        metrics.log_metric(name, value)
     if pairs := task.confusions(scores):
         matrix.log_confusion_matrix(*confusion_matrix(pairs))
     store, key = open_file(result.summary["report"])

@@ -88,13 +88,13 @@ class _StepOutput(io.TextIOBase):
                 os.kill(self._step_pid, signal.SIGTERM)
 
     def explain(self, error: RuntimeError, workspace: Workspace) -> BaseException:
+        if self._failure and self._failure["exit_status"] < 128:  # before a stop: the last save may have failed
+            is_input = self._failure["exit_status"] == InputError.exit_status
+            return (InputError if is_input else KfvisionError)(self._failure["message"])
         if self._stop_signal:
             return Stopped(self._stop_signal)
         if self._failure:
-            status, message = self._failure["exit_status"], self._failure["message"]
-            if status > 128:
-                return Stopped(status - 128)
-            return InputError(message) if status == InputError.exit_status else KfvisionError(message)
+            return Stopped(self._failure["exit_status"] - 128)
         key = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{os.getpid()}.log"
         workspace.logs().write(key, "\n".join([*self._log, str(error)]).encode(errors="backslashreplace"))
         raised = [line for line in self._log if re.match(r"[\w.]+(Error|Exception)\b", line)]
@@ -116,7 +116,7 @@ class _StepOutput(io.TextIOBase):
             case "summary":
                 self.summary |= fields["parts"]
             case "failed":
-                self._failure = fields
+                self._failure = self._failure or fields  # the exit task may fail after it
 
 
 @contextlib.contextmanager

@@ -49,9 +49,16 @@ def run_workers(folder: TrainingFolder, group: Group, faults: FaultsSection, on_
             folder.set_state("failed")
             if failure.exit_status == InputError.exit_status:
                 raise InputError(failure.message)
-            raise KfvisionError(f"{failure.message}\n{group.evidence()}")
+            raise KfvisionError(f"{failure.message}\n{_how_to_go_on(folder)}{group.evidence()}")
         restarts, restarts_in_place = restarts + 1, restarts_in_place + 1
         progress.note(f"{failure.message} Restarting the workers ({restarts_in_place} of {faults.restarts}).")
+
+
+def _how_to_go_on(folder: TrainingFolder) -> str:
+    """A remedy such as train.accumulate changes the training's id."""
+    if not (saved := saved_steps(folder.checkpoints)):
+        return ""
+    return f"Step {saved[-1]:,} is saved. A changed recipe goes on from it with train.resume_from={folder.store.name}@last\n"
 
 
 def _attempt(

@@ -7,7 +7,7 @@ from kfvision import user_code
 from kfvision.datasets.manifest import Dataset
 from kfvision.errors import InputError
 from kfvision.identity import TRAINING_REVISION, content_id
-from kfvision.launch.resuming import copy_resumed
+from kfvision.launch.resuming import copy_resumed, is_present_file
 from kfvision.launch.starting_point import is_moving, once, pretrained_weights, resolved_model
 from kfvision.tasks.protocol import Task
 from kfvision.training.folder import Job, StartingWeights
@@ -38,10 +38,10 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
         own_code = [code] if code else []
         return content_id(TRAINING_REVISION, dataset.id, start and start.sha256, recipe.result_keys(), *mode, *own_code)
 
-    def pinned(reference: str, find: Callable[[], StartingWeights | None]) -> StartingWeights:
+    def pinned(reference: str, find: Callable[[], StartingWeights | None], anew: bool = False) -> StartingWeights:
         """What a reference meant at this training's first start, though the champion or the best has moved since."""
         question = (recipe.name, id_with(None), recipe.model.pretrained, reference)
-        return StartingWeights(**once(workspace.weights(), question, lambda: asdict(find())))  # type: ignore[arg-type]
+        return StartingWeights(**once(workspace.weights(), question, lambda: asdict(find()), anew))  # type: ignore[arg-type]
 
     def pretrained() -> StartingWeights | None:
         if is_moving(recipe.model.pretrained):
@@ -54,7 +54,7 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
     start = (
         pretrained()
         if reference == "last"
-        else pinned(reference, lambda: copy_resumed(reference, task, dataset, steps))
+        else pinned(reference, lambda: copy_resumed(reference, task, dataset, steps), anew=is_present_file(reference))
     )
     record = recipe.model_dump(mode="json") | {"model": resolved_model(task, workspace)}
     if cpu_only:

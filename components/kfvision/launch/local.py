@@ -2,11 +2,13 @@
 
 import sys
 
-from kfvision.errors import Stopped
+from kfvision.errors import KfvisionError, Stopped
 from kfvision.launch.health import cause_of_failure
 from kfvision.storage.mirror import Mirror
 from kfvision.training.agent import Agent
+from kfvision.training.checkpoint_files import saved_steps
 from kfvision.training.folder import Failure, TrainingFolder
+from kfvision.training.pulse import DEAD
 
 _LOG = "workers.log"
 
@@ -42,6 +44,11 @@ class LocalGroup:
     def abandon(self, reason: BaseException) -> None:
         if self._agent:
             self._agent.end(self._grace_s)
+        for report in self._folder.read_reports() if isinstance(reason, Stopped) else ():
+            if report.failure and report.phase != DEAD and not report.failure.lost_peer:
+                self._folder.set_state("failed")
+                saved = max(saved_steps(self._folder.checkpoints), default=0)
+                raise KfvisionError(f"Stopped, but the steps after {saved:,} are lost. {report.failure.message}")
 
     def cause(self, hang: Failure | None) -> Failure:
         if self._folder.has_stopped():  # a signal went to a worker, and all agreed on it

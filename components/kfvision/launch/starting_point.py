@@ -58,9 +58,9 @@ def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | No
     return StartingWeights("published", key, hashlib.sha256(store.read(key)).hexdigest(), name)
 
 
-def once(store: Store, question: object, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def once(store: Store, question: object, find: Callable[[], dict[str, Any]], anew: bool = False) -> dict[str, Any]:
     """The answer that was stored for this question, or else a new one."""
     key = f"resolved/{content_id(question)}.json"
-    if not store.exists(key):
+    if anew or not store.exists(key):
         write_record(store, key, "starting-point", find())
     return read_record(store, key, "starting-point")

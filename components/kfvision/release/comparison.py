@@ -27,7 +27,7 @@ def compare(task: Task, challenger: pa.Table, champion: pa.Table, trained_keys: 
         for scores in (challenger, champion)
     )
     return Decision(
-        ours > theirs,
+        bool(ours > theirs),
         f"{task.main_metric} is {ours:.4f}, {'better than' if ours > theirs else 'no better than'} the champion's "
         f"{theirs:.4f} (version {version}), on the same {len(shared)} test samples.",
     )

@@ -17,6 +17,7 @@ from kfvision.images import UnreadableImage
 from kfvision.release.bundle import Bundle
 from kfvision.storage import Store
 from kfvision.storage.formats import read_record, read_table, write_record, write_table
+from kfvision.tasks.figures import finite_figures
 
 ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label, path, content
 
@@ -28,8 +29,8 @@ class Scores:
 
     def summary(self, bundle: Bundle) -> dict[str, Any]:
         return {
-            "metrics": bundle.task.metrics(self.table),
-            "per_class": bundle.task.class_metrics(self.table),
+            "metrics": finite_figures(bundle.task.metrics(self.table)),
+            "per_class": {name: finite_figures(one) for name, one in bundle.task.class_metrics(self.table).items()},
             "evaluation": {"samples": len(self.table), "unreadable": self.unreadable},
         }
 

@@ -1,7 +1,7 @@
 """A bundle's tensors. They are stored as safetensors, so loading one runs no code."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,14 @@ def host_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def is_finite(tensors: Mapping[str, Tensor]) -> bool:
+def infinite_tensors(model: torch.nn.Module) -> set[str]:
+    """The buffers that hold infinities by design, as an attention mask does."""
+    return {name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.isinf().any()}
+
+
+def is_finite(tensors: Mapping[str, Tensor], but_for: Set[str]) -> bool:
     """Of tensors on the host. With NumPy, because torch would take every core from a step that runs meanwhile."""
-    return all(np.isfinite(tensor.float().numpy()).all() for tensor in tensors.values())
+    return all(np.isfinite(tensor.float().numpy()).all() for name, tensor in tensors.items() if name not in but_for)
 
 
 def weights_sha256(weights: Mapping[str, Tensor]) -> str:

@@ -1,12 +1,14 @@
 """The MLflow run of a training. It is found by the training's id, so every attempt and step adds to the same one."""
 
 import json
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from kfvision.errors import InputError
+from kfvision.identity import content_id
 from kfvision.tracking.client import server_uri
 from kfvision.workspace import Workspace
 
@@ -16,7 +18,9 @@ if TYPE_CHECKING:
 _TRAINING_TAG = "kfvision.training"
 _POINTS_TAG = "kfvision.curves_sent_through"
 _MAX_PARAM_LENGTH = 6000
-_POINTS_IN_REQUEST = 20  # so that the points and the tag that counts them are one request, of at most 1,000 items
+_POINTS_IN_REQUEST = 20
+_METRICS_IN_REQUEST = 900
+_MAX_NAME_LENGTH = 240
 
 
 class TrainingRun:
@@ -50,15 +54,19 @@ class TrainingRun:
 
         now, points = int(time.time() * 1000), iter(points)
         while part := list(islice(points, _POINTS_IN_REQUEST)):
-            metrics = [
-                Metric(name, value, now, int(point["step"]))
+            fresh = [
+                (name, value, int(point["step"]))
                 for point in part
                 for name, value in point.items()
-                if name != "step" and point["step"] > self._sent_through.get(name, -1)
+                if name != "step" and point["step"] > self._sent_through.get(_family(name), -1)
             ]
-            if metrics:
-                sent_through = self._sent_through | {metric.key: metric.step for metric in metrics}
-                self._client.log_batch(self.id, metrics, tags=[RunTag(_POINTS_TAG, json.dumps(sent_through))])
+            if fresh:
+                metrics = [Metric(_metric_name(name), value, now, step) for name, value, step in fresh]
+                sent_through = self._sent_through | {_family(name): step for name, _, step in fresh}
+                # The tag that counts the points goes with the last of them, in one request.
+                self._client.log_batch(self.id, metrics[:-_METRICS_IN_REQUEST])
+                tag = RunTag(_POINTS_TAG, json.dumps(sent_through))
+                self._client.log_batch(self.id, metrics[-_METRICS_IN_REQUEST:], tags=[tag])
                 self._sent_through = sent_through
 
     def log_documents(self, documents: Mapping[str, dict[str, Any]]) -> None:
@@ -88,6 +96,17 @@ def _experiment_id(client: "MlflowClient", workspace: Workspace, name: str) -> s
     if experiment.lifecycle_stage == "deleted":
         raise InputError(f"The MLflow experiment '{name}' is deleted. Restore it in MLflow, or choose another --name.")
     return str(experiment.experiment_id)
+
+
+def _family(metric: str) -> str:
+    """A step's metrics come in these groups. A count for each name could outgrow a tag."""
+    return next((family for family in ("val_ema", "val", "test") if metric.startswith(f"{family}_")), "train")
+
+
+def _metric_name(name: str) -> str:
+    """A name that MLflow might refuse is changed, and a hash keeps it apart from its like."""
+    plain = re.sub(r"[^\w. -]", "_", name)[:_MAX_NAME_LENGTH]
+    return name if plain == name else f"{plain}-{content_id(name)[:6]}"
 
 
 def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,28 +1,29 @@
 """An exponential moving average of a model's weights and statistics."""
 
 import copy
+from collections.abc import Set
 
 import torch
 from torch import Tensor, nn
 
 
 class MovingAverage:
-    def __init__(self, model: nn.Module, decay: float, warmup: bool) -> None:
+    def __init__(self, model: nn.Module, decay: float, warmup: bool, constants: Set[str] = frozenset()) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
-        self._source, self._decay, self._warmup = model, decay, warmup
+        self._source, self._decay, self._warmup, self._constants = model, decay, warmup, constants
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         decay = min(self._decay, (1 + step) / (10 + step)) if self._warmup else self._decay
         averages: list[Tensor] = []
         values: list[Tensor] = []
-        for average, value in zip(_tensors(self.model), _tensors(self._source), strict=True):
+        for average, value in zip(self._tensors(self.model), self._tensors(self._source), strict=True):
             if average.is_floating_point():
                 averages.append(average)
                 values.append(value)
         torch._foreach_lerp_(averages, values, 1 - decay)
 
-
-def _tensors(model: nn.Module) -> list[Tensor]:
-    """Those of the state, each once. Other buffers are constants, and may be infinite."""
-    return list(dict.fromkeys(model.state_dict(keep_vars=True).values()))
+    def _tensors(self, model: nn.Module) -> list[Tensor]:
+        """Each once. An average of infinities would be NaN."""
+        state = model.state_dict(keep_vars=True)
+        return list(dict.fromkeys(tensor for name, tensor in state.items() if name not in self._constants))

@@ -8,6 +8,8 @@ from typing import Any
 
 from kfvision.errors import InputError
 
+OPTION_ERRORS = (TypeError, ValueError, RuntimeError, AttributeError, LookupError, ArithmeticError)
+
 
 def find_class(module: ModuleType, base: type, name: str, key: str, also: tuple[str, ...] = ()) -> Any:
     classes = {
@@ -35,5 +37,5 @@ def call_with_options(kind: Any, first: Any, offered: Mapping[str, Any], options
             raise InputError(f"{key}.{name} is {value!r}, but it must be a number.")
     try:
         return kind(first, **({name: value for name, value in offered.items() if name in defaults} | dict(options)))
-    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+    except OPTION_ERRORS as error:
         raise InputError(f"{kind.__name__} refuses its arguments: {error}. Check {key}.") from error

@@ -8,17 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kfvision.errors import KfvisionError
 from kfvision.recipe.trainer_keys import CheckpointSection
 from kfvision.release.tensors import is_finite
 from kfvision.storage import Store
-from kfvision.training.checkpoint_files import DamagedCheckpoint, key_of, read_checkpoint, saved_steps, write_checkpoint
+from kfvision.training.checkpoint_files import (
+    DamagedCheckpoint,
+    key_of,
+    read_checkpoint,
+    saved_steps,
+    under,
+    write_checkpoint,
+)
 
 
 class Checkpoints:
     def __init__(
-        self, store: Store, section: CheckpointSection, before_write: Callable[[], None] = lambda: None
+        self,
+        store: Store,
+        section: CheckpointSection,
+        before_write: Callable[[], None] = lambda: None,
+        infinite_constants: Set[str] = frozenset(),
     ) -> None:
         self._store, self._section, self._before_write = store, section, before_write
+        self._infinite_constants, self._has_diverged = infinite_constants, False
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._copies: dict[str, Tensor] = {}  # kept between saves: new memory takes longer to fault in than to fill
@@ -62,8 +75,13 @@ class Checkpoints:
             writing.result()
 
     def _write(self, step: int, record: Mapping[str, Any], best_steps: Set[int]) -> None:
-        if not is_finite({name: tensor for name, tensor in self._copies.items() if name.startswith("raw/")}):
-            return  # the last update diverged, and the next loss will say so
+        if not is_finite(under("raw/", self._copies), but_for=self._infinite_constants):
+            if self._has_diverged:
+                raise KfvisionError(
+                    f"The weights of step {step} are not finite, and are not saved. Lower optimizer.lr."
+                )
+            self._has_diverged = True  # the next loss should say so, and name its samples
+            return
         self._before_write()
         write_checkpoint(self._store, key_of(step), self._copies, record)
         whole = [saved for saved in saved_steps(self._store) if saved < step and saved not in self.damaged_steps]

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from kfvision.devices import seed_device
 from kfvision.errors import InputError
 from kfvision.loading.batch import Batch, Mix
+from kfvision.release.tensors import infinite_tensors
 from kfvision.tasks.protocol import Method, Prediction
 from kfvision.training import precision
 from kfvision.training.averaging import MovingAverage
@@ -30,6 +31,7 @@ class Learner:
         self._method, self._choices, self._world, self._recipe = method, choices, world, method.recipe
         train, ema = self._recipe.train, self._recipe.ema
         self._frozen_layers = frozen_layers(model, self._recipe.model.freeze_bn)
+        self.infinite_constants = infinite_tensors(model)
         self._statistics: AbstractContextManager[Any] = nullcontext()
         if train.sync_bn and world.size > 1 and world.device.type == "cpu":
             self._statistics = SharedStatistics(world)
@@ -38,7 +40,7 @@ class Learner:
 
             model = convert_sync_batchnorm(model)
         self.model: nn.Module = _on_device(model, world.device, choices.torch_memory_format)
-        self._average = MovingAverage(model, ema.decay, ema.warmup) if ema.decay else None
+        self._average = MovingAverage(model, ema.decay, ema.warmup, self.infinite_constants) if ema.decay else None
         if choices.precision == "fp8":
             precision.convert_to_fp8(model)
         self.optimizer = build_optimizer(self._recipe.optimizer, model, world.device)

@@ -12,6 +12,7 @@ import sys
 import time
 
 from kfvision.training.lifeline import exit_with_parent
+from kfvision.training.pulse import DEAD
 
 
 def main() -> int:
@@ -42,7 +43,7 @@ def main() -> int:
             if end.exitcode < 0:
                 hint = " If memory ran out, raise train.accumulate." if end.exitcode == -signal.SIGKILL else ""
                 failure = Failure(f"Worker {rank} was killed by {end.signal_name()}.{hint}", may_pass=True)
-                report = Report(rank, end.pid, time.time(), "dead", 0, failure)
+                report = Report(rank, end.pid, time.time(), DEAD, 0, failure)
                 TrainingFolder(open_store(arguments.training)).write_report(report)
         return 1
     return 0

@@ -30,9 +30,14 @@ def build_optimizer(section: OptimizerSection, model: nn.Module, device: torch.d
     offered: dict[str, Any] = {"lr": section.lr, "momentum": section.momentum}
     if "betas" in accepted:
         offered["betas"] = (section.momentum, accepted["betas"].default[1])
-    if kind.__name__ in ("SGD", "Adam", "AdamW") and has_fused_optimizers(device) and "foreach" not in section.options:
+    may_fuse = has_fused_optimizers(device) and not section.options.keys() & {"foreach", "dampening"}
+    if kind.__name__ in ("SGD", "Adam", "AdamW") and may_fuse:
         offered["fused"] = True
     optimizer: torch.optim.Optimizer = call_with_options(kind, groups, offered, section.options, "optimizer.options")
+    if kind is torch.optim.SGD and optimizer.defaults["fused"] and section.momentum:
+        # Fused SGD makes all of these in its first step or never, and leaves them unset if fp16 skips that step.
+        for parameter in (parameter for group in groups for parameter in group["params"]):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
 

@@ -22,7 +22,7 @@ def write_outcome(run: Run) -> dict[str, Any]:
     """Gives the training's result, for the caller to write last."""
     history, job = run.history, run.job
     last = {kind: host_tensors(model.state_dict()) for kind, model in run.learner.models.items()}
-    if not is_finite(last["raw"]):
+    if not is_finite(last["raw"], but_for=run.learner.infinite_constants):
         raise KfvisionError(f"Step {history.step} left weights that are not finite. Lower optimizer.lr.")
     step, kind, weights = _select(run, last)
     lineage = {

@@ -25,7 +25,7 @@ from kfvision.training.history import History
 from kfvision.training.journal import Journal, NonFiniteLoss
 from kfvision.training.learner import Learner
 from kfvision.training.profiling import ProfilerWindow
-from kfvision.training.schedule import Schedule
+from kfvision.training.schedule import Schedule, check_whole_schedule
 from kfvision.training.selection import Selection
 from kfvision.training.state import load_state, state_record, state_tensors
 from kfvision.training.timetable import Timetable
@@ -50,9 +50,12 @@ class Run:
         self.train_split, val_split = self.dataset.split("train"), self.dataset.split("val")
         self.timetable, self.selection = Timetable(recipe, len(self.train_split)), Selection(self.task)
         self.schedule = Schedule(self.timetable, self.selection)
+        check_whole_schedule(self.timetable, self.selection)
         self.loaded = Loaded([], [], None)
         self.learner = Learner(self.method, self._starting_model(), self.choices, world)
-        self.checkpoints = Checkpoints(folder.checkpoints, recipe.checkpoint, lambda: self.journal.flush())
+        self.checkpoints = Checkpoints(
+            folder.checkpoints, recipe.checkpoint, lambda: self.journal.flush(), self.learner.infinite_constants
+        )
         self.history = self._restore()
         self.resumed_from_step = self.history.step
         self._saved = self.history.step, len(self.history.validations)

@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from kfvision.errors import InputError
-from kfvision.training.by_name import call_with_options, find_class
+from kfvision.training.by_name import OPTION_ERRORS, call_with_options, find_class
 from kfvision.training.history import Validated
 from kfvision.training.selection import Selection
 from kfvision.training.timetable import Timetable
@@ -37,6 +37,20 @@ class Schedule:
         return self._section.gamma ** sum(step > milestone for milestone in self._milestones)
 
 
+def check_whole_schedule(timetable: Timetable, selection: Selection) -> None:
+    """torch's schedulers meet some of their faults only on the way."""
+    name = timetable.recipe.schedule.name
+    if name in _OURS:
+        return
+    schedule = Schedule(timetable, selection)
+    for step in range(1, timetable.steps + 1):
+        try:
+            if not 0 <= (rate := schedule.lr(step)) < math.inf:
+                raise ValueError(f"the rate becomes {rate:g}")
+        except OPTION_ERRORS as error:
+            raise InputError(f"{name} fails at step {step:,}: {error}. Check schedule.options.") from error
+
+
 class _TorchSchedule:
     """One of torch's schedulers, on an optimizer that trains nothing. On resuming, it is played up to the step."""
 
@@ -47,8 +61,16 @@ class _TorchSchedule:
         kind = find_class(lr_scheduler, lr_scheduler.LRScheduler, section.name, "schedule.name", also=_OURS)
         if section.options.get("cycle_momentum"):
             raise InputError("schedule.options.cycle_momentum: a schedule sets only the rate. Set it to false.")
+        milestones = section.options.get("milestones", [])
+        if not isinstance(milestones, list) or not all(type(milestone) is int for milestone in milestones):
+            raise InputError(
+                f"schedule.options.milestones is {milestones!r}, but it must be a list of whole numbers, such as [3, 6]. "
+                "For fractions, use schedule.name=step."
+            )
         ticks = timetable.whole_periods(timetable.steps - 1, unit=section.unit) + 1
         offered = {"T_max": ticks, "total_steps": ticks, "max_lr": peak, "cycle_momentum": False}
+        if kind is lr_scheduler.PolynomialLR:  # to the other schedulers, total_iters is the length of a warm-up
+            offered["total_iters"] = ticks
         self._follows_val = kind is lr_scheduler.ReduceLROnPlateau
         self._sign = -1 if selection.metric.startswith("-") else 1
         offered_mode = {"mode": "max" if self._sign > 0 else "min"} if self._follows_val else {}

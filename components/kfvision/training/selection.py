@@ -43,7 +43,7 @@ class Selection:
         sign, name = -1 if metric.startswith("-") else 1, metric.removeprefix("-")
         found = []
         for validation in validations:
-            merits = {kind: sign * values[name] for kind, values in validation["metrics"].items()}
+            merits = {kind: sign * values[name] for kind, values in validation["metrics"].items() if name in values}
             if merits:
                 kind = max(sorted(merits), key=merits.__getitem__) if wanted not in merits else wanted
                 found.append(Candidate(validation["step"], kind, merits[kind]))

@@ -11,6 +11,7 @@ from kfvision.errors import Stopped
 from kfvision.loading.feed import Feed
 from kfvision.loading.plan import Planned, evaluation_batches
 from kfvision.loading.step_feed import StepFeed
+from kfvision.tasks.figures import finite_figures
 from kfvision.tasks.protocol import Method, Task
 from kfvision.training.batch_norm import estimating_statistics
 from kfvision.training.history import Weights
@@ -72,7 +73,7 @@ class Validation:
             scores = [row for _, row in sorted(item for share in shares for item in share[kind].items())]
             if len(scores) < len(self.split):
                 raise Stopped
-            metrics[kind] = self.task.metrics(pa.Table.from_pylist(scores)) | {"samples": len(scores)}
+            metrics[kind] = finite_figures(self.task.metrics(pa.Table.from_pylist(scores))) | {"samples": len(scores)}
         return metrics
 
     def _plan(self, numbers: range) -> list[Planned]:
