@@ -2,9 +2,9 @@ PYTHON ?= python3
 RECIPE ?= $(if $(DATA),classify,digits)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-NEEDS_MORE := shared_data or pretrained or packaging or faults
+NEEDS_MORE := shared_data or pretrained or packaging or faults or tools
 
-.PHONY: install run test test-marked test-long test-gpu lint specs bench bench-gpu lock
+.PHONY: install run test test-marked test-long test-cluster test-own-cluster test-image test-gpu lint specs bench bench-gpu lock
 
 install: $(INSTALLED)
 
@@ -21,13 +21,24 @@ run: install
 	$(BIN)/kfvision run "$(RECIPE)" $(if $(DATA),--data "$$KFVISION_DATA") $(ARGS)
 
 test: install
-	$(BIN)/pytest -m "not ($(NEEDS_MORE) or long or gpu)" $(ARGS)
+	$(BIN)/pytest -m "not ($(NEEDS_MORE) or cluster or long or gpu)" $(ARGS)
 
 test-marked: install
 	$(BIN)/pytest -m "($(NEEDS_MORE)) and not gpu" $(ARGS)
 
 test-long: install
-	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/pytest -m "long and not cluster" $(ARGS)
+
+# As root. SLOW=1 adds the cases that CI has no time for.
+test-cluster: install
+	tests/cluster/install.sh
+	tests/cluster/on_node.sh pytest tests/cluster -m "cluster$(if $(SLOW),, and not long)" $(ARGS)
+
+test-own-cluster: install
+	$(BIN)/pytest tests/cluster/test_pipeline.py -k "submitted and not TrainJob" --own-cluster="$(S3)" $(ARGS)
+
+test-image:
+	tests/image/build_and_run.sh
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)

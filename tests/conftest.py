@@ -4,28 +4,42 @@ import shutil
 
 import pytest
 
-from support import SHARED_DATA, prepared, tiny_task, write_shapes
+from support import SHARED_DATA, TOOLS, prepared, tiny_task, write_shapes
 
-for name in [name for name in os.environ if name.startswith(("MLFLOW_", "KFVISION_", "AWS_ACCESS", "AWS_SECRET"))]:
-    del os.environ[name]
-os.environ.update(
-    AWS_EC2_METADATA_DISABLED="true",
-    MLFLOW_DISABLE_TELEMETRY="true",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    DO_NOT_TRACK="true",
-    NO_PROXY="127.0.0.1,localhost",
-)
+_USERS_SETTINGS = ("MLFLOW_", "KFVISION_", "AWS_", "KF_PIPELINES_", "KUBERNETES_")
 
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failed one")
+    parser.addoption("--own-cluster", metavar="S3_FOLDER", help="use your cluster, and keep the test's files there")
+
+
+def pytest_configure(config):
+    if not config.getoption("--own-cluster"):
+        for name in [name for name in os.environ if name.startswith(_USERS_SETTINGS)]:
+            del os.environ[name]
+        os.environ.update(
+            AWS_CONFIG_FILE=os.devnull,
+            AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+            AWS_EC2_METADATA_DISABLED="true",
+            NO_PROXY="127.0.0.1,localhost",
+        )
+        if "NODE_ADDRESS" not in os.environ:
+            os.environ["KUBECONFIG"] = os.devnull
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="true")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("shared_data") and not SHARED_DATA.is_dir():
-        pytest.skip(f"needs the photos in {SHARED_DATA}")
+        pytest.skip(f"needs {SHARED_DATA.parent}")
     if item.get_closest_marker("packaging") and not shutil.which("git"):
         pytest.skip("needs git")
+    if item.get_closest_marker("tools") and not (TOOLS / "minio").exists():
+        pytest.skip("needs MinIO and helm, which tests/cluster/install.sh installs")
+    if item.get_closest_marker("cluster") and not (
+        "NODE_ADDRESS" in os.environ or item.config.getoption("--own-cluster")
+    ):
+        pytest.skip("needs the node that `make test-cluster` starts")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -37,3 +37,14 @@ def test_the_comparison_is_on_shared_samples_that_neither_trained_on(ours, their
     )
     decision = compare(tiny_task(), *tables, {bytes([number]) for number in trained}, version=1)
     assert decision.promoted == promoted and reason in decision.reason
+
+
+def test_the_confusion_matrix_is_scikit_learns_and_joins_the_classes_that_do_not_fit():
+    from sklearn.metrics import confusion_matrix as theirs
+
+    from kfvision_pipelines.artifacts import confusion_matrix
+
+    pairs = [("cat", "cat"), ("cat", "dog"), ("dog", "dog"), ("owl", "dog"), ("owl", "dog")]
+    assert confusion_matrix(pairs) == (["cat", "dog", "owl"], theirs(*zip(*pairs, strict=True)).tolist())
+    labels, rows = confusion_matrix([*pairs, *((f"a{number}",) * 2 for number in range(100))])
+    assert len(labels) == 21 and {"cat", "dog", "owl"} < set(labels) and rows[-1][-1] == 83

@@ -10,7 +10,7 @@ from support import REPOSITORY
 
 
 def generated(root):
-    paths = [*root.glob("components/specs/*"), *root.glob("pipelines/compiled/*")]
+    paths = [*root.glob("components/specs/*"), *root.glob("pipelines/compiled/*"), *root.glob("charts/*/generated/*")]
     return {path.relative_to(root): path.read_text() for path in paths}
 
 
@@ -20,7 +20,7 @@ def test_the_committed_yaml_equals_its_source(tmp_path):
 
 
 def test_the_pipeline_has_its_fixed_parameters_and_no_cached_step():
-    spec = yaml.safe_load((REPOSITORY / "pipelines/compiled/pipeline.yaml").read_text())
+    spec, _ = yaml.safe_load_all((REPOSITORY / "pipelines/compiled/pipeline.yaml").read_text())
     parameters = spec["root"]["inputDefinitions"]["parameters"]
     assert parameters.keys() == {"recipe", "data", "workspace", "name", "overrides", "nodes", "gpus_per_node"}
     assert [name for name, parameter in parameters.items() if "defaultValue" not in parameter] == ["data"]
@@ -29,7 +29,7 @@ def test_the_pipeline_has_its_fixed_parameters_and_no_cached_step():
 
 def test_steps_load_alone_into_another_pipeline_and_print_plain_lines(shapes, tmp_path, capsys, monkeypatch):
     step = {path.stem: components.load_component_from_file(path) for path in REPOSITORY.glob("components/specs/*")}
-    assert step.keys() == {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register"}
+    assert step.keys() == {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup"}
 
     @dsl.pipeline
     def only_prepare(data: str) -> str:

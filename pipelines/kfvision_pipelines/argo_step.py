@@ -22,12 +22,13 @@ def main(name: str, *inputs: str) -> None:
             sys.stderr.write(f"error: {key} is '{text}', but it must be a whole number.\n")
             sys.exit(2)
         arguments[key] = int(text) if is_number else text
-    outputs = spec.outputs or {}
-    for key, output in outputs.items():
+    names = []
+    for key, output in (spec.outputs or {}).items():
         if artifact_type := _SCHEMA_TITLE_TO_TYPE.get(output.type.partition("@")[0]):  # no UI shows these here
             arguments[key] = artifact_type(uri=str(folder / key))
+        else:
+            names.append(key)
     result = COMPONENTS[name].python_func(**arguments)
-    names = [key for key in outputs if key not in arguments]
     for key, value in zip(names, result if isinstance(result, tuple) else [result], strict=False):
         (folder / key).write_text(value if isinstance(value, str) else json.dumps(value), "utf-8")
 

@@ -19,6 +19,8 @@ GROUPS = {
     "Service": "api/v1",
     "Job": "apis/batch/v1",
     "PyTorchJob": "apis/kubeflow.org/v1",
+    "Workflow": "apis/argoproj.io/v1alpha1",
+    "WorkflowTemplate": "apis/argoproj.io/v1alpha1",
     "TrainJob": "apis/trainer.kubeflow.org/v1alpha1",
     "TrainingRuntime": "apis/trainer.kubeflow.org/v1alpha1",
     "ClusterTrainingRuntime": "apis/trainer.kubeflow.org/v1alpha1",

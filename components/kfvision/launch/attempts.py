@@ -58,7 +58,8 @@ def _how_to_go_on(folder: TrainingFolder) -> str:
     """A remedy such as train.accumulate changes the training's id."""
     if not (saved := saved_steps(folder.checkpoints)):
         return ""
-    return f"Step {saved[-1]:,} is saved. A changed recipe goes on from it with train.resume_from={folder.store.name}@last\n"
+    setting = f"train.resume_from={folder.store.name}@last"
+    return f"Step {saved[-1]:,} is saved. A changed recipe goes on from it with {setting}\n"
 
 
 def _attempt(

@@ -64,7 +64,7 @@ class _TorchSchedule:
         milestones = section.options.get("milestones", [])
         if not isinstance(milestones, list) or not all(type(milestone) is int for milestone in milestones):
             raise InputError(
-                f"schedule.options.milestones is {milestones!r}, but it must be a list of whole numbers, such as [3, 6]. "
+                f"schedule.options.milestones is {milestones!r}, but it must be a list of whole numbers. "
                 "For fractions, use schedule.name=step."
             )
         ticks = timetable.whole_periods(timetable.steps - 1, unit=section.unit) + 1

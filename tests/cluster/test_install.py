@@ -1,0 +1,38 @@
+"""The chart on a real API server."""
+
+import pytest
+import yaml
+
+from cluster.step_pods import kubectl
+from helm import CHART, EVERYTHING, helm, rendered, settings_of
+from kfvision.cluster.manifests import KINDS, JobRequest
+from support import REPOSITORY
+
+pytestmark = pytest.mark.cluster
+
+
+def validate(objects):
+    body = {"apiVersion": "v1", "kind": "List", "items": list(objects)}
+    return kubectl("create", "-n", "default", "--dry-run=server", "--validate=strict", "-f", "-", body=body)
+
+
+def test_it_uploads_the_pipeline_and_passes_its_own_test(site):
+    assert [one["display_name"] for one in site.kfp.pipelines] == ["kfvision"]
+    assert site.kfp.versions[-1]["display_name"].startswith("kfvision-0-")
+    said = helm("test", "kfvision", "-n", site.namespace, "--logs")
+    assert said.count("\nok ") == 4 and "A TrainJob can be created" in said
+
+
+def test_every_generated_object_passes_strict_validation(site):
+    objects = rendered(EVERYTHING)
+    jobs = [
+        kind.manifest(JobRequest("s3://b/trainings/0", 4, 8, 120, "i", None), settings_of(objects)) for kind in KINDS
+    ]
+    objects.pop(("Pod", "kfvision-doctor"))  # its account is not there in a dry run, and `helm test` has run it
+    assert validate([*objects.values(), *jobs]).count("created") == len(objects) + 2
+    assert validate(yaml.safe_load_all((REPOSITORY / "pipelines/compiled/argo.yaml").read_text())).count("created") == 2
+    assert "STATUS: deployed" in helm("install", "kfvision", CHART, "-n", "defaults", "--create-namespace")
+
+    jobs[0]["spec"]["podTemplateOverrides"] = []
+    with pytest.raises(AssertionError, match="unknown field"):
+        validate(jobs)
