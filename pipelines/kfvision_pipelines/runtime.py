@@ -1,6 +1,7 @@
 """What every component does around its one call."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -55,6 +56,7 @@ def is_local_run() -> bool:
 def _site() -> "Site":
     from kfvision.cluster.site import Site
 
+    logging.getLogger().setLevel(logging.WARNING)  # KFP's executor turns on every library's chatter
     site = Site.read(Api())
     site.set_environment()
     return site

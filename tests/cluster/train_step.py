@@ -1,6 +1,11 @@
 """The pipeline's train step alone, as a pod, on small_net."""
 
+import contextlib
 import json
+import time
+
+from kubernetes.client import ApiException
+from urllib3.exceptions import HTTPError
 
 from cluster.installed_site import VOLUME
 from kfvision.launch.job import describe_job
@@ -48,7 +53,14 @@ class TrainStep:
 
     def wait_for_steps(self, count):
         wanted = self.updates() + count
-        wait_for(lambda: self.updates() >= wanted)
+
+        def has_come():
+            time.sleep(0.2)
+            with contextlib.suppress(ApiException, HTTPError):  # the API server may be restarting
+                assert self.workflow.exit_status(self.pod) is None, self.workflow.log(self.pod)
+            return self.updates() >= wanted
+
+        wait_for(has_come, 90)
 
     def pod_of(self, rank):
         return Orders(self.folder.store).read().members[rank].name

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Builds the CPU image with buildah, on a base made here, and trains in it as a locked-down pod would. Needs root.
-#   IMAGE_CACHE     keeps the base, the wheels and the layers (default: .tools/image)
+#   IMAGE_CACHE     keeps the base, the wheels and the layers (default: .image-cache)
 #   DEBIAN_MIRROR   where the base comes from (default: debootstrap's)
 #   PYTHON          a Python 3.11, whose pip downloads the wheels with its own settings (default: python3)
 set -euo pipefail
 umask 022
 here=$(cd "$(dirname "$0")" && pwd -P)
 repository=${here%/tests/image}
-cache=$(realpath -m "${IMAGE_CACHE:-$repository/.tools/image}")
+cache=$(realpath -m "${IMAGE_CACHE:-$repository/.image-cache}")
 python=${PYTHON:-python3}
 base=localhost/kfvision-base:bookworm
 image=localhost/kfvision:test-cpu

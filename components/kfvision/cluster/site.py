@@ -3,6 +3,7 @@
 import base64
 import os
 import socket
+import sys
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal
@@ -76,6 +77,8 @@ class Site:
                 cause = f"has no key {reference['key']}" if found else "does not exist"
                 raise InputError(f"The {kind} '{reference['name']}' {cause}. Add it, or correct the chart's values.")
         trust_private_ca()
+        # Python has read this variable already, and users' code may lie there.
+        sys.path += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", *sys.path)]
 
     @cached_property
     def _own_pod(self) -> Object:
