@@ -96,7 +96,10 @@ def test_the_sites_pipeline_has_what_kfps_sdk_would_write(objects):
     @dsl.pipeline
     def by_the_sdk():
         task = components.evaluate(model="", dataset="").set_cpu_request("500m").set_memory_request("2Gi")
-        task.set_accelerator_type("example.com/gpu").set_accelerator_limit(1).set_retry(2, "10s", policy="Always")
+        task.set_accelerator_type("example.com/gpu").set_accelerator_limit(1)
+        task.set_retry(2, "10s", backoff_max_duration="8760h", policy="Always")
+        kubernetes.add_node_selector(task, "pool", "spot")
+        kubernetes.add_toleration(task, "spot", "Exists")
         kubernetes.set_security_context(task, run_as_non_root=True)
         kubernetes.mount_pvc(task, "photos", "/mnt/photos")
         kubernetes.set_image_pull_secrets(task, ["pull"])
@@ -121,4 +124,5 @@ def test_the_sites_pipeline_has_what_kfps_sdk_would_write(objects):
 def test_under_argo_too_only_evaluate_asks_for_a_gpu(objects):
     steps = [one for one in objects["WorkflowTemplate", "kfvision"]["spec"]["templates"] if "container" in one]
     assert [step["name"] for step in steps if "gpu" in str(step["container"]["resources"])] == ["evaluate"]
+    assert [step["name"] for step in steps if "tolerations" in step and step["nodeSelector"]] == ["evaluate"]
     assert {step["container"]["image"] for step in steps} == {"registry.example/vision:7"}

@@ -2,7 +2,9 @@
 
 import pytest
 
+from kfvision.cluster.api import Api
 from kfvision.cluster.pods import as_member, why_it_ended, why_it_waits
+from kfvision.errors import InputError
 
 
 def pod(state, last=None, **status):
@@ -38,3 +40,25 @@ def test_a_container_that_runs_again_is_a_new_member_and_its_end_is_still_known(
     assert as_member(again, "node") == ("10.0.0.7", "w-0", "u", 1) and why_it_waits(again, "node") is None
     assert "OOMKilled" in why_it_ended(again, "node")
     assert why_it_waits(pod({"waiting": {"reason": "ContainerCreating"}}), "node") is None
+
+
+def test_a_pod_on_a_silent_node_still_says_running_and_is_no_member():
+    def with_ready(**ready):
+        conditions = [{"type": "ContainersReady", "status": "True"}, {"type": "Ready", **ready}]
+        return pod({"running": {}}, conditions=conditions) | {"spec": {"nodeName": "gpu-7"}}
+
+    assert as_member(with_ready(status="False"), "node") is None
+    assert "w-0 is on the node gpu-7, which has stopped" in why_it_waits(with_ready(status="False"), "node")
+    assert as_member(with_ready(status="True"), "node")
+    assert as_member(with_ready(status="False", reason="ReadinessGatesNotReady"), "node")
+
+
+@pytest.mark.parametrize(
+    "text", ["users: [\n  token: hush", "just words", "clusters: 3\ncontexts: 4\ncurrent-context: a"]
+)
+def test_a_broken_kubeconfig_is_named_and_not_quoted(text, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(text)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    with pytest.raises(InputError, match="(?i)kubeconfig") as raised:
+        Api()
+    assert "hush" not in str(raised.value)

@@ -24,6 +24,8 @@ def test_the_pipeline_has_its_fixed_parameters_and_no_cached_step():
     parameters = spec["root"]["inputDefinitions"]["parameters"]
     assert parameters.keys() == {"recipe", "data", "workspace", "name", "overrides", "nodes", "gpus_per_node"}
     assert [name for name, parameter in parameters.items() if "defaultValue" not in parameter] == ["data"]
+    train = spec["components"]["comp-exit-handler-1"]["dag"]["tasks"]["train"]
+    assert int(train["retryPolicy"]["backoffMaxDuration"].removesuffix("s")) > 30 * 24 * 3600  # it is a deadline
     assert "enableCache" not in yaml.safe_dump(spec)
 
 

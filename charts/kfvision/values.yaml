@@ -77,6 +77,7 @@ prepare:
   resources: {}
 
 evaluate:
+  # -- With any, it runs where workers do: by worker.nodeSelector and worker.tolerations.
   gpus: 0
   # -- In place of steps.resources.
   resources: {}

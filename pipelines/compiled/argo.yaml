@@ -205,9 +205,9 @@ spec:
           path: /tmp/outputs/Output
     retryStrategy:
       backoff:
-        cap: 3600s
         duration: 10s
         factor: 2
+        maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
   - container:
@@ -244,9 +244,9 @@ spec:
           path: /tmp/outputs/Output
     retryStrategy:
       backoff:
-        cap: 3600s
         duration: 10s
         factor: 2
+        maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
   - dag:
@@ -292,9 +292,9 @@ spec:
       parameters: []
     retryStrategy:
       backoff:
-        cap: 3600s
         duration: 10s
         factor: 2
+        maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
   - container:
@@ -335,9 +335,9 @@ spec:
           path: /tmp/outputs/Output
     retryStrategy:
       backoff:
-        cap: 3600s
         duration: 10s
         factor: 2
+        maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
   - container:
@@ -375,9 +375,9 @@ spec:
           path: /tmp/outputs/Output
     retryStrategy:
       backoff:
-        cap: 3600s
         duration: 10s
         factor: 2
+        maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
   - container:
@@ -466,6 +466,9 @@ spec:
       - default: '1'
         name: nodes
       - name: recipe
+    metadata:
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
     name: train
     outputs:
       parameters:
@@ -474,9 +477,9 @@ spec:
           path: /tmp/outputs/Output
     retryStrategy:
       backoff:
-        cap: 3600s
         duration: 10s
         factor: 2
+        maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
   - container:

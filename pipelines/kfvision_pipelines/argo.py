@@ -106,7 +106,7 @@ class _Templates:
         )
         _only(executor, f"'{name}'", "container")
         _only(executor["container"], f"the container of '{name}'", "args command image")
-        _only(pod, f"the pod of '{name}'", "securityContext")
+        _only(pod, f"the pod of '{name}'", "podMetadata securityContext")
         _only(pod.get("securityContext", {}), f"the pod of '{name}'", "runAsNonRoot")
         function = executor["container"]["args"][executor["container"]["args"].index("--function_to_execute") + 1]
         # Each value is one argument, and meets no shell.
@@ -123,15 +123,16 @@ class _Templates:
             "container": container,
             "outputs": {"parameters": [{"name": one, "valueFrom": {"path": f"{OUTPUTS}/{one}"}} for one in outputs]},
         }
+        if "podMetadata" in pod:
+            step["metadata"] = pod["podMetadata"]
         if retry:
             _only(retry, f"the retries of '{name}'", "backoffDuration backoffFactor backoffMaxDuration maxRetryCount")
             container["env"] = [{"name": "KFP_RETRY_INDEX", "value": "{{retries}}"}]
-            # Argo's maxDuration would be a deadline for the step. KFP means the longest pause, which is Argo's cap.
             backoff = {"duration": retry["backoffDuration"], "factor": int(retry["backoffFactor"])}
             step["retryStrategy"] = {
                 "limit": retry["maxRetryCount"],
                 "retryPolicy": "Always",
-                "backoff": backoff | {"cap": retry["backoffMaxDuration"]},
+                "backoff": backoff | {"maxDuration": retry["backoffMaxDuration"]},
             }
         return step
 

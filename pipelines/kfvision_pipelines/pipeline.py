@@ -7,6 +7,7 @@ from kfp import dsl, kubernetes
 from kfvision_pipelines import components
 
 RETRIES = 2
+_RETRY_WITHIN = "8760h"  # KFP hands this to Argo as a deadline for the step, and its default is one hour
 
 
 def build_pipeline(retries: int = RETRIES) -> Any:
@@ -54,6 +55,7 @@ def build_pipeline(retries: int = RETRIES) -> Any:
             task.set_caching_options(False)
             kubernetes.set_security_context(task, run_as_non_root=True)
             if retries and task not in (listed, cleanup):  # the first step's errors are to be seen at once
-                task.set_retry(retries, backoff_duration="10s")
+                task.set_retry(retries, backoff_duration="10s", backoff_max_duration=_RETRY_WITHIN)
+        kubernetes.add_pod_annotation(model, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
 
     return pipeline

@@ -1,6 +1,7 @@
 """What is named within a minute, and how a run that ends early leaves no job."""
 
 import gzip
+import json
 import subprocess
 
 import pytest
@@ -37,6 +38,13 @@ def test_a_run_that_ends_leaves_no_job(site, folder, shapes, end):
     step = TrainStep(site, shapes, folder)
     step.said("cannot pull localhost/absent:1", seconds=60)
     if end == "signal":
+        (job,), eviction = site.jobs(), {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": step.pod}}
+        path = f"/api/v1/namespaces/{site.namespace}/pods/{step.pod}/eviction"
+        subprocess.run(["kubectl", "create", "--raw", path, "-f", "-"], input=json.dumps(eviction).encode(), check=True)
+        site.kubectl("wait", "--for=delete", f"pod/{step.pod}")
+        step.start(attempt=1)
+        step.said("Attached to")
+        assert [one["metadata"]["uid"] for one in site.jobs()] == [job["metadata"]["uid"]]
         step.workflow.kill(step.pod, how="SIGTERM")
     else:
         step.workflow.kill(step.pod)
@@ -49,7 +57,8 @@ def test_a_run_that_ends_leaves_no_job(site, folder, shapes, end):
 
 
 def test_missing_rights_keys_and_volumes_are_named_by_the_first_step(site):
-    site.install()
+    site.install("training.queue=mistyped")
+    assert "no LocalQueue 'mistyped'" in first_step_says(site)
     said = first_step_says(site, "outsider")
     assert "team:outsider" in said and "rbac.serviceAccounts" in said
     site.install("training.kind=PyTorchJob", "s3.endpoint=http://10.96.0.1:1")

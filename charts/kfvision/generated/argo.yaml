@@ -224,9 +224,9 @@ template:
             path: /tmp/outputs/Output
       retryStrategy:
         backoff:
-          cap: 3600s
           duration: 10s
           factor: 2
+          maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
     - container:
@@ -263,9 +263,9 @@ template:
             path: /tmp/outputs/Output
       retryStrategy:
         backoff:
-          cap: 3600s
           duration: 10s
           factor: 2
+          maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
     - dag:
@@ -311,9 +311,9 @@ template:
         parameters: []
       retryStrategy:
         backoff:
-          cap: 3600s
           duration: 10s
           factor: 2
+          maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
     - container:
@@ -354,9 +354,9 @@ template:
             path: /tmp/outputs/Output
       retryStrategy:
         backoff:
-          cap: 3600s
           duration: 10s
           factor: 2
+          maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
     - container:
@@ -394,9 +394,9 @@ template:
             path: /tmp/outputs/Output
       retryStrategy:
         backoff:
-          cap: 3600s
           duration: 10s
           factor: 2
+          maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
     - container:
@@ -485,6 +485,9 @@ template:
         - default: '1'
           name: nodes
         - name: recipe
+      metadata:
+        annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
       name: train
       outputs:
         parameters:
@@ -493,9 +496,9 @@ template:
             path: /tmp/outputs/Output
       retryStrategy:
         backoff:
-          cap: 3600s
           duration: 10s
           factor: 2
+          maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
     - container:

@@ -47,7 +47,7 @@ pipelineSpec:
             retryPolicy:
               backoffDuration: 10s
               backoffFactor: 2.0
-              backoffMaxDuration: 3600s
+              backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
               name: commit
@@ -71,7 +71,7 @@ pipelineSpec:
             retryPolicy:
               backoffDuration: 10s
               backoffFactor: 2.0
-              backoffMaxDuration: 3600s
+              backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
               name: evaluate
@@ -122,7 +122,7 @@ pipelineSpec:
             retryPolicy:
               backoffDuration: 10s
               backoffFactor: 2.0
-              backoffMaxDuration: 3600s
+              backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
               name: gate
@@ -146,7 +146,7 @@ pipelineSpec:
             retryPolicy:
               backoffDuration: 10s
               backoffFactor: 2.0
-              backoffMaxDuration: 3600s
+              backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
               name: register
@@ -196,7 +196,7 @@ pipelineSpec:
             retryPolicy:
               backoffDuration: 10s
               backoffFactor: 2.0
-              backoffMaxDuration: 3600s
+              backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
               name: train
@@ -230,7 +230,7 @@ pipelineSpec:
             retryPolicy:
               backoffDuration: 10s
               backoffFactor: 2.0
-              backoffMaxDuration: 3600s
+              backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
               name: prepare
@@ -692,5 +692,8 @@ platformSpec:
             securityContext:
               runAsNonRoot: true
           exec-train:
+            podMetadata:
+              annotations:
+                cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
             securityContext:
               runAsNonRoot: true

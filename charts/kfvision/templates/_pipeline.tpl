@@ -18,6 +18,10 @@
 
   {{- $pod := get $compiled.platformSpec.platforms.kubernetes.deploymentSpec.executors $label }}
   {{- $_ := set $pod "imagePullPolicy" $.Values.image.pullPolicy }}
+  {{- if and (eq $name "evaluate") $.Values.evaluate.gpus }}
+    {{- with $.Values.worker.nodeSelector }}{{ $_ := set $pod "nodeSelector" (dict "labels" .) }}{{ end }}
+    {{- with $.Values.worker.tolerations }}{{ $_ := set $pod "tolerations" . }}{{ end }}
+  {{- end }}
   {{- range $.Values.image.pullSecrets }}
     {{- $secret := dict "secretName" . "secretNameParameter" (dict "runtimeValue" (dict "constant" .)) }}
     {{- $_ := set $pod "imagePullSecret" (append ($pod.imagePullSecret | default list) $secret) }}

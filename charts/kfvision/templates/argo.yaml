@@ -10,6 +10,8 @@
       {{- $resources := include "kfvision.stepResources" (dict "root" $ "name" .name) | fromJson }}
       {{- if and (eq .name "evaluate") $.Values.evaluate.gpus }}
         {{- $resources = merge $resources (dict "limits" (dict $.Values.gpuResource (toString $.Values.evaluate.gpus))) }}
+        {{- $_ := set . "nodeSelector" ($.Values.worker.nodeSelector | default dict) }}
+        {{- $_ := set . "tolerations" ($.Values.worker.tolerations | default list) }}
       {{- end }}
       {{- $_ := mergeOverwrite .container (include "kfvision.container" $ | fromYaml) }}
       {{- $_ := set .container "resources" $resources }}

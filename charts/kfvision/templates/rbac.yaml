@@ -34,10 +34,11 @@ rules:
   - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [create, get, list, delete]}
   - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes], verbs: [get], resourceNames: [kfvision]}
   {{- end }}
-  {{- if .Values.argo.enabled }}
+  {{- with .Values.training.queue }}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues], verbs: [get], resourceNames: [{{ quote . }}]}
+  {{- end }}
   # Argo's own container reports a step's outputs with this.
   - {apiGroups: [argoproj.io], resources: [workflowtaskresults], verbs: [create, patch]}
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

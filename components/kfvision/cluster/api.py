@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from kfvision.errors import InputError, Unavailable
 
 Object = dict[str, Any]
@@ -29,6 +31,7 @@ class Resource(NamedTuple):
 
 
 PODS, EVENTS = Resource("v1", "pods"), Resource("v1", "events")
+LOCAL_QUEUES = tuple(Resource(f"kueue.x-k8s.io/{version}", "localqueues") for version in ("v1beta2", "v1beta1"))
 CONFIG_MAPS, SECRETS = Resource("v1", "configmaps"), Resource("v1", "secrets")
 
 
@@ -68,32 +71,45 @@ class Api:
                 default = config.list_kube_config_contexts(path)[1]["context"].get("namespace", "default")
         except config.ConfigException as error:
             raise InputError(f"There is no cluster to talk to: {error} Set KUBECONFIG.") from None
+        except (yaml.YAMLError, OSError, ValueError, TypeError, AttributeError, KeyError) as error:
+            # The parser's message would quote the file, which holds keys.
+            where = os.environ.get("KUBECONFIG") or "~/.kube/config"
+            raise InputError(f"{where} is no usable kubeconfig ({type(error).__name__}). Repair it.") from None
         self.namespace: str = namespace or default
         self._client, self._host = client.ApiClient(settings), settings.host
         if as_account:
             self._client.set_default_header("Impersonate-User", f"system:serviceaccount:{self.namespace}:{as_account}")
 
     def get(self, resource: Resource, name: str) -> Object | None:
-        return self._if_there("GET", self._path(resource, name))
+        return self._if_there(self._path(resource, name))
 
     def list(self, resource: Resource, **selectors: str) -> list[Object]:
         items: list[Object] = json.loads(self._request("GET", self._path(resource), selectors))["items"]
         return items
 
-    def create(self, resource: Resource, body: Object, dry_run: bool = False) -> None:
+    def create(self, resource: Resource, body: Object, dry_run: bool = False) -> Object:
         # Without Strict, the server drops the fields that it does not know.
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
-        self._request("POST", self._path(resource), query, body)
+        created: Object = json.loads(self._request("POST", self._path(resource), query, body))
+        return created
 
-    def delete(self, resource: Resource, name: str) -> None:
-        """The object stays until its pods are gone, so that no successor starts beside them."""
-        self._if_there("DELETE", self._path(resource, name), {"propagationPolicy": "Foreground"})
+    def delete(self, resource: Resource, target: Object) -> None:
+        """That very object, and no successor of its name.
+
+        In the background, since Trainer goes on making pods for a TrainJob that waits for its pods to go.
+        """
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": target["metadata"]["uid"]}}
+        try:
+            self._request("DELETE", self._path(resource, target["metadata"]["name"]), body=options)
+        except Refused as error:
+            if error.status not in (404, 409):
+                raise
 
     def log(self, pod: str, **query: str) -> str:
         return self._request("GET", f"{self._path(PODS, pod)}/log", query).decode(errors="replace")
 
     def serves(self, resource: Resource) -> bool:
-        listed = self._if_there("GET", resource.root) or {"resources": []}
+        listed = self._if_there(resource.root) or {"resources": []}
         return any(one["name"] == resource.plural for one in listed["resources"])
 
     def allows(self, verb: str, resource: Resource, subresource: str = "") -> bool:
@@ -105,9 +121,9 @@ class Api:
     def _path(self, resource: Resource, name: str = "") -> str:
         return f"{resource.root}/namespaces/{self.namespace}/{resource.plural}/{name}".rstrip("/")
 
-    def _if_there(self, method: str, path: str, query: dict[str, str] | None = None) -> Object | None:
+    def _if_there(self, path: str) -> Object | None:
         try:
-            found: Object = json.loads(self._request(method, path, query))
+            found: Object = json.loads(self._request("GET", path))
         except Refused as error:
             if error.status != 404:
                 raise

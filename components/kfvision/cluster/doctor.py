@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kfvision.cluster.api import EVENTS, PODS
+from kfvision.cluster.api import EVENTS, LOCAL_QUEUES, PODS
 from kfvision.cluster.manifests import JobRequest
 from kfvision.cluster.operators import choose_kind
 from kfvision.cluster.site import Site
@@ -51,6 +51,8 @@ def _job(site: Site, nodes: int, gpus_per_node: int) -> str:
     if lacking:
         listed = ", ".join(f"{verb} {resource.plural}/{part}".rstrip("/") for verb, resource, part in lacking)
         raise InputError(f"This account may not {listed}. Add it to the chart's rbac.serviceAccounts.")
+    if (queue := site.settings.queue) and not any(site.api.get(version, queue) for version in LOCAL_QUEUES):
+        raise InputError(f"There is no LocalQueue '{queue}', so the job would never start. Check training.queue.")
     return f"A {kind.name} can be created, watched and deleted."
 
 

@@ -53,7 +53,7 @@ def _obstacles(job: ClusterJob, is_slow: bool) -> list[str]:
     if job.api_failure:
         return [job.api_failure]
     if job.is_queued:
-        return [f"The {job} is suspended, and waits for its queue to admit it."]
+        return [f"The {job} is suspended, and waits for its queue. `kubectl describe workloads` says why."]
     reasons = {pod["metadata"]["name"]: why_it_waits(pod, job.kind.container) for pod in job.pods.values()}
     found = [reason for reason in reasons.values() if reason]
     if is_slow:

@@ -13,7 +13,7 @@ from kfvision.cluster.job import ClusterJob
 from kfvision.cluster.manifests import JobRequest
 from kfvision.cluster.pods import as_member, is_leaving, why_it_ended
 from kfvision.cluster.site import Site
-from kfvision.errors import KfvisionError, Unavailable
+from kfvision.errors import KfvisionError, Stopped, Unavailable
 from kfvision.launch.health import cause_of_failure
 from kfvision.training.folder import Failure, TrainingFolder
 from kfvision.training.orders import Member, Orders
@@ -21,17 +21,19 @@ from kfvision.training.orders import Member, Orders
 _POLL_S = 1.5
 _FOLLOWING_S = 10  # for the other nodes to end by themselves, and say why
 _KILLING_S = 15
+_SETTLING_S = 30
 
 
 class ClusterGroup:
     def __init__(self, folder: TrainingFolder, site: Site, request: JobRequest) -> None:
-        self._folder, self._settings, self._request = folder, site.settings, request
+        self._folder, self._site, self._settings, self._request = folder, site, site.settings, request
         self._job, self._orders = ClusterJob(site, request), Orders(folder.store)
         self._order = self._orders.read()
         self._ordering, self._closing = threading.Lock(), threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
         self._mishaps: dict[Member, str] = {}
         self._evidence = ""
+        self._ready_since = (0, time.monotonic())
 
     def __enter__(self) -> "ClusterGroup":
         self._heart.start()
@@ -44,7 +46,8 @@ class ClusterGroup:
 
     def __exit__(self, kind: type | None, error: BaseException | None, *_: object) -> None:
         self._closing.set()
-        if not isinstance(error, Unavailable):  # then the step's retry attaches, or else the pods end as orphans
+        # Else the step's retry attaches, or the pods end as orphans.
+        if not (isinstance(error, Unavailable) or (isinstance(error, Stopped) and self._site.is_being_evicted())):
             try:
                 self._job.delete()
             except KfvisionError as failure:
@@ -69,7 +72,7 @@ class ClusterGroup:
         if len(self._running()) < max(1, len(self._order.members)):
             return True
         self._job.check_is_alive()
-        if len(self._order.members) < len(ready_members(self._job)) <= self._request.nodes:
+        if self._should_grow():
             self._mishaps[self._order.members[0]] = "More pods have come."
             self._stop(within_s=self._request.grace_s)
             return True
@@ -103,6 +106,14 @@ class ClusterGroup:
     @property
     def _workers(self) -> int:
         return len(self._order.members) * self._request.workers_per_node
+
+    def _should_grow(self) -> bool:
+        """Pods often come one by one, and each restart costs a save."""
+        ready = min(len(ready_members(self._job)), self._request.nodes)
+        if ready != self._ready_since[0]:
+            self._ready_since = ready, time.monotonic()
+        has_settled = ready == self._request.nodes or time.monotonic() - self._ready_since[1] > _SETTLING_S
+        return ready > len(self._order.members) and has_settled
 
     def _is_unfinished(self) -> bool:
         if self._folder.read_result() is not None:

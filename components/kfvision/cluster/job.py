@@ -7,6 +7,7 @@ from kfvision import progress
 from kfvision.cluster.api import EVENTS, PODS, Object, Refused
 from kfvision.cluster.manifests import DIGEST_ANNOTATION, JobRequest, condition
 from kfvision.cluster.operators import choose_kind
+from kfvision.cluster.pods import is_lost
 from kfvision.cluster.site import Site
 from kfvision.errors import KfvisionError
 
@@ -30,41 +31,48 @@ class ClusterJob:
         return f"{self.kind.name} {self._api.namespace}/{self.name}"
 
     def create_or_attach(self) -> None:
-        """A job that has ended, or is another run's, gives way. Its workers save as they go."""
+        """A job that has ended, or is another run's, gives way. Its workers save as they go, and are waited for."""
         self._object, deadline = {}, time.monotonic() + self._start_timeout_s
-        while found := self._api.get(self.kind.resource, self.name):
-            if "deletionTimestamp" not in found["metadata"]:
+        while (found := self._api.get(self.kind.resource, self.name)) or not all(map(is_lost, self._list_pods())):
+            if found and "deletionTimestamp" not in found["metadata"]:
                 digests = (
                     one["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION) for one in (found, self._manifest)
                 )
                 if len(set(digests)) == 1 and not condition(found, "Succeeded", "Complete", "Failed"):
+                    self._object = found
                     progress.note(f"Attached to the {self}.")
                     return
                 progress.note(f"Replacing an earlier {self}.")
-                self.delete()
+                self._api.delete(self.kind.resource, found)
             if time.monotonic() > deadline:
                 raise KfvisionError(f"An earlier {self} does not go away. Look for a pod of it that stays Terminating.")
             time.sleep(_POLL_S)
         try:
-            self._api.create(self.kind.resource, self._manifest)
+            self._object = self._api.create(self.kind.resource, self._manifest)
         except Refused as error:
             if error.status != 409:  # our own request, whose answer was lost
                 raise
         progress.note(f"Created the {self}.")
 
     def delete(self) -> None:
-        self._api.delete(self.kind.resource, self.name)
+        if ours := self._object or self._api.get(self.kind.resource, self.name):
+            self._api.delete(self.kind.resource, ours)
+
+    def _list_pods(self) -> list[Object]:
+        return self._api.list(PODS, labelSelector=f"{self.kind.pod_label}={self.name}")
 
     def look(self) -> None:
         """While the API server is away, the last view stands: the workers do not need it."""
         try:
             found = self._api.get(self.kind.resource, self.name)
-            pods = self._api.list(PODS, labelSelector=f"{self.kind.pod_label}={self.name}")
+            pods = self._list_pods()
         except KfvisionError as error:
             if self.api_failure is None:
                 progress.note(f"{error} Still trying.")
             self.api_failure, self._missing_since = str(error), None
             return
+        if found and self._object and found["metadata"]["uid"] != self._object["metadata"]["uid"]:
+            found = None  # a successor, and another launcher's
         self.pods, self.api_failure = {pod["metadata"]["uid"]: pod for pod in pods}, None
         self._object = found or self._object
         self._missing_since = None if found else self._missing_since or time.monotonic()

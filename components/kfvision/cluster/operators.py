@@ -44,6 +44,6 @@ def delete_jobs(site: Site, label_selector: str) -> list[str]:
     for kind in KINDS:
         if site.api.serves(kind.resource) and site.api.allows("list", kind.resource):
             for job in site.api.list(kind.resource, labelSelector=label_selector):
-                site.api.delete(kind.resource, job["metadata"]["name"])
+                site.api.delete(kind.resource, job)
                 names.append(job["metadata"]["name"])
     return names

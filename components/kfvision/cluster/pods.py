@@ -11,13 +11,21 @@ _MORE_MEMORY = "Raise the chart's worker.resources.limits.memory, or train.accum
 def as_member(pod: Object, container: str) -> Member | None:
     """None unless its container runs."""
     status = _status_of(pod, container)
-    if "running" not in status.get("state", {}) or not pod["status"].get("podIP"):
+    if "running" not in status.get("state", {}) or not pod["status"].get("podIP") or is_lost(pod):
         return None
     return Member(pod["status"]["podIP"], pod["metadata"]["name"], pod["metadata"]["uid"], status["restartCount"])
 
 
 def is_leaving(pod: Object) -> bool:
     return "deletionTimestamp" in pod["metadata"]
+
+
+def is_lost(pod: Object) -> bool:
+    """A silent node leaves its containers' states as they were. The control plane only takes Ready away."""
+    conditions = {one["type"]: one for one in pod.get("status", {}).get("conditions", ())}
+    ready, containers = conditions.get("Ready", {}), conditions.get("ContainersReady", {})
+    is_gated = ready.get("reason") == "ReadinessGatesNotReady"
+    return containers.get("status") == "True" and ready.get("status") != "True" and not is_gated
 
 
 def why_it_waits(pod: Object, container: str) -> str | None:
@@ -39,6 +47,11 @@ def why_it_waits(pod: Object, container: str) -> str | None:
 def why_it_ended(pod: Object, container: str) -> str | None:
     """Of its latest container that failed."""
     name, status = pod["metadata"]["name"], _status_of(pod, container)
+    if is_lost(pod):
+        return (
+            f"Pod {name} is on the node {pod['spec']['nodeName']}, which has stopped answering. "
+            "It is replaced once that node is back, deleted, or tainted node.kubernetes.io/out-of-service."
+        )
     if pod.get("status", {}).get("reason"):
         return f"Pod {name} ended as {pod['status']['reason']}: {_words(pod['status'])}"
     end = status.get("state", {}).get("terminated") or status.get("lastState", {}).get("terminated")

@@ -4,6 +4,7 @@ import base64
 import os
 import socket
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from kfvision.cluster.api import CONFIG_MAPS, PODS, SECRETS, Api, Object, is_in_pod
-from kfvision.errors import InputError
+from kfvision.errors import InputError, KfvisionError
 from kfvision.storage.formats import parse_record
 from kfvision.trust import trust_private_ca
 
@@ -84,6 +85,14 @@ class Site:
     def _own_pod(self) -> Object:
         name = os.environ.get("KFP_POD_NAME") or socket.gethostname()
         return (is_in_pod() and self.api.get(PODS, name)) or {"metadata": {}, "spec": {"containers": []}}
+
+    def is_being_evicted(self) -> bool:
+        """Unlike the end of a run, an eviction is followed by the step's retry."""
+        with suppress(KfvisionError):
+            pod = self.api.get(PODS, self._own_pod["metadata"].get("name", "-")) or {}
+            conditions = pod.get("status", {}).get("conditions", ())
+            return any((one["type"], one["status"]) == ("DisruptionTarget", "True") for one in conditions)
+        return False
 
     @property
     def owner(self) -> Object | None:

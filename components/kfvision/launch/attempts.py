@@ -1,16 +1,18 @@
 """Watches a training's workers, wherever they run, and restarts them when one dies or hangs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
 from kfvision import progress
-from kfvision.errors import InputError, KfvisionError
+from kfvision.errors import InputError, KfvisionError, Unavailable
 from kfvision.launch.health import HangDetector
 from kfvision.recipe.trainer_keys import FaultsSection
 from kfvision.training.checkpoint_files import saved_steps
 from kfvision.training.folder import Failure, TrainingFolder
+
+Polls = Sequence[Callable[[], None]]  # called again and again while workers run
 
 
 class Group(Protocol):
@@ -35,16 +37,20 @@ class Group(Protocol):
         """The workers' last words, or where they are."""
 
 
-def run_workers(folder: TrainingFolder, group: Group, faults: FaultsSection, on_poll: Callable[[], None]) -> int:
+def run_workers(folder: TrainingFolder, group: Group, faults: FaultsSection, polls: Polls) -> int:
     """Gives the number of restarts, once the training has its result."""
     restarts = restarts_in_place = 0
     while True:
         saved_before = saved_steps(folder.checkpoints)[-1:]
-        failure = _attempt(folder, group, faults, on_poll)
+        failure = _attempt(folder, group, faults, polls)
         if failure is None:
             return restarts
         if saved_steps(folder.checkpoints)[-1:] > saved_before:
             restarts_in_place = 0
+        if folder.has_stopped():  # a preemption or more nodes, which is no fault
+            restarts += 1
+            progress.note(f"{failure.message} Restarting the workers.")
+            continue
         if not failure.may_pass or restarts_in_place == faults.restarts:
             folder.set_state("failed")
             if failure.exit_status == InputError.exit_status:
@@ -62,23 +68,22 @@ def _how_to_go_on(folder: TrainingFolder) -> str:
     return f"Step {saved[-1]:,} is saved. A changed recipe goes on from it with {setting}\n"
 
 
-def _attempt(
-    folder: TrainingFolder, group: Group, faults: FaultsSection, on_poll: Callable[[], None]
-) -> Failure | None:
+def _attempt(folder: TrainingFolder, group: Group, faults: FaultsSection, polls: Polls) -> Failure | None:
     try:
-        hang = _watch(folder, group, HangDetector(group.start(), faults.timeout_s), on_poll)
+        hang = _watch(folder, group, HangDetector(group.start(), faults.timeout_s), polls)
         group.end(hangs=hang is not None)
     except BaseException as reason:
         group.abandon(reason)
         with suppress(KfvisionError):
-            if folder.read_result() is None:
+            if not isinstance(reason, Unavailable) and folder.read_result() is None:
                 folder.set_state("failed" if isinstance(reason, KfvisionError) else "stopped")
         raise
-    on_poll()
+    for poll in polls:
+        poll()
     return None if folder.read_result() is not None else group.cause(hang)
 
 
-def _watch(folder: TrainingFolder, group: Group, detector: HangDetector, on_poll: Callable[[], None]) -> Failure | None:
+def _watch(folder: TrainingFolder, group: Group, detector: HangDetector, polls: Polls) -> Failure | None:
     """Until the workers end, or hang."""
     polled_at = time.monotonic()
     while not group.has_ended():
@@ -88,5 +93,6 @@ def _watch(folder: TrainingFolder, group: Group, detector: HangDetector, on_poll
         if hang := detector.check(reports, now - polled_at):
             return hang
         polled_at = now
-        on_poll()
+        for poll in polls:
+            poll()
     return None

@@ -1,5 +1,6 @@
 """Trains on a prepared dataset, or goes on with that training, or finds it finished."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,7 +29,8 @@ def train(task: Task, dataset_uri: str, nodes: int = 1, gpus_per_node: int = 1, 
     folder, restarts = TrainingFolder(dataset.workspace.training(job.id)), 0
     curves = LiveCurves(folder.store, job.id, job.recipe, lambda step: read_curves(folder.curves, step))
 
-    with folder.store.lock("lock", on_wait=lambda: progress.note(f"Another run is training {job.id}; waiting for it.")):
+    waiting = f"Another run is training {job.id}; waiting for it."
+    with folder.store.lock("lock", on_wait=lambda: progress.note(waiting)) as check_is_held:
         reused = folder.read_result() is not None
         if reused:
             progress.note(f"Training {job.id} is already finished, so there is nothing to train.")
@@ -42,7 +44,7 @@ def train(task: Task, dataset_uri: str, nodes: int = 1, gpus_per_node: int = 1, 
                 StatusWatcher(folder, task.main_metric) as watcher,
                 _group(task, folder, nodes, gpus_per_node, site) as group,
             ):
-                restarts = run_workers(folder, group, task.recipe.faults, watcher.poll)
+                restarts = run_workers(folder, group, task.recipe.faults, (check_is_held, watcher.poll))
     summary = {**(folder.read_result() or {}), "reused": reused, "restarts": restarts, "bundle": folder.bundle.uri}
     return StepResult(folder.bundle.uri, {"training": summary})
 
@@ -54,6 +56,8 @@ def _group(task: Task, folder: TrainingFolder, nodes: int, gpus_per_node: int, s
         with LocalGroup(folder, count_workers(task, nodes, gpus_per_node), grace_s) as local:
             yield local
         return
+    # The workers go on through an outage of the storage for this long, so their launcher does too.
+    os.environ.setdefault("KFVISION_S3_PATIENCE_S", str(site.settings.orphan_after_seconds))
     request = JobRequest(folder.store.uri, nodes, gpus_per_node, grace_s, site.image, site.owner)
     with giving_up_once(folder.store, site.owner), ClusterGroup(folder, site, request) as pods:
         yield pods

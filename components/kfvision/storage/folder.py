@@ -1,6 +1,8 @@
 """A store in a local or mounted folder."""
 
+import errno
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +10,8 @@ from pathlib import Path
 
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage.store import Entry, FolderFilter
+
+_STALE_PAUSES_S = (0, 0.1, 0.5, 2)
 
 
 class FolderStore:
@@ -71,6 +75,13 @@ class FolderStore:
                 yield from self._walk(key + "/", ancestors, skip_folder)
 
     def read(self, key: str) -> bytes:
+        for pause_s in _STALE_PAUSES_S:
+            try:
+                return (self._root / key).read_bytes()
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # NFS, when another node has just replaced the file
+                    raise
+            time.sleep(pause_s)
         return (self._root / key).read_bytes()
 
     def read_range(self, key: str, offset: int, length: int) -> bytearray:
@@ -117,7 +128,7 @@ class FolderStore:
         return self._root / key
 
     @contextmanager
-    def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+    def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> Iterator[Callable[[], None]]:
         from filelock import FileLock, Timeout
 
         path = self._root / key
@@ -130,7 +141,7 @@ class FolderStore:
                 on_wait()
             lock.acquire()
         try:
-            yield
+            yield lambda: None
         finally:
             lock.release()
 

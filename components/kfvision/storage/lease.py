@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from kfvision.errors import KfvisionError
+from kfvision.errors import KfvisionError, Unavailable
 
 if TYPE_CHECKING:
     from kfvision.storage.s3 import S3Store
@@ -20,13 +20,20 @@ EXPIRY_S = 30.0  # a holder that has not renewed its claim for so long counts as
 
 
 @contextmanager
-def leased(claims: "S3Store", on_wait: Callable[[], None] | None) -> Iterator[None]:
-    mine, released = uuid.uuid4().hex, threading.Event()
+def leased(claims: "S3Store", on_wait: Callable[[], None] | None) -> Iterator[Callable[[], None]]:
+    mine, released, lost = uuid.uuid4().hex, threading.Event(), threading.Event()
 
     def renew() -> None:
-        while not released.wait(EXPIRY_S / 6):
+        while not lost.is_set() and not released.wait(EXPIRY_S / 6):
             with suppress(KfvisionError):
-                claims.write(mine, b"")
+                if claims.exists(mine):
+                    claims.write(mine, b"")
+                else:
+                    lost.set()
+
+    def check_is_held() -> None:
+        if lost.is_set():
+            raise Unavailable(f"This run was silent for {EXPIRY_S:g} s, and another took {claims.uri}. Run it again.")
 
     renewing = threading.Thread(target=renew, daemon=True)
     try:
@@ -36,7 +43,7 @@ def leased(claims: "S3Store", on_wait: Callable[[], None] | None) -> Iterator[No
                 on_wait = None
             time.sleep(random.uniform(0.1, EXPIRY_S / 10))
         renewing.start()
-        yield
+        yield check_is_held
     finally:
         released.set()
         if renewing.is_alive():

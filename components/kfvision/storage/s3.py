@@ -125,7 +125,7 @@ class S3Store:
     def local_path(self, key: str) -> Path:
         raise InputError(f"{self.uri_of(key)} must be on a local disk. Give a folder.")
 
-    def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
+    def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[Callable[[], None]]:
         return leased(self.child(key), on_wait)
 
     def _address(self, key: str) -> dict[str, str]:

@@ -60,5 +60,5 @@ class Store(Protocol):
     def local_path(self, key: str) -> Path:
         """Where the key lies, if the store is local."""
 
-    def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
-        """One holder at a time; a holder that dies lets go."""
+    def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[Callable[[], None]]:
+        """One holder at a time; a holder that dies lets go. It gives a check that raises if the lock was lost."""

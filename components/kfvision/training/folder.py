@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -102,13 +103,18 @@ class TrainingFolder:
 
     def read_reports(self) -> list[Report]:
         keys = [entry.key for entry in self._reports.walk() if entry.key.endswith(".json")]
-        records = map(json.loads, read_each(self._reports, self._reports.read, keys))
+        records = map(json.loads, filter(None, read_each(self._reports, self._read_report, keys)))
         reports = (Report(**one | {"failure": one["failure"] and Failure(**one["failure"])}) for one in records)
         return sorted(reports, key=lambda report: report.rank)
 
     def clear_reports(self) -> None:
         for entry in list(self._reports.walk()):
             self._reports.delete(entry.key)
+
+    def _read_report(self, key: str) -> bytes | None:
+        with suppress(FileNotFoundError):  # on NFS, while it is being replaced
+            return self._reports.read(key)
+        return None
 
     def _read_if_there(self, key: str) -> dict[str, Any] | None:
         return read_record(self.store, key, "training") if self.store.exists(key) else None

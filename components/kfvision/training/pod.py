@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 
 from kfvision import progress
-from kfvision.errors import KfvisionError, Unavailable
+from kfvision.errors import KfvisionError
 from kfvision.storage import open_store
 from kfvision.training.agent import Agent
 from kfvision.training.folder import TrainingFolder
@@ -77,9 +77,13 @@ class Pod:
                 pass
 
     def _listen(self) -> Order:
-        with suppress(Unavailable):
-            if (order := self._orders.read()) != self._order:
-                self._order, self._heard_at = order, time.monotonic()
+        try:
+            order = self._orders.read()
+        except KfvisionError as error:
+            progress.note(f"{error} Still trying.")
+            return self._order
+        if order not in (self._order, Order()):  # on NFS, a file that is being replaced can seem to be missing
+            self._order, self._heard_at = order, time.monotonic()
         return self._order
 
     def _is_orphan(self) -> bool:
