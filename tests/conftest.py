@@ -1,12 +1,14 @@
 import itertools
 import os
 import shutil
+import sys
+import uuid
 
 import pytest
 
-from support import SHARED_DATA, TOOLS, prepared, tiny_task, write_shapes
+from support import SHARED_DATA, TOOLS, free_port, prepared, serving, tiny_task, write_shapes
 
-_USERS_SETTINGS = ("MLFLOW_", "KFVISION_", "AWS_", "KF_PIPELINES_", "KUBERNETES_")
+_USERS_SETTINGS = ("MLFLOW_", "KFVISION_", "AWS_", "OBS_", "S3_", "MA_", "VC_", "KF_PIPELINES_", "KUBERNETES_")
 
 
 def pytest_addoption(parser):
@@ -53,6 +55,48 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--fail-on-skip"):
         report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["KFVISION_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    from s3_server import running_minio
+
+    with running_minio(tmp_path_factory.mktemp("minio")) as settings:
+        yield settings
+
+
+@pytest.fixture
+def root(minio, monkeypatch, tmp_path):
+    """An empty folder in a real MinIO."""
+    for name, value in (minio | {"KFVISION_CACHE": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://tests/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def proxy(root, minio, monkeypatch):
+    """All requests to that MinIO go through it."""
+    from s3_proxy import Proxy
+
+    with Proxy(minio["AWS_ENDPOINT_URL"]) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.address)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    port, settings = free_port(), os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]
+    folder = tmp_path_factory.mktemp("mlflow")
+    with serving(
+        [*command, "--backend-store-uri", "sqlite:///db"], port, "/health", cwd=folder, env=settings
+    ) as server:
+        yield server.address
 
 
 @pytest.fixture(scope="session")

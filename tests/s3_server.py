@@ -10,6 +10,7 @@ from support import TOOLS, free_port, serving, wait_for
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret-0123"}
 BUCKET = "tests"
+DOMAIN = "obs.eu-test-1.example.test"  # MinIO takes BUCKET.DOMAIN as a host too
 
 
 @contextlib.contextmanager
@@ -18,6 +19,7 @@ def running_minio(folder, host="127.0.0.1"):
     port = free_port()
     settings = dict(zip(("MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"), KEYS.values(), strict=True))
     settings |= {"MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
+    settings["MINIO_DOMAIN"] = DOMAIN
     command = [TOOLS / "minio", "server", folder / "data", "--address", f"{host}:{port}", "--quiet"]
     with serving(command, port, "/minio/health/cluster", host, env=os.environ | settings) as server:
         keys = {name.lower(): value for name, value in KEYS.items()}
@@ -41,3 +43,11 @@ def upload(folder, uri):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(put, filter(lambda path: path.is_file(), folder.rglob("*"))))
     return uri
+
+
+def download(uri):
+    """Each object's content, by its key below the URI, with plain boto3."""
+    client, (bucket, _, prefix) = boto3.client("s3"), uri.partition("://")[2].partition("/")
+    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=f"{prefix}/")
+    keys = [one["Key"] for page in pages for one in page.get("Contents", ())]
+    return {key[len(prefix) + 1 :]: client.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys}

@@ -58,6 +58,17 @@ def write_shapes(folder, per_class, first_seed=0, colours=COLOURS):
     return folder
 
 
+def write_files(folder, contents):
+    for key, content in contents.items():
+        (folder / key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / key).write_bytes(content)
+    return folder
+
+
+def read_files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def tiny_task(*overrides, name=""):
     from kfvision.tasks import load_task
 
@@ -68,17 +79,20 @@ def options(*overrides):
     return [word for override in overrides for word in ("-o", override)]
 
 
-def prepared(task, data, workspace, max_parts=1):
+def prepared(task, data, workspace, max_parts=1, ends=True):
     """The dataset, and its part of the JSON output."""
     from kfvision.datasets.manifest import Dataset
     from kfvision.steps.commit import commit
     from kfvision.steps.prepare import prepare
     from kfvision.steps.snapshot import snapshot
+    from kfvision.workspace import end_run
 
     listed = snapshot(task, str(data), str(workspace), max_parts, for_training=False, files_per_part=10)
     for part in listed.parts:
         prepare(part)
     result = commit(listed.uri)
+    if ends:
+        end_run(listed.uri)
     return Dataset.open(result.uri), result.summary["dataset"]
 
 

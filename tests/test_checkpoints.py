@@ -142,7 +142,7 @@ def test_a_new_training_goes_on_from_the_best_or_the_last_of_another(new_dataset
         ("train.max_steps=3", "ends at 3"),
         ("optimizer.name=SGD", "checkpoint of AdamW"),
         ("model.options.norm=group", "another model"),
-        ("train.resume_from=best", "no checkpoint"),
+        ("train.resume_from=best", "no whole checkpoint"),
     ):
         with pytest.raises(InputError, match=expected):
             start_run(small(f"train.resume_from={file}", override), dataset)

@@ -25,7 +25,7 @@ def folders(tmp_path_factory):
         (["--data", "fine", *options("train.batch_size=big")], "'train.batch_size' is 'big', but it must be a whole"),
         (["--data", "fine", "--procs", "4", *options("train.batch_size=3")], "too few for 4 workers"),
         (["--data", "fine", "--workspace", "file/ws"], "Choose a writable folder"),
-        (["--data", "s3://bucket/photos"], "s3:// addresses are not supported"),
+        (["--data", "gs://bucket/photos"], "gs:// addresses are not supported"),
         (["--data", ""], "--data is empty"),
         ([], "--data DIR"),
     ],

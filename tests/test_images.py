@@ -113,3 +113,35 @@ def test_prepare_and_prediction_see_the_same_pixels_in_real_odd_files():
     assert len(files) == 27
     for path, content, shrunk in zip(paths, files, shrink("dali", files), strict=True):
         assert difference(shrunk.pixels, read_image(content)).max() <= 1, path
+
+
+def odd(name):
+    return read_image((SHARED_DATA / "odd-images" / name).read_bytes())
+
+
+@pytest.mark.shared_data
+def test_real_odd_files_look_like_their_plain_counterparts():
+    upright = odd("exif-orientation/Landscape_1.jpg")
+    for number in range(2, 9):  # each has its own number drawn on it
+        assert difference(odd(f"exif-orientation/Landscape_{number}.jpg"), upright).mean() < 4
+    assert difference(odd("pillow/pil_sample_cmyk.jpg"), odd("pillow/pil_sample_rgb.jpg")).mean() < 25
+    assert difference(odd("pillow/pil123p.png"), odd("pillow/pil123rgba.png")).mean() < 4
+    grey = np.asarray(Image.fromarray(odd("pillow/hopper_orientation_6.webp")).convert("L"))
+    assert difference(grey, odd("pillow/hopper_gray.jpg")[..., 0]).mean() < 8
+
+
+@pytest.mark.shared_data
+def test_real_odd_files_have_the_colours_that_torchvisions_decoders_give():
+    import torch
+    from torchvision.io import decode_image
+
+    paths = [path for path in sorted((SHARED_DATA / "odd-images").glob("*/*")) if path.name != "LICENSE"]
+    for path in paths:
+        if path.name in ("iss634.webp", "hopper_orientation_6.webp"):  # it neither animates nor turns WebP
+            continue
+        mode = "RGB" if path.suffix == ".jpg" else "RGBA"
+        image = decode_image(str(path), mode, apply_exif_orientation=True)
+        levels = image.permute(1, 2, 0).to(torch.float64).numpy() / torch.iinfo(image.dtype).max
+        alpha = levels[..., 3:] if mode == "RGBA" else 1
+        on_white = np.rint(255 * (levels[..., :3] * alpha + 1 - alpha))
+        assert difference(read_image(path.read_bytes()), on_white).mean() < 1, path

@@ -59,6 +59,6 @@ def test_a_pod_on_a_silent_node_still_says_running_and_is_no_member():
 def test_a_broken_kubeconfig_is_named_and_not_quoted(text, tmp_path, monkeypatch):
     (tmp_path / "config").write_text(text)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
-    with pytest.raises(InputError, match="(?i)kubeconfig") as raised:
+    with pytest.raises(InputError, match=r"(?i)kubeconfig") as raised:
         Api()
     assert "hush" not in str(raised.value)

@@ -232,7 +232,10 @@ def test_copies_are_one_sample_and_never_leak(tmp_path, prepare):
         (["test/cat/1.png", "test/dog/2.png"], "none to train on"),
         (["train/steam/1.png", "car/2.png"], "'train' looks like a split and 'car' like a class"),
         (["bullet_train/2023/1.png", "freight_train/2024/2.png"], "looks like a split"),
-        ([f"{folder}/{n}.png" for folder in ("train/a", "train/b", "test/unknown") for n in range(9)], "none of those"),
+        (
+            [f"{folder}/{n}.png" for folder in ("train/a", "train/b", "test/0", "test/1") for n in range(9)],
+            "none of those",
+        ),
         (["cat/1.txt"], "no image"),
     ],
 )
@@ -257,7 +260,7 @@ def test_a_damaged_shard_is_named_and_its_remedy_works(data, prepare, tmp_path):
     shard.unlink()
     (data / "red/0.png").rename(data / "red/z.png")  # the new shard has another order, and so another name
     split = prepare(data)[0].split("train")
-    assert Image.open(io.BytesIO(split.read(split.rows([0])[0]))).height == 32
+    assert Image.open(io.BytesIO(split.read(split.rows([0]))[0])).height == 32
 
 
 def test_a_later_format_is_refused_by_name(data, prepare):

@@ -1,10 +1,8 @@
 """Data, workspace, recipes and weights in a real MinIO."""
 
-import os
-import sys
+import re
 import threading
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
@@ -13,38 +11,22 @@ import pytest
 from kfvision.datasets.source import list_source
 from kfvision.errors import InputError, Unavailable
 from kfvision.storage import lease, open_store
-from kfvision.storage.s3 import S3Store
 from kfvision.tasks import load_task
 from kfvision.workspace import MARKER
-from s3_server import BUCKET, KEYS, running_minio, upload
+from s3_server import BUCKET, KEYS, upload
 from support import (
     SMALL_NET,
     TINY,
     free_port,
     kfvision,
-    kfvision_json,
-    options,
     prepared,
     scalars,
-    serving,
     tiny_task,
     train_here,
+    wait_for,
 )
 
 pytestmark = pytest.mark.tools
-
-
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    with running_minio(tmp_path_factory.mktemp("minio")) as settings:
-        yield settings
-
-
-@pytest.fixture
-def root(minio, monkeypatch, tmp_path):
-    for name, value in (minio | {"KFVISION_CACHE": str(tmp_path / "cache")}).items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"
 
 
 def test_a_bucket_behaves_as_a_folder_does(root, tmp_path):
@@ -83,7 +65,7 @@ def test_a_listing_has_every_page_and_no_folder_marker_or_workspace(root):
     with ThreadPoolExecutor(8) as threads:
         keys = [*(f"{prefix}/{key}" for key in images + others), f"{prefix}/", f"{prefix}-other/x.jpg"]
         list(threads.map(lambda key: client.put_object(Bucket=BUCKET, Key=key), keys))
-    assert [entry.key for entry in list_source(f"{root}/").entries] == sorted(images)
+    assert [entry.key for entry in list_source(f"{root}/", None).entries] == sorted(images)
 
 
 @pytest.mark.parametrize(
@@ -99,15 +81,17 @@ def test_a_listing_has_every_page_and_no_folder_marker_or_workspace(root):
         ),
         ("s3://tests/photos", dict.fromkeys(KEYS, ""), InputError, "needs credentials"),
         ("s3://tests/photos", {"AWS_ENDPOINT_URL": "closed"}, Unavailable, "cannot be reached.*AWS_ENDPOINT_URL"),
+        ("s3://tests/photos", {"AWS_SESSION_TOKEN": "a\nwrong-secret", "AWS_CA_BUNDLE": ""}, InputError, "line break"),
+        ("s3://tests/photos", {"AWS_SECRET_ACCESS_KEY": "dummy-secret-0123\n"}, InputError, "photos does not exist"),
         ("s3://key:wrong-secret@tests/photos", {}, InputError, "starts with the bucket alone"),
         ("s3://no bucket/photos", {}, InputError, "names no valid bucket"),
     ],
 )
 def test_a_wrong_setting_is_named_and_no_secret_is(root, monkeypatch, uri, settings, error, expected):
-    for name, value in (settings | {"AWS_MAX_ATTEMPTS": "1"}).items():
+    for name, value in settings.items():
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}" if value == "closed" else value)
     with pytest.raises(error, match=expected) as raised:
-        list_source(uri)
+        list_source(uri, None)
     assert "-secret" not in str(raised.value)
 
 
@@ -128,34 +112,12 @@ def test_a_lock_has_one_holder_outlasts_its_expiry_and_is_freed_by_death(root, m
     assert most == [1, 1, 1, 1] and not store.is_folder()
 
 
-def test_a_node_fetches_a_shard_once_and_reads_what_has_no_room_by_range(root, shapes, monkeypatch, tmp_path):
-    dataset, _ = prepared(tiny_task(), shapes, root)
-    local = prepared(tiny_task(), shapes, tmp_path / "ws")[0].split("train")
-    numbers, requests, get = range(len(local)), [], S3Store._get
-    expected = local.read(local.rows(numbers))
-
-    def counting(store, key, **options):
-        if key.endswith(".tar"):
-            requests.append("range" if options else "whole")
-        return get(store, key, **options)
-
-    def read_as_a_worker(_=None):
-        split = dataset.split("train")
-        assert split.read(split.rows(numbers)) == expected
-
-    monkeypatch.setattr(S3Store, "_get", counting)
-    with ThreadPoolExecutor(3) as workers:
-        list(workers.map(read_as_a_worker, range(3)))
-    assert requests == ["whole"]
-
-    (cached,) = tmp_path.glob("cache/shards/*.tar")
-    cached.write_bytes(bytes(cached.stat().st_size))
-    read_as_a_worker()
-    cached.unlink(missing_ok=True)
-    monkeypatch.setenv("KFVISION_CACHE_GB", "0")
-    requests.clear()
-    read_as_a_worker()
-    assert requests == ["range"] * len(local)
+def test_a_holder_whose_claim_was_taken_away_learns_of_it(root, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRY_S", 0.6)
+    claims = open_store(root).child("lock")
+    with open_store(root).lock("lock") as check_is_held, pytest.raises(Unavailable, match="another took"):
+        claims.delete(next(claims.walk()).key)
+        wait_for(check_is_held, 10)
 
 
 def test_a_training_from_and_into_a_bucket_is_that_of_folders(root, shapes, new_dataset, tmp_path):
@@ -185,19 +147,42 @@ def test_a_training_from_and_into_a_bucket_is_that_of_folders(root, shapes, new_
     )
 
 
-def test_run_takes_a_workspace_in_a_bucket_and_wants_an_mlflow_server_for_it(root, shapes, tmp_path):
-    data, workspace = upload(shapes, f"{root}/python3 photos"), f"{root}/python3"  # kfp.local rewrites that word
-    words = ["run", "digits", "--data", data, "--workspace", workspace, *options(*TINY)]
-    assert "needs an MLflow server" in kfvision(*words, status=2).stderr and not open_store(workspace).is_folder()
+def test_a_workspace_in_a_bucket_wants_an_mlflow_server(root, shapes):
+    words = ["run", "digits", "--data", shapes, "--workspace", root]
+    assert "needs an MLflow server" in kfvision(*words, status=2).stderr and not open_store(root).is_folder()
 
-    port, settings = free_port(), os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]
-    with serving(
-        [*command, "--backend-store-uri", "sqlite:///db"], port, "/health", cwd=tmp_path, env=settings
-    ) as server:
-        settings["MLFLOW_TRACKING_URI"] = server.address
-        result = kfvision_json(*words, env=settings)
-        predicted = kfvision_json("predict", result["training"]["bundle"], f"{data}/red/1.png", env=settings)
-    assert result["model"]["version"] == 1 and result["report"].startswith(workspace)
-    assert predicted["predictions"][0]["label"] == "red"
-    assert open_store(result["training"]["bundle"]).parent().exists("workers.log")
+
+def test_a_server_that_is_no_s3_or_cuts_its_listing_is_never_taken_for_an_empty_bucket(root, proxy):
+    cut = b"<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"
+    for answer in ((200, b"<html>Log in</html>"), (404, b"Not found"), (400, b""), (200, cut)):
+        proxy.rule = lambda _, answer=answer: answer
+        with pytest.raises(InputError, match=r"is no S3 server.*AWS_ENDPOINT_URL"):
+            list(open_store(root).walk())
+
+
+def test_short_and_empty_pages_are_followed(root, proxy):
+    def page(request):
+        number = int((re.search(r"continuation-token=(\d)", request.path) or "00")[1])
+        one = f"<Contents><Key>{root[11:]}/{number}</Key><Size>1</Size><ETag>e</ETag></Contents>" * (number % 2 == 0)
+        more = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{number + 1}</NextContinuationToken>"
+        return 200, f"<ListBucketResult>{one}{more * (number < 5)}</ListBucketResult>".encode()
+
+    proxy.rule = page
+    assert [entry.key for entry in open_store(root).walk()] == ["0", "2", "4"]
+
+
+def test_a_bucket_in_another_region_is_followed_there(root, proxy):
+    moved = 400, b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-3</Region></Error>"
+    proxy.rule = lambda request: None if "/eu-west-3/" in request.headers["Authorization"] else moved
+    open_store(root).write("a", b"1")
+    assert open_store(root).read("a") == b"1" and len(proxy.requests) == 3
+
+
+def test_an_outage_is_waited_out_for_as_long_as_is_set(root, proxy, monkeypatch):
+    store, back_at = open_store(root), time.monotonic() + 3
+    proxy.rule = lambda _: None if time.monotonic() > back_at else (503, b"<Error><Code>SlowDown</Code></Error>")
+    store.write("a", b"1")
+    monkeypatch.setenv("KFVISION_S3_PATIENCE_S", "0.2")
+    back_at += 100
+    with pytest.raises(Unavailable, match=r"/a \(SlowDown, status 503, request 42\)"):
+        store.read("a")

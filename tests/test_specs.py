@@ -31,7 +31,7 @@ def test_the_pipeline_has_its_fixed_parameters_and_no_cached_step():
 
 def test_steps_load_alone_into_another_pipeline_and_print_plain_lines(shapes, tmp_path, capsys, monkeypatch):
     step = {path.stem: components.load_component_from_file(path) for path in REPOSITORY.glob("components/specs/*")}
-    assert step.keys() == {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup"}
+    assert step.keys() == {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup", "sync"}
 
     @dsl.pipeline
     def only_prepare(data: str) -> str:

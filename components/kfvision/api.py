@@ -1,9 +1,24 @@
-"""The names that a user's own task is written against. Everything else in this package is internal."""
+"""The names that users' own code is written against. Everything else in this package is internal."""
 
 from kfvision.datasets.manifest import Sample
 from kfvision.datasets.source import Found, LabelledFile, Source
-from kfvision.errors import InputError
+from kfvision.errors import InputError, KfvisionError
 from kfvision.loading.plan import Region, SamplePlan, View
+from kfvision.sync.trees import copy_parallel, sync
 from kfvision.tasks.protocol import Method, Task
 
-__all__ = ["Found", "InputError", "LabelledFile", "Method", "Region", "Sample", "SamplePlan", "Source", "Task", "View"]
+__all__ = [
+    "Found",
+    "InputError",
+    "KfvisionError",
+    "LabelledFile",
+    "Method",
+    "Region",
+    "Sample",
+    "SamplePlan",
+    "Source",
+    "Task",
+    "View",
+    "copy_parallel",
+    "sync",
+]

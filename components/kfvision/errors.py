@@ -20,6 +20,14 @@ class Unavailable(KfvisionError):
     """A service did not answer. Another try may do better."""
 
 
+class SourceChanged(KfvisionError):
+    def __init__(self, uri: str) -> None:
+        super().__init__(
+            f"{printable(uri)} changed while the data was being read, so the dataset would mix two states of it. "
+            "Run again: what was decoded is kept."
+        )
+
+
 class Stopped(BaseException):
     """A signal asked us to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
 

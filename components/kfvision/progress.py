@@ -1,6 +1,7 @@
 """Tells whoever listens how the work is going. With no listener, it prints plain lines, as a pod's log needs."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,6 +53,7 @@ class PlainLines:
 
 
 _listeners: list[Listener] = [PlainLines()]
+_thread = threading.local()
 
 
 @contextmanager
@@ -63,8 +65,13 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.pop()
 
 
+def silence_this_thread() -> None:
+    _thread.is_silent = True
+
+
 def publish(event: Note | Progress) -> None:
-    _listeners[-1](event)
+    if not getattr(_thread, "is_silent", False):
+        _listeners[-1](event)
 
 
 def note(text: str) -> None:

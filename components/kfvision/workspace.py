@@ -1,10 +1,25 @@
 """Where each kind of result lives."""
 
+from contextlib import suppress
+
+from kfvision import progress
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage import Store, open_store
 from kfvision.storage.formats import read_record, write_record
 
 MARKER = ".kfvision-workspace.json"
+# Empty files, which tell gc by their times what is in use.
+ALIVE, ENDED = "alive", "ended"
+
+
+def show_life(result: Store) -> None:
+    result.write(ALIVE, b"")
+
+
+def end_run(snapshot_uri: str) -> None:
+    """No later step will need this snapshot or its dataset."""
+    with suppress(KfvisionError):
+        open_store(snapshot_uri).write(ENDED, b"")
 
 
 class Workspace:
@@ -33,6 +48,12 @@ class Workspace:
         if not store.exists(MARKER):
             raise InputError(f"{result.uri} is not in a kfvision workspace. Pass the output of the step before.")
         return cls(store)
+
+    def claim(self, result: Store) -> None:
+        """Call this before looking at what the result builds on. Then gc has either seen the claim, or finished."""
+        show_life(result)
+        with self.store.lock("gc.lock", on_wait=lambda: progress.note("Waiting for the workspace's lock.")):
+            pass
 
     def example(self, name: str) -> Store:
         return self.store.child(f"examples/{name}")

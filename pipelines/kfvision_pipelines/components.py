@@ -176,6 +176,25 @@ def cleanup() -> None:
             cleanup(site)
 
 
+@component
+def sync(source: str, target: str, delete: bool = False, include: str = "", exclude: str = "") -> str:
+    """Copy what differs between two of folder, s3:// and obs://, and give the target.
+
+    Args:
+        source: A folder or a file.
+        target: It gets the source's content.
+        delete: Delete the files that the source lacks.
+        include: Only files that match one of these patterns, separated by spaces.
+        exclude: No files that match one of these.
+    """
+    from kfvision_pipelines import runtime
+
+    with runtime.step():
+        from kfvision.steps.sync import sync
+
+        return runtime.hand_on(sync(source, target, delete, include, exclude))
+
+
 COMPONENTS = {
     "snapshot": snapshot,
     "prepare": prepare,
@@ -185,4 +204,5 @@ COMPONENTS = {
     "gate": gate,
     "register": register,
     "cleanup": cleanup,
+    "sync": sync,
 }

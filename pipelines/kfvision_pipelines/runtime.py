@@ -15,7 +15,7 @@ from kfvision import progress
 from kfvision.cluster.api import Api, is_in_pod
 from kfvision.errors import InputError, KfvisionError, Stopped, printable
 from kfvision.recipe.layers import split_overrides
-from kfvision.storage import QUOTED_S3
+from kfvision.storage import BUCKET_SCHEMES, QUOTED
 from kfvision_pipelines import events
 from kfvision_pipelines.signals import stop_as_exception
 
@@ -90,7 +90,9 @@ def hand_on(result: "StepResult") -> str:
 
 def as_parameter(uri: str) -> str:
     """An address that KFP would rewrite, or that is not UTF-8, travels with percent escapes."""
-    scheme, path = (QUOTED_S3, uri.removeprefix("s3://")) if uri.startswith("s3://") else ("file", uri)
-    if not uri.startswith(("/", "s3://")) or not (_REWRITTEN_BY_KFP.search(uri) or printable(uri) != uri):
+    scheme, path = (
+        uri.replace("://", f"{QUOTED}://", 1).split("://", 1) if uri.startswith(BUCKET_SCHEMES) else ("file", uri)
+    )
+    if not uri.startswith(("/", *BUCKET_SCHEMES)) or not (_REWRITTEN_BY_KFP.search(uri) or printable(uri) != uri):
         return uri
     return f"{scheme}://" + _REWRITTEN_BY_KFP.sub(lambda m: f"%{ord(m[0][0]):02X}{m[0][1:]}", quote(os.fsencode(path)))

@@ -14,7 +14,11 @@ from kfvision.storage import Store, open_store
 from kfvision.tracking.client import check_has_somewhere_to_track, connect, server_uri
 from kfvision.workspace import Workspace
 
-_IMPATIENT = {"AWS_MAX_ATTEMPTS": "2", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+_IMPATIENT = {
+    "KFVISION_S3_PATIENCE_S": "2",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+}
 
 
 class Check(NamedTuple):
@@ -71,8 +75,9 @@ def _workspace(site: Site | None, uri: str) -> str:
 
 
 def _data(site: Site | None, uri: str) -> str:
-    if not _shared(site, uri).is_folder():
-        raise InputError(f"The data {uri} does not exist. Give the folder that holds the labelled files.")
+    store = _shared(site, uri)
+    if not store.is_folder() and not store.parent().exists(store.name):
+        raise InputError(f"The data {uri} does not exist. Give a folder, an archive or a label file.")
     return f"{uri} can be listed."
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kfvision.datasets.fingerprints import similar_pairs
 from kfvision.datasets.shards import Stored
 from kfvision.datasets.snapshot import SnapshotFile
 from kfvision.datasets.source import Label
@@ -23,7 +24,8 @@ class Kept(NamedTuple):
 class Audit:
     quarantined: list[dict[str, str]] = field(default_factory=list)
     duplicates: list[dict[str, str]] = field(default_factory=list)
-    leaks: list[dict[str, str]] = field(default_factory=list)
+    near_duplicates: list[dict[str, Any]] = field(default_factory=list)
+    leaks: list[dict[str, Any]] = field(default_factory=list)
     conflicts: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -39,7 +41,7 @@ def select_samples(
     for file, key, refusal in sorted(files, key=lambda file: file.file.entry.key):
         path, stored = printable(file.entry.key), pool[key] if key else refusal
         if key and isinstance(stored, Stored):
-            copies[key].append(Kept(key, file.label, rule.split_of(key, file.given_split), path))
+            copies[key].append(Kept(key, file.label, rule.split_of(key, file.given_split, file.group), path))
         else:
             audit.quarantined.append({"path": path, "reason": str(stored)})
 
@@ -56,4 +58,22 @@ def select_samples(
                 audit.leaks.append({"path": other.path, "same_as": kept.path})
             elif label is not None:
                 audit.duplicates.append({"path": other.path, "same_as": kept.path})
+    _report_similar(samples, pool, audit)
     return samples, audit
+
+
+def _report_similar(samples: Sequence[Kept], pool: Mapping[bytes, Stored | str], audit: Audit) -> None:
+    """A likeness can be wrong, so they stay. Each is listed once, with the likeness that matters most."""
+    marked = [
+        (one, mark) for one in samples if isinstance(held := pool[one.key], Stored) and (mark := held.fingerprint)
+    ]
+    twins: dict[str, tuple[tuple[bool, bool], Kept, Kept]] = {}
+    for pair in similar_pairs([mark for _, mark in marked]).tolist():
+        first, second = sorted((marked[at][0] for at in pair), key=lambda one: (-SPLITS.index(one.split), one.path))
+        gravity = first.split != second.split, first.label != second.label
+        if second.path not in twins or gravity > twins[second.path][0]:
+            twins[second.path] = gravity, first, second
+    for path, ((is_leak, is_conflict), first, _) in sorted(twins.items()):
+        audit.near_duplicates.append({"path": path, "same_as": first.path, "same_label": not is_conflict})
+        if is_leak:
+            audit.leaks.append({"path": path, "same_as": first.path, "near": True})

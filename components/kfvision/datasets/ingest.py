@@ -1,18 +1,23 @@
 """Reads source files and stores what the pools lack."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from kfvision.datasets.decoding import Decoder, Shrunk
+from kfvision.datasets.fingerprints import fingerprint
 from kfvision.datasets.shards import ORIGINALS, ShardWriter, read_pool
 from kfvision.datasets.snapshot import Snapshot, SnapshotFile
 from kfvision.datasets.source import LabelledFile, read_file
+from kfvision.datasets.source_index import SourceIndex
 from kfvision.identity import sample_key
-from kfvision.images import UnreadableImage
+from kfvision.images import Pixels, UnreadableImage
 from kfvision.machine import usable_cores
 from kfvision.storage.parallel import CONNECTIONS
+from kfvision.workspace import show_life
 
+_SAVE_EVERY_S = 15  # what a kill can cost
 _CHUNK_FILES = 128
 _CHUNK_BYTES = 256 * 2**20
 
@@ -25,18 +30,22 @@ class Holdings:
         self.originals = read_pool(snapshot.workspace.shards(ORIGINALS))
         self._split_rule = snapshot.split_rule
 
-    def lacks_original(self, key: bytes, given_split: str | None) -> bool:
+    def lacks_original(self, key: bytes, file: LabelledFile) -> bool:
         """Test samples are also kept as they came, so that each model is scored through its own preprocessing."""
         is_refused = isinstance(self.pixels.get(key), str)
-        return self._split_rule.split_of(key, given_split) == "test" and key not in self.originals and not is_refused
+        return (
+            self._split_rule.split_of(key, file.given_split, file.group) == "test"
+            and key not in self.originals
+            and not is_refused
+        )
 
-    def is_complete(self, key: bytes, given_split: str | None) -> bool:
-        return key in self.pixels and not self.lacks_original(key, given_split)
+    def is_complete(self, key: bytes, file: LabelledFile) -> bool:
+        return key in self.pixels and not self.lacks_original(key, file)
 
 
 class Ingest:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+        self._snapshot, self._source = snapshot, snapshot.open_source()
         self._held = Holdings(snapshot)
         self._decoded_keys: set[bytes] = set()
         self._copied_keys: set[bytes] = set()
@@ -47,19 +56,33 @@ class Ingest:
         return len(self._decoded_keys)
 
     def run(self, files: Sequence[LabelledFile], advance: Callable[[int], None]) -> list[SnapshotFile]:
-        workspace, results = self._snapshot.workspace, []
+        workspace, results, saved, saved_at = self._snapshot.workspace, [], 0, time.monotonic()
+        index = SourceIndex(workspace, self._snapshot.source_uri)
         with (
             ShardWriter(workspace.shards(self._snapshot.form.id)) as pixels,
             ShardWriter(workspace.shards(ORIGINALS)) as originals,
             self._threads,
-            ThreadPoolExecutor(usable_cores() if self._snapshot.source.is_local else CONNECTIONS) as readers,
+            ThreadPoolExecutor(usable_cores() if self._source.is_local else CONNECTIONS) as readers,
         ):
-            for chunk in _chunks(files):
-                read = list(readers.map(self._read, chunk))
-                self._store_pixels({file.key: content for file, content in read if file.key}, pixels)
-                self._store_originals(read, originals)
-                results += [file for file, _ in read]
-                advance(len(chunk))
+
+            def save(news: list[SnapshotFile]) -> None:
+                pixels.flush()
+                originals.flush()
+                index.add((file.entry, key) for file, key, _ in news if key)
+                show_life(self._snapshot.store)
+
+            try:
+                for chunk in _chunks(files):
+                    read = list(readers.map(self._read, chunk))
+                    self._store_pixels({file.key: content for file, content in read if file.key}, pixels)
+                    self._store_originals(read, originals)
+                    results += [file for file, _ in read]
+                    if time.monotonic() - saved_at > _SAVE_EVERY_S:
+                        save(results[saved:])
+                        saved, saved_at = len(results), time.monotonic()
+                    advance(len(chunk))
+            finally:
+                save(results[saved:])
         return results
 
     @cached_property
@@ -67,7 +90,7 @@ class Ingest:
         return Decoder(self._snapshot.form, self._threads, usable_cores())
 
     def _read(self, file: LabelledFile) -> tuple[SnapshotFile, bytes]:
-        content = read_file(self._snapshot.source, file.entry)
+        content = read_file(self._source, file.entry)
         if isinstance(content, UnreadableImage):
             return SnapshotFile(file, refusal=str(content)), b""
         return SnapshotFile(file, sample_key(content)), content
@@ -84,13 +107,16 @@ class Ingest:
             else:
                 self._held.pixels[key] = str(result)
                 writer.refuse(key, str(result))
-        encoded = self._threads.map(self._snapshot.form.encode, [image.pixels for image in shrunk.values()])
-        for (key, image), (suffix, content) in zip(shrunk.items(), encoded, strict=True):
-            writer.add(key, suffix, content, (image.pixels.shape[0], image.pixels.shape[1], *image.source_size))
+        encoded = self._threads.map(self._encode, [image.pixels for image in shrunk.values()])
+        for (key, image), (suffix, content, mark) in zip(shrunk.items(), encoded, strict=True):
+            writer.add(key, suffix, content, (image.pixels.shape[0], image.pixels.shape[1], *image.source_size), mark)
+
+    def _encode(self, pixels: Pixels) -> tuple[str, bytes, bytes | None]:
+        return *self._snapshot.form.encode(pixels), fingerprint(pixels)
 
     def _store_originals(self, read: list[tuple[SnapshotFile, bytes]], writer: ShardWriter) -> None:
         for (file, key, _), content in read:
-            if key and key not in self._copied_keys and self._held.lacks_original(key, file.given_split):
+            if key and key not in self._copied_keys and self._held.lacks_original(key, file):
                 self._copied_keys.add(key)
                 writer.add(key, "bin", content)
 

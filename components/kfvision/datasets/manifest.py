@@ -1,27 +1,29 @@
-"""A prepared dataset: a manifest of keys, labels, splits and positions over the shard pools."""
+"""A prepared dataset: a manifest of keys, labels, splits and positions over the shard pools, by split and key."""
 
 import hashlib
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from kfvision.datasets.audit import Kept
 from kfvision.datasets.pixels import StoredForm
 from kfvision.datasets.shards import ORIGINALS, Position, ShardReader, Stored
 from kfvision.datasets.source import Label
+from kfvision.datasets.splits import SPLITS
 from kfvision.identity import content_id
 from kfvision.storage import Store, open_store
-from kfvision.storage.formats import read_record, read_table, write_record, write_table
+from kfvision.storage.formats import read_record, read_table, reading_table, write_record, write_table
 from kfvision.storage.parallel import read_each
 from kfvision.workspace import Workspace
 
 _POSITION = [("shard", pa.dictionary(pa.int32(), pa.string())), *((name, pa.int64()) for name in Position._fields[1:])]
 _SIZES = ("height", "width", "source_height", "source_width")
+_FOR_LOADING = ("label", *Position._fields, *_SIZES)
 _SCHEMA = pa.schema(
     [
         ("key", pa.binary(32)),
@@ -63,7 +65,7 @@ class Split:
         self.is_raw = is_raw
         self.is_local = pool.is_local
         self._pool, self._reader = pool, ShardReader(pool)
-        self._table = table.select(["label", *Position._fields, *_SIZES]).combine_chunks()
+        self._table = table.select(_FOR_LOADING).combine_chunks()
         self.keys = key_array(table["key"])
         self._verified = np.zeros(len(table), bool)
 
@@ -106,10 +108,15 @@ class Dataset:
         return cls(open_store(uri))
 
     def split(self, name: str) -> Split:
-        return Split(self._rows_of(name), self._pool, self.form.encoding == "raw")
+        return self.splits(name)[0]
+
+    def splits(self, *names: str) -> list[Split]:
+        return [
+            Split(rows, self._pool, self.form.encoding == "raw") for rows in self._rows(names, ["key", *_FOR_LOADING])
+        ]
 
     def paths(self, split: str, numbers: Sequence[int]) -> list[str]:
-        paths: list[str] = self._rows_of(split)["path"].take(pa.array(numbers, pa.int64())).to_pylist()
+        paths: list[str] = self._rows([split], ["path"])[0]["path"].take(pa.array(numbers, pa.int64())).to_pylist()
         return paths
 
     def test_originals(self, only: Collection[bytes] | None = None) -> Iterator[Original]:
@@ -120,11 +127,51 @@ class Dataset:
             content = reader.read(Position(*(row[f"original_{name}"] for name in Position._fields)))
             return Original(row["key"], json.loads(row["label"]), row["path"], bytes(content))
 
-        for batch in self._rows_of("test").to_batches(64):
+        for batch in self._rows(["test"], _SCHEMA.names)[0].to_batches(64):
             yield from read_each(pool, read, (row for row in batch.to_pylist() if only is None or row["key"] in only))
 
-    def _rows_of(self, split: str) -> pa.Table:
-        return read_table(self.store, "manifest.parquet", "dataset").filter(pc.field("split") == split)
+    def offsets(self) -> Iterator[tuple[tuple[str, str], list[int]]]:
+        """What it reads, by pool and shard."""
+        for pool, prefix in self._pools().items():
+            with reading_table(self.store, "manifest.parquet", "dataset") as file:
+                table = file.read([f"{prefix}shard", f"{prefix}offset"]).rename_columns(["shard", "offset"]).drop_null()
+            grouped = table.unify_dictionaries().group_by("shard").aggregate([("offset", "list")])
+            for shard, offsets in zip(grouped["shard"], grouped["offset_list"], strict=True):
+                yield (pool, shard.as_py()), offsets.as_py()
+
+    def move_samples(self, pool: str, moves: Mapping[tuple[str, int], Position]) -> None:
+        """After gc has rewritten shards. The id holds no positions, so it stays."""
+        left = {(pool, shard) for shard, _ in moves}
+        if not any(place in left for place, _ in self.offsets()):
+            return
+        table, names = (
+            read_table(self.store, "manifest.parquet", "dataset"),
+            [self._pools()[pool] + name for name in Position._fields],
+        )
+        positions = [moves.get(old[:2], old) for old in zip(*(table[name].to_pylist() for name in names), strict=True)]
+        for name, column in zip(names, zip(*positions, strict=True), strict=True):
+            table = table.set_column(
+                table.schema.get_field_index(name), name, pa.array(column, _SCHEMA.field(name).type)
+            )
+        write_table(self.store, "manifest.parquet", "dataset", table)
+
+    def _pools(self) -> dict[str, str]:
+        """With the prefix of their columns."""
+        return {self._pool.name: "", ORIGINALS: "original_"}
+
+    def _rows(self, splits: Sequence[str], columns: Sequence[str]) -> list[pa.Table]:
+        """A split's rows are adjacent, so only their row groups are decoded."""
+        with reading_table(self.store, "manifest.parquet", "dataset") as file:
+            sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+            starts, tables = list(accumulate(sizes, initial=0)), []
+            for split in splits:
+                first = sum(self.split_sizes[earlier] for earlier in SPLITS[: SPLITS.index(split)])
+                count = self.split_sizes[split]
+                groups = [at for at in range(len(sizes)) if starts[at] < first + count and starts[at + 1] > first] or [
+                    0
+                ]
+                tables.append(file.read_row_groups(groups, columns).slice(first - starts[groups[0]], count))
+        return tables
 
 
 def key_array(keys: pa.ChunkedArray) -> np.ndarray:
@@ -157,7 +204,7 @@ def write_dataset(
     if store.exists("dataset.json") and _has_all_shards(store, form):
         return
     columns: list[list[Any]] = [[] for _ in _SCHEMA]
-    for key, label, split, path in samples:
+    for key, label, split, path in sorted(samples, key=lambda sample: SPLITS.index(sample.split)):
         stored, original = pixels[key], originals[key] if split == "test" else None
         assert isinstance(stored, Stored)
         original_position = original.position if isinstance(original, Stored) else (None,) * len(_POSITION)
@@ -169,7 +216,9 @@ def write_dataset(
 
 
 def _has_all_shards(store: Store, form: StoredForm) -> bool:
-    table, workspace = read_table(store, "manifest.parquet", "dataset"), Workspace.holding(store)
+    workspace = Workspace.holding(store)
+    with reading_table(store, "manifest.parquet", "dataset") as file:
+        table = file.read(["shard", "original_shard"])
     return all(
         set(table[column].cast(pa.string()).drop_null().unique().to_pylist())
         <= {entry.key for entry in workspace.shards(pool).walk()}

@@ -6,8 +6,9 @@ A pool holds each sample at most once per writer, under its key, whatever its pa
 import io
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from kfvision.errors import InputError
 from kfvision.identity import content_id
 from kfvision.storage import Store
 from kfvision.storage.formats import read_table, write_table
+from kfvision.storage.parallel import in_order
 
 ORIGINALS = "originals"  # the pool of test samples' source files, byte for byte
 
@@ -28,6 +30,7 @@ _INDEX_SCHEMA = pa.schema(
         ("refusal", pa.string()),
         *((name, pa.int64()) for name in ("offset", "length", "crc32")),
         *((name, pa.int32()) for name in ("height", "width", "source_height", "source_width")),
+        ("fingerprint", pa.binary()),
     ]
 )
 
@@ -42,6 +45,7 @@ class Position(NamedTuple):
 class Stored(NamedTuple):
     position: Position
     sizes: tuple[int, int, int, int]  # height and width as stored, then those of the upright source
+    fingerprint: bytes | None
 
 
 class _Member(NamedTuple):
@@ -49,19 +53,31 @@ class _Member(NamedTuple):
     suffix: str
     content: bytes
     sizes: tuple[int, int, int, int]
+    fingerprint: bytes | None
 
 
 def read_pool(pool: Store) -> dict[bytes, Stored | str]:
     """Where each key is stored, or why it could not be."""
     found: dict[bytes, Stored | str] = {}
     names = {entry.key for entry in pool.walk()}
-    for name in sorted(name for name in names if name.endswith(".parquet")):
-        shard = name.removesuffix(".parquet") + ".tar"
-        columns = read_table(pool, name, "shard-index").select(_INDEX_SCHEMA.names).to_pydict()
-        for key, refusal, offset, length, crc32, *sizes in zip(*columns.values(), strict=True):
-            if refusal or shard in names:
-                found.setdefault(key, refusal or Stored(Position(shard, offset, length, crc32), tuple(sizes)))
+    indexes = sorted(name for name in names if name.endswith(".parquet"))
+    for name, index in zip(
+        indexes, in_order(partial(read_index, pool), indexes, 1 if pool.is_local else 8), strict=True
+    ):
+        has_shard = name.removesuffix(".parquet") + ".tar" in names
+        for key, stored in index.items():
+            if has_shard or isinstance(stored, str):
+                found.setdefault(key, stored)
     return found
+
+
+def read_index(pool: Store, name: str) -> dict[bytes, Stored | str]:
+    shard = name.removesuffix(".parquet") + ".tar"
+    columns = read_table(pool, name, "shard-index").select(_INDEX_SCHEMA.names).to_pydict()
+    return {
+        key: refusal or Stored(Position(shard, offset, length, crc32), tuple(sizes), fingerprint)
+        for key, refusal, offset, length, crc32, *sizes, fingerprint in zip(*columns.values(), strict=True)
+    }
 
 
 class ShardReader:
@@ -80,7 +96,24 @@ class ShardReader:
         with suppress(FileNotFoundError):
             if is_whole(content := self._pool.read_range(*position[:3])):
                 return content
-        raise InputError(
+        raise self._damaged(position)
+
+    def members(self, positions: Sequence[Position]) -> Iterator[tuple[str, bytes]]:
+        """The suffix and content of each. All lie in one shard."""
+        shard = self._pool.read(positions[0].shard) if positions else b""
+        for position in positions:
+            name = (
+                shard[position.offset - tarfile.BLOCKSIZE : position.offset]
+                .partition(b"\0")[0]
+                .decode(errors="replace")
+            )
+            content = shard[position.offset : position.offset + position.length]
+            if zlib.crc32(content) != position.crc32:
+                raise self._damaged(position)
+            yield name.partition(".")[2], content
+
+    def _damaged(self, position: Position) -> InputError:
+        return InputError(
             f"The shard {self._pool.uri_of(position.shard)} is damaged or missing. "
             "Delete it if it is there, and run again: prepare stores its samples anew."
         )
@@ -92,23 +125,31 @@ class ShardWriter:
         self._members: list[_Member] = []
         self._refusals: dict[bytes, str] = {}
         self._bytes = 0
+        self.written: list[str] = []  # the names of the indexes
 
     def __enter__(self) -> "ShardWriter":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._flush()  # after a failure or a stop too: every member is whole, and need not be decoded again
+        self.flush()  # after a failure or a stop too: every member is whole, and need not be decoded again
 
-    def add(self, key: bytes, suffix: str, content: bytes, sizes: tuple[int, int, int, int] = (0, 0, 0, 0)) -> None:
-        self._members.append(_Member(key, suffix, content, sizes))
+    def add(
+        self,
+        key: bytes,
+        suffix: str,
+        content: bytes,
+        sizes: tuple[int, int, int, int] = (0, 0, 0, 0),
+        fingerprint: bytes | None = None,
+    ) -> None:
+        self._members.append(_Member(key, suffix, content, sizes, fingerprint))
         self._bytes += len(content)
         if self._bytes >= _SHARD_BYTES or len(self._members) >= _SHARD_SAMPLES:
-            self._flush()
+            self.flush()
 
     def refuse(self, key: bytes, reason: str) -> None:
         self._refusals[key] = reason
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         members, refusals = self._members, self._refusals
         self._members, self._refusals, self._bytes = [], {}, 0
         if not members and not refusals:
@@ -119,14 +160,15 @@ class ShardWriter:
         if members:
             self._pool.write(f"{name}.tar", archive.getvalue())
         write_table(self._pool, f"{name}.parquet", "shard-index", pa.Table.from_pylist(rows, _INDEX_SCHEMA))
+        self.written.append(f"{name}.parquet")
 
 
 def _write_tar(archive: io.BytesIO, members: list[_Member]) -> Iterator[dict[str, Any]]:
     # USTAR, because WebDataset readers trip over the extra headers of Python's default format.
     with tarfile.open(fileobj=archive, mode="w", format=tarfile.USTAR_FORMAT) as tar:
-        for key, suffix, content, sizes in members:
+        for key, suffix, content, sizes, fingerprint in members:
             info = tarfile.TarInfo(f"{key.hex()}.{suffix}")
             info.size = len(content)
-            values = (key, None, tar.offset + tarfile.BLOCKSIZE, len(content), zlib.crc32(content), *sizes)
+            values = (key, None, tar.offset + tarfile.BLOCKSIZE, len(content), zlib.crc32(content), *sizes, fingerprint)
             tar.addfile(info, io.BytesIO(content))
             yield dict(zip(_INDEX_SCHEMA.names, values, strict=True))

@@ -5,15 +5,16 @@ import os
 import uuid
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from kfvision.datasets.archive import Archive
 from kfvision.datasets.pixels import StoredForm
-from kfvision.datasets.source import LabelledFile
+from kfvision.datasets.source import Files, LabelledFile
 from kfvision.datasets.splits import SplitRule
 from kfvision.errors import InputError
-from kfvision.identity import content_id
 from kfvision.storage import Entry, Store, open_file, open_store
 from kfvision.storage.formats import read_record, read_table, write_record, write_table
 from kfvision.workspace import Workspace
@@ -26,6 +27,7 @@ _FILES_SCHEMA = pa.schema(
         ("signature", pa.string()),
         ("label", pa.string()),
         ("given_split", pa.string()),
+        ("group", pa.string()),
         ("key", pa.binary(32)),
         ("refusal", pa.string()),
     ]
@@ -41,7 +43,8 @@ class SnapshotFile(NamedTuple):
 @dataclass(frozen=True)
 class Snapshot:
     store: Store
-    source: Store
+    source_uri: str  # the folder or the archive
+    archive: str | None  # the id of its index among the workspace's sources
     recipe: dict[str, Any]
     form: StoredForm
     split_rule: SplitRule
@@ -57,8 +60,10 @@ class Snapshot:
         store = open_store(uri)
         record = read_record(store, "snapshot.json", "snapshot")
         rule = SplitRule(**record["split_rule"] | {"given": frozenset(record["split_rule"]["given"])})
-        source, form = open_store(record["source"]), StoredForm(**record["form"])
-        return cls(store, source, record["recipe"], form, rule, record["parts"], record["facts"])
+        form = StoredForm(**record["form"])
+        return cls(
+            store, record["source"], record["archive"], record["recipe"], form, rule, record["parts"], record["facts"]
+        )
 
     @classmethod
     def open_part(cls, uri: str) -> tuple["Snapshot", int]:
@@ -75,7 +80,8 @@ class Snapshot:
 
     def save(self) -> None:
         record = {
-            "source": self.source.uri,
+            "source": self.source_uri,
+            "archive": self.archive,
             "recipe": self.recipe,
             "form": asdict(self.form),
             "split_rule": asdict(self.split_rule) | {"given": sorted(self.split_rule.given)},
@@ -88,16 +94,20 @@ class Snapshot:
     def workspace(self) -> Workspace:
         return Workspace.holding(self.store)
 
+    def open_source(self) -> Files:
+        return Archive(self.workspace.source(self.archive)) if self.archive else open_store(self.source_uri)
+
     def write_files(self, name: str, files: list[SnapshotFile]) -> None:
         write_table(self.store, f"{name}.parquet", "snapshot", _to_table(files))
 
     def read_files(self, name: str) -> list[SnapshotFile]:
         columns = read_table(self.store, f"{name}.parquet", "snapshot").select(_FILES_SCHEMA.names).to_pydict()
+        labels = lru_cache(maxsize=2**16)(json.loads)
         return [
             SnapshotFile(
-                LabelledFile(Entry(os.fsdecode(path), size, signature), json.loads(label), split), key, refusal
+                LabelledFile(Entry(os.fsdecode(path), size, signature), labels(label), split, group), key, refusal
             )
-            for path, size, signature, label, split, key, refusal in zip(*columns.values(), strict=True)
+            for path, size, signature, label, split, group, key, refusal in zip(*columns.values(), strict=True)
         ]
 
     def delete_file_lists(self) -> None:
@@ -107,29 +117,10 @@ class Snapshot:
                 self.store.delete(entry.key)
 
 
-class SourceIndex:
-    """The key of each source file as last read, so that an unchanged file is not read again."""
-
-    def __init__(self, workspace: Workspace, source: Store) -> None:
-        self._store = workspace.source(content_id(source.uri))
-
-    def read(self) -> dict[tuple[str, str], bytes]:
-        """Keys by path and signature."""
-        if not self._store.exists("index.parquet"):
-            return {}
-        table = read_table(self._store, "index.parquet", "source-index")
-        columns = (table[name].to_pylist() for name in ("path", "signature", "key"))
-        return {(os.fsdecode(path), signature): key for path, signature, key in zip(*columns, strict=True)}
-
-    def write(self, files: list[SnapshotFile]) -> None:
-        table = _to_table([file for file in files if file.key]).select(["path", "signature", "key"])
-        write_table(self._store, "index.parquet", "source-index", table)
-
-
 def _to_table(files: list[SnapshotFile]) -> pa.Table:
     rows = [
-        (os.fsencode(entry.key), entry.size, entry.signature, json.dumps(label), split, key, refusal)
-        for (entry, label, split), key, refusal in files
+        (os.fsencode(entry.key), entry.size, entry.signature, json.dumps(label), split, group, key, refusal)
+        for (entry, label, split, group), key, refusal in files
     ]
     columns = [[row[index] for row in rows] for index in range(len(_FILES_SCHEMA))]
     return pa.table(columns, schema=_FILES_SCHEMA)

@@ -1,23 +1,50 @@
 """The user's data: which files it has, and what a task finds among them."""
 
-from collections.abc import Callable
+import errno
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
-from kfvision.errors import InputError, printable
-from kfvision.images import UnreadableImage, check_file_size
+from kfvision.datasets.archive import Archive
+from kfvision.datasets.archive_index import is_archive
+from kfvision.errors import InputError, SourceChanged, printable
+from kfvision.identity import content_id
+from kfvision.images import UnreadableImage, check_file_size, has_image_suffix
 from kfvision.storage import Entry, Store, open_store
 from kfvision.workspace import MARKER
 
 Label = Any  # a JSON value whose meaning is the task's
 
-_JUNK_NAMES = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "lost+found", "__pycache__"})
+_JUNK_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "__pycache__", "$recycle.bin"})
+_FILE_FAULTS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EBADMSG)
+_REMEDY = "Give a folder of labelled files, a zip or tar of one, or a label file."
+
+
+class Files(Protocol):
+    """A folder, a bucket or an archive."""
+
+    is_local: bool
+
+    @property
+    def uri(self) -> str: ...
+
+    def uri_of(self, key: str) -> str: ...
+
+    def exists(self, key: str) -> bool: ...
+
+    def read(self, key: str) -> bytes: ...
+
+    def read_listed(self, entry: Entry) -> bytes | None: ...
+
+    def read_range(self, key: str, offset: int, length: int) -> bytearray: ...
 
 
 class LabelledFile(NamedTuple):
     entry: Entry
     label: Label
     given_split: str | None  # train, val or test
+    group: str | None = None  # the files of a group are carved into one split
 
 
 @dataclass
@@ -25,21 +52,53 @@ class Found:
     files: list[LabelledFile]
     layout: str
     notes: list[str] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)  # labelled paths that name no one file, with the reason
 
 
 @dataclass(frozen=True)
 class Source:
-    store: Store
+    store: Files
     entries: list[Entry]  # sorted by key, without hidden files
     hidden: int
     folders: list[str]
+    label_file: Entry | None = None  # if the user named one
+
+    def check_is_unchanged(self) -> None:
+        """A listing takes time. One whose files are all as they were in a second listing is of a single moment."""
+        if not isinstance(self.store, Archive):
+            now = set(_list_folder(open_store(self.store.uri)).entries)
+            for entry in self.entries:
+                if entry not in now:
+                    raise SourceChanged(self.store.uri_of(entry.key))
 
 
-def list_source(uri: str) -> Source:
+def list_source(uri: str, scratch: Callable[[str], Store]) -> Source:
+    """`scratch` gives the place, by an id, where an archive's index is kept."""
     store = open_store(uri)
-    if not store.is_folder():
-        cause = "is a file, not a folder" if store.parent().exists(store.name) else "does not exist"
-        raise InputError(f"The data {store.uri} {cause}. Give the folder that holds the labelled files.")
+    if store.is_folder():
+        return _list_folder(store)
+    parent = store.parent()
+    if not parent.exists(store.name):
+        raise InputError(f"The data {store.uri} does not exist. {_REMEDY}")
+    entry = parent.entry(store.name)
+    try:
+        head = bytes(parent.read_range(entry.key, 0, 512))
+    except OSError as error:
+        raise InputError(f"The data {store.uri} cannot be read: {error.strerror}. Allow reading.") from None
+    if entry.key.lower().endswith((".xls", ".xlsx", ".ods", ".numbers")):
+        raise InputError(f"The data {store.uri} is a workbook. Save its sheet as CSV, and give that.")
+    if entry.key.lower().endswith((".7z", ".rar", ".zst")):
+        raise InputError(
+            f"The data {store.uri} is an archive that cannot be read. Unpack it, or pack it as zip or tar."
+        )
+    if has_image_suffix(entry.key):
+        raise InputError(f"The data {store.uri} is a single image. {_REMEDY}")
+    if is_archive(head) or entry.key.lower().endswith((".zip", ".tar", ".gz", ".tgz")):
+        return _list_archive(Archive.index(parent, entry, scratch(content_id(store.uri, entry.signature))))
+    return _list_folder(parent, entry)
+
+
+def _list_folder(store: Store, label_file: Entry | None = None) -> Source:
     hidden, folders = 0, []
 
     def skip_folder(key: str, holds: Callable[[str], bool]) -> bool:
@@ -53,21 +112,40 @@ def list_source(uri: str) -> Source:
     if store.exists(MARKER):
         raise InputError(f"The data folder {store.uri} is also a workspace. Give --workspace another folder.")
     everything = list(store.walk(skip_folder))
-    entries = sorted(entry for entry in everything if not _is_hidden(entry.key))
-    if not entries:
-        raise InputError(f"The data folder {store.uri} is empty. Give the folder that holds the labelled files.")
-    return Source(store, entries, hidden + len(everything) - len(entries), sorted(folders))
+    entries = _visible(store, everything)
+    return Source(store, entries, hidden + len(everything) - len(entries), sorted(folders), label_file)
 
 
-def read_file(store: Store, entry: Entry) -> bytes | UnreadableImage:
-    """A source file's content, or the fault of that file. A fault of the storage is raised."""
+def _list_archive(archive: Archive) -> Source:
+    @cache
+    def is_shown(folder: str) -> bool:
+        return not any(map(_is_hidden, folder.split("/")))
+
+    everything = list(archive.entries())
+    entries = _visible(archive, (entry for entry in everything if is_shown(entry.key.rpartition("/")[0])))
+    return Source(archive, entries, len(everything) - len(entries), [])
+
+
+def _visible(store: Files, entries: Iterable[Entry]) -> list[Entry]:
+    if visible := sorted(entry for entry in entries if not _is_hidden(entry.key)):
+        return visible
+    raise InputError(f"The data {store.uri} is empty. {_REMEDY}")
+
+
+def read_file(store: Files, entry: Entry) -> bytes | UnreadableImage:
+    """A source file's content as it was listed, or the fault of that file. A fault of the storage is raised."""
     try:
         check_file_size(entry.size)
-        return store.read(entry.key)
+        content = store.read_listed(entry)
     except UnreadableImage as error:
         return error
-    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+    except OSError as error:
+        if error.errno not in _FILE_FAULTS:
+            raise
         return UnreadableImage(f"the file cannot be opened: {error.strerror}")
+    if content is None:
+        raise SourceChanged(store.uri_of(entry.key))
+    return content
 
 
 def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: float, source_uri: str) -> None:
@@ -84,4 +162,4 @@ def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: floa
 
 def _is_hidden(key: str) -> bool:
     name = key.rpartition("/")[2]
-    return name.startswith(".") or name in _JUNK_NAMES
+    return name.startswith(".") or name.lower() in _JUNK_NAMES

@@ -1,7 +1,9 @@
-"""Which side a sample is on. It follows from the sample alone, so no other file can move it."""
+"""Which side a sample is on. It follows from the sample or its group alone, so no other file can move it."""
 
+import hashlib
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 SPLITS = ("train", "val", "test")
 
@@ -12,6 +14,7 @@ _WORDS = {
 }
 
 
+@lru_cache(maxsize=4096)
 def split_named(folder: str) -> str | None:
     """The split that a word in a folder's name stands for: `Validation`, `test_dir`, `seg_train`, `val2017`..."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", folder)]
@@ -29,14 +32,16 @@ class SplitRule:
     val_share: float
     test_share: float
 
-    def split_of(self, key: bytes, given_split: str | None) -> str:
+    def split_of(self, key: bytes, given_split: str | None, group: str | None = None) -> str:
         val_acts_as_test = "val" in self.given and "test" not in self.given
         if given_split == "test" or (given_split == "val" and val_acts_as_test):
             return "test"
         if given_split == "val":
             return "val"
         # Test and val take opposite ends, so that changing one share leaves the other split as it is.
-        position = int.from_bytes(key[:8]) / 2**64
+        position = (
+            int.from_bytes((hashlib.sha256(group.encode(errors="replace")).digest() if group else key)[:8]) / 2**64
+        )
         if position < self.test_share and not self.given & {"val", "test"}:
             return "test"
         if position >= 1 - self.val_share and ("val" not in self.given or val_acts_as_test):

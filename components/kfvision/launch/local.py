@@ -1,6 +1,7 @@
 """A training's workers on this machine, under one torchrun agent."""
 
 import sys
+from typing import Self
 
 from kfvision.errors import KfvisionError, Stopped
 from kfvision.launch.health import cause_of_failure
@@ -18,7 +19,7 @@ class LocalGroup:
         self._folder, self._workers, self._grace_s = folder, workers, grace_s
         self._agent: Agent | None = None
 
-    def __enter__(self) -> "LocalGroup":
+    def __enter__(self) -> Self:
         self._logs = Mirror(self._folder.store)
         return self
 
@@ -28,11 +29,14 @@ class LocalGroup:
     def start(self) -> int:
         self._folder.clear_reports()
         self._folder.set_state("starting")
-        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
         with (self._logs.folder / _LOG).open("ab") as log:
-            options = ["--standalone", "--local-addr=127.0.0.1"]
-            self._agent = Agent(self._folder.store.uri, self._workers, options, loopback, log)
+            self._agent = Agent(self._folder.store.uri, self._workers, *self._rendezvous(), log)
         return self._workers
+
+    def _rendezvous(self) -> tuple[list[str], dict[str, str]]:
+        """torchrun's options, and the variables that the user's own replace."""
+        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        return ["--standalone", "--local-addr=127.0.0.1"], loopback
 
     def has_ended(self) -> bool:
         return self._agent is None or self._agent.has_ended(within_s=self._folder.status_interval_s / 2)

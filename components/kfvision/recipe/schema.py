@@ -93,7 +93,7 @@ class Recipe(Section):
         """
         idle: dict[str, Any] = {
             **dict.fromkeys(("name", "checkpoint", "distributed", "faults", "log", "profile", "gate"), True),
-            "data": {"decoder", "encoding", "max_bad", "test_share", "val_share", "example"},
+            "data": {"decoder", "encoding", "max_bad", "test_share", "val_share", "example", "label_column"},
             "train": {"device", "resume_from"},
         }
         values = self.model_dump(mode="json", exclude_defaults=True, exclude=idle)

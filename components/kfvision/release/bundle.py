@@ -45,10 +45,11 @@ class Bundle:
         return _damaged(self.store, key)
 
 
-def write_trained_keys(store: Store, keys: np.ndarray) -> None:
-    """`keys` is a (count, 32) array of bytes, and may hold one several times."""
-    distinct = np.unique(np.ascontiguousarray(keys).view("V32"))
-    store.write(TRAINED_KEYS, save({"keys": distinct.view(np.uint8).reshape(-1, 32)}))
+def write_trained_keys(store: Store, keys: np.ndarray, inherited: np.ndarray | None = None) -> None:
+    """Both are (count, 32) arrays of bytes, sorted and without repeats."""
+    if inherited is not None and len(inherited):
+        keys = np.unique(np.concatenate([keys, inherited]).view("V32")).view(np.uint8).reshape(-1, 32)
+    store.write(TRAINED_KEYS, save({"keys": np.ascontiguousarray(keys)}))
 
 
 def read_trained_keys(store: Store) -> np.ndarray:

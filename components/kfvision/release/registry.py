@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from kfvision.errors import InputError
+from kfvision.errors import InputError, without_secrets
+from kfvision.identity import content_id
 from kfvision.release.bundle import RECORD, Bundle
 from kfvision.storage import open_store
 from kfvision.storage.formats import VERSIONS
-from kfvision.tracking.client import connect, has_registry
+from kfvision.tracking.client import check_has_somewhere_to_track, connect, has_registry, server_uri
 from kfvision.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 CHAMPION = "champion"
 BUNDLE_IN_MODEL = "data/bundle"
+REGISTERED = "registered-"
 
 # Only these mean "there is none". Any other failure must not be taken for an empty registry.
 _NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
@@ -113,6 +115,25 @@ def open_model(reference: str, workspace_uri: str) -> Iterator[Bundle]:
             raise InputError(f"{reference} is not in the registry (its models: {names}). `kfvision ui` shows versions.")
         with registry.bundle(version) as bundle:
             yield bundle
+
+
+def registration_mark() -> str:
+    """The name of the empty file, in a training's folder, that says that it is in this registry."""
+    return REGISTERED + content_id(without_secrets(server_uri() or "").rstrip("/"))
+
+
+def registered_trainings(workspace: Workspace) -> dict[str, str]:
+    """The dataset of each, over all models."""
+    check_has_somewhere_to_track(workspace)
+    found: dict[str, str] = {}
+    if has_registry(workspace):
+        with connect(workspace) as client:
+            token = None
+            while page := client.search_model_versions(max_results=1000, page_token=token):
+                found |= {tags["training"]: tags["dataset"] for _, tags in map(_version, page) if "training" in tags}
+                if not (token := page.token):
+                    break
+    return found
 
 
 def _version(version: "ModelVersion") -> Version:

@@ -8,7 +8,7 @@ from kfvision import progress
 from kfvision.datasets.audit import Audit, Kept, select_samples
 from kfvision.datasets.ingest import Holdings
 from kfvision.datasets.manifest import dataset_id, write_dataset
-from kfvision.datasets.snapshot import Snapshot, SourceIndex
+from kfvision.datasets.snapshot import Snapshot
 from kfvision.datasets.source import check_bad_share
 from kfvision.datasets.splits import SPLITS
 from kfvision.errors import InputError, printable
@@ -16,12 +16,19 @@ from kfvision.steps import StepResult
 from kfvision.storage.formats import read_record, write_record
 from kfvision.tasks import task_from_record
 from kfvision.tasks.protocol import Task
+from kfvision.workspace import end_run
+
+_NOTABLE_IMBALANCE = 10
 
 
 def commit(snapshot_uri: str) -> StepResult:
     snapshot = Snapshot.open(snapshot_uri)
     if not snapshot.store.exists("dataset.json"):
-        write_record(snapshot.store, "dataset.json", "snapshot", _commit(snapshot))
+        try:
+            write_record(snapshot.store, "dataset.json", "snapshot", _commit(snapshot))
+        except InputError:
+            end_run(snapshot_uri)
+            raise
         snapshot.delete_file_lists()
     summary = read_record(snapshot.store, "dataset.json", "snapshot")
     return StepResult(snapshot.workspace.dataset(summary["id"]).uri, {"dataset": summary})
@@ -31,14 +38,12 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
     task, workspace, parts = task_from_record(snapshot.recipe), snapshot.workspace, range(snapshot.parts)
     decoded = sum(read_record(snapshot.store, f"part-{part}.json", "snapshot")["decoded"] for part in parts)
     files = [file for name in ("unchanged", *(f"read-{part}" for part in parts)) for file in snapshot.read_files(name)]
-    if snapshot.parts:
-        SourceIndex(workspace, snapshot.source).write(files)
 
     held = Holdings(snapshot)
     samples, audit = select_samples(files, held.pixels, snapshot.split_rule, task.merge_labels)
-    check_bad_share(audit.quarantined, len(files), task.recipe.data.max_bad, snapshot.source.uri)
+    check_bad_share(audit.quarantined, len(files), task.recipe.data.max_bad, snapshot.source_uri)
     _report(audit)
-    facts = _describe(task, samples, printable(snapshot.source.uri))
+    facts = _describe(task, samples, printable(snapshot.source_uri))
     facts = {"id": dataset_id(task.recipe.task, snapshot.form, samples), "task": task.recipe.task, **facts}
     write_dataset(workspace.dataset(facts["id"]), facts, snapshot.form, samples, held.pixels, held.originals)
     return {**facts, "processed": decoded, **asdict(audit), **snapshot.facts}
@@ -50,11 +55,14 @@ def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
     for split, remedy in (("train", "Add images"), ("test", "Add images or a test folder, or raise data.test_share")):
         if not sizes[split]:
             raise InputError(f"Of the {len(samples)} usable images in {where}, none is left for {split}. {remedy}.")
-    counts = Counter(name for sample in samples for name in task.classes_in(sample.label))
-    trained = {name for sample in samples if sample.split == "train" for name in task.classes_in(sample.label)}
+    by_split = {
+        split: Counter(name for sample in samples if sample.split == split for name in task.classes_in(sample.label))
+        for split in SPLITS
+    }
+    counts, trained = sum(by_split.values(), Counter[str]()), by_split["train"].keys()
     task.check_classes(sorted(trained), f"The training split of {where}")
     for split in ("test", "val"):
-        present = {name for sample in samples if sample.split == split for name in task.classes_in(sample.label)}
+        present = by_split[split].keys()
         if present and not present & trained:
             raise InputError(
                 f"In {where}, the {split} split's classes ({', '.join(sorted(present)[:5])}) are none of those in "
@@ -62,10 +70,18 @@ def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
             )
     if untrained := sorted(counts.keys() - trained):
         progress.note(f"These classes have no training image, and cannot be learnt: {', '.join(untrained[:10])}.")
+    ranked = by_split["train"].most_common()
+    imbalance = ranked[0][1] / ranked[-1][1] if ranked else 1.0
+    if imbalance >= _NOTABLE_IMBALANCE:
+        progress.note(
+            "The classes are uneven: for training, '{}' has {:,} and '{}' {:,}.".format(*ranked[0], *ranked[-1])
+        )
     return {
         "classes": sorted(counts),
         "splits": {split: sizes[split] for split in SPLITS},
         "class_counts": dict(sorted(counts.items())),
+        "class_splits": {name: {split: by_split[split][name] for split in SPLITS} for name in sorted(counts)},
+        "imbalance": round(imbalance, 2),
     }
 
 
@@ -74,9 +90,16 @@ def _report(audit: Audit) -> None:
         progress.note(f"Quarantined {file['path']}: {file['reason']}")
     if len(audit.quarantined) > 5:
         progress.note(f"Quarantined {len(audit.quarantined) - 5} more; --json lists them.")
-    if audit.leaks:
-        path, same_as = audit.leaks[0]["path"], audit.leaks[0]["same_as"]
-        progress.note(f"Left out copies of val or test images: {len(audit.leaks)}, such as {path} ({same_as}).")
+    for what, pairs in (
+        ("Left out copies of val or test images", [leak for leak in audit.leaks if "near" not in leak]),
+        ("Kept, though they look like val or test images", [leak for leak in audit.leaks if "near" in leak]),
+        (
+            "Kept, though they look like images with another label",
+            [one for one in audit.near_duplicates if not one["same_label"]],
+        ),
+    ):
+        if pairs:
+            progress.note(f"{what}: {len(pairs):,}, such as {pairs[0]['path']} ({pairs[0]['same_as']}).")
     if audit.conflicts:
         paths = " and ".join(audit.conflicts[0]["paths"][:2])
         progress.note(f"Left out images whose copies have different labels: {len(audit.conflicts)}, such as {paths}.")

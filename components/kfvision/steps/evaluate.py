@@ -1,15 +1,18 @@
 """Scores a model: on a prepared dataset's test split, or on all of a folder."""
 
+import tempfile
 from typing import Any
 
 from kfvision import progress
 from kfvision.datasets.manifest import Dataset
-from kfvision.datasets.source import check_bad_share, list_source, read_file
+from kfvision.datasets.source import Found, Source, check_bad_share, list_source, read_file
 from kfvision.errors import InputError, printable
 from kfvision.release.bundle import Bundle
 from kfvision.release.registry import open_model
 from kfvision.release.scoring import read_scores, score_files, score_test_split
 from kfvision.steps import StepResult
+from kfvision.storage import open_store
+from kfvision.tasks.protocol import Task
 
 
 def evaluate(model: str, dataset_uri: str) -> StepResult:
@@ -22,10 +25,14 @@ def evaluate(model: str, dataset_uri: str) -> StepResult:
     return StepResult(store.uri, scores.summary(bundle))
 
 
-def evaluate_folder(bundle: Bundle, data: str, max_bad: float) -> dict[str, Any]:
-    """Every labelled file counts, whatever its split, and copies too. Nothing is stored."""
-    source = list_source(data)
-    found = bundle.task.find_files(source)
+def evaluate_folder(bundle: Bundle, data: str, reader: Task) -> dict[str, Any]:
+    """Every labelled file counts, whatever its split, and copies too. `reader` has the settings for the data."""
+    with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
+        source = list_source(data, open_store(scratch).child)
+        return _score_source(bundle, source, reader.find_files(source), reader.recipe.data.max_bad)
+
+
+def _score_source(bundle: Bundle, source: Source, found: Found, max_bad: float) -> dict[str, Any]:
     present = {name for file in found.files for name in bundle.task.classes_in(file.label)}
     unknown = sorted(present.difference(bundle.classes))
     if present and len(unknown) == len(present):
@@ -39,7 +46,8 @@ def evaluate_folder(bundle: Bundle, data: str, max_bad: float) -> dict[str, Any]
         )
     for note in found.notes:
         progress.note(note)
-    files = ((None, label, printable(entry.key), read_file(source.store, entry)) for entry, label, _ in found.files)
+    files = ((None, label, printable(entry.key), read_file(source.store, entry)) for entry, label, *_ in found.files)
     scores = score_files(bundle, files, len(found.files), "Evaluating")
-    check_bad_share(scores.unreadable, len(found.files), max_bad, source.store.uri)
+    scores.unreadable.extend({"path": path, "reason": reason} for path, reason in found.missing.items())
+    check_bad_share(scores.unreadable, len(found.files) + len(found.missing), max_bad, source.store.uri)
     return scores.summary(bundle)

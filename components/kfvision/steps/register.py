@@ -11,7 +11,7 @@ from kfvision.datasets.manifest import Dataset
 from kfvision.identity import content_id
 from kfvision.release.bundle import Bundle
 from kfvision.release.mlflow_model import save_model
-from kfvision.release.registry import Registry, Version
+from kfvision.release.registry import Registry, Version, registration_mark
 from kfvision.release.scoring import read_scores
 from kfvision.reports.gallery import worst_samples
 from kfvision.reports.page import render_report
@@ -23,6 +23,7 @@ from kfvision.tracking.client import connect
 from kfvision.tracking.runs import TrainingRun
 from kfvision.training.curves import read_curves
 from kfvision.training.folder import TrainingFolder
+from kfvision.workspace import end_run
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,6 +46,7 @@ def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
 
     with connect(workspace) as client, workspace.mlflow().lock(f"registry-{content_id(candidate.name)}.lock"):
         registry = Registry(client, candidate.name)
+        training.store.write(registration_mark(), b"")
         champion, version = registry.champion(), registry.version_of(training_id)
         if version or verdict.reused or (champion.number if champion else None) != verdict.champion:
             verdict = decide(candidate, registry)  # another run, or an earlier try of this step, got here first
@@ -75,6 +77,8 @@ def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
                 registry.promote(version)
             tags = {"gate.promoted": verdict.promoted, "gate.reason": verdict.reason, "gate.policy": candidate.policy}
             registry.tag(version, tags)
+    if snapshot_uri:
+        end_run(snapshot_uri)
     return StepResult(f"models:/{candidate.name}/{version.number}", outcome)
 
 

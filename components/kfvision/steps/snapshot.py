@@ -1,26 +1,35 @@
 """Checks the recipe, lists the data, and works out what prepare has to do."""
 
 import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, TypeVar
 
 from kfvision import progress
+from kfvision.datasets.archive import Archive
 from kfvision.datasets.examples import EXAMPLES
 from kfvision.datasets.ingest import Holdings
 from kfvision.datasets.pixels import StoredForm
-from kfvision.datasets.snapshot import Snapshot, SnapshotFile, SourceIndex
-from kfvision.datasets.source import Found, Source, list_source
+from kfvision.datasets.snapshot import Snapshot, SnapshotFile
+from kfvision.datasets.source import Found, LabelledFile, Source, check_bad_share, list_source
+from kfvision.datasets.source_index import SourceIndex
 from kfvision.datasets.splits import SplitRule
-from kfvision.errors import InputError, printable
+from kfvision.errors import InputError, SourceChanged, printable
 from kfvision.identity import content_id
 from kfvision.launch.starting_point import check_early
 from kfvision.machine import has_dali
-from kfvision.storage import open_store
+from kfvision.storage import Entry, Store, open_store
 from kfvision.tasks.protocol import Task
 from kfvision.tracking.client import check_has_somewhere_to_track
-from kfvision.workspace import Workspace
+from kfvision.workspace import Workspace, end_run
 
 FILES_PER_PART = 20_000  # a pod takes longer to start than fewer files take to prepare
+
+_PAUSES_S = (1, 5)
+T = TypeVar("T")
 
 
 class SnapshotResult(NamedTuple):
@@ -40,27 +49,31 @@ def snapshot(
     form = _stored_form(task)
     if for_training:
         check_has_somewhere_to_track(Workspace(open_store(workspace_uri)))
-    source, found = _find_files(task, data or _write_example(task, workspace_uri))
-    workspace = Workspace.create(workspace_uri)
-    if for_training:
-        check_early(task, workspace)
+    data, store = data or _write_example(task, workspace_uri), Snapshot.new_store(Workspace(open_store(workspace_uri)))
 
-    settings = task.recipe.data
-    given = frozenset(file.given_split for file in found.files if file.given_split)
-    facts = {"layout": found.layout, "ignored": source.hidden + len(source.entries) - len(found.files)}
-    rule = SplitRule(given, settings.val_share, settings.test_share)
-    taken = Snapshot(
-        Snapshot.new_store(workspace), source.store, task.recipe.model_dump(mode="json"), form, rule, 0, facts
-    )
+    @cache
+    def begin() -> Workspace:
+        """As late as can be, so that wrong data leaves no workspace behind."""
+        (workspace := Workspace.create(workspace_uri)).claim(store)
+        return workspace
 
-    known_keys, held = SourceIndex(workspace, source.store).read(), Holdings(taken)
-    unchanged, pending = [], []
-    for file in found.files:
-        key = known_keys.get((file.entry.key, file.entry.signature))
-        if key and held.is_complete(key, file.given_split):
-            unchanged.append(SnapshotFile(file, key))
-        else:
-            pending.append(SnapshotFile(file))
+    def look() -> tuple[Snapshot, Found, list[SnapshotFile], list[SnapshotFile]]:
+        source, found = _find_files(task, data, lambda archive_id: begin().source(archive_id))
+        begin()
+        if for_training:
+            check_early(task, begin())
+        taken = _describe(task, form, store, source, found)
+        unchanged, pending = _sort_out(taken, source, found)
+        if pending:
+            source.check_is_unchanged()
+        return taken, found, unchanged, pending
+
+    try:
+        taken, found, unchanged, pending = _until_steady(look)
+    except BaseException:
+        if begin.cache_info().currsize:
+            end_run(store.uri)
+        raise
     parts = min(max(1, max_parts), math.ceil(len(pending) / files_per_part))
     taken.write_files("unchanged", unchanged)
     for part in range(parts):
@@ -72,7 +85,40 @@ def snapshot(
     progress.note(f"Found {len(found.files):,} images in {found.layout}: {changed}.")
     for note in found.notes:
         progress.note(note)
-    return SnapshotResult(taken.store.uri, _store_recipe(task, workspace), taken.part_uris())
+    return SnapshotResult(taken.store.uri, _store_recipe(task, begin()), taken.part_uris())
+
+
+def _until_steady(look: Callable[[], T]) -> T:
+    for pause_s in _PAUSES_S:
+        with suppress(SourceChanged):
+            return look()
+        progress.note("The data changed while it was listed. Listing it again.")
+        time.sleep(pause_s)
+    return look()
+
+
+def _describe(task: Task, form: StoredForm, store: Store, source: Source, found: Found) -> Snapshot:
+    given = frozenset(file.given_split for file in found.files if file.given_split)
+    rule = SplitRule(given, task.recipe.data.val_share, task.recipe.data.test_share)
+    ignored = source.hidden + len(source.entries) - len({file.entry.key for file in found.files})
+    facts = {"layout": found.layout, "ignored": ignored, "notes": found.notes}
+    archive = source.store.scratch.name if isinstance(source.store, Archive) else None
+    return Snapshot(store, source.store.uri, archive, task.recipe.model_dump(mode="json"), form, rule, 0, facts)
+
+
+def _sort_out(taken: Snapshot, source: Source, found: Found) -> tuple[list[SnapshotFile], list[SnapshotFile]]:
+    """The files that need no reading, and those that do."""
+    keys, held = SourceIndex(taken.workspace, taken.source_uri).keys_of(source.entries), Holdings(taken)
+    unchanged = [
+        SnapshotFile(LabelledFile(Entry(path, 0, ""), None, None), refusal=why) for path, why in found.missing.items()
+    ]
+    pending = []
+    for file in found.files:
+        if (key := keys.get(file.entry)) and held.is_complete(key, file):
+            unchanged.append(SnapshotFile(file._replace(entry=Entry(file.entry.key, 0, "")), key))  # a shorter list
+        else:
+            pending.append(SnapshotFile(file))
+    return unchanged, pending
 
 
 def _stored_form(task: Task) -> StoredForm:
@@ -93,9 +139,12 @@ def _write_example(task: Task, workspace_uri: str) -> str:
     return store.uri
 
 
-def _find_files(task: Task, data: str) -> tuple[Source, Found]:
-    source = list_source(data)
+def _find_files(task: Task, data: str, scratch: Callable[[str], Store]) -> tuple[Source, Found]:
+    source = list_source(data, scratch)
     found, where = task.find_files(source), printable(source.store.uri)
+    if found.missing:
+        missing = [{"path": path, "reason": reason} for path, reason in found.missing.items()]
+        check_bad_share(missing, len(missing) + len(found.files), task.recipe.data.max_bad, source.store.uri)
     for_training = [file for file in found.files if file.given_split in (None, "train")]
     if not for_training:
         raise InputError(f"{where} has val or test images, but none to train on. Add a train folder beside them.")

@@ -1,8 +1,8 @@
 """Trains on a prepared dataset, or goes on with that training, or finds it finished."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from kfvision import progress
 from kfvision.cluster.group import ClusterGroup
@@ -19,18 +19,28 @@ from kfvision.tasks.protocol import Task
 from kfvision.tracking.live import LiveCurves
 from kfvision.training.curves import read_curves
 from kfvision.training.folder import TrainingFolder
+from kfvision.workspace import show_life
 
 
-def train(task: Task, dataset_uri: str, nodes: int = 1, gpus_per_node: int = 1, site: Site | None = None) -> StepResult:
-    """One worker runs for each GPU, and no GPUs means one on the CPU. Without a site, all run on this machine."""
+def train(
+    task: Task,
+    dataset_uri: str,
+    nodes: int = 1,
+    gpus_per_node: int = 1,
+    site: Site | None = None,
+    group_for: Callable[[TrainingFolder], AbstractContextManager[Group]] | None = None,
+) -> StepResult:
+    """One worker runs for each GPU, and no GPUs means one on the CPU. By default, all run on this machine."""
     count_workers(task, nodes, gpus_per_node)
     dataset = Dataset.open(dataset_uri)
+    dataset.workspace.claim(dataset.store)
     job = describe_job(task, dataset, cpu_only=gpus_per_node == 0)
     folder, restarts = TrainingFolder(dataset.workspace.training(job.id)), 0
     curves = LiveCurves(folder.store, job.id, job.recipe, lambda step: read_curves(folder.curves, step))
 
     waiting = f"Another run is training {job.id}; waiting for it."
     with folder.store.lock("lock", on_wait=lambda: progress.note(waiting)) as check_is_held:
+        show_life(folder.store)
         reused = folder.read_result() is not None
         if reused:
             progress.note(f"Training {job.id} is already finished, so there is nothing to train.")
@@ -42,7 +52,7 @@ def train(task: Task, dataset_uri: str, nodes: int = 1, gpus_per_node: int = 1, 
             with (
                 curves,
                 StatusWatcher(folder, task.main_metric) as watcher,
-                _group(task, folder, nodes, gpus_per_node, site) as group,
+                group_for(folder) if group_for else _group(task, folder, nodes, gpus_per_node, site) as group,
             ):
                 restarts = run_workers(folder, group, task.recipe.faults, (check_is_held, watcher.poll))
     summary = {**(folder.read_result() or {}), "reused": reused, "restarts": restarts, "bundle": folder.bundle.uri}

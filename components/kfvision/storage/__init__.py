@@ -1,4 +1,4 @@
-"""Folders and S3 buckets, behind one interface."""
+"""Folders, and buckets in S3 or OBS, behind one interface."""
 
 import os
 import re
@@ -11,11 +11,12 @@ from kfvision.storage.store import Entry, Store
 
 __all__ = ["Entry", "Store", "open_file", "open_store"]
 
-QUOTED_S3 = "s3+quoted"  # with percent escapes, which s3:// does not have
+BUCKET_SCHEMES = ("s3://", "obs://")
+QUOTED = "+quoted"  # after such a scheme: with percent escapes, which it does not have itself
 
 
 def open_store(uri: str) -> Store:
-    """The store at a folder's path, or a `file://` or `s3://` URI. Nothing is read or created yet."""
+    """The store at a folder's path, or a `file://`, `s3://` or `obs://` URI. Nothing is read or created yet."""
     if not uri:
         raise InputError("A path is empty. Name a folder; '.' is the current one.")
     scheme = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", uri)
@@ -23,12 +24,12 @@ def open_store(uri: str) -> Store:
         return FolderStore(Path(os.path.expanduser(uri)))  # noqa: PTH111 (Path.expanduser raises on a name like '~old')
     if scheme[1].lower() == "file":
         return FolderStore(Path(os.fsdecode(unquote_to_bytes(uri[scheme.end() :].removeprefix("localhost")))))
-    if scheme[1].lower() in ("s3", QUOTED_S3):
+    if f"{(kind := scheme[1].lower().removesuffix(QUOTED))}://" in BUCKET_SCHEMES:
         from kfvision.storage.s3 import S3Store
 
         address = uri[scheme.end() :]
-        return S3Store.at(unquote(address) if scheme[1] == QUOTED_S3 else address)
-    raise InputError(f"{scheme[0]} addresses are not supported. Give a local path, or s3://BUCKET/FOLDER.")
+        return S3Store.at(kind, unquote(address) if scheme[1].endswith(QUOTED) else address)
+    raise InputError(f"{scheme[0]} addresses are not supported. Give a local path, s3://BUCKET/FOLDER or obs://….")
 
 
 def open_file(uri: str) -> tuple[Store, str]:

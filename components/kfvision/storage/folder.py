@@ -5,11 +5,11 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kfvision.errors import InputError, KfvisionError
-from kfvision.storage.store import Entry, FolderFilter
+from kfvision.storage.store import Dated, Entry, FolderFilter
 
 _STALE_PAUSES_S = (0, 0.1, 0.5, 2)
 
@@ -59,6 +59,8 @@ class FolderStore:
             children = list(os.scandir(folder))
         except PermissionError as error:
             raise InputError(f"{folder} cannot be listed: permission denied. Allow reading, or move it.") from error
+        except FileNotFoundError:  # since its parent was listed
+            return
         if (info.st_dev, info.st_ino) in ancestors:  # a link back up the tree
             return
         ancestors |= {(info.st_dev, info.st_ino)}
@@ -67,12 +69,28 @@ class FolderStore:
             try:
                 info, is_folder, is_file = child.stat(), child.is_dir(), child.is_file()
             except OSError:  # a broken link: listed, so that reading it reports it
-                yield Entry(key, 0, "")
+                if child.is_symlink() or os.path.lexists(child.path):
+                    yield Entry(key, 0, "")
                 continue
             if is_file:
                 yield _entry(key, info)
             elif is_folder and not (skip_folder and skip_folder(key, self.child(key).exists)):
                 yield from self._walk(key + "/", ancestors, skip_folder)
+
+    def walk_dated(self) -> Iterator[Dated]:
+        for entry in self.walk():
+            with suppress(FileNotFoundError):
+                yield Dated(entry.key, entry.size, (self._root / entry.key).stat().st_mtime)
+
+    def read_listed(self, entry: Entry) -> bytes | None:
+        try:
+            with open(self.uri_of(entry.key), "rb", buffering=0) as file:  # noqa: PTH123 (Path is slow)
+                content = file.read()
+                return content if _entry(entry.key, os.fstat(file.fileno())) == entry else None
+        except FileNotFoundError:
+            if not entry.signature:  # a broken link
+                raise
+            return None
 
     def read(self, key: str) -> bytes:
         for pause_s in _STALE_PAUSES_S:

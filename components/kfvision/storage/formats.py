@@ -1,7 +1,8 @@
 """Stored files that carry their format's name and version: JSON records and Parquet tables."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from kfvision.errors import InputError
@@ -9,6 +10,7 @@ from kfvision.storage.store import Store
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    import pyarrow.parquet as pq
 
 # A reader must go on opening every version up to the one listed here.
 VERSIONS = {
@@ -25,6 +27,8 @@ VERSIONS = {
     "verdict": 1,
     "registry-entry": 1,
     "settings": 1,
+    "sync-index": 1,
+    "archive-index": 1,
 }
 
 
@@ -60,21 +64,28 @@ def write_table(store: Store, key: str, kind: str, table: "pa.Table") -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    sink = pa.BufferOutputStream()
-    pq.write_table(table.replace_schema_metadata({"kfvision": json.dumps(_stamp(kind))}), sink, compression="zstd")
+    sink, stamped = pa.BufferOutputStream(), table.replace_schema_metadata({"kfvision": json.dumps(_stamp(kind))})
+    pq.write_table(stamped, sink, compression="zstd")
     store.write(key, sink.getvalue().to_pybytes())
 
 
 def read_table(store: Store, key: str, kind: str) -> "pa.Table":
+    with reading_table(store, key, kind) as file:
+        return file.read()
+
+
+@contextmanager
+def reading_table(store: Store, key: str, kind: str) -> Iterator["pq.ParquetFile"]:
+    """For decoding only a part."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        table = pq.ParquetFile(pa.BufferReader(store.read(key))).read()
+        file = pq.ParquetFile(pa.BufferReader(store.read(key)))
+        _check_stamp(json.loads((file.schema_arrow.metadata or {}).get(b"kfvision", "{}")), kind, store.uri_of(key))
+        yield file
     except (OSError, pa.ArrowException) as error:
         raise _unreadable(store.uri_of(key), error) from error
-    _check_stamp(json.loads((table.schema.metadata or {}).get(b"kfvision", "{}")), kind, store.uri_of(key))
-    return table
 
 
 def _stamp(kind: str) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def leased(claims: "S3Store", on_wait: Callable[[], None] | None) -> Iterator[Ca
 
 def _claim(claims: "S3Store", mine: str) -> bool:
     claims.write(mine, b"")
-    rivals = claims.modified_times()
+    rivals = {claim.key: claim.modified_at for claim in claims.walk_dated()}
     now = rivals.pop(mine, 0)
     dead = [name for name, renewed_at in rivals.items() if now - renewed_at > EXPIRY_S]
     for name in dead:

@@ -1,19 +1,36 @@
-"""Many reads at once, where each one mostly waits for a server."""
+"""Many requests at once, where each one mostly waits for a server."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-from kfvision.storage.store import Store
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 CONNECTIONS = 32
+PART_BYTES = 8 * 2**20
+PARTS_AT_ONCE = 6
 
 
-def read_each(store: Store, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    if store.is_local:
-        return list(map(read, items))
-    with ThreadPoolExecutor(CONNECTIONS) as threads:
-        return list(threads.map(read, items))
+class _Placed(Protocol):
+    is_local: bool
+
+
+def read_each(store: _Placed, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    return list(map(read, items) if store.is_local else in_order(read, items, CONNECTIONS, ahead=32 * CONNECTIONS))
+
+
+def in_order(work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[R]:
+    """Like Executor.map, but it takes no more than `ahead` items, or one for each thread, beyond those given back."""
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            if len(pending) >= max(threads, ahead):
+                yield pending.popleft().result()
+            pending.append(pool.submit(work, item))
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,47 +1,45 @@
-"""A store under a prefix of an S3 bucket."""
+"""A store under a prefix of a bucket in S3 or OBS."""
 
-import base64
-import hashlib
+import os
 import posixpath
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-from boto3.s3.transfer import TransferConfig
-from botocore.exceptions import ClientError, IncompleteReadError, ReadTimeoutError, ResponseStreamingError
+from urllib.parse import unquote_plus
 
 from kfvision.errors import InputError, KfvisionError
+from kfvision.storage import s3_multipart
 from kfvision.storage.lease import leased
-from kfvision.storage.s3_client import client, explaining
-from kfvision.storage.store import Entry, FolderFilter
-
-_TRANSFERS = TransferConfig(preferred_transfer_client="classic")  # the other one drops a custom endpoint
-_BODY_TRIES = 3  # botocore retries a request, but not a body that breaks off
+from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, in_order
+from kfvision.storage.s3_bucket import Bucket, ObjectChanged, Reply, bucket_named
+from kfvision.storage.store import Dated, Entry, FolderFilter
 
 
 class S3Store:
     is_local = False
 
-    def __init__(self, bucket: str, path: str) -> None:
-        self._bucket, self._path = bucket, posixpath.normpath(f"/{path.lstrip('/')}").strip("/")
+    def __init__(self, scheme: str, bucket: str, path: str) -> None:
+        self._scheme, self._bucket = scheme, bucket
+        self._path = posixpath.normpath(f"/{path.lstrip('/')}").strip("/")
         self._prefix = f"{self._path}/" if self._path else ""
 
     @classmethod
-    def at(cls, address: str) -> "S3Store":
+    def at(cls, scheme: str, address: str) -> "S3Store":
         bucket, _, path = address.partition("/")
         if not bucket or "@" in bucket or ":" in bucket:
             raise InputError(
-                "An s3:// address starts with the bucket alone: s3://BUCKET/FOLDER. "
+                f"An {scheme}:// address starts with the bucket alone: {scheme}://BUCKET/FOLDER. "
                 "The server and the keys go into AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
-        return cls(bucket, path)
+        return cls(scheme, bucket, path)
 
     @property
     def uri(self) -> str:
-        return f"s3://{self._bucket}/{self._path}".removesuffix("/")
+        return f"{self._scheme}://{self._bucket}/{self._path}".removesuffix("/")
 
     @property
     def name(self) -> str:
@@ -51,7 +49,7 @@ class S3Store:
         return self.child("..")
 
     def child(self, key: str) -> "S3Store":
-        return S3Store(self._bucket, self._prefix + key)
+        return S3Store(self._scheme, self._bucket, self._prefix + key)
 
     def uri_of(self, key: str) -> str:
         return f"{self.uri}/{key}"
@@ -63,16 +61,14 @@ class S3Store:
             return False
 
     def entry(self, key: str) -> Entry:
-        with explaining(self.uri_of(key)):
-            head = client().head_object(**self._address(key))
-        return _entry(key, head["ContentLength"], head["ETag"])
+        headers = self.request("HEAD", key).headers
+        return entry_of(key, int(headers["Content-Length"]), headers["ETag"])
 
     def is_folder(self) -> bool:
-        return next(self._objects(page_size=1), None) is not None
+        return next(self._objects(page_size=10), None) is not None
 
     def walk(self, skip_folder: FolderFilter | None = None) -> Iterator[Entry]:
-        # A key that ends in a slash is a console's picture of a folder.
-        files = {key: _entry(key, one["Size"], one["ETag"]) for key, one in self._objects() if key[-1:] not in "/"}
+        files = {entry.key: entry for entry, _ in self._objects()}
 
         @cache
         def is_skipped(folder: str) -> bool:
@@ -84,43 +80,60 @@ class S3Store:
 
         return (entry for key, entry in files.items() if not is_skipped(key.rpartition("/")[0]))
 
-    def modified_times(self) -> dict[str, float]:
-        """By the server's clock."""
-        return {key: one["LastModified"].timestamp() for key, one in self._objects()}
+    def walk_dated(self) -> Iterator[Dated]:
+        return (Dated(one.key, one.size, datetime.fromisoformat(at).timestamp()) for one, at in self._objects())
 
     def read(self, key: str) -> bytes:
-        return self._get(key)
+        return self.request("GET", key).body
+
+    def read_listed(self, entry: Entry) -> bytes | None:
+        with suppress(FileNotFoundError):
+            reply = self.request("GET", entry.key)
+            if entry_of(entry.key, len(reply.body), reply.headers["ETag"]) == entry:
+                return reply.body
+        return None
 
     def read_range(self, key: str, offset: int, length: int) -> bytearray:
-        return bytearray(self._get(key, Range=f"bytes={offset}-{offset + length - 1}") if length else b"")
+        return bytearray(self.request("GET", key, range_of(offset, length)).body if length else b"")
+
+    def read_part(self, entry: Entry, offset: int, length: int) -> bytes:
+        """Of the object as it was listed, or else ObjectChanged."""
+        reply = self.request("GET", entry.key, range_of(offset, length))
+        if etag_in(entry) != reply.headers.get("ETag", "").strip('"') or len(reply.body) != length:
+            raise ObjectChanged(f"{self.uri_of(entry.key)} changed while it was read. Try again.")
+        return reply.body
+
+    def chunks(self, entry: Entry, start: int = 0) -> Iterator[bytes]:
+        step = PART_BYTES
+
+        def read(offset: int) -> bytes:
+            return self.read_part(entry, offset, min(step, entry.size - offset))
+
+        return in_order(read, range(start, entry.size, step), PARTS_AT_ONCE)
 
     @contextmanager
     def reading(self, key: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
-            path = Path(folder, posixpath.basename(key))
-            with explaining(self.uri_of(key)):
-                client().download_file(self._bucket, self._prefix + key, str(path), Config=_TRANSFERS)
+            with (path := Path(folder, posixpath.basename(key))).open("wb") as file:
+                file.writelines(self.chunks(self.entry(key)))
             yield path
 
     def write(self, key: str, content: bytes) -> None:
-        digest = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
-        with explaining(self.uri_of(key)):
-            client().put_object(**self._address(key), Body=content, ContentMD5=digest)
+        self.request("PUT", key, body=content)
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:
         try:
             with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
                 yield (draft := Path(folder, "draft"))
-                with draft.open("rb") as file, explaining(self.uri_of(key)):
-                    client().upload_fileobj(file, self._bucket, self._prefix + key, Config=_TRANSFERS)
+                self._upload(draft, key)
         except OSError as error:
             where = f"{self.uri_of(key)} cannot be written by way of {tempfile.gettempdir()}"
             raise KfvisionError(f"{where}: {error.strerror or error}.") from error
 
     def delete(self, key: str) -> None:
-        with explaining(self.uri_of(key)):
-            client().delete_object(**self._address(key))
+        with suppress(FileNotFoundError):
+            self.request("DELETE", key)
 
     def local_path(self, key: str) -> Path:
         raise InputError(f"{self.uri_of(key)} must be on a local disk. Give a folder.")
@@ -128,29 +141,56 @@ class S3Store:
     def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[Callable[[], None]]:
         return leased(self.child(key), on_wait)
 
-    def _address(self, key: str) -> dict[str, str]:
-        return {"Bucket": self._bucket, "Key": self._prefix + key}
+    def address(self, key: str) -> tuple[Bucket, str]:
+        return bucket_named(self._scheme, self._bucket), self._prefix + key
 
-    def _objects(self, page_size: int = 1000) -> Iterator[tuple[str, dict[str, Any]]]:
-        with explaining(self.uri):
-            lister = client().get_paginator("list_objects_v2")
-            for page in lister.paginate(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=page_size):
-                yield from ((one["Key"].removeprefix(self._prefix), one) for one in page.get("Contents", ()))
+    def request(self, method: str, key: str, headers: dict[str, str] | None = None, body: bytes = b"") -> Reply:
+        bucket, whole_key = self.address(key)
+        return bucket.request(method, whole_key, headers=headers, body=body)
 
-    def _get(self, key: str, tries: int = _BODY_TRIES, **options: str) -> bytes:
-        with explaining(self.uri_of(key)):
-            try:
-                content: bytes = client().get_object(**self._address(key), **options)["Body"].read()
-            except (IncompleteReadError, ReadTimeoutError, ResponseStreamingError):
-                if tries == 1:
-                    raise
-                return self._get(key, tries - 1, **options)
-            except ClientError as error:
-                if error.response["Error"]["Code"] != "InvalidRange":
-                    raise
-                return b""
-            return content
+    def _upload(self, path: Path, key: str) -> None:
+        if (size := path.stat().st_size) <= PART_BYTES:
+            self.write(key, path.read_bytes())
+            return
+        mark = {"x-amz-meta-upload": uuid.uuid4().hex}
+        upload = s3_multipart.Upload.begin(*self.address(key), mark)
+        try:
+            with path.open("rb") as file:
+                etags = upload.send(
+                    size, lambda offset, length: os.pread(file.fileno(), length, offset), lambda _: None
+                )
+        except BaseException:
+            upload.abort()
+            raise
+        upload.complete(etags, mark)
+
+    def _objects(self, page_size: int = 1000) -> Iterator[tuple[Entry, str]]:
+        """With the time of each. A key that ends in a slash is a console's picture of a folder, and is left out."""
+        bucket, prefix = self.address("")
+        query = {"list-type": "2", "prefix": prefix, "max-keys": str(page_size), "encoding-type": "url"}
+        while True:
+            page = bucket.request("GET", query=query).xml()
+            token, is_cut = page.findtext("NextContinuationToken"), page.findtext("IsTruncated") == "true"
+            if page.tag != "ListBucketResult" or (is_cut and not token):
+                raise bucket.not_s3(self.uri)
+            decode = unquote_plus if page.findtext("EncodingType") == "url" else str
+            for one in page.iter("Contents"):
+                key = decode(one.findtext("Key", "")).removeprefix(prefix)
+                if key[-1:] not in "/":
+                    entry = entry_of(key, int(one.findtext("Size", "")), one.findtext("ETag", ""))
+                    yield entry, one.findtext("LastModified", "")
+            if not (is_cut and token):
+                return
+            query |= {"continuation-token": token, "max-keys": "1000"}
 
 
-def _entry(key: str, size: int, etag: str) -> Entry:
-    return Entry(key, size, f"{size}:{etag}")
+def entry_of(key: str, size: int, etag: str) -> Entry:
+    return Entry(key, size, f"{size}:" + etag.strip('"'))
+
+
+def etag_in(entry: Entry) -> str:
+    return entry.signature.partition(":")[2]
+
+
+def range_of(offset: int, length: int) -> dict[str, str]:
+    return {"Range": f"bytes={offset}-{offset + length - 1}"}

@@ -12,6 +12,12 @@ class Entry(NamedTuple):
     signature: str  # differs whenever the content may differ
 
 
+class Dated(NamedTuple):
+    key: str
+    size: int
+    modified_at: float  # by the storage's clock
+
+
 # It is given a folder's key, and a function that tells whether the folder itself holds a file of some name.
 FolderFilter = Callable[[str, Callable[[str], bool]], bool]
 
@@ -41,7 +47,12 @@ class Store(Protocol):
     def walk(self, skip_folder: FolderFilter | None = None) -> Iterator[Entry]:
         """Every file below the root, in no set order; none if there is no root."""
 
+    def walk_dated(self) -> Iterator[Dated]: ...
+
     def read(self, key: str) -> bytes: ...
+
+    def read_listed(self, entry: Entry) -> bytes | None:
+        """None if the file has changed or gone since it was listed."""
 
     def read_range(self, key: str, offset: int, length: int) -> bytearray:
         """At most `length` bytes, in a writable buffer that torch can wrap without a copy."""

@@ -3,7 +3,7 @@
 import json
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from kfvision.storage import Store
@@ -48,6 +48,10 @@ class Report:
     phase: str
     beats: int
     failure: Failure | None = None
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Report":
+        return replace(cls(**record), failure=record["failure"] and Failure(**record["failure"]))
 
 
 class TrainingFolder:
@@ -104,8 +108,7 @@ class TrainingFolder:
     def read_reports(self) -> list[Report]:
         keys = [entry.key for entry in self._reports.walk() if entry.key.endswith(".json")]
         records = map(json.loads, filter(None, read_each(self._reports, self._read_report, keys)))
-        reports = (Report(**one | {"failure": one["failure"] and Failure(**one["failure"])}) for one in records)
-        return sorted(reports, key=lambda report: report.rank)
+        return sorted(map(Report.from_json, records), key=lambda report: report.rank)
 
     def clear_reports(self) -> None:
         for entry in list(self._reports.walk()):

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
-import numpy as np
 import torch
 
 from kfvision.datasets.manifest import Dataset, Split
@@ -47,7 +46,7 @@ class Run:
         self.choices = settle_choices(recipe, folder, world)
         set_kernel_rules(recipe.train)
 
-        self.train_split, val_split = self.dataset.split("train"), self.dataset.split("val")
+        self.train_split, val_split = self.dataset.splits("train", "val")
         self.timetable, self.selection = Timetable(recipe, len(self.train_split)), Selection(self.task)
         self.schedule = Schedule(self.timetable, self.selection)
         check_whole_schedule(self.timetable, self.selection)
@@ -70,7 +69,7 @@ class Run:
         )
         if world.is_main:
             inherited = inherited_keys(self.job.start, folder.workspace.weights())
-            write_trained_keys(folder.store, np.concatenate([self.train_split.keys, inherited]))
+            write_trained_keys(folder.store, self.train_split.keys, inherited)
 
     def next_inputs(self) -> tuple[StepInput, float]:
         """Also gives the seconds that it waited for them."""

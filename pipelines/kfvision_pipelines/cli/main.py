@@ -18,7 +18,7 @@ ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="models:/NAME@champion, models:/NAME/VERSION, or a bundle's folder.")
 ]
 Data = Annotated[
-    str | None, typer.Option("--data", metavar="URI", help="The folder of labelled files, local or s3://.")
+    str | None, typer.Option("--data", metavar="URI", help="A folder, archive or label file: local, s3:// or obs://.")
 ]
 WorkspaceUri = Annotated[str, typer.Option("--workspace", metavar="URI", help="Where results are kept.")]
 Name = Annotated[str, typer.Option("--name", metavar="NAME", help="The model's name.", show_default="the recipe's")]
@@ -32,6 +32,7 @@ SiteWorkspace = Annotated[
     str, typer.Option("--workspace", metavar="URI", help="Where results are kept.", show_default="the chart's")
 ]
 Namespace = Annotated[str, typer.Option("--namespace", metavar="NAME", help="Where the chart is installed.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to standard error.")]
 
 
@@ -105,10 +106,11 @@ def train(
 @app.command()
 def evaluate(
     model: ModelArgument,
-    data: Annotated[str, typer.Option("--data", metavar="URI", help="The folder of labelled files.")],
+    data: Annotated[str, typer.Option("--data", metavar="URI", help="A folder, archive or label file.")],
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
     overrides: Annotated[
-        list[str] | None, typer.Option("-o", "--override", metavar="data.max_bad=SHARE", help="The one key it takes.")
+        list[str] | None,
+        typer.Option("-o", "--override", metavar="KEY=VALUE", help="data.max_bad or data.label_column."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -152,6 +154,58 @@ def ui(
     from kfvision_pipelines.cli import ui_command
 
     _execute(lambda: ui_command.serve(workspace, port), as_json=False)
+
+
+@app.command()
+def sync(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder or file: local, s3:// or obs://.")],
+    target: Annotated[str, typer.Argument(metavar="DST", help="It gets the content of SRC.")],
+    delete: Annotated[bool, typer.Option("--delete", help="Delete the files that SRC lacks.")] = False,
+    dry_run: DryRun = False,
+    include: Annotated[list[str] | None, typer.Option("--include", metavar="GLOB", help="Only these.")] = None,
+    exclude: Annotated[list[str] | None, typer.Option("--exclude", metavar="GLOB", help="Never these.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Copy what differs, between any two of folder, S3 and OBS."""
+    from kfvision_pipelines.cli import storage_commands
+
+    _execute(lambda: storage_commands.sync(source, target, delete, dry_run, include or [], exclude or []), as_json)
+
+
+@app.command()
+def gc(
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    keep_days: Annotated[float, typer.Option("--keep-days", min=0, help="How long a run counts as recent.")] = 14,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Free what no registered model and no recent run needs."""
+    from kfvision_pipelines.cli import storage_commands
+
+    _execute(lambda: storage_commands.gc(workspace, keep_days, dry_run), as_json)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def modelarts(
+    context: typer.Context,
+    data_url: Annotated[str, typer.Option("--data_url", metavar="URI", help="The data: local, obs:// or s3://.")],
+    train_url: Annotated[str, typer.Option("--train_url", metavar="URI", help="Where the results go.")],
+    recipe: Annotated[str, typer.Option("--recipe", metavar="RECIPE", help="A built-in name, or a file.")] = "classify",
+    name: Name = "",
+    overrides: Overrides = None,
+    workspace: Annotated[
+        str, typer.Option("--workspace", metavar="DIR", help="On each node's own disk.", show_default="in /cache")
+    ] = "",
+    port: Annotated[int, typer.Option("--port", min=1, max=65534, help="The first node uses it and the next.")] = 29400,
+    as_json: Json = False,
+) -> None:
+    """Be the command of a ModelArts training job, on each of its nodes."""
+    from kfvision_pipelines.cli import modelarts_command
+
+    request = modelarts_command.Request(
+        data_url, train_url, recipe, name, overrides or [], workspace, port, context.args
+    )
+    _execute(lambda: modelarts_command.run(request), as_json)
 
 
 @app.command("compile")

@@ -20,11 +20,13 @@ _FILES_WORTH_A_BAR = 64
 def evaluate(model: str, data: str, workspace: str, overrides: list[str]) -> tuple[dict[str, Any], str]:
     settings = override_settings(overrides)
     for setting in settings:
-        if setting.path != ("data", "max_bad"):
-            raise InputError(f"{setting.origin}: a model is scored with its own recipe. Only data.max_bad can be set.")
+        if setting.path not in (("data", "max_bad"), ("data", "label_column")):
+            raise InputError(
+                f"{setting.origin}: a model is scored with its own recipe. Set only data.max_bad or label_column."
+            )
     with open_model(model, workspace) as bundle:
         recipe = check_settings([*stored_settings(bundle.recipe), *settings], bundle.task.recipe_type)
-        result = evaluate_folder(bundle, data, recipe.data.max_bad)
+        result = evaluate_folder(bundle, data, type(bundle.task)(recipe))
     return result, summary.class_table(result["per_class"]) + "\n" + summary.closing(result, [])
 
 

@@ -11,6 +11,7 @@ from kfvision.errors import InputError, Stopped
 from kfvision.launch.job import count_workers
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
+from kfvision.workspace import end_run
 from kfvision_pipelines.cli import summary
 
 
@@ -62,27 +63,30 @@ def run(request: Request) -> tuple[dict[str, Any], str]:
 
 
 def prepare(request: Request) -> tuple[dict[str, Any], str]:
-    _, result = _prepare(request.checked_task(), request, for_training=False)
-    return result, summary.closing(result, [summary.command("run", *request.arguments())])
+    with _prepared(request.checked_task(), request, for_training=False) as (_, result):
+        return result, summary.closing(result, [summary.command("run", *request.arguments())])
 
 
 def train(request: Request) -> tuple[dict[str, Any], str]:
     from kfvision.steps.train import train
 
     task = request.checked_task()
-    dataset_uri, result = _prepare(task, request, for_training=True)
-    with request.saying_how_to_resume(task):
+    with _prepared(task, request, for_training=True) as (dataset_uri, result), request.saying_how_to_resume(task):
         result |= train(task, dataset_uri, request.nodes, request.procs).summary
     attempt = ["-o", f"train.attempt={task.recipe.train.attempt}"] if request.fresh else []
     return result, summary.closing(result, [summary.command("run", *request.arguments(), *attempt)])
 
 
-def _prepare(task: Task, request: Request, for_training: bool) -> tuple[str, dict[str, Any]]:
+@contextmanager
+def _prepared(task: Task, request: Request, for_training: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     from kfvision.steps.commit import commit
     from kfvision.steps.prepare import prepare
     from kfvision.steps.snapshot import snapshot
 
     listed = snapshot(task, request.data or "", request.workspace, for_training=for_training)
-    for part in listed.parts:
-        prepare(part)
-    return commit(listed.uri)
+    try:
+        for part in listed.parts:
+            prepare(part)
+        yield commit(listed.uri)
+    finally:
+        end_run(listed.uri)

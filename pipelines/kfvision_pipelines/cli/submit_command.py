@@ -11,6 +11,7 @@ from typing import Any
 from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
 from kfvision.recipe.layers import builtin_recipes
+from kfvision.storage import BUCKET_SCHEMES
 from kfvision.tasks.protocol import Task
 from kfvision_pipelines.cli.pipeline_commands import Request
 from kfvision_pipelines.kfp_server import PIPELINE, Server
@@ -45,9 +46,9 @@ def _parameters(request: Request, task: Task) -> dict[str, Any]:
     pretrained = task.recipe.model.pretrained
     weights = pretrained if isinstance(pretrained, str) and pretrained.endswith(".safetensors") else ""
     for option, uri in (("--data", request.data), ("--workspace", request.workspace), ("model.pretrained", weights)):
-        if uri and not uri.startswith(("s3://", "/")):
+        if uri and not uri.startswith((*BUCKET_SCHEMES, "/")):
             raise InputError(f"{option} is '{uri}', which pods cannot read. Give s3://…, or a path on a chart's claim.")
-    is_in_reach = request.recipe in builtin_recipes() or request.recipe.startswith("s3://")
+    is_in_reach = request.recipe in builtin_recipes() or request.recipe.startswith(BUCKET_SCHEMES)
     overrides = [*request.overrides, *([f"train.attempt={task.recipe.train.attempt}"] if request.fresh else [])]
     # A file on this machine travels as its text.
     own_text = json.dumps(task.recipe.model_dump(mode="json", exclude_defaults=True), ensure_ascii=False)

@@ -1,92 +1,78 @@
-"""Class folders, with or without train, val and test folders above or below them."""
+"""Tells which of the layouts the data has."""
 
-import unicodedata
-from collections.abc import Iterable
+import posixpath
+from contextlib import suppress
 
-from kfvision.datasets.source import Found, LabelledFile, Source
-from kfvision.datasets.splits import split_named
+from kfvision.datasets.archive import Archive
+from kfvision.datasets.source import Found, Source
 from kfvision.errors import InputError, printable
 from kfvision.images import SNIFF_BYTES, has_image_suffix, starts_like_image
 from kfvision.storage import Entry
+from kfvision.storage.parallel import read_each
+from kfvision.tasks.classify.class_folders import find_class_folders
+from kfvision.tasks.classify.label_files import SUFFIXES, Candidate, LabelFiles
 
-_LAYOUT_HELP = "Put each class's images in a folder of its own, such as cat/1.jpg or train/cat/1.jpg."
 
-Folders = tuple[str, ...]  # those that a file lies in, from the top
-
-
-def find_class_folders(source: Source) -> Found:
-    where = printable(source.store.uri)
-    images = {entry: tuple(entry.key.split("/")[:-1]) for entry in source.entries if _is_image(source, entry)}
+def find_files(source: Source, label_column: str | int | None) -> Found:
+    where, images = printable(source.store.uri), _images(source)
     if not images:
-        raise InputError(f"{where} holds {len(source.entries)} files, but no image. {_LAYOUT_HELP}")
+        remedy = "Give the folder that holds the images, and any label file too."
+        raise InputError(f"{where} holds {len(source.entries)} files, but no image. {remedy}")
+    root = _wrapping_folders(images) if isinstance(source.store, Archive) else ""
+    label_files = LabelFiles(source, images, _wrapping_folders(source.entries) if root else "", label_column)
+    if source.label_file:
+        return _noting_unlisted(label_files.read([label_files.named(source.label_file)]), images)
 
-    layout, places = _read_layout({folders for folders in images.values() if folders}, where)
-    if not places:
-        example = printable(next(iter(images)).key)
-        raise InputError(f"{where} holds images such as {example}, but no class folder. {_LAYOUT_HELP}")
-    names = {name: unicodedata.normalize("NFC", printable(name)) for name, _ in places.values()}
-    files = [
-        LabelledFile(entry, names[places[folders][0]], places[folders][1])
-        for entry, folders in images.items()
-        if folders in places
-    ]
-
-    notes = []
-    if strays := [printable(entry.key) for entry, folders in images.items() if folders not in places]:
-        notes.append(f"Ignored images that lie outside the {layout}: {len(strays)}, such as {strays[0]}.")
-    used = {"/".join(folders[:depth]) for folders in images.values() for depth in (1, 2)}
-    split_tops = {folders[0] for folders, (name, _) in places.items() if folders[0] != name}
-    if empty := [key for key in source.folders if key not in used and key.rpartition("/")[0] in {"", *split_tops}]:
-        notes.append(f"Ignored folders that hold no image: {printable(', '.join(empty[:10]))}.")
-    return Found(files, layout, notes)
-
-
-def _read_layout(paths: set[Folders], where: str) -> tuple[str, dict[Folders, tuple[str, str | None]]]:
-    """The layout's name, and the class and split of each folder that has them."""
-    if splits := _split_folders(paths, where):
-        depths = {top: _class_depth(path for path in paths if path[0] == top) for top in splits}
-        labelled = (path for path in paths if len(path) > depths.get(path[0], len(path)))
-        return "class folders under split folders", {
-            path: (path[depths[path[0]]], splits[path[0]]) for path in labelled
-        }
-    below = {path: split_named(path[1]) if len(path) > 1 else None for path in paths}
-    if _are_splits(below.values()):
-        return "split folders under class folders", {path: (path[0], split) for path, split in below.items()}
-    if _are_splits(split_named(path[0]) for path in paths):
-        return "", {}
-    return "class folders", {path: (path[0], None) for path in paths}
+    candidates, in_folders = label_files.candidates(), None
+    with suppress(*((InputError,) if candidates else ())):
+        in_folders = find_class_folders(source, images, root)
+    has_classes = in_folders and len({file.label for file in in_folders.files}) > 1
+    chosen = _choose(candidates, where) if not has_classes or any(one.is_sure for one in candidates) else []
+    found = label_files.read(chosen) if chosen else in_folders
+    assert found
+    if chosen and in_folders and all(file.given_split in ("val", "test") for file in found.files):
+        listed = {file.entry for file in found.files}
+        found.files += [file for file in in_folders.files if file.entry not in listed and file.given_split == "train"]
+        found.layout += ", with class folders for train"
+    for other in [one for one in candidates if one not in chosen][:5]:
+        found.notes.append(
+            f"{printable(other.entry.key)} names images too, and is not used. To use it, give it as the data."
+        )
+    return _noting_unlisted(found, images) if chosen else found
 
 
-def _split_folders(paths: set[Folders], where: str) -> dict[str, str]:
-    """A top folder with a split's name is a split only if it has class folders: 'train' is also a vehicle."""
-    nested = sorted({path[0] for path in paths if len(path) > 1})
-    splits = {top: split for top in nested if (split := split_named(top))}
-    others = sorted({path[0] for path in paths if not split_named(path[0])})
-    if len(set(splits.values())) > 1 or (len(splits) <= 1 and not others):
-        return splits
-    if not splits or (others and all(split != top.lower() for top, split in splits.items())):
-        return {}  # bullet_train beside car
-    first, second = [*splits, *others][:2]
-    raise InputError(
-        f"In {where}, '{printable(first)}' looks like a split and '{printable(second)}' like a class. "
-        "Give the folder that holds only the class folders, or rename one of the two."
-    )
+def _choose(candidates: list[Candidate], where: str) -> list[Candidate]:
+    likely = [one for one in candidates if one.is_sure] or candidates
+    by_split = [one for one in likely if one.split]
+    chosen = by_split if any(one.split == "train" for one in by_split) else likely
+    for split in (None, "train", "val", "test"):
+        if len(same := [printable(one.entry.key) for one in chosen if one.split == split]) > 1:
+            raise InputError(
+                f"In {where}, both {same[0]} and {same[1]} label images. Give one as the data, or move one."
+            )
+    return chosen
 
 
-def _class_depth(paths_in_split: Iterable[Folders]) -> int:
-    """Unpacking an archive often doubles a folder: seg_train/seg_train/forest."""
-    return 2 if all(path[1:2] == path[:1] for path in paths_in_split) else 1
+def _noting_unlisted(found: Found, images: list[Entry]) -> Found:
+    listed = {file.entry.key for file in found.files}
+    if unlisted := [entry.key for entry in images if entry.key not in listed]:
+        found.notes.append(f"Ignored images that have no label: {len(unlisted):,}, such as {printable(unlisted[0])}.")
+    return found
 
 
-def _are_splits(names: Iterable[str | None]) -> bool:
-    found = set(names)
-    return "train" in found and len(found) > 1 and None not in found
+def _wrapping_folders(entries: list[Entry]) -> str:
+    """An archive mostly holds the one folder that was packed. The entries are sorted."""
+    shared = posixpath.commonprefix([entries[0].key, entries[-1].key])
+    return shared[: shared.rfind("/") + 1]
 
 
-def _is_image(source: Source, entry: Entry) -> bool:
-    if has_image_suffix(entry.key):
-        return True
-    try:
-        return starts_like_image(bytes(source.store.read_range(entry.key, 0, SNIFF_BYTES)))
-    except OSError:
+def _images(source: Source) -> list[Entry]:
+    def is_image(entry: Entry) -> bool:
+        with suppress(OSError):
+            return starts_like_image(bytes(source.store.read_range(entry.key, 0, SNIFF_BYTES)))
         return False
+
+    known = (*SUFFIXES, ".json", ".xml")
+    unknown = [entry for entry in source.entries if not has_image_suffix(entry.key) and not entry.key.endswith(known)]
+    sniffed = {entry for entry, found in zip(unknown, read_each(source.store, is_image, unknown), strict=True) if found}
+    return [entry for entry in source.entries if has_image_suffix(entry.key) or entry in sniffed]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kfvision.datasets.source import Found, Source
 from kfvision.errors import InputError
 from kfvision.tasks.classify import formats, metric
 from kfvision.tasks.classify.config import ClassifyRecipe
@@ -14,11 +15,13 @@ class Classify(Task):
     metric_names = ("top1", "top5")
     nominal_classes = 1000
 
-    find_files = staticmethod(formats.find_class_folders)
     score = staticmethod(metric.score)
     metrics = staticmethod(metric.metrics)
     class_metrics = staticmethod(metric.class_metrics)
     confusions = staticmethod(metric.confusions)
+
+    def find_files(self, source: Source) -> Found:
+        return formats.find_files(source, self.recipe.data.label_column)
 
     def classes_in(self, label: str) -> Sequence[str]:
         return (label,)

@@ -1,0 +1,172 @@
+"""Lists a zip or tar file, so that each member can be read by one ranged request. No member's name becomes a path."""
+
+import bz2
+import gzip
+import io
+import lzma
+import posixpath
+import tarfile
+import zipfile
+import zlib
+from contextlib import suppress
+from typing import IO, Any, NamedTuple
+
+from kfvision.errors import InputError
+from kfvision.images import MAX_FILE_BYTES
+from kfvision.storage import Entry, Store
+
+MAX_EXPANSION = 100
+MAX_MEMBERS = 20_000_000
+PLAIN = -1  # a member's method, beside zip's own
+
+_ALWAYS_ALLOWED_BYTES = 256 * 2**20
+_BLOB_BYTES = 64 * 2**20
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+
+
+class Member(NamedTuple):
+    blob: str  # empty: it lies in the archive itself
+    offset: int
+    length: int
+    method: int
+    size: int
+    crc32: int
+
+
+def is_archive(head: bytes) -> bool:
+    return head.startswith((b"PK\x03\x04", b"PK\x05\x06", *_DECOMPRESSORS)) or head[257:262] == b"ustar"
+
+
+def list_members(store: Store, entry: Entry, scratch: Store) -> dict[str, Member]:
+    """A compressed tar cannot be read from its middle, so its members are copied into blobs in `scratch`."""
+    file, limits = io.BufferedReader(_Ranges(store, entry), 8 * 2**20), _Limits(store.uri_of(entry.key), entry.size)
+    head = file.peek(8)
+    try:
+        if head.startswith(b"PK") and head[257:262] != b"ustar":
+            return _list_zip(file, limits)
+        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+        return _list_tar(_Counted(opener(file) if opener else file, limits), limits, scratch if opener else None)
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, ValueError) as error:
+        raise InputError(f"{limits.uri} is no whole zip or tar file ({error}). Copy it again.") from None
+
+
+class _Limits(NamedTuple):
+    uri: str
+    archive_bytes: int
+
+    def check(self, unpacked_bytes: int, members: int = 0) -> None:
+        if unpacked_bytes > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * self.archive_bytes):
+            raise self.refusal(f"unpacks to more than the limit of {MAX_EXPANSION} times its size")
+        if members > MAX_MEMBERS:
+            raise self.refusal(f"has more than the limit of {MAX_MEMBERS:,} members")
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(f"{self.uri} {cause}. Unpack it, and give the folder.")
+
+
+def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, Member]:
+    try:
+        infos = zipfile.ZipFile(file).infolist()
+    except NotImplementedError as error:
+        raise limits.refusal(f"cannot be read ({error})") from None
+    limits.check(sum(info.file_size for info in infos), len(infos))
+    members = {}
+    for info in infos:
+        name = info.filename
+        if not info.flag_bits & 0x800:
+            with suppress(UnicodeError):  # macOS and Linux write UTF-8 without saying so
+                name = name.encode("cp437").decode()
+        if name.endswith(("/", "\\")):
+            continue
+        if info.flag_bits & 1:
+            raise limits.refusal("has a password")
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise limits.refusal("is compressed by another method than Deflate")
+        members[_key(name.replace("\\", "/"))] = Member(
+            "", info.header_offset, info.compress_size, info.compress_type, info.file_size, info.CRC
+        )
+    return members
+
+
+def _list_tar(stream: Any, limits: _Limits, scratch: Store | None) -> dict[str, Member]:
+    members: dict[str, Member] = {}
+    links: dict[str, str] = {}
+    blob, blobs, total = bytearray(), 0, 0
+    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader, encoding="utf-8") as tar:
+        while info := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]
+            key, total = _key(info.name), total + info.size
+            limits.check(total, len(members) + len(links))
+            if info.islnk() or info.issym():
+                links[key] = _key(posixpath.join(posixpath.dirname(key) if info.issym() else "", info.linkname))
+            elif info.issparse():
+                raise limits.refusal(f"holds the sparse file {key}")
+            elif info.isfile():
+                file = tar.extractfile(info) if info.size <= MAX_FILE_BYTES else None
+                content = file.read() if file else b""
+                place = (f"blob-{blobs}", len(blob)) if scratch else ("", info.offset_data)
+                members[key] = Member(*place, len(content), PLAIN, info.size, zlib.crc32(content))
+                blob += content if scratch else b""
+                if scratch and len(blob) >= _BLOB_BYTES:
+                    scratch.write(f"blob-{blobs}", bytes(blob))
+                    blob, blobs = bytearray(), blobs + 1
+    while stream.read(2**20):  # the compression's own checksum comes last
+        pass
+    if scratch:
+        scratch.write(f"blob-{blobs}", bytes(blob))
+    for key, target in links.items():
+        if target not in members and not posixpath.basename(key).startswith("."):
+            raise limits.refusal(f"has the link {key}, which leads to no file in it")
+    return members | {key: members[target] for key, target in links.items() if target in members}
+
+
+def _key(name: str) -> str:
+    return posixpath.normpath(f"/{name.lstrip('/')}")[1:]
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
+        """tarfile takes a missing or damaged header for the end of the archive."""
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from None
+
+
+class _Counted:
+    def __init__(self, file: Any, limits: _Limits) -> None:
+        self._file, self._limits, self._count = file, limits, 0
+
+    def read(self, size: int) -> bytes:
+        content: bytes = self._file.read(size)
+        self._count += len(content)
+        self._limits.check(self._count)
+        return content
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, store: Store, entry: Entry) -> None:
+        self._store, self._entry, self._at = store, entry, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (at := offset + (0, self._at, self._entry.size)[whence]) < 0:
+            raise OSError("it is too short")
+        self._at = at
+        return at
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._store.read_range(
+            self._entry.key, self._at, max(0, min(len(buffer), self._entry.size - self._at))
+        )
+        buffer[: len(content)] = content
+        self._at += len(content)
+        return len(content)

@@ -1,0 +1,58 @@
+"""The key of each source file as last read, so that an unchanged file is not read again.
+
+Prepare only adds small files to it as it goes. So a killed one has lost little, and a small change writes little.
+"""
+
+import os
+import uuid
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+
+from kfvision.errors import InputError
+from kfvision.identity import content_id
+from kfvision.storage import Entry
+from kfvision.storage.formats import NewerFormat, read_table, write_table
+from kfvision.storage.parallel import read_each
+from kfvision.workspace import Workspace
+
+_SCHEMA = pa.schema([("path", pa.large_binary()), ("signature", pa.large_string()), ("key", pa.binary(32))])
+_MOST_FILES = 200
+
+
+def source_id(source_uri: str) -> str:
+    return content_id(source_uri)
+
+
+class SourceIndex:
+    def __init__(self, workspace: Workspace, source_uri: str) -> None:
+        self._store = workspace.source(source_id(source_uri))
+
+    def add(self, keys: Iterable[tuple[Entry, bytes]]) -> None:
+        if rows := [(os.fsencode(entry.key), entry.signature, key) for entry, key in keys]:
+            table = pa.table([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA)
+            write_table(self._store, f"{uuid.uuid4().hex}.parquet", "source-index", table)
+
+    def keys_of(self, entries: Sequence[Entry]) -> dict[Entry, bytes]:
+        """Of those that are known. The index is rewritten once it is mostly stale, or in many pieces."""
+        names = [entry.key for entry in self._store.walk() if entry.key.endswith(".parquet")]
+        listed, found, rows = {entry.key: entry for entry in entries}, {}, 0
+        for table in filter(None, read_each(self._store, self._read, names)):
+            rows += len(table)
+            for batch in table.select(_SCHEMA.names).to_batches(2**16):
+                for path, signature, key in zip(*batch.to_pydict().values(), strict=True):
+                    if (entry := listed.get(os.fsdecode(path))) and entry.signature == signature:
+                        found[entry] = key
+        if len(names) > _MOST_FILES or rows > 2 * len(entries):
+            self.add(found.items())
+            for name in names:
+                self._store.delete(name)
+        return found
+
+    def _read(self, name: str) -> pa.Table | None:
+        try:
+            return read_table(self._store, name, "source-index")
+        except NewerFormat:
+            raise
+        except InputError:  # another run has just rewritten it; at worst, files are read again
+            return None

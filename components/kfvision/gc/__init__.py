@@ -1,0 +1,1 @@
+"""Frees what no registered model and no recent run needs."""

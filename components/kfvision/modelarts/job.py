@@ -1,0 +1,91 @@
+"""What each node of the job does."""
+
+import json
+import uuid
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from kfvision.datasets.manifest import Dataset
+from kfvision.errors import InputError, KfvisionError
+from kfvision.launch.job import count_workers, describe_job
+from kfvision.modelarts.follower import follow
+from kfvision.modelarts.leader import NodesGroup, dismiss_followers, wait_for_followers
+from kfvision.modelarts.link import Link
+from kfvision.modelarts.outbox import Outbox
+from kfvision.modelarts.topology import Topology
+from kfvision.steps import StepResult
+from kfvision.steps.commit import commit
+from kfvision.steps.evaluate import evaluate
+from kfvision.steps.gate import gate
+from kfvision.steps.prepare import prepare
+from kfvision.steps.register import register
+from kfvision.steps.snapshot import snapshot
+from kfvision.steps.train import train
+from kfvision.storage import Store, open_store
+from kfvision.sync.trees import sync
+from kfvision.tasks.protocol import Task
+from kfvision.tracking.client import server_uri
+from kfvision.training.folder import TrainingFolder
+
+
+def run_node(task: Task, topology: Topology, data: str, output_uri: str, workspace: str) -> dict[str, Any]:
+    """Gives the JSON output, which on the other nodes has only the dataset."""
+    count_workers(task, topology.nodes, topology.workers_per_node)
+    if not open_store(workspace).is_local:
+        raise InputError(f"--workspace is {workspace}. Give a folder on the node's own disk, such as /cache/kfvision.")
+    link = Link(topology) if topology.nodes > 1 else None
+    if link and topology.node:
+        return _follow(task, topology, link, data, workspace)
+
+    output = open_store(output_uri)
+    with ExitStack() as stack:
+        if link:
+            stack.push(lambda _, error, __: dismiss_followers(link, topology, error))
+        _check_can_write(output)
+        snapshot_uri, dataset, folder = _prepare(task, data, workspace)
+        if link:
+            wait_for_followers(link, topology, folder.store.name)
+        group_for = (lambda folder: NodesGroup(folder, topology, link, task.recipe.faults.grace_s)) if link else None
+        with Outbox(folder, output.child(f"trainings/{folder.store.name}")):
+            model = train(task, dataset.uri, topology.nodes, topology.workers_per_node, group_for=group_for)
+
+    sync(model.uri, output.uri_of("model"))
+    scores = evaluate(model.uri, dataset.uri)
+    result = dataset.summary | model.summary | scores.summary
+    result["training"]["bundle"] = output.uri_of("model")
+    if server_uri():  # a registry on this node's disk would end with the job
+        result |= register(gate(task.recipe, model.uri, dataset.uri, scores.uri).uri, snapshot_uri).summary
+        sync(result["report"], output.uri_of("report.html"))
+        result["report"] = output.uri_of("report.html")
+    output.write("result.json", json.dumps(result, indent=1).encode())
+    return result
+
+
+def _follow(task: Task, topology: Topology, link: Link, data: str, workspace: str) -> dict[str, Any]:
+    try:
+        _, dataset, folder = _prepare(task, data, workspace)
+        follow(folder, topology, link, task.recipe.faults.grace_s)
+    except Exception as error:
+        with suppress(KfvisionError):
+            link.say(f"node/{topology.node}", {"error": str(error)})
+        raise
+    finally:
+        with suppress(KfvisionError):
+            link.say(f"gone/{topology.node}", {"gone": True})
+    return dataset.summary
+
+
+def _prepare(task: Task, data: str, workspace: str) -> tuple[str, StepResult, TrainingFolder]:
+    """Results are named by their content, so all nodes arrive at one training."""
+    listed = snapshot(task, data, workspace)
+    for part in listed.parts:
+        prepare(part)
+    committed = commit(listed.uri)
+    job = describe_job(task, dataset := Dataset.open(committed.uri))
+    (folder := TrainingFolder(dataset.workspace.training(job.id))).write_job(job)
+    return listed.uri, committed, folder
+
+
+def _check_can_write(output: Store) -> None:
+    output.write(key := f".check-{uuid.uuid4().hex}", b"")
+    output.delete(key)

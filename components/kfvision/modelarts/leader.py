@@ -1,0 +1,105 @@
+"""The workers of all nodes, as the first node's launcher sees them."""
+
+import time
+from contextlib import suppress
+
+from kfvision import progress
+from kfvision.errors import InputError, KfvisionError
+from kfvision.launch.health import cause_of_failure
+from kfvision.launch.local import LocalGroup
+from kfvision.modelarts.link import Link
+from kfvision.modelarts.topology import Topology
+from kfvision.training.checkpoint_files import DamagedCheckpoint, key_of, read_checkpoint, saved_steps
+from kfvision.training.folder import Failure, Report, TrainingFolder
+
+_SILENT_S = 120
+_PREPARING_S = 24 * 3600
+_FOLLOWING_S = 10  # for the other nodes to end by themselves, and say why
+
+
+def wait_for_followers(link: Link, topology: Topology, training_id: str) -> None:
+    deadline = time.monotonic() + _PREPARING_S
+    for node in range(1, topology.nodes):
+        if not link.hear(f"node/{node}"):
+            progress.note(f"Waiting for node {node} to prepare the data.")
+        while not (word := link.hear(f"node/{node}")):
+            if time.monotonic() > deadline:
+                raise KfvisionError(f"Node {node} has not prepared the data in a day. See its log.")
+            time.sleep(0.5)
+        _check(word, node)
+        if word["training"] != training_id:
+            raise InputError(
+                f"Nodes 0 and {node} have different data, recipes or weights. Run again with them at rest."
+            )
+
+
+def dismiss_followers(link: Link, topology: Topology, error: BaseException | None) -> None:
+    """The store ends with this process, so they get a moment to hear it."""
+    link.say("order", {"end": True, "error": error and str(error), "exit_status": getattr(error, "exit_status", 1)})
+    deadline = time.monotonic() + _FOLLOWING_S
+    while time.monotonic() < deadline and not all(link.hear(f"gone/{node}") for node in range(1, topology.nodes)):
+        time.sleep(0.1)
+
+
+class NodesGroup(LocalGroup):
+    def __init__(self, folder: TrainingFolder, topology: Topology, link: Link, grace_s: float) -> None:
+        super().__init__(folder, topology.workers_per_node, grace_s)
+        self._topology, self._link, self._attempt = topology, link, 0
+        self._heard: dict[int, tuple[int, float]] = {}
+
+    def start(self) -> int:
+        self._attempt += 1
+        self._link.say("order", {"attempt": self._attempt, "checkpoint": self._send_checkpoint()})
+        self._heard = {}
+        return super().start() * self._topology.nodes
+
+    def has_ended(self) -> bool:
+        has_ended = super().has_ended()
+        self._relay()
+        return has_ended or any(report.failure for report in self._folder.read_reports())
+
+    def end(self, hangs: bool) -> None:
+        deadline = time.monotonic() + (0 if hangs else _FOLLOWING_S)
+        while time.monotonic() < deadline and not (super().has_ended() & self._relay()):
+            time.sleep(0.1)
+        self._link.say("order", {})
+        super().end(hangs)
+
+    def cause(self, hang: Failure | None) -> Failure:
+        workers = self._workers * self._topology.nodes
+        return super().cause(hang or cause_of_failure(self._folder.read_reports(), workers))
+
+    def evidence(self) -> str:
+        return "The first node's workers.log is with the results. The other nodes' workers write to their own logs."
+
+    def _rendezvous(self) -> tuple[list[str], dict[str, str]]:
+        return self._topology.torchrun_options(), {}
+
+    def _send_checkpoint(self) -> tuple[str, int] | None:
+        """The one that this node's workers will resume from."""
+        for step in reversed(saved_steps(self._folder.checkpoints)):
+            with suppress(DamagedCheckpoint):
+                read_checkpoint(self._folder.checkpoints, key_of(step))
+                return key_of(step), self._link.send_file(self._folder.checkpoints, key_of(step))
+        return None
+
+    def _relay(self) -> bool:
+        """Puts the others' reports beside ours. Gives whether all their workers have ended."""
+        ended = 0
+        for node in range(1, self._topology.nodes):
+            word = self._link.hear(f"node/{node}")
+            _check(word, node)
+            if word["beat"] != self._heard.get(node, (None,))[0]:
+                self._heard[node] = word["beat"], time.monotonic()
+            elif time.monotonic() - self._heard[node][1] > _SILENT_S:
+                raise KfvisionError(f"Node {node} has stopped answering. The job's next start goes on from here.")
+            if word["attempt"] == self._attempt:
+                ended += word["has_ended"]
+                for report in word["reports"]:
+                    self._folder.write_report(Report.from_json(report))
+        return ended == self._topology.nodes - 1
+
+
+def _check(word: dict[str, object], node: int) -> None:
+    if "error" in word:
+        raise KfvisionError(f"Node {node} failed: {word['error']}")

@@ -1,0 +1,55 @@
+"""Keeps a copy of a training's folder among the job's output, from which a later start goes on."""
+
+import sys
+import threading
+import time
+
+from kfvision import progress
+from kfvision.errors import KfvisionError
+from kfvision.storage import Store
+from kfvision.sync.trees import sync
+from kfvision.training.checkpoint_files import saved_steps
+from kfvision.training.folder import TrainingFolder
+
+_POLL_S, _EVERY_S = 1, 30
+_LOCAL_ONLY = ("/lock", "/ranks")
+_RESULT = "/result.json"  # it goes last, since it says that the bundle is whole
+
+
+class Outbox:
+    def __init__(self, folder: TrainingFolder, copy: Store) -> None:
+        self._folder, self._copy = folder, copy
+        self._closing, self._thread = threading.Event(), threading.Thread(target=self._keep_sending, daemon=True)
+
+    def __enter__(self) -> None:
+        if next(self._copy.walk(), None):
+            progress.note(f"Fetching the earlier state of this training from {self._copy.uri}.")
+            _copy_whole(self._copy, self._folder.store, delete=False)
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._thread.join()
+        if self._folder.store.exists("job.json"):
+            _copy_whole(self._folder.store, self._copy, delete=True)
+
+    def _keep_sending(self) -> None:
+        """At each new checkpoint, and now and then for the log and the curves."""
+        progress.silence_this_thread()
+        sent, sent_at = saved_steps(self._folder.checkpoints), time.monotonic()
+        while not self._closing.wait(_POLL_S):
+            if (saved := saved_steps(self._folder.checkpoints)) != sent or time.monotonic() - sent_at > _EVERY_S:
+                sent, sent_at = saved, time.monotonic()
+                try:
+                    # In two rounds: a checkpoint that is rotated away in mid-copy must not take the last one with it.
+                    for delete in (False, True):
+                        if not delete or set(saved[-1:]) <= set(saved_steps(self._copy.child("checkpoints"))):
+                            sync(self._folder.store.uri, self._copy.uri, delete=delete, exclude=(*_LOCAL_ONLY, _RESULT))
+                except KfvisionError as error:
+                    sys.stderr.write(f"{error}\nThe results are sent again later.\n")
+
+
+def _copy_whole(source: Store, target: Store, delete: bool) -> None:
+    sync(source.uri, target.uri, delete=delete, exclude=(*_LOCAL_ONLY, _RESULT))
+    if source.exists("result.json"):
+        target.write("result.json", source.read("result.json"))

@@ -1,0 +1,179 @@
+"""Every request to S3 or OBS: it is signed, sent and retried, and its failure is put into words.
+
+botocore signs and sends. Its client is passed over: that costs four times the CPU for a small object, and does not
+retry a body that breaks off.
+"""
+
+import base64
+import errno
+import hashlib
+import itertools
+import os
+import random
+import threading
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+from botocore import exceptions
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.httpsession import URLLib3Session
+from botocore.utils import get_environ_proxies
+
+from kfvision.errors import InputError, Unavailable, without_secrets
+from kfvision.storage.parallel import CONNECTIONS
+from kfvision.storage.s3_service import SETTINGS, Service
+
+PATIENCE_VARIABLE = "KFVISION_S3_PATIENCE_S"
+
+_PATIENCE_S = 60
+_TIMEOUTS_S = (5, 60)
+_LONGEST_PAUSE_S = 5
+_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "BadDigest", "IncompleteBody")
+_making = threading.Lock()
+
+
+class ObjectChanged(Unavailable):
+    """Between two of its parts."""
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def xml(self) -> ElementTree.Element:
+        """Without namespaces. It is empty if the body is no XML."""
+        try:
+            root = ElementTree.fromstring(self.body.lstrip())
+        except ElementTree.ParseError:
+            return ElementTree.Element("")
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2]
+        return root
+
+
+def bucket_named(scheme: str, name: str) -> "Bucket":
+    settings = tuple(map(os.environ.get, SETTINGS))
+    with _making:
+        return _bucket(scheme, name, os.getpid(), settings)  # a forked process must not share connections
+
+
+@lru_cache(maxsize=8)
+def _bucket(scheme: str, name: str, *_: object) -> "Bucket":
+    return Bucket(scheme, name)
+
+
+class Bucket:
+    def __init__(self, scheme: str, name: str) -> None:
+        self._uri, self._name, self._service = f"{scheme}://{name}", name, Service(scheme)
+        self._region = self._service.region
+        self._url = self._service.url_of(name, self._region)
+        self._http = URLLib3Session(self._service.verify, get_environ_proxies(self._url), _TIMEOUTS_S, 2 * CONNECTIONS)
+        self._has_answered = False
+
+    def request(
+        self,
+        method: str,
+        key: str = "",
+        query: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: bytes = b"",
+    ) -> Reply:
+        """A missing key becomes FileNotFoundError, as in a folder. No request needs a checksum in a trailer."""
+        uri = f"{self._uri}/{key or (query or {}).get('prefix', '')}".removesuffix("/")
+        try:
+            target = f"/{quote(key, '/~')}?" + "&".join(f"{k}={quote(v, '~')}" for k, v in (query or {}).items())
+        except UnicodeEncodeError:
+            raise InputError(f"{uri} has a name that is not UTF-8, as a bucket needs. Rename it.") from None
+        if body:
+            digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+            headers = {**(headers or {}), "Content-MD5": digest}
+        failing_since = None
+        for attempt in itertools.count():
+            try:
+                reply = self._send(method, target.removesuffix("?"), headers, body, uri)
+            except exceptions.BotoCoreError as error:
+                failure = self._connection_failure(error, uri, attempt)
+            else:
+                # The end of a multipart upload can fail after its status line has gone out.
+                if reply.status < 300 and not (method == "POST" and reply.xml().tag == "Error"):
+                    self._has_answered = True
+                    return reply
+                if reply.status == 416:
+                    return reply._replace(body=b"")
+                if attempt < 2 and self._follows_to_its_region(reply):
+                    continue
+                failure = self._refusal(reply, uri, is_listing=not key)
+            failing_since = failing_since or time.monotonic()
+            if type(failure) is not Unavailable or time.monotonic() - failing_since >= _patience_s():
+                break
+            time.sleep(random.uniform(0.5, 1) * min(_LONGEST_PAUSE_S, 0.05 * 2 ** min(attempt, 10)))
+        raise failure
+
+    def not_s3(self, uri: str) -> InputError:
+        server = without_secrets(self._url)
+        return InputError(f"{uri} cannot be listed: {server} is no S3 server. Check {self._service.endpoint_setting}.")
+
+    def _send(self, method: str, target: str, headers: Mapping[str, str] | None, body: bytes, uri: str) -> Reply:
+        request = AWSRequest(method, self._url + target, headers, body)
+        S3SigV4Auth(self._service.credentials(uri), "s3", self._region).add_auth(request)
+        response = self._http.send(request.prepare())
+        return Reply(response.status_code, response.headers, response.content)
+
+    def _follows_to_its_region(self, reply: Reply) -> bool:
+        if reply.status not in (301, 307, 400):
+            return False
+        region = reply.headers.get("x-amz-bucket-region") or reply.xml().findtext("Region")
+        if region:
+            with _making:
+                if region != self._region:
+                    self._url, self._region = self._service.url_of(self._name, region), region
+        return bool(region)
+
+    def _connection_failure(self, error: Exception, uri: str, attempt: int) -> Exception:
+        """A server that has never answered is more likely a wrong setting than an outage, so that is raised at once."""
+        cause = without_secrets(f"{uri} cannot be reached: {str(error).rstrip('.')}.")
+        failure = Unavailable(f"{cause} Check {self._service.endpoint_setting}.")
+        if self._has_answered:
+            return failure
+        if isinstance(error, exceptions.SSLError) and "EOF" not in str(error):
+            raise InputError(f"{cause} Check the scheme, or set AWS_CA_BUNDLE (on a cluster, privateCa).") from None
+        if attempt >= (5 if isinstance(error, exceptions.ConnectionClosedError | exceptions.SSLError) else 1):
+            raise failure from None
+        return failure
+
+    def _refusal(self, reply: Reply, uri: str, is_listing: bool) -> Exception:
+        status, code = reply.status, reply.xml().findtext("Code")
+        request = reply.headers.get("x-amz-request-id") or reply.headers.get("x-obs-request-id") or "unknown"
+        answer, endpoint = f"{code or 'no code'}, status {status}, request {request}", self._service.endpoint_setting
+        if status >= 500 or status in (200, 408, 429) or code in _PASSING_CODES:
+            return Unavailable(f"The server failed on {uri} ({answer}). Try again when it is well.")
+        if code == "NoSuchBucket":
+            return InputError(f"The bucket of {uri} does not exist. Create it, or check its name and {endpoint}.")
+        if is_listing and (status == 404 or not code):
+            return self.not_s3(uri)
+        if status == 404:
+            self._has_answered = True
+            return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), uri)
+        remedy = {
+            "RequestTimeTooSkewed": "Set this machine's clock.",
+            "VirtualHostDomainRequired": "Write the address as obs://, and leave KFVISION_S3_ADDRESSING unset.",
+            "InvalidObjectState": "Restore it from the archive tier.",
+        }.get(code or "")
+        if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
+            remedy = remedy or f"Check {self._service.keys_setting}, and the bucket's policy."
+            return InputError(f"Access to {uri} is refused ({answer}). {remedy}")
+        return InputError(f"The server refuses {uri} ({answer}). {remedy or f'Check the name and {endpoint}.'}")
+
+
+def _patience_s() -> float:
+    text = os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_S
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{PATIENCE_VARIABLE} is '{text}'. Set it to a number of seconds.") from None

@@ -1,0 +1,1 @@
+"""Copies what differs, between any two of folder, S3 and OBS."""

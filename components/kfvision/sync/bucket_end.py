@@ -1,0 +1,113 @@
+"""A prefix in S3 or OBS as the source or the target of a sync."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from kfvision.errors import InputError, printable
+from kfvision.identity import content_id
+from kfvision.storage import Entry
+from kfvision.storage.s3 import S3Store, entry_of, etag_in
+from kfvision.storage.s3_bucket import ObjectChanged
+from kfvision.storage.s3_multipart import Upload
+from kfvision.sync.checksums import SHA256_HEADER, Expected, Mismatch
+from kfvision.sync.ends import End, FileFault, Large, SourceChanged
+
+_UPLOADING = "upload:"
+_MOST_KEY_BYTES = 1024
+
+
+class BucketEnd:
+    def __init__(self, store: S3Store) -> None:
+        self._store = store
+
+    def list(self, as_target: bool) -> dict[str, Entry]:
+        """Some writers mark a folder with an empty object of its name, without the slash."""
+        entries = {entry.key: entry for entry in self._store.walk()}
+        folders = {key[:at] for key in {key[: key.rfind("/") + 1] for key in entries} for at in _slashes(key)}
+        return {key: entry for key, entry in entries.items() if entry.size or key not in folders}
+
+    def entry(self, key: str) -> Entry:
+        return self._store.entry(key)
+
+    def read(self, entry: Entry) -> tuple[bytes, Expected]:
+        with _reading():
+            reply = self._store.request("GET", entry.key)
+        if entry_of(entry.key, len(reply.body), reply.headers["ETag"]) != entry:
+            raise SourceChanged
+        return reply.body, self._with_part_size(entry, Expected.from_headers(reply.headers))
+
+    def read_part(self, entry: Entry, offset: int, length: int) -> bytes:
+        with _reading():
+            return self._store.read_part(entry, offset, length)
+
+    def expected(self, entry: Entry) -> Expected:
+        with _reading():
+            return self._with_part_size(entry, Expected.from_headers(self._store.request("HEAD", entry.key).headers))
+
+    def sha256(self, entry: Entry) -> str:
+        with _reading():
+            if known := self._store.request("HEAD", entry.key).headers.get(SHA256_HEADER):
+                return known
+            digest = hashlib.sha256()
+            for content in self._store.chunks(entry):
+                digest.update(content)
+        return digest.hexdigest()
+
+    def md5(self, entry: Entry) -> str:
+        return etag_in(entry)
+
+    def write(self, key: str, content: bytes, sha256: str) -> str:
+        self._check_name(key)
+        reply = self._store.request("PUT", key, {SHA256_HEADER: sha256}, content)
+        return entry_of(key, len(content), reply.headers["ETag"]).signature
+
+    def write_large(self, key: str, source: End, entry: Entry, large: Large) -> str:
+        self._check_name(key)
+        mark = {SHA256_HEADER: large.sha256} if large.sha256 else {"x-amz-meta-upload": content_id(entry)}
+        (began_with, state), upload = large.index.get(key), None
+        if state.startswith(_UPLOADING):
+            upload = Upload.take_up(*self._store.address(key), state.removeprefix(_UPLOADING))
+            if upload and began_with != entry.signature:
+                upload.abort()
+                upload = None
+        upload = upload or Upload.begin(*self._store.address(key), mark)
+        large.index.set(key, entry.signature, _UPLOADING + upload.id)
+        try:
+            etags = upload.send(entry.size, partial(source.read_part, entry), large.on_part)
+            large.finish()
+        except (Mismatch, SourceChanged, FileFault):
+            upload.abort()
+            raise
+        large.index.forget(key)  # from here on, it must never be aborted
+        return entry_of(key, entry.size, upload.complete(etags, mark)).signature
+
+    def delete(self, entry: Entry) -> None:
+        self._store.delete(entry.key)
+
+    def _with_part_size(self, entry: Entry, expected: Expected) -> Expected:
+        if "-" not in expected.etag:
+            return expected
+        bucket, key = self._store.address(entry.key)
+        with suppress(InputError, FileNotFoundError):  # not every server knows this request
+            size = int(bucket.request("HEAD", key, {"partNumber": "1"}).headers["Content-Length"])
+            if size < entry.size or expected.etag.endswith("-1"):
+                return expected._replace(part_bytes=size)
+        return Expected()
+
+    def _check_name(self, key: str) -> None:
+        if printable(key) != key or len(self._store.address(key)[1].encode()) > _MOST_KEY_BYTES:
+            raise FileFault(f"a bucket takes only names of up to {_MOST_KEY_BYTES} bytes of UTF-8. Rename it")
+
+
+def _slashes(key: str) -> list[int]:
+    return [at for at, character in enumerate(key) if character == "/"]
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, ObjectChanged):
+        raise SourceChanged from None

@@ -1,0 +1,65 @@
+"""What an object's content must hash to, as far as its server knows, and the check of a copy against that."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+SHA256_HEADER = "x-amz-meta-kfvision-sha256"
+
+
+class Expected(NamedTuple):
+    sha256: str = ""
+    etag: str = ""  # only a hint: servers make it from MD5s, and do not promise to
+    part_bytes: int = 0  # of a multipart ETag
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[str, str]) -> "Expected":
+        if sha256 := headers.get(SHA256_HEADER):
+            return cls(sha256)
+        etag = headers.get("ETag", "").strip('"').lower()
+        is_encrypted = headers.get("x-amz-server-side-encryption", "AES256") != "AES256"
+        return cls(etag=etag if re.fullmatch(r"[0-9a-f]{32}(-\d+)?", etag) and not is_encrypted else "")
+
+
+class Mismatch(Exception):
+    def __init__(self, sha256: str) -> None:
+        self.sha256 = sha256
+
+
+class Check:
+    """It is fed the content in order."""
+
+    def __init__(self, expected: Expected, earlier_read: str = "") -> None:
+        self._expected, self._earlier_read = expected, earlier_read
+        self._sha256, self._parts, self._in_part = hashlib.sha256(), [hashlib.md5(usedforsecurity=False)], 0
+
+    def update(self, content: bytes) -> None:
+        self._sha256.update(content)
+        rest, part_bytes = memoryview(content), self._expected.part_bytes
+        while rest and self._expected.etag:
+            if part_bytes and self._in_part == part_bytes:
+                self._parts.append(hashlib.md5(usedforsecurity=False))
+                self._in_part = 0
+            taken = rest[: part_bytes - self._in_part] if part_bytes else rest
+            self._parts[-1].update(taken)
+            self._in_part, rest = self._in_part + len(taken), rest[len(taken) :]
+
+    @property
+    def sha256(self) -> str:
+        return self._sha256.hexdigest()
+
+    def finish(self) -> bool:
+        """Whether a checksum vouches for the content. Against an ETag, two reads that agree have the last word."""
+        sha256, etag, _ = self._expected
+        if sha256 == self.sha256 or (etag and etag == self._etag()):
+            return True
+        if sha256 or (etag and self._earlier_read != self.sha256):
+            raise Mismatch(self.sha256)
+        return False
+
+    def _etag(self) -> str:
+        if "-" not in self._expected.etag:
+            return self._parts[0].hexdigest()
+        joined = b"".join(part.digest() for part in self._parts)
+        return f"{hashlib.md5(joined, usedforsecurity=False).hexdigest()}-{len(self._parts)}"

@@ -1,0 +1,57 @@
+"""What a sync needs of its source and of its target."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from kfvision.storage import Entry
+from kfvision.sync.checksums import Check, Expected
+from kfvision.sync.index import Index
+
+
+class FileFault(Exception):
+    """One file cannot be copied, and the others can. The message has the cause and the remedy."""
+
+
+class SourceChanged(Exception):
+    """The file is no longer as it was listed."""
+
+
+class End(Protocol):
+    def list(self, as_target: bool) -> dict[str, Entry]: ...
+
+    def entry(self, key: str) -> Entry: ...
+
+    def read(self, entry: Entry) -> tuple[bytes, Expected]:
+        """A small file."""
+
+    def read_part(self, entry: Entry, offset: int, length: int) -> bytes: ...
+
+    def expected(self, entry: Entry) -> Expected: ...
+
+    def sha256(self, entry: Entry) -> str: ...
+
+    def md5(self, entry: Entry) -> str:
+        """Or an ETag. So only a match says anything."""
+
+    def write(self, key: str, content: bytes, sha256: str) -> str:
+        """Gives the new signature."""
+
+    def write_large(self, key: str, source: "End", entry: Entry, large: "Large") -> str:
+        """It goes on from an earlier try, and gives the file its name only once `large.finish` has passed."""
+
+    def delete(self, entry: Entry) -> None: ...
+
+
+class Large:
+    """One try at copying a large file."""
+
+    def __init__(self, expected: Expected, check: Check, index: Index, advance: Callable[[int], None]) -> None:
+        self.sha256, self.index, self.is_verified = expected.sha256, index, False
+        self._check, self._advance = check, advance
+
+    def on_part(self, content: bytes) -> None:
+        self._check.update(content)
+        self._advance(len(content))
+
+    def finish(self) -> None:
+        self.is_verified = self._check.finish()

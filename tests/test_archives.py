@@ -1,0 +1,96 @@
+import io
+import shutil
+import tarfile
+import zipfile
+
+import pytest
+
+from kfvision.datasets import archive_index
+from kfvision.errors import InputError, SourceChanged
+from kfvision.steps.prepare import prepare
+from kfvision.steps.snapshot import snapshot
+from s3_server import upload
+from support import encoded, prepared, read_files, texture, tiny_task
+
+
+def packed(path, files, method=zipfile.ZIP_DEFLATED):
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w", method) as archive:
+            for name, content in files.items():
+                archive.writestr(name, content)
+        return path
+    with tarfile.open(path, "w:" + path.suffix[1:].replace("tar", "")) as archive:
+        for name, content in files.items():
+            (info := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz", "a.tar.xz", "a.tar.bz2"])
+def test_an_archive_gives_the_dataset_of_its_folder(shapes, prepared_workspace, tmp_path, name, monkeypatch):
+    monkeypatch.setattr(archive_index, "_BLOB_BYTES", 100_000)
+    files = {f"./my shapes/{key}": content for key, content in read_files(shapes).items()}
+    files |= {"__MACOSX/my shapes/red/._0.png": b"x", "README": b"x", "my shapes/red/.DS_Store": b""}
+    dataset, summary = prepared(tiny_task(), packed(tmp_path / name, files), tmp_path / "ws", max_parts=2)
+    assert (dataset.id, summary["ignored"]) == (prepared_workspace.id, 3)
+    files["my shapes/red/new"] = encoded(texture(999))
+    assert prepared(tiny_task(), packed(tmp_path / name, files), tmp_path / "ws")[1]["processed"] == 1
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
+def test_an_archive_with_a_label_file_in_a_bucket(shapes, prepared_workspace, tmp_path, root, name):
+    files = list(read_files(shapes).items())
+    table = "".join(f"{number}.png;{key.partition('/')[0]}\n" for number, (key, _) in enumerate(files))
+    files = {f"x/images/{number}.png": content for number, (_, content) in enumerate(files)}
+    (tmp_path / "up").mkdir()
+    packed(tmp_path / "up" / name, files | {"x/labels.csv": table.encode()})
+    assert prepared(tiny_task(), f"{upload(tmp_path / 'up', root)}/{name}", f"{root}/ws")[0].id == prepared_workspace.id
+
+
+def test_a_zips_names_as_windows_and_macos_write_them(shapes, tmp_path):
+    files = {key.replace("red", "rXXd").replace("blue/", "blue\\"): one for key, one in read_files(shapes).items()}
+    path = packed(tmp_path / "a.zip", files, zipfile.ZIP_STORED)
+    path.write_bytes(path.read_bytes().replace(b"rXXd", "réd".encode()))  # UTF-8, with no flag that says so
+    assert prepared(tiny_task(), path, tmp_path / "ws")[0].classes == ["blue", "green", "réd"]
+
+
+def test_names_that_climb_are_written_nowhere_and_links_are_followed(shapes, tmp_path):
+    files = {key.replace("red/", "../../red/"): content for key, content in read_files(shapes).items()}
+    with tarfile.open(packed(tmp_path / "a.tar", files), "a") as archive:
+        (link := tarfile.TarInfo("blue/twin.png")).type, link.linkname = tarfile.SYMTYPE, "1.png"
+        archive.addfile(link)
+    summary = prepared(tiny_task(), tmp_path / "a.tar", tmp_path / "deep/er/ws")[1]
+    assert summary["class_counts"]["red"] == 40 and not list(tmp_path.rglob("*.png"))
+    assert summary["duplicates"] == [{"path": "blue/twin.png", "same_as": "blue/1.png"}]
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz"])
+def test_an_archive_that_is_cut_short_is_refused(shapes, tmp_path, name):
+    path = packed(tmp_path / name, read_files(shapes))
+    content = path.read_bytes()
+    cut = content.rindex(b"ustar") - 257 if name == "a.tar" else len(content) - 6  # a tar, between two members
+    path.write_bytes(content[:cut])
+    with pytest.raises(InputError, match=rf"{name} is no whole zip or tar"):
+        prepared(tiny_task(), path, tmp_path / "ws")
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
+def test_one_that_unpacks_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(archive_index, "_ALWAYS_ALLOWED_BYTES", 2**20)
+    with pytest.raises(InputError, match="limit of 100 times"):
+        prepared(tiny_task(), packed(tmp_path / name, {"a/1.png": bytes(2**23)}), tmp_path / "ws")
+    assert not list(tmp_path.rglob("blob-*"))
+
+
+def test_a_damaged_member_is_quarantined_and_a_replaced_archive_stops_the_run(shapes, tmp_path):
+    files = read_files(shapes)
+    path = packed(tmp_path / "a.zip", files, zipfile.ZIP_STORED)
+    path.write_bytes(path.read_bytes().replace(files["red/3.png"][-40:], bytes(40)))
+    (bad,) = prepared(tiny_task(), path, tmp_path / "ws")[1]["quarantined"]
+    assert bad["path"] == "red/3.png" and "damaged in the archive" in bad["reason"]
+
+    (part,) = snapshot(tiny_task(), str(path), str(tmp_path / "other"), for_training=False).parts
+    shutil.move(packed(tmp_path / "b.zip", files), path)
+    with pytest.raises(SourceChanged, match=r"a\.zip changed"):
+        prepare(part)

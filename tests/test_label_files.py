@@ -1,0 +1,155 @@
+import json
+import tempfile
+
+import pytest
+
+from kfvision.datasets.source import list_source
+from kfvision.errors import InputError
+from kfvision.storage import open_store
+from support import manifest, prepared, tiny_task, write_files
+
+IMAGES = dict.fromkeys(["images/001.jpg", "images/b, c.JPG", "images/été 3.png"], b"")
+EXPECTED = {"images/001.jpg": "cat", "images/b, c.JPG": "dog", "images/été 3.png": "café au lait"}
+CLEAN = 'path,label\nimages/001.jpg,cat\n"images/b, c.JPG",dog\nimages/été 3.png,café au lait\n'
+
+
+@pytest.fixture
+def find(tmp_path):
+    def find(files, *overrides, data=""):
+        folder = tmp_path / tempfile.mkdtemp(dir=tmp_path)
+        write_files(folder, {key: text.encode() if isinstance(text, str) else text for key, text in files.items()})
+        return tiny_task(*overrides).find_files(list_source(str(folder / data), open_store(str(tmp_path)).child))
+
+    return find
+
+
+def labels(found):
+    return {file.entry.key: file.label for file in found.files}
+
+
+@pytest.mark.parametrize("data", ["", "labels.csv"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").rstrip(),
+        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("é", "e\u0301"),
+        CLEAN.partition("\n")[2],
+        CLEAN.replace("images/", ""),
+        CLEAN.replace("images/", "C:\\Users\\me\\images\\"),
+        CLEAN.replace("images/", "./images/").replace(".JPG", ".jpg"),
+        "Pets of 2024,\n,\n" + CLEAN.replace("\n", ",,\n") + ",,\n\n",
+        CLEAN + CLEAN,
+        "sep=;\nClass ; File Name\n cat\xa0;001\ndog;b, c\ncafé au lait;été 3\n",
+        "Bild\tArt\n1\tcat\nb, c\tdog\nété 3\tcafé au lait\n",
+        ',id,label_id,label\n0,="001",0,cat\n1,"b, c",1,dog\n2,été 3,2,café au lait\n',
+        'filename, cat, dog, café au lait\n001.jpg, 1, 0, 0\n"b, c.JPG", 0, 1, 0\nété 3.png, 0, 0, 1\n',
+        "# made by hand\nimages/001.jpg cat\nimages/b, c.JPG  dog\nimages/été 3.png café au lait\n",
+        "".join(json.dumps({"image": key, "label": [label], "by": {}}) + "\n" for key, label in EXPECTED.items()),
+    ],
+)
+def test_a_table_reads_alike_however_it_was_saved(find, content, data):
+    found = find(IMAGES | {"labels.csv": content}, data=data)
+    assert labels(found) == EXPECTED and len(found.files) == 3 and not found.missing and "labels.csv" in found.layout
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (CLEAN + "images/001.jpg,tench, Tinca\n", "line 5, has 3 cells, not 2"),
+        (CLEAN.replace(",dog", ',"dog'), "line 3, opens a quote"),
+        (CLEAN.replace("café au lait", "猫咪").replace("été", "x").encode("gbk"), "line 4, is in an encoding"),
+        (CLEAN.replace("cat", "кот").replace("é", "e").encode("cp1251"), "CSV UTF-8"),
+        ("path,kind,owner\n001,cat,ann\n", "data.label_column"),
+        ("path,label,class\n001,cat,pet\nété 3,dog,pet\n", "data.label_column"),
+        ("path,label,split\n001,cat,fold1\n", "line 2, has the split 'fold1'"),
+        ('{"path": "001", "label": ["a", "b"]}', "line 1, has several labels"),
+        ('{"path": "001", "label": "a"}\n{"path": ', "line 2, is no whole JSON"),
+        ("path,label\nother.jpg,cat\n", "name none of the 3 images"),
+        ("path\n001\n", "no classes"),
+        ("", "name none"),
+    ],
+)
+def test_what_cannot_be_told_is_refused_with_its_line(find, content, expected):
+    with pytest.raises(InputError, match=expected):
+        find(IMAGES | {"labels.csv": content}, data="labels.csv")
+
+
+def test_a_column_can_be_named_and_rows_without_a_label_are_reported(find):
+    found = find(IMAGES | {"a.csv": "path,kind,age\n001,cat,1.0\nété 3,dog,\n"}, "data.label_column=Age")
+    assert labels(found) == {"images/001.jpg": "1"} and "such as line 3" in found.notes[0]
+
+
+def test_a_name_is_never_matched_to_another_file(find):
+    files = dict.fromkeys(["cat/1.jpg", "dog/1.jpg", "dog/2.jpg", "x/3.jpg", "y/3.jpg", "x/4.png"], b"")
+    found = find(files | {"labels.csv": "file,label\n1.jpg,dog\ncat/2.jpg,cat\n/old/cat/2.jpg,cat\n3,cat\n4.jpg,cat\n"})
+    assert labels(found) == {"dog/1.jpg": "dog"}
+    assert (
+        found.missing.keys() == {"cat/2.jpg", "/old/cat/2.jpg", "3", "4.jpg"} and "both x/3.jpg" in found.missing["3"]
+    )
+
+
+def test_kaggles_layout_with_an_unlabelled_test(find):
+    files = dict.fromkeys(["train/1.jpg", "train/2.jpg", "test/1.jpg", "test/3.jpg"], b"")
+    files |= {
+        "train.csv": "id,label\n1,2\n2,1\n3,1\n",
+        "test.csv": "id\n1\n3\n",
+        "sample_submission.csv": "id,label\n1,0",
+    }
+    found = find(files)
+    assert labels(found) == {"train/1.jpg": "2", "train/2.jpg": "1"} and list(found.missing) == ["3"]
+    assert "no label: 2, such as test/1.jpg" in found.notes[-1]
+
+
+def test_imagenets_lists_give_splits_and_classes_txt_gives_names(find):
+    files = dict.fromkeys(["train/n1/a.JPEG", "train/n2/b.JPEG", "val/c.JPEG"], b"")
+    files |= {
+        "meta/train.txt": "n1/a.JPEG 0\nn2/b 1\n",
+        "meta/val.txt": "c.JPEG 1\n",
+        "meta/trainval.txt": "c.JPEG 1\n",
+    }
+    assert [file[1:3] for file in find(files).files] == [("0", "train"), ("1", "train"), ("1", "val")]
+    assert [file.label for file in find(files | {"meta/classes.txt": "tench\ngoldfish\n"}).files] == [
+        "tench",
+        "goldfish",
+        "goldfish",
+    ]
+
+
+def test_class_folders_come_before_a_table_that_does_not_say_it_has_labels(find):
+    files = dict.fromkeys(["cat/1.jpg", "dog/2.jpg"], b"")
+    found = find(files | {"who.csv": "file,photographer\n1.jpg,ann\n2.jpg,bo\n", "LICENSE.txt": "cat/1.jpg CC-BY"})
+    assert set(labels(found).values()) == {"cat", "dog"} and found.notes[0].startswith("who.csv names images too")
+    with pytest.raises(InputError, match=r"both labels\.csv and labels_old\.csv"):
+        find(files | dict.fromkeys(["labels.csv", "labels_old.csv"], "file,label\n1.jpg,a\n"))
+
+
+@pytest.mark.parametrize("test", ["test/9.jpg", "test/unknown/9.jpg", "Testing/test/9.jpg"])
+def test_an_unlabelled_test_folder_is_ignored_and_reported(find, test):
+    found = find(dict.fromkeys(["train/cat/1.jpg", "train/dog/2.jpg", test], b""))
+    assert len(found.files) == 2 and test in found.notes[0]
+
+
+def test_a_table_gives_the_dataset_of_the_folders_and_keeps_groups_and_splits(shapes, tmp_path):
+    task, data = tiny_task(), tmp_path / "data"
+    paths = sorted(shapes.glob("*/*"))
+    write_files(data, {f"{number}.png": path.read_bytes() for number, path in enumerate(paths)})
+
+    def with_column(name, value):
+        rows = "".join(f"{number},{path.parent.name},{value(number)}\n" for number, path in enumerate(paths))
+        (data / "labels.csv").write_text(f"id,label,{name}\n{rows}gone,red,\n")
+        dataset, summary = prepared(task, data / "labels.csv", tmp_path / "ws")
+        return summary, {int(row["path"][:-4]): row["split"] for row in manifest(dataset)}
+
+    summary, _ = with_column("remark", str)
+    assert summary["id"] == prepared(task, shapes, tmp_path / "other")[0].id
+    assert summary["quarantined"] == [
+        {"path": "gone", "reason": "labels.csv lists it in line 122, but there is no such image"}
+    ]
+    summary, splits = with_column("group", lambda number: f"patient {number % 20}")
+    assert len({(number % 20, split) for number, split in splits.items()}) == 20 and summary["processed"] == 0
+    _, splits = with_column("Split", lambda number: ["Training", "valid", "TEST"][number % 3])
+    assert all(split == ["train", "val", "test"][number % 3] for number, split in splits.items())

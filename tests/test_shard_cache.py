@@ -1,0 +1,76 @@
+"""Training from a workspace in MinIO, through a cache that is smaller than the dataset."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kfvision.datasets import shards
+from support import SMALL_NET, prepared, tiny_task, train_here, wait_for, write_shapes
+
+pytestmark = pytest.mark.tools
+
+
+@pytest.fixture(autouse=True)
+def small_shards(monkeypatch):
+    monkeypatch.setattr(shards, "_SHARD_SAMPLES", 30)
+
+
+def shard_bytes(dataset):
+    return sum(entry.size for entry in dataset.workspace.shards(dataset.form.id).walk() if entry.key.endswith(".tar"))
+
+
+def cached_bytes(tmp_path):
+    return sum(path.stat().st_size for path in tmp_path.glob("cache/shards/*"))
+
+
+def test_a_grown_a_fresh_and_a_remote_workspace_train_the_same_weights(root, proxy, tmp_path, monkeypatch):
+    task, data = tiny_task(SMALL_NET, "train.epochs=2"), write_shapes(tmp_path / "data", 70, first_seed=30)
+    prepared(task, data, tmp_path / "grown")
+    shutil.move(data / "red/31.png", data / "blue/relabelled.png")
+    (data / "green/40.png").unlink()
+    write_shapes(data, 30)
+    grown, fresh, remote = (prepared(task, data, place)[0] for place in (tmp_path / "grown", tmp_path / "fresh", root))
+    monkeypatch.setenv("KFVISION_CACHE_GB", str(shard_bytes(remote) / 4 / 2**30))
+    results = [train_here(task, dataset).folder.read_result() for dataset in (grown, fresh, remote)]
+    assert len({result["weights_sha256"] for result in results}) == 1
+    assert shard_bytes(remote) / 8 < cached_bytes(tmp_path) <= shard_bytes(remote) / 4
+
+
+@pytest.mark.parametrize(("share", "most_later"), [(0, 1), (0.25, 0.85), (1, 0)])
+def test_three_workers_keep_to_the_limit_and_fetch_little_twice(root, proxy, tmp_path, monkeypatch, share, most_later):
+    task, data = tiny_task("data.test_share=0.01", "data.val_share=0"), write_shapes(tmp_path / "data", 100)
+    dataset, local = prepared(task, data, root)[0], prepared(task, data, tmp_path / "ws")[0].split("train")
+    total = shard_bytes(dataset)
+    monkeypatch.setenv("KFVISION_CACHE_GB", str((total * share + 1) / 2**30))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    splits = [dataset.split("train") for _ in range(3)]
+
+    def read_share(rank):
+        numbers = range(rank, len(local), 3)
+        assert splits[rank].read(splits[rank].rows(numbers)) == local.read(local.rows(numbers))
+
+    for most in (1.2, most_later):
+        proxy.received.clear()
+        with ThreadPoolExecutor(3) as workers:
+            list(workers.map(read_share, range(3)))
+        assert sum(size for _, size in proxy.received) <= most * total
+        assert cached_bytes(tmp_path) <= total * share
+    whole = [
+        one.path
+        for one in proxy.requests
+        if one.method == "GET" and one.path.endswith(".tar") and "Range" not in one.headers
+    ]
+    assert len(whole) == len(set(whole)) == len(list(tmp_path.glob("cache/shards/*.tar")))
+
+
+def test_reading_starts_before_any_shard_has_come_and_a_damaged_copy_is_dropped(root, proxy, shapes, tmp_path):
+    split, may_pass = prepared(tiny_task(), shapes, root)[0].split("train"), threading.Event()
+    proxy.rule = lambda one: None if one.method != "GET" or "Range" in one.headers or may_pass.wait(60) else None
+    first = split.read(split.rows([0]))
+    assert not list(tmp_path.glob("cache/shards/*.tar"))
+    may_pass.set()
+    (cached,) = wait_for(lambda: list(tmp_path.glob("cache/shards/*.tar")), 20)
+    cached.write_bytes(bytes(cached.stat().st_size))
+    assert split.read(split.rows([0])) == first and not cached.exists()

@@ -1,0 +1,122 @@
+"""Between folders. test_sync_s3.py has the buckets."""
+
+import os
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from kfvision.api import InputError, copy_parallel, sync
+from kfvision.steps.sync import sync as sync_step
+from kfvision.sync.folder_end import FolderEnd
+from support import kfvision, kfvision_json, read_files, write_files
+
+FILES = {"a.txt": b"a", "cat/1.jpg": b"11", "cat/deep/2.jpg": b"22", "dog/é 3.png": b"", ".hidden": b"h"}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_files(tmp_path / "source", FILES)
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "target"
+
+
+def test_only_what_differs_is_copied_and_an_unchanged_tree_is_not_read(source, target, monkeypatch, tmp_path):
+    assert sync(source, target).copied == sorted(FILES) and read_files(target) == FILES
+    with patch.object(FolderEnd, "sha256", None), patch.object(FolderEnd, "read", None):
+        assert sync(source, target).unchanged == 5
+    for changed, key in ((source, "cat/1.jpg"), (target, "cat/deep/2.jpg")):
+        info = (changed / key).stat()
+        (changed / key).write_bytes(b"xx")
+        os.utime(changed / key, ns=(info.st_atime_ns, info.st_mtime_ns))
+        assert sync(source, target).copied == [key]
+    monkeypatch.setenv("KFVISION_CACHE", str(tmp_path / "no index"))
+    (target / "a.txt").write_bytes(b"b")
+    assert sync(source, target).copied == ["a.txt"] and read_files(target) == read_files(source)
+
+
+def test_deleting_is_asked_for_and_a_dry_run_changes_nothing(source, target):
+    before = read_files(write_files(target, {"old/1": b"", "a.txt/in the way": b"", "cat": b"too", "keep.log": b""}))
+    words = ["sync", source, target, "--delete", "--exclude", "*.log"]
+    said = kfvision_json(*words, "--dry-run")["sync"]
+    assert read_files(target) == before
+    with pytest.raises(InputError, match=r"3 of the 5 files(?s:.*)a file and a folder"):
+        sync(source, target)
+    assert read_files(target).items() >= before.items()
+    done = kfvision_json(*words)["sync"]
+    assert said["deleted"] == done["deleted"] == ["a.txt/in the way", "cat", "old/1"] and len(said["copied"]) == 5
+    assert read_files(target) == FILES | {"keep.log": b""} and not (target / "old").exists()
+
+
+@pytest.mark.parametrize(
+    ("include", "exclude", "expected"),
+    [
+        (["*.jpg"], [], ["cat/1.jpg", "cat/deep/2.jpg"]),
+        (["cat/"], ["deep"], ["cat/1.jpg"]),
+        (["cat/deep", "/a.txt"], [], ["a.txt", "cat/deep/2.jpg"]),
+        ([], [".*", "cat/*", "/1.jpg"], ["a.txt", "dog/é 3.png"]),
+    ],
+)
+def test_patterns(source, target, include, exclude, expected):
+    sync(source, target, include=include, exclude=exclude)
+    assert sorted(read_files(target)) == expected
+
+
+def test_a_source_that_is_missing_empty_or_partly_unreadable_deletes_nothing(source, target, tmp_path):
+    write_files(target, {"precious": b"1"})
+    (tmp_path / "empty/folder").mkdir(parents=True)
+    (source / "broken").symlink_to("nowhere")
+    for wrong, expected in (
+        ("", "is empty"),
+        (tmp_path / "typo", "does not exist"),
+        (tmp_path / "empty", "holds no files"),
+        (source / "a.txt", "is one file"),
+        (tmp_path, "one lies in the other"),
+        (source, "broken: it is a link to nothing"),
+    ):
+        said = kfvision("sync", wrong, target, "--delete", status=2).stderr
+        assert expected in said and (target / "precious").exists()
+    assert read_files(source) == FILES
+
+
+def test_a_link_in_the_target_leads_nothing_out_of_it(source, target, tmp_path):
+    outside = write_files(tmp_path / "outside", {"theirs": b"1"})
+    target.mkdir()
+    (target / "cat").symlink_to(outside)
+    (target / "a.txt").symlink_to(outside / "theirs")
+    with pytest.raises(InputError, match="is a link"):
+        sync(source, target, delete=True)
+    shutil.rmtree(source / "cat")
+    sync(source, target, delete=True)
+    assert read_files(outside) == {"theirs": b"1"} and (target / "a.txt").read_bytes() == b"a"
+
+
+def test_a_file_that_changes_after_the_listing_is_copied_whole(source, target):
+    listing = FolderEnd.list
+
+    def list_and_change(end, as_target):
+        listed = listing(end, as_target)
+        (source / "a.txt").write_bytes(b"longer now")
+        (source / ".hidden").unlink(missing_ok=True)
+        return listed
+
+    with patch.object(FolderEnd, "list", list_and_change):
+        sync(source, target)
+    assert read_files(target) == read_files(source)
+
+
+def test_moxings_call_takes_a_folder_a_file_or_a_list(source, target):
+    copy_parallel(f"{source}/cat/", f"{target}/all", threads=16, is_processing=False)
+    copy_parallel(f"{source}/a.txt", f"{target}/renamed.txt")
+    copy_parallel(f"{source}/a.txt", f"{target}/into/")
+    copy_parallel(str(source), f"{target}/some", ["cat/1.jpg"])
+    assert sorted(read_files(target)) == ["all/1.jpg", "all/deep/2.jpg", "into/a.txt", "renamed.txt", "some/cat/1.jpg"]
+
+
+@pytest.mark.parametrize(("delete", "stays"), [("false", True), ("False", True), (0.0, True), (True, False)])
+def test_the_step_takes_every_rendering_of_a_truth_value(source, target, delete, stays):
+    sync_step(str(source), str(write_files(target, {"old": b""})), delete, "", "'dog/é *' *.txt")
+    assert (target / "old").exists() == stays and len(read_files(target)) == 3 + stays

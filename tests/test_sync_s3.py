@@ -1,0 +1,160 @@
+"""Against a real MinIO, through a proxy that counts and spoils."""
+
+import itertools
+import random
+import shutil
+import subprocess
+import threading
+import time
+
+import boto3
+import pytest
+from boto3.s3.transfer import TransferConfig
+
+from kfvision.api import InputError, KfvisionError, sync
+from s3_server import BUCKET, download, upload
+from support import KFVISION, free_port, read_files, write_files
+
+pytestmark = pytest.mark.tools
+
+MIB = 2**20
+
+
+def contents(small, large=0):
+    generator = random.Random(0)
+    files = {f"{n % 7}/a b+%2F&é?{n}": generator.randbytes(generator.randrange(5000)) for n in range(small)}
+    return files | {"empty": b""} | ({"large": generator.randbytes(large)} if large else {})
+
+
+def test_an_unchanged_tree_costs_one_listing_and_without_the_index_content_decides(root, proxy, tmp_path):
+    files = contents(30, 17 * MIB)
+    source, back = write_files(tmp_path / "source", files), tmp_path / "back"
+    pairs = (source, f"{root}/one"), (f"{root}/one/", f"{root}/two"), (f"{root}/two", back)
+    for pair in pairs:
+        result = sync(*pair)
+        assert (len(result.copied), result.unverified) == (32, 0)
+    assert read_files(back) == download(f"{root}/two") == files
+    for pair, listings in zip(pairs, (1, 2, 1), strict=True):
+        proxy.requests.clear()
+        assert sync(*pair).unchanged == 32
+        assert ["list-type" in request.path for request in proxy.requests] == [True] * listings
+
+    shutil.rmtree(tmp_path / "cache")
+    key = next(iter(files))
+    (source / key).write_bytes(files[key][::-1])
+    proxy.requests.clear()
+    assert [sync(*pair).copied for pair in pairs] == [[key]] * 3
+    assert not any(request.method != "HEAD" and "large" in request.path for request in proxy.requests)
+
+
+def test_another_tools_multipart_object_is_verified_and_not_sent_again(root, proxy, tmp_path):
+    source = write_files(tmp_path / "source", {"six": random.randbytes(6 * MIB), "large": random.randbytes(17 * MIB)})
+    for name in ("six", "large"):
+        config = TransferConfig(5 * MIB, multipart_chunksize=5 * MIB, preferred_transfer_client="classic")
+        boto3.client("s3").upload_file(str(source / name), BUCKET, f"{root[11:]}/{name}", Config=config)
+    assert sync(source, root).unchanged == 2
+    flips = {"six", "large"}
+
+    def flip_each_once(request):
+        if request.method == "GET" and (name := request.path.rpartition("/")[2]) in flips:
+            flips.discard(name)
+            return "flip a bit"
+        return None
+
+    proxy.rule = flip_each_once
+    assert sync(root, tmp_path / "back").unverified == 0
+    assert read_files(tmp_path / "back") == read_files(source) and not flips
+
+
+def test_every_byte_is_right_through_cuts_delays_errors_and_flipped_bits(root, proxy, tmp_path):
+    files, tries, met = contents(150, 20 * MIB), {}, set()
+    slow_down = 503, b"<Error><Code>SlowDown</Code></Error>"
+    faults = itertools.cycle(
+        ["drop the request", "drop the answer", "cut the answer", slow_down, "delay", "flip a bit"]
+    )
+
+    def spoil_first_tries(request):
+        """Every request fails at least once, the end of a multipart upload after it has taken effect."""
+        count = next(tries.setdefault((request.method, request.path, request.headers["Range"]), itertools.count()))
+        if request.method == "POST" and "uploadId" in request.path:
+            return [(200, b"<Error><Code>InternalError</Code></Error>"), "drop the answer", None][min(count, 2)]
+        if count > 1:
+            return None
+        met.add(fault := next(faults))
+        time.sleep(0.2 * (fault == "delay"))
+        return fault
+
+    proxy.rule = spoil_first_tries
+    sync(write_files(tmp_path / "source", files), root)
+    sync(root, tmp_path / "back")
+    proxy.rule = lambda _: None
+    assert read_files(tmp_path / "back") == download(root) == files and len(met) == 6
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_a_killed_sync_leaves_only_whole_files_and_goes_on_from_there(root, proxy, tmp_path, direction):
+    files, back = contents(120, 100 * MIB), tmp_path / "back"
+    source = write_files(tmp_path / "source", files)
+    if direction == "down":
+        sync(source, root)
+    pair, look = (
+        ((source, root), lambda: download(root)) if direction == "up" else ((root, back), lambda: read_files(back))
+    )
+
+    def kill_at(is_counted, count):
+        seen, has_come = itertools.count(1), threading.Event()
+        proxy.rule = lambda request: has_come.set() if is_counted(request) and next(seen) == count else None
+        with subprocess.Popen([KFVISION, "sync", *pair], stderr=subprocess.DEVNULL) as process:
+            assert has_come.wait(60)
+            process.kill()
+        named = {key: content for key, content in look().items() if not key.endswith(".partial")}
+        assert named.items() <= files.items() and "large" not in named
+
+    kill_at(lambda _: True, 60)
+    kill_at(lambda request: "large" in request.path, 12)
+    proxy.requests.clear()
+    assert sync(*pair).copied == ["large"]
+    assert 0 < sum("partNumber" in one.path or "Range" in one.headers for one in proxy.requests) <= 9  # of 13
+    assert look() == read_files(source) == files
+
+
+def test_markers_are_no_files_and_a_key_cannot_leave_the_target(root, proxy, tmp_path):
+    upload(write_files(tmp_path / "source", {"d/a/x.jpg": b"x"}), root)
+    keys = ["d/", "d/a", "d/a/x.jpg", "../escaped", "d/../../escaped", f"{tmp_path}/escaped", "d//twice"]
+    listed = "".join(f"<Contents><Key>{root[11:]}/{key}</Key><Size>0</Size><ETag>e</ETag></Contents>" for key in keys)
+    listing = 200, f"<ListBucketResult>{listed}</ListBucketResult>".encode()  # MinIO would not store such keys
+    proxy.rule = lambda request: listing if "list-type" in request.path else None
+    with pytest.raises(InputError, match=r"4 of the 5 files(?s:.*)out of the target"):
+        sync(root, tmp_path / "deep/target")
+    assert read_files(tmp_path / "deep") == {"target/d/a/x.jpg": b"x"} and not (tmp_path / "escaped").exists()
+
+
+def test_a_listing_that_fails_or_is_empty_deletes_nothing(root, proxy, tmp_path):
+    target = write_files(tmp_path / "target", {"precious": b"1"})
+    with pytest.raises(InputError, match="holds no files"):
+        sync(root, target, delete=True)
+    one = "<Contents><Key>a</Key><Size>1</Size><ETag>e</ETag></Contents>"
+    first = f"<ListBucketResult>{one}<IsTruncated>true</IsTruncated><NextContinuationToken>t</NextContinuationToken>"
+    denied = 403, b"<Error><Code>AccessDenied</Code></Error>"
+    proxy.rule = lambda request: denied if "token" in request.path else (200, f"{first}</ListBucketResult>".encode())
+    with pytest.raises(InputError, match=rf"{root} is refused \(AccessDenied, status 403, request 42"):
+        sync(root, target, delete=True)
+    assert read_files(target) == {"precious": b"1"}
+
+
+@pytest.mark.parametrize(
+    ("bucket", "name", "value", "expected"),
+    [
+        ("absent", "AWS_DEFAULT_REGION", "us-east-1", "bucket of s3://absent/x does not exist"),
+        (BUCKET, "AWS_SECRET_ACCESS_KEY", "wrong", "SignatureDoesNotMatch"),
+        (BUCKET, "AWS_ACCESS_KEY_ID", "wrong", "InvalidAccessKeyId"),
+        (BUCKET, "AWS_ENDPOINT_URL", None, "Check AWS_ENDPOINT_URL"),
+    ],
+)
+def test_a_wrong_setting_is_named_with_no_round_of_retries(root, tmp_path, monkeypatch, bucket, name, value, expected):
+    pauses = []
+    monkeypatch.setenv(name, value or f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setattr("time.sleep", pauses.append)
+    with pytest.raises(KfvisionError, match=expected):
+        sync(write_files(tmp_path / "source", {"a": b"1"}), f"s3://{bucket}/x")
+    assert sum(pauses) < 0.1
