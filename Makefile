@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NEEDS_MORE := shared_data or pretrained or packaging or faults or tools
 
-.PHONY: install run test test-marked test-long test-cluster test-own-cluster test-image test-gpu lint specs bench bench-gpu lock
+.PHONY: install run test test-marked test-long test-cluster test-own-cluster test-image test-gpu lint specs bench bench-data bench-gpu lock
 
 install: $(INSTALLED)
 
@@ -58,6 +58,12 @@ bench: install
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/memory.py
+
+bench-data: install
+	tests/cluster/install.sh
+	test -d .peers || micromamba create --yes --quiet --prefix ./.peers --override-channels -c conda-forge awscli rclone s5cmd
+	$(BIN)/python benchmarks/sync.py
+	$(BIN)/python benchmarks/scale.py
 
 bench-gpu: install
 	$(BIN)/python benchmarks/step.py

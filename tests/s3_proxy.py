@@ -69,7 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(content[: len(content) // 2])
             raise ConnectionError
         if self.command != "HEAD":
-            self.wfile.write(_flipped(content) if fault == "flip a bit" and "?" not in self.path else content)
+            is_object = self.command == "GET" and "?" not in self.path
+            self.wfile.write(_flipped(content) if fault == "flip a bit" and is_object else content)
 
     do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = _relay
 

@@ -126,6 +126,13 @@ def test_real_odd_files_look_like_their_plain_counterparts():
         assert difference(odd(f"exif-orientation/Landscape_{number}.jpg"), upright).mean() < 4
     assert difference(odd("pillow/pil_sample_cmyk.jpg"), odd("pillow/pil_sample_rgb.jpg")).mean() < 25
     assert difference(odd("pillow/pil123p.png"), odd("pillow/pil123rgba.png")).mean() < 4
+    assert set(np.unique(odd("pillow/i_trns.png"))) == {0, 1, 255}  # 0 to 254 of 65,535, and 255 as its colour key
+    assert (
+        difference(
+            odd("pillow/iss634.webp"), Image.open(SHARED_DATA / "odd-images/pillow/iss634.webp").convert("RGB")
+        ).mean()
+        < 1
+    )
     grey = np.asarray(Image.fromarray(odd("pillow/hopper_orientation_6.webp")).convert("L"))
     assert difference(grey, odd("pillow/hopper_gray.jpg")[..., 0]).mean() < 8
 
@@ -137,7 +144,8 @@ def test_real_odd_files_have_the_colours_that_torchvisions_decoders_give():
 
     paths = [path for path in sorted((SHARED_DATA / "odd-images").glob("*/*")) if path.name != "LICENSE"]
     for path in paths:
-        if path.name in ("iss634.webp", "hopper_orientation_6.webp"):  # it neither animates nor turns WebP
+        # It neither animates nor turns WebP, and drops the colour key of a grey PNG.
+        if path.name in ("iss634.webp", "hopper_orientation_6.webp", "i_trns.png"):
             continue
         mode = "RGB" if path.suffix == ".jpg" else "RGBA"
         image = decode_image(str(path), mode, apply_exif_orientation=True)

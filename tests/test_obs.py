@@ -104,7 +104,9 @@ def test_two_nodes_send_results_as_they_go_and_go_on_from_them_on_new_disks(obs,
     overrides = "train.epochs=12", "validation.every_epochs=null", "checkpoint.every_steps=7"
     data, output = [f"{obs.root}/python3 photos", str(shapes)], open_store(f"{obs.root}/output")
 
-    nodes = start_nodes(tmp_path / "first", data, output.uri, *overrides, fault={"in": "step", "at": 18, "do": 8})
+    nodes = start_nodes(
+        tmp_path / "first", data, output.uri, *overrides, fault={"in": "step", "at": 18, "do": "sleep", "seconds": 8}
+    )
     sent = wait_for(lambda: [entry.key for entry in output.walk() if "step-000000014" in entry.key])
     checkpoints = output.child(sent[0]).parent()
     for node in nodes:

@@ -81,7 +81,7 @@ def test_a_listing_has_every_page_and_no_folder_marker_or_workspace(root):
         ),
         ("s3://tests/photos", dict.fromkeys(KEYS, ""), InputError, "needs credentials"),
         ("s3://tests/photos", {"AWS_ENDPOINT_URL": "closed"}, Unavailable, "cannot be reached.*AWS_ENDPOINT_URL"),
-        ("s3://tests/photos", {"AWS_SESSION_TOKEN": "a\nwrong-secret", "AWS_CA_BUNDLE": ""}, InputError, "line break"),
+        ("s3://tests/photos", {"AWS_SESSION_TOKEN": "a\nwrong-secret"}, InputError, "line break"),
         ("s3://tests/photos", {"AWS_SECRET_ACCESS_KEY": "dummy-secret-0123\n"}, InputError, "photos does not exist"),
         ("s3://key:wrong-secret@tests/photos", {}, InputError, "starts with the bucket alone"),
         ("s3://no bucket/photos", {}, InputError, "names no valid bucket"),

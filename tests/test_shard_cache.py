@@ -67,7 +67,12 @@ def test_three_workers_keep_to_the_limit_and_fetch_little_twice(root, proxy, tmp
 
 def test_reading_starts_before_any_shard_has_come_and_a_damaged_copy_is_dropped(root, proxy, shapes, tmp_path):
     split, may_pass = prepared(tiny_task(), shapes, root)[0].split("train"), threading.Event()
-    proxy.rule = lambda one: None if one.method != "GET" or "Range" in one.headers or may_pass.wait(60) else None
+
+    def hold_back_whole_shards(request):
+        if request.method == "GET" and "Range" not in request.headers:
+            may_pass.wait(60)
+
+    proxy.rule = hold_back_whole_shards
     first = split.read(split.rows([0]))
     assert not list(tmp_path.glob("cache/shards/*.tar"))
     may_pass.set()

@@ -33,7 +33,14 @@ PATIENCE_VARIABLE = "KFVISION_S3_PATIENCE_S"
 _PATIENCE_S = 60
 _TIMEOUTS_S = (5, 60)
 _LONGEST_PAUSE_S = 5
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "BadDigest", "IncompleteBody")
+_PASSING_CODES = (
+    "RequestTimeout",
+    "SlowDown",
+    "InternalError",
+    "BadDigest",
+    "IncompleteBody",
+    "XAmzContentSHA256Mismatch",
+)
 _making = threading.Lock()
 
 

@@ -17,7 +17,16 @@ from kfvision.errors import InputError, Unavailable, without_secrets
 _ADDRESSING = "KFVISION_S3_ADDRESSING"
 _OBS_KEYS = ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY", "OBS_SECURITY_TOKEN")
 _AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
-SETTINGS = (*_AWS_KEYS, *_OBS_KEYS, "AWS_ENDPOINT_URL", "OBS_ENDPOINT", "S3_ENDPOINT", "AWS_CA_BUNDLE", _ADDRESSING)
+SETTINGS = (
+    *_AWS_KEYS,
+    *_OBS_KEYS,
+    "AWS_ENDPOINT_URL",
+    "OBS_ENDPOINT",
+    "S3_ENDPOINT",
+    "AWS_CA_BUNDLE",
+    "AWS_SESSION_TOKEN",
+    _ADDRESSING,
+)
 
 
 class _Address(Exception):
@@ -106,4 +115,6 @@ def _is_ip(host: str) -> bool:
 
 
 def _unusable(error: Exception) -> InputError:
-    return InputError(without_secrets(f"S3 cannot be set up: {error}. Check the AWS_* or OBS_* settings."))
+    return InputError(
+        without_secrets(f"S3 cannot be set up: {str(error).rstrip('.')}. Check the AWS_* or OBS_* settings.")
+    )
