@@ -1,14 +1,16 @@
 """Several real torchrun workers, with gloo between them, against one worker in this process."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from real_workers import Training
-from support import SMALL_NET, prepared, scalars, tiny_task, train_here
+from real_workers import Training, wait_until_gone
+from support import REPOSITORY, SMALL_NET, prepared, scalars, tiny_task, train_here
 
 SGD = "optimizer.name=SGD", "optimizer.lr=0.05", "train.epochs=99"
 
@@ -57,3 +59,32 @@ def test_a_workers_failure_reaches_the_user_as_one_message_and_is_not_retried(sh
     assert (process.returncode, output) == (1, "") and "Traceback" not in errors and "Restarting" not in errors
     assert "error: Worker 1 failed with ValueError: a fault in the model" in errors
     assert training.status()["state"] == "failed"
+
+
+AS_BESIDE_A_GPU = """
+import kfvision.devices, kfvision.loading.torch_loader as loading
+
+kfvision.devices.has_accelerator, start = lambda: True, loading.TorchLoader.__init__
+loading.TorchLoader.__init__ = lambda self, split, interpolation, *_, **__: start(self, split, interpolation, 2)
+"""
+
+
+@pytest.mark.faults
+def test_spawned_workers_with_loading_processes_stop_resume_and_give_the_same_weights(shapes, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(AS_BESIDE_A_GPU)
+    forked, _ = Training(shapes, tmp_path / "forked", "train.epochs=30").run()
+    path = f"{tmp_path}:{REPOSITORY / 'tests'}"
+    training = Training(shapes, tmp_path / "spawned", "train.epochs=30", PYTHONPATH=path)
+    process = training.start(fault={"in": "step", "at": 9, "do": "sleep", "seconds": 6, "once": str(tmp_path / "once")})
+    training.wait_for_step(process, 1)
+    (worker,) = training.pids()
+    assert b"spawn_main" in Path(f"/proc/{worker}/cmdline").read_bytes()
+    helpers = [int(pid) for pid in Path(f"/proc/{worker}/task/{worker}/children").read_text().split()]
+    for pid in helpers:
+        os.kill(pid, signal.SIGTERM)
+    process.terminate()
+    process.communicate()
+    assert process.returncode == 143 and len(helpers) == 2
+    wait_until_gone(helpers)
+    resumed, _ = training.run()
+    assert resumed["resumed_from_step"] > 0 and resumed["weights_sha256"] == forked["weights_sha256"]

@@ -19,6 +19,10 @@ def count_devices(kind: str) -> int:
     return int(module.device_count()) if module.is_available() else 0
 
 
+def has_accelerator() -> bool:
+    return any(count_devices(kind) for kind in _BACKENDS if kind != "cpu")
+
+
 def choose_device(
     wanted: str = "auto", local_rank: int = 0, workers_on_node: int = 1, workers: int = 1
 ) -> torch.device:

@@ -42,7 +42,7 @@ class Feed:
         else:
             from kfvision.loading.torch_loader import TorchLoader
 
-            self._loader = TorchLoader(split, interpolation, threads)
+            self._loader = TorchLoader(split, interpolation, threads, pins=device.type == "cuda")
 
     def images(self, planned: Sequence[Planned]) -> Tensor:
         return to_device(self._loader.load(planned), self.device)

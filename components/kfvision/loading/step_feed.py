@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import NamedTuple
 
+import torch
+
 from kfvision.datasets.manifest import Sample, Split
 from kfvision.errors import InputError
-from kfvision.loading.batch import Batch, Mix
+from kfvision.loading.batch import Batch, Mix, to_device
 from kfvision.loading.feed import Feed, Loaded
 from kfvision.loading.mixing import MixPlan, mix_images, partner_of, plan_mix
 from kfvision.loading.plan import SamplePlan, TrainingOrder, divide, plan_step
@@ -51,8 +53,9 @@ class StepFeed:
             raise InputError("Samples with different numbers of views cannot be mixed. Set the mix alphas to 0.")
         images, views = self.feed.images(planned), view_counts.pop()
         places = [[slot - needed.start for slot in side] for side in (slots, partners)]
-        own, theirs = (images[[place * views + view for place in side for view in range(views)]] for side in places)
+        numbers = [[place * views + view for place in side for view in range(views)] for side in places]
+        own, theirs = (images[side] for side in to_device(torch.tensor(numbers), images.device))  # a list would wait
         mixed, own_share = mix_images(own, theirs, mix)
         batch, partner_batch = (self.feed.batch(mixed, [planned[place] for place in side]) for side in places)
-        numbers = [planned[place].row.number for place in places[0]]
-        return Loaded(replace(batch, mix=Mix(partner_batch, own_share)), numbers)
+        rows = [planned[place].row.number for place in places[0]]
+        return Loaded(replace(batch, mix=Mix(partner_batch, own_share)), rows)

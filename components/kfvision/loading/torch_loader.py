@@ -1,7 +1,15 @@
 """Executes a plan with libjpeg-turbo and torch's resize."""
 
+import math
+import os
+import signal
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context, parent_process
+from multiprocessing.util import Finalize
+from typing import NamedTuple
 
 import simplejpeg
 import torch
@@ -10,27 +18,71 @@ from torch import Tensor
 from kfvision.datasets.manifest import Split
 from kfvision.datasets.pixels import raw_pixels
 from kfvision.images import read_image
-from kfvision.loading.plan import Planned
-from kfvision.loading.views import cut_view, stack_padded
+from kfvision.loading.plan import Planned, View
+from kfvision.loading.views import cut_view, join_padded, stack_padded
 from kfvision.recipe.schema import Interpolation
+
+_LEAST_SHARE = 8  # fewer samples are not worth the way to another process
+
+
+class _Order(NamedTuple):
+    file: bytearray
+    raw_size: tuple[int, int] | None
+    views: Sequence[View]
 
 
 class TorchLoader:
-    def __init__(self, split: Split, interpolation: Interpolation, threads: int) -> None:
-        self._split, self._interpolation = split, interpolation
-        # Decoding and resizing release the GIL, so threads do what DataLoader needs processes and /dev/shm for.
-        self._map = ThreadPoolExecutor(threads).map if threads > 1 else map
+    """Threads will not do for a GPU. They fight its launcher for the GIL, and gave a third of a DataLoader's speed."""
+
+    def __init__(self, split: Split, interpolation: Interpolation, processes: int, pins: bool = False) -> None:
+        self._split, self._load, self._processes, self._pins = split, partial(_load, interpolation), processes, pins
+        self._pool = _pool(processes) if processes > 1 else None
 
     def load(self, planned: Sequence[Planned]) -> Tensor:
-        files = self._split.read(row for row, _ in planned)
-        return stack_padded([view for views in self._map(self._views, planned, files) for view in views])
+        files, is_raw = self._split.read(row for row, _ in planned), self._split.is_raw
+        orders = [
+            _Order(file, row.sample.size if is_raw else None, plan.views)
+            for (row, plan), file in zip(planned, files, strict=True)
+        ]
+        if self._pool is None:
+            return self._load(orders)
+        share = max(_LEAST_SHARE, math.ceil(len(orders) / self._processes))
+        shares = (orders[at : at + share] for at in range(0, len(orders), share))
+        return join_padded(list(self._pool.map(self._load, shares)), self._pins)
 
-    def _views(self, planned: Planned, file: bytearray) -> list[Tensor]:
-        if self._split.is_raw:
-            pixels = raw_pixels(file, planned.row.sample.size)
+
+def _load(interpolation: Interpolation, orders: Sequence[_Order]) -> Tensor:
+    cut = []
+    for file, raw_size, views in orders:
+        if raw_size:
+            pixels = raw_pixels(file, raw_size)
         elif file.startswith(b"\xff\xd8"):
             pixels = simplejpeg.decode_jpeg(file)  # Pillow's pixels, in three fifths of its time
         else:
             pixels = read_image(bytes(file))
         image = torch.from_numpy(pixels).permute(2, 0, 1)
-        return [cut_view(image, view, self._interpolation) for view in planned.plan.views]
+        cut += [cut_view(image, view, interpolation) for view in views]
+    return stack_padded(cut)
+
+
+@cache
+def _pool(processes: int) -> ProcessPoolExecutor:
+    pool = ProcessPoolExecutor(processes, get_context("fork"), initializer=_become_helper)
+    # A worker waits for its children before Python's own exit handlers end them.
+    Finalize(None, pool.shutdown, exitpriority=100)
+    pool.submit(int).result()  # it forks now, before the threads of training start
+    return pool
+
+
+def _become_helper() -> None:
+    """It outlasts a signal to the process group, so that the step can be finished, and never its worker."""
+
+    def end_with_worker() -> None:
+        if worker := parent_process():
+            worker.join()
+            os._exit(0)
+
+    torch.set_num_threads(1)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=end_with_worker, daemon=True).start()

@@ -33,6 +33,15 @@ def stack_padded(images: Sequence[Tensor]) -> Tensor:
     return batch
 
 
+def join_padded(batches: Sequence[Tensor], pins: bool) -> Tensor:
+    """With `pins`, in memory from which a GPU copies by itself."""
+    if len({batch.shape[1:] for batch in batches}) > 1:
+        return stack_padded([image for batch in batches for image in batch])
+    shape = sum(map(len, batches)), *batches[0].shape[2:], 3
+    joined = torch.empty(shape, dtype=torch.uint8, pin_memory=pins)
+    return torch.cat([batch.permute(0, 2, 3, 1) for batch in batches], out=joined).permute(0, 3, 1, 2)
+
+
 def _region(image: Tensor, region: Region) -> Tensor:
     top, left, height, width = region
     return image[..., top : top + height, left : left + width]

@@ -75,5 +75,6 @@ class Predictor:
             return []
         images = stack_padded([view for item in inputs for view in item.views])
         batch = assemble(images, [item.sample for item in inputs], [item.plan for item in inputs], self._device)
-        with torch.inference_mode():
+        # With TF32, a model would score differently on a GPU than on the CPU that serves it.
+        with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             return self._method.predict(self._model, batch)

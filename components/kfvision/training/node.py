@@ -1,6 +1,7 @@
 """torchrun's agent on one node: `python -m kfvision.training.node TRAINING_URI [torchrun's options]`.
 
-The workers are forked from it, so torch and timm are imported once and not by each of them.
+Without an accelerator the workers are forked from it, so torch and timm are imported once and not by each of them.
+With one they are spawned: importing those libraries starts CUDA, which a forked process then cannot use.
 """
 
 import argparse
@@ -25,7 +26,11 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _pass_on)
 
-    import timm  # noqa: F401
+    from kfvision import devices
+
+    start_method = "fork" if sys.platform == "linux" and not devices.has_accelerator() else "spawn"
+    if start_method == "fork":
+        import timm  # noqa: F401
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -35,7 +40,7 @@ def main() -> int:
 
     gc.freeze()  # or each full collection would stall a worker, to go through all that was imported
     # torchrun's own handler of SIGTERM kills the workers at a second signal, or after 30 s, in the middle of a save.
-    ours = ["--signals-to-handle=SIGQUIT", f"--start-method={'fork' if sys.platform == 'linux' else 'spawn'}"]
+    ours = ["--signals-to-handle=SIGQUIT", f"--start-method={start_method}"]
     try:
         torchrun.main([*torchrun_options, *ours, "--run-path", worker.__file__, arguments.training])
     except ChildFailedError as error:

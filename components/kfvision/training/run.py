@@ -159,8 +159,8 @@ class Run:
 
     def _feed(self, split: Split) -> Feed:
         loader, device = self.choices.loader, self.world.device
-        # On a CPU, torch's own threads already share each resize.
-        is_inline = device.type == "cpu" and loader == "torch"
+        # On a CPU, torch's own threads already share each resize. On macOS, forking is unsafe.
+        is_inline = device.type in ("cpu", "mps") and loader == "torch"
         threads = 1 if is_inline else max(1, usable_cores() // self.world.workers_on_node)
         return Feed(split, loader, self.task.recipe.data.interpolation, device, threads)
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 
 import torch
@@ -78,7 +79,7 @@ def _as_failure(error: Exception, rank: int) -> Failure:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return Failure(f"{message}\nRaise train.accumulate, or lower train.batch_size.")
     lost_peer = isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error)  # gloo's is a RuntimeError
-    is_machines = isinstance(error, ConnectionError | TimeoutError | torch.AcceleratorError)
+    is_machines = isinstance(error, ConnectionError | TimeoutError | BrokenExecutor | torch.AcceleratorError)
     return Failure(message, may_pass=lost_peer or is_machines, lost_peer=lost_peer)
 
 
