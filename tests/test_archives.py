@@ -2,6 +2,7 @@ import io
 import shutil
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
@@ -78,6 +79,7 @@ def test_an_archive_that_is_cut_short_is_refused(shapes, tmp_path, name):
 @pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
 def test_one_that_unpacks_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, name, monkeypatch):
     monkeypatch.setattr(archive_index, "_ALWAYS_ALLOWED_BYTES", 2**20)
+    monkeypatch.setattr(archive_index, "_BLOB_BYTES", 2**10)
     with pytest.raises(InputError, match="limit of 100 times"):
         prepared(tiny_task(), packed(tmp_path / name, {"a/1.png": bytes(2**23)}), tmp_path / "ws")
     assert not list(tmp_path.rglob("blob-*"))
@@ -94,3 +96,33 @@ def test_a_damaged_member_is_quarantined_and_a_replaced_archive_stops_the_run(sh
     shutil.move(packed(tmp_path / "b.zip", files), path)
     with pytest.raises(SourceChanged, match=r"a\.zip changed"):
         prepare(part)
+
+
+def test_names_in_a_code_page_are_read_from_their_unicode_field_or_refused(shapes, tmp_path):
+    def pack(with_field):
+        with zipfile.ZipFile(path := tmp_path / f"{with_field}.zip", "w") as archive:
+            archive.writestr("banner.png", encoded(texture(1)))
+            for key, content in read_files(shapes).items():
+                info, name = zipfile.ZipInfo("a/" + key.replace("red", "rXXd")), "a/" + key.replace("red", "r狗d")
+                field = b"\1" + zlib.crc32(name.encode("gbk")).to_bytes(4, "little") + name.encode()
+                info.extra = b"up" + len(field).to_bytes(2, "little") + field if with_field else b""
+                archive.writestr(info, content)
+        path.write_bytes(path.read_bytes().replace(b"rXXd", "r狗d".encode("gbk")))
+        return path
+
+    assert prepared(tiny_task(), pack(True), tmp_path / "ws")[0].classes == ["blue", "green", "r狗d"]
+    with pytest.raises(InputError, match="code page that it does not state"):
+        prepared(tiny_task(), pack(False), tmp_path / "ws")
+
+
+def test_too_many_members_a_password_and_a_workbook_are_refused(tmp_path, monkeypatch):
+    path = packed(tmp_path / "a.zip", {"a/1.png": b"1", "b/2.png": b"2"})
+    content = bytearray(path.read_bytes())
+    content[content.index(b"PK\x01\x02") + 8] |= 1
+    for name, expected in (("locked.zip", "has a password"), ("labels.xlsx", "is a workbook")):
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(InputError, match=expected):
+            prepared(tiny_task(), tmp_path / name, tmp_path / "ws")
+    monkeypatch.setattr(archive_index, "MAX_MEMBERS", 1)
+    with pytest.raises(InputError, match="limit of 1 members"):
+        prepared(tiny_task(), path, tmp_path / "ws")

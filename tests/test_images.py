@@ -150,6 +150,8 @@ def test_real_odd_files_have_the_colours_that_torchvisions_decoders_give():
         mode = "RGB" if path.suffix == ".jpg" else "RGBA"
         image = decode_image(str(path), mode, apply_exif_orientation=True)
         levels = image.permute(1, 2, 0).to(torch.float64).numpy() / torch.iinfo(image.dtype).max
+        if path.name[4:6] == "0g" and (bits := int(path.name[6:8])) < 8:  # it does not scale these to 8 bits
+            levels[..., :3] *= 255 / (2**bits - 1)
         alpha = levels[..., 3:] if mode == "RGBA" else 1
         on_white = np.rint(255 * (levels[..., :3] * alpha + 1 - alpha))
         assert difference(read_image(path.read_bytes()), on_white).mean() < 1, path

@@ -1,4 +1,5 @@
 import json
+import os
 import tempfile
 
 import pytest
@@ -69,6 +70,8 @@ def test_a_table_reads_alike_however_it_was_saved(find, content, data):
         ('{"path": "001", "label": ["a", "b"]}', "line 1, has several labels"),
         ('{"path": "001", "label": "a"}\n{"path": ', "line 2, is no whole JSON"),
         ("path,label\nother.jpg,cat\n", "name none of the 3 images"),
+        ("images/001.jpg 0 2\nimages/été 3.png 1 2\n", "data.label_column"),
+        ("file,group\n001,a\n", "data.label_column=group"),
         ("path\n001\n", "no classes"),
         ("", "name none"),
     ],
@@ -112,11 +115,10 @@ def test_imagenets_lists_give_splits_and_classes_txt_gives_names(find):
         "meta/trainval.txt": "c.JPEG 1\n",
     }
     assert [file[1:3] for file in find(files).files] == [("0", "train"), ("1", "train"), ("1", "val")]
-    assert [file.label for file in find(files | {"meta/classes.txt": "tench\ngoldfish\n"}).files] == [
-        "tench",
-        "goldfish",
-        "goldfish",
-    ]
+    for names in ("é\nb c\n", "# classes\ne\u0301\nb\xa0c", "1 b c\n0 é", "0,é\n1,b c\n2,unused"):
+        assert [file.label for file in find(files | {"meta/classes.txt": names}).files] == ["é", "b c", "b c"]
+    doubtful = find(files | {"meta/classes.txt": "name\ntench\ngoldfish"})
+    assert doubtful.files[0].label == "0" and "stay numbers" in doubtful.notes[0]
 
 
 def test_class_folders_come_before_a_table_that_does_not_say_it_has_labels(find):
@@ -153,3 +155,115 @@ def test_a_table_gives_the_dataset_of_the_folders_and_keeps_groups_and_splits(sh
     assert len({(number % 20, split) for number, split in splits.items()}) == 20 and summary["processed"] == 0
     _, splits = with_column("Split", lambda number: ["Training", "valid", "TEST"][number % 3])
     assert all(split == ["train", "val", "test"][number % 3] for number, split in splits.items())
+
+
+NUMBERED = dict.fromkeys([f"images/{number}.png" for number in range(8)], b"")
+FOLDERS = dict.fromkeys([f"{('cat', 'dog')[number % 2]}/{number}.png" for number in range(8)], b"")
+
+
+def rows(line, numbers=range(8)):
+    """`{n}` is a file's number, `{at}` its row's, and `{c}` its class."""
+    return "".join("\n" + line.format(n=n, at=at, c=("cat", "dog")[n % 2]) for at, n in enumerate(reversed(numbers)))
+
+
+def sides(found):
+    """The splits by number, once each class has been checked."""
+    numbers = [int(file.entry.key.rpartition("/")[2][:-4]) for file in found.files]
+    assert [file.label for file in found.files] == [("cat", "dog")[number % 2] for number in numbers]
+    return {number: file.given_split for number, file in zip(numbers, found.files, strict=True)}
+
+
+@pytest.mark.parametrize("heading", [",id_code,label", "Unnamed: 0,id,label", "id,image_id,label"])
+def test_a_row_number_is_not_taken_for_a_files_name(find, heading):
+    assert len(sides(find(NUMBERED | {"labels.csv": heading + rows("{at},{n},{c}")}))) == 8
+    with pytest.raises(InputError, match="columns 1 and 2 could both"):
+        find(NUMBERED | {"labels.csv": "id,code,label" + rows("{at},{n},{c}")})
+
+
+def test_a_table_keeps_the_splits_of_its_images_folders(find):
+    files = {f"{'test' if number < 2 else 'train'}/{number}.png": b"" for number in range(8)}
+    found = find(files | {"labels.csv": "file,label" + rows("{n}.png,{c}")})
+    assert sides(found) == {number: "test" if number < 2 else "train" for number in range(8)}
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ({"predictions.csv": "path,label" + rows("{n}.png,cat")}, None),
+        ({"class_dict.csv": "class_index,class\n0,dog\n1,cat"}, None),
+        ({"labels.txt": "0 dog\n1 cat"}, None),
+        ({"log.jsonl": '{"step": 1}\n{"st'}, None),
+        ({"labels.xlsx": "PK"}, "labels.xlsx is not read"),
+        ({"labels.csv": "file,label\nother.png,cat"}, "labels.csv name no image"),
+    ],
+)
+def test_class_folders_stand_beside_other_tables(find, table, expected):
+    found = find(FOLDERS | table)
+    assert len(sides(found)) == 8 and (not expected or expected in found.notes[0])
+
+
+def test_a_label_file_comes_before_folders_that_are_no_classes(find):
+    batches = {f"batch{number // 4}/{number}.png": b"" for number in range(8)}
+    assert len(sides(find(batches | {"labels.csv": "id,breed" + rows("{n},{c}")}))) == 8
+    assert (
+        "overrules the class folder of 1"
+        in find(FOLDERS | {"labels.csv": "file,label" + rows("{n},{c}").replace("7,dog", "7,cat")}).notes[0]
+    )
+    with pytest.raises(InputError, match=r"data\.label_column is set, but no table"):
+        find(batches, "data.label_column=breed")
+
+
+@pytest.mark.parametrize("test", ["id,camera" + rows("{n},x{n}", [6, 7]), "id,species" + rows("{n},0", [6, 7])])
+def test_a_contests_test_file_has_no_labels(find, test):
+    files = NUMBERED | {"train.csv": "id,species,age" + rows("{n},{c},99", range(6)), "test.csv": test}
+    assert sides(find(files, "data.label_column=species")) == dict.fromkeys(range(6), "train")
+
+
+def test_lists_and_folders_together_lose_no_split(find):
+    test = {"test.csv": "file,label" + rows("{n}.png,{c}", [6, 7])}
+    assert sides(find(FOLDERS | test)) == dict.fromkeys(range(6)) | {6: "test", 7: "test"}
+    lists = {"trainval.txt": rows("{n}.png {c}", range(6)), "test.txt": rows("{n}.png {c}", [6, 7])}
+    assert sides(find(NUMBERED | lists)) == dict.fromkeys(range(6), "train") | {6: "test", 7: "test"}
+
+
+def test_columns_of_splits_and_groups(find):
+    table = "file,label,is_valid,group\n0,cat,True,7.0\n1,dog,False,NaN"
+    assert [file[2:] for file in find(NUMBERED | {"labels.csv": table}).files] == [("val", "7"), ("train", None)]
+    table = "file,group,phase,dataset\n0,cat,train,coco_val2017\n1,dog,,flickr\n2,cat,PublicTest,flickr"
+    found = find(NUMBERED | {"labels.csv": table}, "data.label_column=group")
+    assert sides(found) == {0: "train", 1: None, 2: "test"} and not any(file.group for file in found.files)
+
+
+def test_no_row_is_lost_silently(find):
+    assert labels(find(NUMBERED | {"labels.csv": "label,file\n#1,0.png\nb,1.png"}))["images/0.png"] == "#1"
+    assert list(find(NUMBERED | {"labels.csv": "gone,cat" + rows("{n},{c}")}).missing) == ["gone"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (["All_Train/Train/cat", "All_Train/Train/dog", "All_Train/test/cat"], "Give that folder"),
+        (["Training/cat", "Training/dog", "pred"], "'Training' looks like a split"),
+        (["cat", "dog", "Validation/cat"], "'Validation' looks like a split"),
+        (["cat", "dog", "my_test/cat"], "'my_test' looks like a split"),
+    ],
+)
+def test_a_split_folder_never_becomes_a_class(find, folders, expected):
+    with pytest.raises(InputError, match=expected):
+        find({f"{folder}/1.png": b"" for folder in folders})
+    for name in ("test_images", "test1", "val"):
+        assert len(sides(find(FOLDERS | {f"{name}/9.png": b"", "cat/Thumbs.db": b""}))) == 8
+
+
+def test_a_label_or_a_class_list_that_changes_under_its_old_size_and_time_gives_a_new_dataset(shapes, tmp_path):
+    paths = sorted(shapes.glob("*/*"))
+    data = write_files(tmp_path / "data", {f"{number}.png": path.read_bytes() for number, path in enumerate(paths)})
+    table = "".join(f"{number}.png {number // 40}\n" for number in range(120))
+    write_files(data, {"list.txt": table.encode(), "classes.txt": b"a\nb\nc"})
+    ids = {prepared(tiny_task(), data, tmp_path / "ws")[0].id}
+    for name, content in (("list.txt", table.replace("0.png 0", "0.png 1", 1)), ("classes.txt", "a\nb\nd")):
+        info = (data / name).stat()
+        (data / name).write_text(content)
+        os.utime(data / name, ns=(info.st_atime_ns, info.st_mtime_ns))
+        ids.add((summary := prepared(tiny_task(), data, tmp_path / "ws")[1])["id"])
+    assert len(ids) == 3 and (summary["class_counts"], summary["processed"]) == ({"a": 39, "b": 41, "d": 40}, 0)

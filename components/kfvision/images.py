@@ -117,6 +117,8 @@ def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
     white = 1.0 if image.mode == "F" else 65535
     if not (levels.min() >= 0 and levels.max() <= white):
         raise UnreadableImage(f"its pixel values lie outside 0 to {white}; save it with 8 or 16 bits a channel")
+    if image.mode == "I" and image.format == "TIFF":
+        raise UnreadableImage("it has signed or 32-bit pixels, whose white is unknown; save it with 8 or 16 bits")
     grey = np.rint(levels * np.float32(255 / white)).astype(np.uint8)
     if "transparency" in image.info:
         grey[levels == image.info["transparency"]] = 255

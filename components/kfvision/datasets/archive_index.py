@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import posixpath
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -20,6 +21,7 @@ MAX_MEMBERS = 20_000_000
 PLAIN = -1  # a member's method, beside zip's own
 
 _ALWAYS_ALLOWED_BYTES = 256 * 2**20
+_UNICODE_PATH = 0x7075  # an extra field of zip
 _BLOB_BYTES = 64 * 2**20
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
@@ -72,10 +74,7 @@ def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, Member]:
     limits.check(sum(info.file_size for info in infos), len(infos))
     members = {}
     for info in infos:
-        name = info.filename
-        if not info.flag_bits & 0x800:
-            with suppress(UnicodeError):  # macOS and Linux write UTF-8 without saying so
-                name = name.encode("cp437").decode()
+        name = _name_in_zip(info, limits)
         if name.endswith(("/", "\\")):
             continue
         if info.flag_bits & 1:
@@ -86,6 +85,20 @@ def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, Member]:
             "", info.header_offset, info.compress_size, info.compress_type, info.file_size, info.CRC
         )
     return members
+
+
+def _name_in_zip(info: zipfile.ZipInfo, limits: _Limits) -> str:
+    if info.flag_bits & 0x800:
+        return info.filename
+    raw, extra = info.orig_filename.encode("cp437"), info.extra
+    with suppress(UnicodeError):
+        while len(extra) >= 4:
+            kind, length = struct.unpack_from("<HH", extra)
+            if kind == _UNICODE_PATH and extra[5:9] == zlib.crc32(raw).to_bytes(4, "little"):
+                return extra[9 : 4 + length].decode()
+            extra = extra[4 + length :]
+        return raw.decode()  # macOS and Linux write UTF-8 without saying so
+    raise limits.refusal(f"has names in a code page that it does not state, such as {ascii(raw)[1:]}")
 
 
 def _list_tar(stream: Any, limits: _Limits, scratch: Store | None) -> dict[str, Member]:

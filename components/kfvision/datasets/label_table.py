@@ -9,8 +9,11 @@ from itertools import islice
 from kfvision.datasets.label_text import DELIMITERS, JSON_LINES, Row, read_rows
 from kfvision.errors import InputError
 
+FilesNamed = Callable[[str], Sequence[object]]
+
 _SAMPLED_ROWS = 300
 _NAME_OF_PATHS = re.compile(r"(image|img|file|photo|picture|video|clip)?s?_?(path|name|file|filename|id|url|uri)?s?")
+_SAYS_FILES = re.compile(r"image|img|file|photo|pic|path|video|clip")
 
 
 def column_key(name: str) -> str:
@@ -34,21 +37,21 @@ class LabelTable:
 
 
 def open_table(
-    text: str, where: str, is_file: Callable[[str], bool], name_end: Callable[[str], int | None]
+    text: str, where: str, files_named: FilesNamed, name_end: Callable[[str], int | None]
 ) -> LabelTable | None:
     """None if its first rows name no file."""
     is_json = re.match(r"[\s\ufeff\[]*\{", text) and re.search(r'\{\s*"', text[:1000])
-    tables = (_read_as(text, one, where, is_file, name_end) for one in ((JSON_LINES,) if is_json else DELIMITERS))
+    tables = (_read_as(text, one, where, files_named, name_end) for one in ((JSON_LINES,) if is_json else DELIMITERS))
     return max(filter(None, tables), key=lambda scored: scored[0], default=(0, None))[1]
 
 
 def _read_as(
-    text: str, delimiter: str, where: str, is_file: Callable[[str], bool], name_end: Callable[[str], int | None]
+    text: str, delimiter: str, where: str, files_named: FilesNamed, name_end: Callable[[str], int | None]
 ) -> tuple[tuple[int, int], LabelTable] | None:
     sample: list[Row] = []
     with suppress(*(() if delimiter == JSON_LINES else (InputError,))):  # perhaps the fault of this delimiter
         sample.extend(islice(read_rows(text, delimiter, where, name_end), _SAMPLED_ROWS))
-    hits = [{at for at, cell in enumerate(row.cells) if cell and is_file(cell)} for row in sample]
+    hits = [{at for at, cell in enumerate(row.cells) if cell and files_named(cell)} for row in sample]
     counts = {at: sum(at in row for row in hits) for at in sorted(set().union(*hits))}
     if not counts:
         return None
@@ -57,18 +60,17 @@ def _read_as(
     width = max(len(row.cells) for row in sample[len(leading) :])
     above = [row for row in leading if len(row.cells) >= min(2, width) and not any(map(name_end, row.cells))]
     named = [row for row in above if any(_names_paths(cell) for cell in row.cells)]
+    values = {cell for row in sample[len(leading) :] for cell in row.cells[1:]}
+    if lost := [row for row in above if row not in named and not values.isdisjoint(row.cells[1:])]:
+        above = above[: above.index(lost[0])]  # it has a label of later rows
     header = sample[0] if delimiter == JSON_LINES else (named or above or [Row(0, [])])[-1]
 
-    def fitness(at: int) -> tuple[bool, bool, int]:
-        """A column of numbers can seem to name 1.jpg and 2.jpg."""
-        cells = [row.cells[at] for row, found in zip(sample, hits, strict=True) if at in found]
-        return any(map(name_end, cells)), at < len(header.cells) and _names_paths(header.cells[at]), len(set(cells))
-
-    path_column = max(counts, key=fitness)
+    path_column = _path_column(sample, hits, header.cells, files_named, name_end, where)
 
     def is_data(row: Row) -> bool:
-        is_remark = row.cells[0].startswith(("#", "sep=")) and not is_file(row.cells[0])
-        is_title = not header.cells and row in leading and not any(map(name_end, row.cells))
+        has_file = any(map(name_end, row.cells[1:])) and len(row.cells) == width and path_column > 0
+        is_remark = row.cells[0].startswith(("#", "sep=")) and not has_file and not files_named(row.cells[0])
+        is_title = not header.cells and row in leading and row not in lost and not any(map(name_end, row.cells))
         return row.line > header.line and row.cells != header.cells and not is_remark and not is_title
 
     def rows() -> Iterator[Row]:
@@ -79,6 +81,38 @@ def _read_as(
     width = len(header.cells) or max(set(lengths), key=lengths.count, default=1)
     score = counts[path_column], sum(len(row.cells) > 1 for row, found in zip(sample, hits, strict=True) if found)
     return score, LabelTable(where, header.cells, width, path_column, delimiter, data, rows)
+
+
+def _path_column(
+    sample: list[Row],
+    hits: list[set[int]],
+    header: list[str],
+    files_named: FilesNamed,
+    name_end: Callable[[str], int | None],
+    where: str,
+) -> int:
+    """Any column of numbers can seem to name 1.jpg and 2.jpg: a label, or the row number that pandas adds."""
+    cells = {
+        at: {row.line: row.cells[at] for row, found in zip(sample, hits, strict=True) if at in found}
+        for at in sorted(set().union(*hits))
+    }
+    most = max(len(set(column.values())) for column in cells.values())
+
+    def fitness(at: int) -> tuple[bool, ...]:
+        name = header[at] if at < len(header) else ""
+        is_named = bool(name) and not re.match(r"unnamed|index$|idx$|row|no$|nr$", column_key(name))
+        says_files, is_varied = bool(_SAYS_FILES.search(column_key(name))), 2 * len(set(cells[at].values())) > most
+        return any(map(name_end, cells[at].values())), is_varied, says_files, is_named, is_named and _names_paths(name)
+
+    best, *rivals = sorted(cells, key=fitness, reverse=True)
+    for at in rivals:
+        is_as_good = fitness(at)[:4] == fitness(best)[:4] and len(set(cells[at].values())) == len(cells[at]) > 3
+        shared = cells[at].keys() & cells[best].keys() if is_as_good and not fitness(at)[0] else ()
+        if any(files_named(cells[at][line]) != files_named(cells[best][line]) for line in shared):
+            raise InputError(
+                f"In {where}, columns {best + 1} and {at + 1} could both name the files. Head the right one 'file'."
+            )
+    return best
 
 
 def _names_paths(name: str) -> bool:

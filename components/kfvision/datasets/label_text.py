@@ -14,6 +14,7 @@ LIST, JSON_LINES = " ", "{"  # in place of a delimiter
 DELIMITERS = ("\t", ",", ";", "|", LIST)
 
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _BLANKS = " \t\r\n\xa0\u200b\u3000\ufeff\x1a\0"
 
 
@@ -82,6 +83,8 @@ def _csv_rows(lines: io.StringIO, delimiter: str, where: str) -> Iterator[tuple[
 def _list_cells(line: str, name_end: Callable[[str], int | None]) -> list[str]:
     end = name_end(line)
     cells = line.rsplit(None, 1) if end is None else [line[:end], line[end:]]
+    if (words := line[end or 0 :].split())[1:] and all(map(_NUMBER.fullmatch, words[0 if end else 1 :])):
+        cells = [line[:end], *words] if end else words  # several numbers are columns, and no class's name
     return [cell.strip(_BLANKS).strip('"') for cell in cells]
 
 

@@ -18,6 +18,7 @@ Label = Any  # a JSON value whose meaning is the task's
 
 _JUNK_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "__pycache__", "$recycle.bin"})
 _FILE_FAULTS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EBADMSG)
+_LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list", ".json", ".xml")
 _REMEDY = "Give a folder of labelled files, a zip or tar of one, or a label file."
 
 
@@ -63,12 +64,15 @@ class Source:
     folders: list[str]
     label_file: Entry | None = None  # if the user named one
 
-    def check_is_unchanged(self) -> None:
-        """A listing takes time. One whose files are all as they were in a second listing is of a single moment."""
+    def check_is_unchanged(self, found: Found) -> None:
+        """A listing takes time. One whose files are all as they were in a second listing is of a single moment.
+
+        Other kinds of file, such as a log, may change. New images wait for the next run.
+        """
         if not isinstance(self.store, Archive):
-            now = set(_list_folder(open_store(self.store.uri)).entries)
+            now, labelled = set(_list_folder(open_store(self.store.uri)).entries), {file.entry for file in found.files}
             for entry in self.entries:
-                if entry not in now:
+                if entry not in now and (entry in labelled or entry.key.lower().endswith(_LABEL_SUFFIXES)):
                     raise SourceChanged(self.store.uri_of(entry.key))
 
 

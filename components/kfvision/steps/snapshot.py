@@ -65,7 +65,7 @@ def snapshot(
         taken = _describe(task, form, store, source, found)
         unchanged, pending = _sort_out(taken, source, found)
         if pending:
-            source.check_is_unchanged()
+            source.check_is_unchanged(found)
         return taken, found, unchanged, pending
 
     try:

@@ -1,5 +1,6 @@
 """Class folders, with or without train, val and test folders above or below them."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -9,15 +10,16 @@ from kfvision.errors import InputError, printable
 from kfvision.storage import Entry
 
 _LAYOUT_HELP = "Put each class's images in a folder of its own, such as cat/1.jpg, or add a CSV of paths and labels."
+_UNLABELLED = re.compile(r"(test(ing)?|val(id(ation)?)?|unlabell?ed)[\W_]?(\d*|set|data|images|imgs)", re.IGNORECASE)
 
 Folders = tuple[str, ...]  # those that a file lies in, from the top
 Places = dict[Folders, tuple[str, str | None]]  # the class and split of each folder that has them
 
 
 def find_class_folders(source: Source, entries: Sequence[Entry], root: str) -> Found:
-    """`entries` are the images, and `root` is what all their keys start with."""
+    """`entries` are the images, and `root` is the folder that an archive wraps them in."""
     where = printable(source.store.uri)
-    images = {entry: tuple(entry.key[len(root) :].split("/")[:-1]) for entry in entries}
+    images = {entry: tuple(entry.key.removeprefix(root).split("/")[:-1]) for entry in entries}
     layout, places = _read_layout({folders for folders in images.values() if folders}, where)
     places = _without_unlabelled_test(places)
     if not places:
@@ -41,6 +43,9 @@ def find_class_folders(source: Source, entries: Sequence[Entry], root: str) -> F
 
 
 def _read_layout(paths: set[Folders], where: str) -> tuple[str, Places]:
+    if len({path[0] for path in paths}) == 1 and _are_splits(split_named(path[1]) for path in paths if path[1:]):
+        top = printable(next(iter(paths))[0])
+        raise InputError(f"In {where}, the split folders lie in '{top}'. Give that folder.")
     if splits := _split_folders(paths, where):
         depths = {top: _class_depth(path for path in paths if path[0] == top) for top in splits}
         labelled = (path for path in paths if len(path) > depths.get(path[0], len(path)))
@@ -52,8 +57,9 @@ def _read_layout(paths: set[Folders], where: str) -> tuple[str, Places]:
         return "split folders under class folders", {path: (path[0], split) for path, split in below.items()}
     if _are_splits(split_named(path[0]) for path in paths):
         return "", {}
-    unlabelled = ("test", "testing") if len({path[0] for path in paths}) > 2 else ()  # beside cat/ and dog/
-    return "class folders", {path: (path[0], None) for path in paths if path[0].lower() not in unlabelled}
+    tops = {path[0] for path in paths}
+    unlabelled = {top for top in tops if _UNLABELLED.fullmatch(top)} if len(tops) > 2 else ()  # beside cat/ and dog/
+    return "class folders", {path: (path[0], None) for path in paths if path[0] not in unlabelled}
 
 
 def _split_folders(paths: set[Folders], where: str) -> dict[str, str]:
@@ -63,7 +69,9 @@ def _split_folders(paths: set[Folders], where: str) -> dict[str, str]:
     others = sorted({path[0] for path in paths if not split_named(path[0])})
     if len(set(splits.values())) > 1 or (len(splits) <= 1 and not others):
         return splits
-    if not splits or (others and all(split != top.lower() for top, split in splits.items())):
+    below = {path[1] for path in paths if path[0] in splits and len(path) > 1}
+    is_plain = any(top.lower() in ("train", "training") or _UNLABELLED.fullmatch(top) for top in splits)
+    if not splits or (others and not is_plain and below.isdisjoint(others)):
         return {}  # bullet_train beside car
     first, second = [*splits, *others][:2]
     raise InputError(

@@ -18,31 +18,63 @@ def find_files(source: Source, label_column: str | int | None) -> Found:
     if not images:
         remedy = "Give the folder that holds the images, and any label file too."
         raise InputError(f"{where} holds {len(source.entries)} files, but no image. {remedy}")
-    root = _wrapping_folders(images) if isinstance(source.store, Archive) else ""
+    in_a_folder = [entry for entry in images if "/" in entry.key] or images  # a banner may lie beside the one folder
+    root = _wrapping_folders(in_a_folder) if isinstance(source.store, Archive) else ""
     label_files = LabelFiles(source, images, _wrapping_folders(source.entries) if root else "", label_column)
     if source.label_file:
         return _noting_unlisted(label_files.read([label_files.named(source.label_file)]), images)
 
     candidates, in_folders = label_files.candidates(), None
-    with suppress(*((InputError,) if candidates else ())):
+    with suppress(*((InputError,) if candidates or label_files.unusable else ())):
         in_folders = find_class_folders(source, images, root)
-    has_classes = in_folders and len({file.label for file in in_folders.files}) > 1
-    chosen = _choose(candidates, where) if not has_classes or any(one.is_sure for one in candidates) else []
+    if in_folders and len({file.label for file in in_folders.files}) < 2 and (candidates or label_files.unusable):
+        in_folders = None
+    if not in_folders and not candidates:
+        raise InputError(f"{where} has no class folders, and no usable label file. {label_files.unusable[0]}")
+    chosen = _choose(candidates, where) if not in_folders or any(one.is_sure for one in candidates) else []
+    if label_column is not None and not chosen:
+        raise InputError(f"data.label_column is set, but no table in {where} names its images. Give one as the data.")
     found = label_files.read(chosen) if chosen else in_folders
     assert found
-    if chosen and in_folders and all(file.given_split in ("val", "test") for file in found.files):
-        listed = {file.entry for file in found.files}
-        found.files += [file for file in in_folders.files if file.entry not in listed and file.given_split == "train"]
-        found.layout += ", with class folders for train"
-    for other in [one for one in candidates if one not in chosen][:5]:
+    if chosen and in_folders and not _add_folders(found, in_folders, chosen):
+        chosen, found = [], in_folders
+    for other in [one for one in candidates if one.entry not in {used.entry for used in chosen}][:5]:
         found.notes.append(
             f"{printable(other.entry.key)} names images too, and is not used. To use it, give it as the data."
         )
+    found.notes += label_files.unusable[:5]
     return _noting_unlisted(found, images) if chosen else found
+
+
+def _add_folders(found: Found, in_folders: Found, chosen: list[Candidate]) -> bool:
+    """Gives whether the tables count at all, beside these class folders."""
+    listed, splits = {file.entry: file.label for file in found.files}, {file.given_split for file in found.files}
+    if splits <= {"val", "test"}:
+        found.files += [one for one in in_folders.files if one.entry not in listed and one.given_split not in splits]
+        found.layout += ", with class folders for the rest"
+        return True
+    if not any(one.is_so_named for one in chosen) and 2 * len(listed) < len(in_folders.files):
+        return False
+    if (
+        len(listed)
+        == len(set(listed.values()))
+        == len({file.label for file in in_folders.files})
+        < len(in_folders.files)
+    ):
+        return False  # a list of the classes, whose numbers seem to name 0.jpg and 1.jpg
+    classes = set(listed.values())
+    if other := [
+        one for one in in_folders.files if one.label in classes and listed.get(one.entry, one.label) != one.label
+    ]:
+        example = printable(other[0].entry.key)
+        found.notes.append(f"The table overrules the class folder of {len(other):,} images, such as {example}.")
+    return True
 
 
 def _choose(candidates: list[Candidate], where: str) -> list[Candidate]:
     likely = [one for one in candidates if one.is_sure] or candidates
+    if not any(one.split == "train" for one in likely):
+        likely += [one._replace(split="train") for one in candidates if _is_trainval(one) and one not in likely]
     by_split = [one for one in likely if one.split]
     chosen = by_split if any(one.split == "train" for one in by_split) else likely
     for split in (None, "train", "val", "test"):
@@ -51,6 +83,10 @@ def _choose(candidates: list[Candidate], where: str) -> list[Candidate]:
                 f"In {where}, both {same[0]} and {same[1]} label images. Give one as the data, or move one."
             )
     return chosen
+
+
+def _is_trainval(candidate: Candidate) -> bool:
+    return posixpath.basename(candidate.entry.key).lower().startswith("trainval.")
 
 
 def _noting_unlisted(found: Found, images: list[Entry]) -> Found:

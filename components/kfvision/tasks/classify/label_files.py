@@ -4,11 +4,10 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from kfvision.datasets.label_table import LabelTable, open_table
+from kfvision.datasets.label_table import LabelTable, column_key, open_table
 from kfvision.datasets.label_text import JSON_LINES, LIST, decode
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import Found, LabelledFile, Source, read_file
@@ -16,15 +15,16 @@ from kfvision.datasets.splits import split_named
 from kfvision.errors import InputError, printable
 from kfvision.images import UnreadableImage, end_of_image_name, has_image_suffix
 from kfvision.storage import Entry
-from kfvision.tasks.classify.columns import LABEL_NAMES, Listed, read_listed
+from kfvision.tasks.classify.class_list import CLASS_LISTS, name_classes
+from kfvision.tasks.classify.columns import LABEL_NAMES, Listed, class_name, label_headings, read_listed
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list")
 
 _HEAD_BYTES = 2**18
 _MOST_IN_A_FOLDER = 30  # more are notes on single images
-_NEVER = re.compile(r"licen[cs]e|readme|credit|attribution|submission|^~\$", re.IGNORECASE)
+_NEVER = re.compile(r"licen[cs]e|readme|credit|attribution|submission|predict|result|^~\$", re.IGNORECASE)
 _SAYS_LABELS = re.compile(r"label|annot|truth", re.IGNORECASE)
-_CLASS_LISTS = ("classes.txt", "class_names.txt", "classnames.txt", "labels.txt", "synsets.txt")
+_OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".mat", ".parquet")
 _KINDS = {"\t": "TSV", LIST: "list", JSON_LINES: "JSONL"}
 
 
@@ -32,11 +32,13 @@ class Candidate(NamedTuple):
     entry: Entry
     split: str | None  # by its name or its folder's
     is_sure: bool  # else class folders come first
+    is_so_named: bool = False
 
 
 class LabelFiles:
     def __init__(self, source: Source, images: Sequence[Entry], root: str, column: str | int | None) -> None:
         self._source, self._images, self._root, self._column = source, images, root, column
+        self.unusable: list[str] = []  # the files whose names promise labels, with what is wrong
 
     @cached_property
     def _names(self) -> ListedNames:
@@ -47,45 +49,70 @@ class LabelFiles:
 
     def candidates(self) -> list[Candidate]:
         """Text files near the top whose first rows name images."""
-        near = [
-            e
-            for e in self._source.entries
-            if e.key.lower().endswith(SUFFIXES) and e.key[len(self._root) :].count("/") < 3
-        ]
-        crowd, found = Counter(posixpath.dirname(entry.key) for entry in near), []
+        near = [entry for entry in self._source.entries if entry.key[len(self._root) :].count("/") < 3]
+        crowd = Counter(posixpath.dirname(e.key) for e in near if e.key.lower().endswith(SUFFIXES + _OTHER_TABLES))
+        found = []
         for entry in near:
-            folder, name = posixpath.split(entry.key)
-            split = self._split_by_name(entry)
-            is_so_named = bool(split_named(name) or _SAYS_LABELS.search(name))
-            if _NEVER.search(name) or (
-                crowd[folder] > _MOST_IN_A_FOLDER and name.endswith(".txt") and not split_named(name)
-            ):
+            name = posixpath.basename(entry.key).lower()
+            is_crowded = crowd[posixpath.dirname(entry.key)] > _MOST_IN_A_FOLDER and not split_named(name)
+            if _NEVER.search(name) or (is_crowded and name.endswith((".txt", *_OTHER_TABLES))):
                 continue
-            with suppress(OSError):
-                head = decode(bytes(self._source.store.read_range(entry.key, 0, _HEAD_BYTES)), "", is_whole=False)
-                if table := self._open(entry, head[: head.rfind("\n")] if entry.size > _HEAD_BYTES else head):
-                    has_labels = table.columns_named(LABEL_NAMES) or self._column is not None
-                    found.append(Candidate(entry, split, bool(has_labels) or (is_so_named and not table.header)))
+            is_so_named = bool(split_named(name) or _SAYS_LABELS.search(name))
+            if name.endswith(SUFFIXES) and (candidate := self._candidate(entry, is_so_named)):
+                found.append(candidate)
+            elif name.endswith(_OTHER_TABLES) and _SAYS_LABELS.search(name):
+                self.unusable.append(f"{printable(entry.key)} is not read. Save its table as CSV UTF-8.")
         return found
 
     def read(self, files: Sequence[Candidate]) -> Found:
         tables = {file: self._read_whole(file.entry) for file in files}
-        listed = {file: list(read_listed(table, self._column)) for file, table in tables.items()}
+        listed = {file: self._labelled_rows(file, tables) for file in files}
         by_folder = not any(row.label for rows in listed.values() for row in rows)
         names = ", ".join(printable(file.entry.key) for file in files)
-        kind = _KINDS.get(tables[files[0]].delimiter, "CSV")
+        kind = _KINDS.get(max(tables.values(), key=lambda table: table.width).delimiter, "CSV")
         found = Found([], f"the {kind} file{'s' * (len(files) > 1)} {names}")
         for file, rows in listed.items():
             self._add(found, file, rows, by_folder)
         if by_folder and len({file.label for file in found.files}) < 2:
             raise InputError(f"{tables[files[0]].where} names images, but no classes. Add a column of labels.")
-        found.files = self._with_class_names(list(dict.fromkeys(found.files)), files[0].entry, found.notes)
+        found.files = self._with_splits_of_folders(list(dict.fromkeys(found.files)))
+        name_classes(found, self._source.store, files[0].entry.key)
         spellings = defaultdict(list)
         for label in sorted({file.label for file in found.files}):
             spellings[" ".join(label.casefold().split())].append(f"'{label}'")
         for same in [same for same in spellings.values() if len(same) > 1][:5]:
             found.notes.append(f"{' and '.join(same)} count as different classes. Spell them alike if they are one.")
         return found
+
+    def _candidate(self, entry: Entry, is_so_named: bool) -> Candidate | None:
+        name = posixpath.basename(entry.key).lower()
+        try:
+            head = decode(bytes(self._source.store.read_range(entry.key, 0, _HEAD_BYTES)), "", is_whole=False)
+            table = self._open(entry, head[: head.rfind("\n")] if entry.size > _HEAD_BYTES else head)
+        except OSError:
+            table = None
+        except InputError:  # all of it is read before it is refused, since its head may end anywhere
+            table = self._read_whole(entry) if _SAYS_LABELS.search(name) or name.startswith("train.") else None
+        if table is None:
+            if _SAYS_LABELS.search(name) and name not in CLASS_LISTS:
+                self.unusable.append(
+                    f"The first rows of {printable(entry.key)} name no image. Check its paths, quotes and encoding."
+                )
+            return None
+        has_labels = table.columns_named(LABEL_NAMES) or self._column is not None
+        is_sure = bool(has_labels) or (is_so_named and (table.width > 1 or not table.header))
+        return Candidate(entry, self._split_by_name(entry), is_sure, is_so_named)
+
+    def _labelled_rows(self, file: Candidate, tables: dict[Candidate, LabelTable]) -> list[Listed]:
+        """A contest's test file lacks train's column of labels, or fills it with one value."""
+        table, train = tables[file], next((table for one, table in tables.items() if one.split == "train"), None)
+        if file.split != "test" or train is None:
+            return list(read_listed(table, self._column))
+        has_column = not table.header or label_headings(train, self._column) <= set(map(column_key, table.header))
+        if not has_column and not table.columns_named(LABEL_NAMES):
+            return []
+        rows = list(read_listed(table, self._column))
+        return [] if len(rows) > 1 and {row.label for row in rows} in ({"0"}, {"-1"}, {"?"}, {"unknown"}) else rows
 
     def _add(self, found: Found, file: Candidate, rows: list[Listed], by_folder: bool) -> None:
         base, name, unlabelled = posixpath.dirname(file.entry.key), printable(file.entry.key), []
@@ -95,7 +122,7 @@ class LabelFiles:
                 continue
             matches = self._names.find(row.name, base, row.split or file.split, row.label)
             if len(matches) == 1:
-                label = row.label or printable(posixpath.basename(posixpath.dirname(matches[0].key)))
+                label = row.label or class_name(printable(posixpath.basename(posixpath.dirname(matches[0].key))))
                 split = row.split or (None if self._source.label_file else file.split)
                 found.files.append(LabelledFile(matches[0], label, split, row.group))
             else:
@@ -107,26 +134,18 @@ class LabelFiles:
                 f"Ignored rows of {name} without a label or a file: {len(unlabelled):,}, such as line {unlabelled[0]}."
             )
 
-    def _with_class_names(self, files: list[LabelledFile], beside: Entry, notes: list[str]) -> list[LabelledFile]:
-        """Numbers become the lines of classes.txt, if there is no doubt whether they count from 0 or 1."""
-        labels = {file.label for file in files}
-        keys = (posixpath.join(posixpath.dirname(beside.key), name) for name in _CLASS_LISTS)
-        key = next((key for key in keys if key != beside.key and self._source.store.exists(key)), None)
-        if key is None or not labels or not all(label.isdecimal() and len(label) < 9 for label in labels):
+    def _with_splits_of_folders(self, files: list[LabelledFile]) -> list[LabelledFile]:
+        """Where the table gives none, and its images lie in a train folder and in a val or test folder."""
+        if any(file.given_split for file in files):
             return files
-        lines = [
-            line.strip()
-            for line in decode(self._source.store.read(key), self._source.store.uri_of(key)).strip().splitlines()
+        folders = (file.entry.key[len(self._root) :].split("/")[:-1] for file in files)
+        splits = [
+            next(filter(None, (split_named(name) for name in names if name != file.label)), None)
+            for file, names in zip(files, folders, strict=True)
         ]
-        numbers = set(map(int, labels))
-        firsts = [first for first in (0, 1) if numbers <= set(range(first, first + len(lines)))]
-        if len(firsts) != 1 or len(set(lines) - {""}) != len(lines):
-            notes.append(
-                f"The classes stay numbers: they do not fit the {len(lines):,} lines of {key} in just one way."
-            )
+        if "train" not in splits or not {"val", "test"} & set(splits):
             return files
-        notes.append(f"The classes are named by the lines of {key}, counted from {firsts[0]}.")
-        return [file._replace(label=lines[int(file.label) - firsts[0]]) for file in files]
+        return [file._replace(given_split=split) for file, split in zip(files, splits, strict=True)]
 
     def _read_whole(self, entry: Entry) -> LabelTable:
         where, content = printable(self._source.store.uri_of(entry.key)), read_file(self._source.store, entry)
@@ -141,7 +160,8 @@ class LabelFiles:
 
     def _open(self, entry: Entry, text: str) -> LabelTable | None:
         base, where = posixpath.dirname(entry.key), printable(self._source.store.uri_of(entry.key))
-        return open_table(text, where, lambda cell: bool(self._names.find(cell, base)), end_of_image_name)
+        return open_table(text, where, lambda cell: self._names.find(cell, base), end_of_image_name)
 
     def _split_by_name(self, entry: Entry) -> str | None:
-        return next(filter(None, map(split_named, reversed(entry.key[len(self._root) :].split("/")))), None)
+        names = entry.key[len(self._root) :].split("/")
+        return next(filter(None, map(split_named, reversed(names))), None)
