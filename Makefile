@@ -3,6 +3,7 @@ RECIPE ?= $(if $(DATA),classify,digits)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 NEEDS_MORE := shared_data or pretrained or packaging or faults or tools
+SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install run test test-marked test-long test-cluster test-own-cluster test-image test-gpu lint specs bench bench-data bench-gpu lock
 
@@ -21,13 +22,13 @@ run: install
 	$(BIN)/kfvision run "$(RECIPE)" $(if $(DATA),--data "$$KFVISION_DATA") $(ARGS)
 
 test: install
-	$(BIN)/pytest -m "not ($(NEEDS_MORE) or cluster or long or gpu)" $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not ($(NEEDS_MORE) or cluster or long or gpu)" $(ARGS)
 
 test-marked: install
-	$(BIN)/pytest -m "($(NEEDS_MORE)) and not gpu" $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "($(NEEDS_MORE)) and not gpu" $(ARGS)
 
 test-long: install
-	$(BIN)/pytest -m "long and not cluster" $(ARGS)
+	$(BIN)/pytest -n 2 -m "long and not cluster" $(ARGS)
 
 # As root. SLOW=1 adds the cases that CI has no time for.
 test-cluster: install

@@ -28,6 +28,8 @@ def pytest_configure(config):
         )
         if "NODE_ADDRESS" not in os.environ:
             os.environ["KUBECONFIG"] = os.devnull
+    if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin on a shared core are several times slower
+        os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="true")
 
 

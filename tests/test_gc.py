@@ -14,7 +14,7 @@ from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
-from support import SMALL_NET, free_port, prepared, read_files, tiny_task, train_here, write_shapes
+from support import SMALL_NET, free_port, prepared, read_files, tiny_task, train_here, write_files, write_shapes
 
 
 @pytest.fixture
@@ -132,14 +132,32 @@ def test_a_run_that_starts_during_it_waits_and_prepares_what_went(data, workspac
     assert summary["processed"] == 120 and samples(dataset) == before
 
 
-def test_a_run_that_died_counts_as_over_after_a_week(data, workspace):
+def test_a_run_that_died_counts_as_over_after_a_day(data, workspace):
     prepared(tiny_task(), data, workspace, ends=False)
-    age(workspace, 6)
+    age(workspace, 0.9)
     assert "datasets" not in collect(str(workspace), 0).freed
-    age(workspace, 2)
+    age(workspace, 0.2)
     assert "datasets" in collect(str(workspace), 0).freed and not read_files(workspace / "shards")
 
 
 def test_a_folder_that_is_no_workspace_is_left_alone(data):
     with pytest.raises(InputError, match="is no kfvision workspace"):
         collect(str(data), 0)
+
+
+def test_the_users_own_files_in_a_workspace_stay(shapes, workspace, tmp_path):
+    theirs = {"recipes/mine.yaml": b"1", "reports/thesis.pdf": b"2", "logs/a.log": b"3", "shards/x/1.tar": b"4"}
+    data = shutil.copytree(shapes, write_files(workspace, theirs) / "datasets/pets")
+    prepared(tiny_task(), data, workspace)
+    (workspace / "datasets" / ("a" * 20)).symlink_to(outside := write_files(tmp_path / "outside", {"1": b"5"}))
+    assert {"datasets", "shards", "recipes"} <= collect(str(workspace), 0).freed.keys()
+    assert read_files(data) == read_files(shapes) and read_files(outside)
+    assert {key: one for key, one in read_files(workspace).items() if key in theirs or key[:6] == "shards"} == theirs
+
+
+def test_a_run_keeps_its_snapshot_for_as_long_as_it_trains(data, workspace):
+    task = tiny_task(SMALL_NET, "train.max_steps=4")
+    dataset = prepared(task, data, workspace, ends=False)[0]
+    age(workspace)
+    train_here(task, dataset, stop_after=2)
+    assert "snapshots" not in collect(str(workspace), 0).freed

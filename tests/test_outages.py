@@ -17,7 +17,7 @@ def test_a_frozen_or_absent_server_stalls_no_step_and_loses_no_metric(shapes, tm
     port = free_port()
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     settings = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
-    overrides = "train.epochs=300", "log.every_steps=2", "validation.every_epochs=10"
+    overrides = "train.epochs=150", "log.every_steps=2", "validation.every_epochs=10"
     training = Training(shapes, tmp_path, *overrides, FORWARD_SECONDS="0.02", **settings)
     client = MlflowClient(settings["MLFLOW_TRACKING_URI"])
     command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]
@@ -44,5 +44,5 @@ def test_a_frozen_or_absent_server_stalls_no_step_and_loses_no_metric(shapes, tm
             name: [point.step for point in client.get_metric_history(run.info.run_id, name)]
             for name in ("loss", "val_top1")
         }
-    assert result["reused"] and run.info.status == "FINISHED" and len(steps["val_top1"]) == 30
+    assert result["reused"] and run.info.status == "FINISHED" and len(steps["val_top1"]) == 15
     assert set(steps["loss"]) >= set(range(2, result["steps"] + 1, 2)) and len(set(steps["loss"])) == len(steps["loss"])

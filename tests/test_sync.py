@@ -1,12 +1,13 @@
 """Between folders. test_sync_s3.py has the buckets."""
 
+import errno
 import os
 import shutil
 from unittest.mock import patch
 
 import pytest
 
-from kfvision.api import InputError, copy_parallel, sync
+from kfvision.api import InputError, KfvisionError, copy_parallel, sync
 from kfvision.steps.sync import sync as sync_step
 from kfvision.sync.folder_end import FolderEnd
 from support import kfvision, kfvision_json, read_files, write_files
@@ -57,6 +58,7 @@ def test_deleting_is_asked_for_and_a_dry_run_changes_nothing(source, target):
         (["*.jpg"], [], ["cat/1.jpg", "cat/deep/2.jpg"]),
         (["cat/"], ["deep"], ["cat/1.jpg"]),
         (["cat/deep", "/a.txt"], [], ["a.txt", "cat/deep/2.jpg"]),
+        ([], ["**/*.txt", "cat/**/1.jpg", "dog"], [".hidden", "cat/deep/2.jpg"]),
         ([], [".*", "cat/*", "/1.jpg"], ["a.txt", "dog/é 3.png"]),
     ],
 )
@@ -104,8 +106,9 @@ def test_a_file_that_changes_after_the_listing_is_copied_whole(source, target):
         return listed
 
     with patch.object(FolderEnd, "list", list_and_change):
-        sync(source, target)
-    assert read_files(target) == read_files(source)
+        result = sync(source, write_files(target, {"old": b""}), delete=True)
+    assert read_files(target) == read_files(source) | {"old": b""}
+    assert (result.vanished, result.deleted) == ([".hidden"], [])
 
 
 def test_moxings_call_takes_a_folder_a_file_or_a_list(source, target):
@@ -120,3 +123,36 @@ def test_moxings_call_takes_a_folder_a_file_or_a_list(source, target):
 def test_the_step_takes_every_rendering_of_a_truth_value(source, target, delete, stays):
     sync_step(str(source), str(write_files(target, {"old": b""})), delete, "", "'dog/é *' *.txt")
     assert (target / "old").exists() == stays and len(read_files(target)) == 3 + stays
+
+
+def test_no_link_in_the_source_makes_it_delete_what_the_source_holds(source, target):
+    before = read_files(write_files(target, {"disk/1": b"1", "raw/2": b"2"}))
+    (source / "disk").symlink_to("/unmounted/disk")
+    with pytest.raises(InputError, match="disk: it is a link to nothing"):
+        sync(source, target, delete=True)
+    (source / "train").symlink_to(target / "raw")
+    with pytest.raises(InputError, match="train/2 leads by a link into"):
+        sync(source, target, delete=True, exclude=["disk"])
+    assert read_files(target).items() >= before.items()
+
+
+def test_a_folder_that_cannot_be_listed_stops_it_unless_it_is_excluded(source, target):
+    class Unreadable:
+        name, is_symlink = "1.jpg", lambda _: False
+
+        def stat(self):
+            raise OSError(errno.EIO, "Input/output error")
+
+    sync(source, target)
+    scan = os.scandir
+    with patch("os.scandir", lambda folder: [Unreadable()] if folder == source / "cat" else scan(folder)):
+        with pytest.raises(KfvisionError, match="cat cannot be listed: Input/output"):
+            sync(source, target, delete=True)
+        assert sync(source, target, delete=True, exclude="cat").unchanged == 3
+    assert read_files(target) == FILES
+
+
+def test_an_empty_folder_gives_way_to_a_file(source, target):
+    (target / "a.txt").mkdir(parents=True)
+    sync(source, target)
+    assert read_files(target) == FILES

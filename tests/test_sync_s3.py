@@ -158,3 +158,26 @@ def test_a_wrong_setting_is_named_with_no_round_of_retries(root, tmp_path, monke
     with pytest.raises(KfvisionError, match=expected):
         sync(write_files(tmp_path / "source", {"a": b"1"}), f"s3://{bucket}/x")
     assert sum(pauses) < 0.1
+
+
+def test_an_object_that_another_tool_rewrote_under_our_hash_is_copied(root, tmp_path):
+    sync(write_files(tmp_path / "up", {"labels.csv": b"a,cat"}), root)
+    sync(root, tmp_path / "down")
+    client, place = boto3.client("s3"), {"Bucket": "tests", "Key": f"{root[11:]}/labels.csv"}
+    client.put_object(**place, Body=b"a,dog", Metadata=client.head_object(**place)["Metadata"])
+    assert sync(root, tmp_path / "down").copied and read_files(tmp_path / "down") == {"labels.csv": b"a,dog"}
+
+
+def test_objects_that_are_archived_or_gone_delete_nothing(root, proxy, tmp_path):
+    sync(write_files(tmp_path / "up", {"a": b"1", "b": b"2"}), root)
+    target = write_files(tmp_path / "down", {"old": b""})
+    proxy.rule = lambda request: None if "?" in request.path else (404, b"")
+    with pytest.raises(KfvisionError, match="went away"):
+        sync(root, target, delete=True)
+    archived = 403, b"<Error><Code>InvalidObjectState</Code></Error>"
+    proxy.rule = lambda request: archived if request.path.endswith("/a") else None
+    with pytest.raises(InputError, match="a: it is in the archive tier"):
+        sync(root, target, delete=True)
+    assert read_files(target) == {"old": b"", "b": b"2"}
+    with pytest.raises(InputError, match="one lies in the other"):
+        sync(root.replace("s3:", "obs:"), "s3://tests", delete=True)

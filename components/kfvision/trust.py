@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def trust_private_ca() -> None:
-    """Beside the public ones, for boto3, MLflow and the hub, here and in child processes."""
+    """Beside the public ones, for S3, MLflow and the hub, here and in child processes."""
     if private := os.environ.pop("KFVISION_CA_PEM", ""):
         import certifi
 

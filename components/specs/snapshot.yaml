@@ -114,9 +114,10 @@ deploymentSpec:
           \       check_site(site, task, data, workspace, int(nodes), int(gpus_per_node))\n\
           \            max_parts, files_per_part = max_parts or site.settings.max_parts,\
           \ site.settings.files_per_part\n        result = snapshot(task, data, workspace,\
-          \ int(max_parts), files_per_part=files_per_part)\n        parts = [runtime.as_parameter(part)\
-          \ for part in result.parts]\n        return runtime.as_parameter(result.uri),\
-          \ runtime.as_parameter(result.recipe_uri), parts\n\n"
+          \ int(max_parts), files_per_part=files_per_part)\n        runtime.tell_runner_of(result.uri)\n\
+          \        parts = [runtime.as_parameter(part) for part in result.parts]\n\
+          \        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri),\
+          \ parts\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: snapshot

@@ -52,6 +52,7 @@ def snapshot(
             check_site(site, task, data, workspace, int(nodes), int(gpus_per_node))
             max_parts, files_per_part = max_parts or site.settings.max_parts, site.settings.files_per_part
         result = snapshot(task, data, workspace, int(max_parts), files_per_part=files_per_part)
+        runtime.tell_runner_of(result.uri)
         parts = [runtime.as_parameter(part) for part in result.parts]
         return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri), parts
 

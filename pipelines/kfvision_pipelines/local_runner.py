@@ -19,7 +19,7 @@ from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, Stopped
 from kfvision.storage import open_store
 from kfvision.tasks.protocol import Task
-from kfvision.workspace import Workspace
+from kfvision.workspace import Workspace, end_run
 from kfvision_pipelines import events
 from kfvision_pipelines.runtime import as_parameter
 from kfvision_pipelines.signals import handling_stop
@@ -57,6 +57,9 @@ def run_pipeline(task: Task, data: str, workspace_uri: str, nodes: int, procs: i
                 )
         except RuntimeError as error:
             raise output.explain(error, workspace) from None
+        finally:
+            if output.snapshot_uri:
+                end_run(output.snapshot_uri)
     return output.summary
 
 
@@ -65,6 +68,7 @@ class _StepOutput(io.TextIOBase):
 
     def __init__(self) -> None:
         self.summary: dict[str, Any] = {}
+        self.snapshot_uri = ""
         self._log: list[str] = []
         self._unfinished_line = ""
         self._failure: dict[str, Any] | None = None
@@ -113,6 +117,8 @@ class _StepOutput(io.TextIOBase):
                 progress.publish(progress.Note(**fields))
             case "Progress":
                 progress.publish(progress.Progress(**fields))
+            case "snapshot":
+                self.snapshot_uri = fields["uri"]
             case "summary":
                 self.summary |= fields["parts"]
             case "failed":

@@ -79,6 +79,12 @@ def workspace_of(parameter: str, site: "Site | None") -> str:
     return workspace
 
 
+def tell_runner_of(snapshot_uri: str) -> None:
+    """So that it can mark the run as ended, however it ends."""
+    if events.are_enabled():
+        events.send("snapshot", uri=snapshot_uri)
+
+
 def hand_on(result: "StepResult") -> str:
     """Report the step's summary, and give its output."""
     if events.are_enabled():

@@ -19,7 +19,7 @@ from kfvision.storage.folder import FolderStore
 
 _DEFAULT_GB = 20
 _SPARE_BYTES = 2 * 2**30  # for checkpoints on their way to the workspace
-_TOUCH_EVERY_S, _UNUSED_S = 60, 3600
+_TOUCH_EVERY_S, _ASK_AGAIN_S, _UNUSED_S = 60, 600, 3600
 _EARLY_SHARE = 0.1  # of a shard that is on its way, so much is read by range. Then its readers wait for it
 _FETCHERS = 3
 
@@ -35,15 +35,20 @@ class _Held:
 class ShardCache:
     def __init__(self, pool: Store) -> None:
         self._pool, self._limit_bytes, self._disk = pool, _limit_bytes(), FolderStore(cache_folder() / "shards")
-        self._held: dict[str, _Held | None] = {}  # None: there was no room
+        self._held: dict[str, _Held | None] = {}  # None: its copy failed
+        self._refused: set[str] = set()  # for want of room, which another training may free
+        self._asks_again_at = 0.0
         self._wanted: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._fetching, self._fetchers = threading.Semaphore(2 * _FETCHERS), threading.Semaphore(_FETCHERS)
 
     def read_range(self, shard: str, offset: int, length: int) -> bytearray | None:
         """None for a sample that has to be read where it lies."""
-        if shard not in self._held:
+        if time.monotonic() > self._asks_again_at:
+            self._asks_again_at = time.monotonic() + _ASK_AGAIN_S
+            self._refused.clear()
+        if shard not in self._held and shard not in self._refused:
             self._admit(shard)
-        if (held := self._held[shard]) is None:
+        if (held := self._held.get(shard)) is None:
             return None
         if not held.is_there and not self._disk.exists(held.name):
             if held.early_bytes > 0:
@@ -77,7 +82,9 @@ class ShardCache:
                         with self._disk.local_path(f"{name}.draft").open("wb") as draft:
                             draft.truncate(size)
                     held = _Held(name, _EARLY_SHARE * size / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        if self._held.setdefault(shard, held) is held and held and not self._disk.exists(name):
+        if held is None:
+            self._refused.add(shard)
+        elif self._held.setdefault(shard, held) is held and not self._disk.exists(name):
             self._wanted.put(shard)
             if self._fetchers.acquire(blocking=False):
                 threading.Thread(target=self._fetch_wanted, daemon=True).start()

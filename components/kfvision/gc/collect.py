@@ -28,7 +28,7 @@ class Collected:
 
 def collect(workspace_uri: str, keep_days: float, dry_run: bool = False) -> Collected:
     store = open_store(workspace_uri)
-    if not store.exists(MARKER):
+    if not store.is_folder() or not store.exists(MARKER):  # a listing names a missing bucket
         raise InputError(f"{store.uri} is no kfvision workspace. Give the --workspace of your runs.")
     if not keep_days >= 0:
         raise InputError(f"--keep-days is {keep_days}. Give 0 or more.")

@@ -1,5 +1,6 @@
 """The results in a workspace, with their files and ages."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from kfvision.storage.store import Dated
 from kfvision.workspace import Workspace
 
 DAY_S = 24 * 3600
+
+# A workspace may be a folder in which its user also keeps datasets/, logs/ or reports/.
+_OUR_NAME = re.compile(r"[0-9a-f]{20}(\.yaml|\.json)?|[0-9a-f]{64}|\d{8}T\d{6}-([0-9a-f]{8}|\d+\.log)|originals")
 
 
 @dataclass(frozen=True)
@@ -45,4 +49,5 @@ class Inventory:
         return [
             Item(parent, name, files, max(0, self.now - max(file.modified_at for file in files.values())))
             for name, files in sorted(grouped.items())
+            if _OUR_NAME.fullmatch(name)
         ]

@@ -7,8 +7,8 @@ from kfvision.gc.inventory import DAY_S, Item
 from kfvision.release.registry import REGISTERED, registered_trainings, registration_mark
 from kfvision.workspace import ENDED, Workspace
 
-# A run that never said that it ended counts as dead after so long a silence.
-_PREPARING_S, _BETWEEN_STEPS_S, _TRAINING_S = DAY_S, 7 * DAY_S, 3600
+_SILENT_RUN_S = DAY_S  # a run that never said that it ended counts as dead after so long a silence
+_SILENT_TRAINING_S = 3600
 
 
 @dataclass
@@ -26,9 +26,11 @@ class Needs:
 def find_needs(workspace: Workspace, snapshots: list[Item], trainings: list[Item], keep_s: float) -> Needs:
     """The registry is asked last, so a run that ends meanwhile is seen either as unfinished or as registered."""
     needs, in_use = Needs(), set()
+    jobs = {item.name: item.record("job.json", "training") for item in trainings}
+    trained_lately = {jobs[item.name].get("dataset_id") for item in trainings if item.age_s < _SILENT_RUN_S} - {None}
     for item in snapshots:
         dataset = item.record("dataset.json", "snapshot").get("id")
-        is_unfinished = not item.has(ENDED) and item.age_s < (_BETWEEN_STEPS_S if dataset else _PREPARING_S)
+        is_unfinished = not item.has(ENDED) and (item.age_s < _SILENT_RUN_S or dataset in trained_lately)
         if is_unfinished:
             needs.unfinished.append(f"snapshots/{item.name}")
             needs.is_preparing |= dataset is None
@@ -42,8 +44,8 @@ def find_needs(workspace: Workspace, snapshots: list[Item], trainings: list[Item
     registered, here = registered_trainings(workspace), registration_mark()
     needs.datasets.update(registered.values())
     for item in trainings:
-        job, state = item.record("job.json", "training"), item.record("status.json", "training").get("state")
-        if is_running := state in ("starting", "running") and item.age_s < _TRAINING_S:
+        job, state = jobs[item.name], item.record("status.json", "training").get("state")
+        if is_running := state in ("starting", "running") and item.age_s < _SILENT_TRAINING_S:
             needs.unfinished.append(f"trainings/{item.name}")
         marks = {key.partition("/")[2] for key in item.files if key.startswith(f"{item.name}/{REGISTERED}")}
         if is_running or item.age_s < keep_s or (job and job["dataset_id"] in in_use):

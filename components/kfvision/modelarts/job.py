@@ -49,6 +49,7 @@ def run_node(task: Task, topology: Topology, data: str, output_uri: str, workspa
         with Outbox(folder, output.child(f"trainings/{folder.store.name}")):
             model = train(task, dataset.uri, topology.nodes, topology.workers_per_node, group_for=group_for)
 
+    output.delete("result.json")  # an earlier job's would vouch for a model that is being replaced
     sync(model.uri, output.uri_of("model"))
     scores = evaluate(model.uri, dataset.uri)
     result = dataset.summary | model.summary | scores.summary
@@ -88,4 +89,5 @@ def _prepare(task: Task, data: str, workspace: str) -> tuple[str, StepResult, Tr
 
 def _check_can_write(output: Store) -> None:
     output.write(key := f".check-{uuid.uuid4().hex}", b"")
+    output.read(key)
     output.delete(key)

@@ -23,6 +23,8 @@ def wait_for_followers(link: Link, topology: Topology, training_id: str) -> None
         if not link.hear(f"node/{node}"):
             progress.note(f"Waiting for node {node} to prepare the data.")
         while not (word := link.hear(f"node/{node}")):
+            if link.hear(f"gone/{node}") and not link.hear(f"node/{node}"):
+                raise KfvisionError(f"Node {node} was stopped while it prepared the data. Start the job again.")
             if time.monotonic() > deadline:
                 raise KfvisionError(f"Node {node} has not prepared the data in a day. See its log.")
             time.sleep(0.5)

@@ -57,10 +57,10 @@ class FolderStore:
         try:
             info = folder.stat()
             children = list(os.scandir(folder))
-        except PermissionError as error:
-            raise InputError(f"{folder} cannot be listed: permission denied. Allow reading, or move it.") from error
         except FileNotFoundError:  # since its parent was listed
             return
+        except OSError as error:
+            raise _unlistable(folder, error) from error
         if (info.st_dev, info.st_ino) in ancestors:  # a link back up the tree
             return
         ancestors |= {(info.st_dev, info.st_ino)}
@@ -68,9 +68,11 @@ class FolderStore:
             key = prefix + child.name
             try:
                 info, is_folder, is_file = child.stat(), child.is_dir(), child.is_file()
-            except OSError:  # a broken link: listed, so that reading it reports it
-                if child.is_symlink() or os.path.lexists(child.path):
+            except OSError as error:
+                if child.is_symlink():  # a broken one: listed, so that reading it reports it
                     yield Entry(key, 0, "")
+                elif not isinstance(error, FileNotFoundError):
+                    raise _unlistable(folder, error) from error
                 continue
             if is_file:
                 yield _entry(key, info)
@@ -78,7 +80,7 @@ class FolderStore:
                 yield from self._walk(key + "/", ancestors, skip_folder)
 
     def walk_dated(self) -> Iterator[Dated]:
-        for entry in self.walk():
+        for entry in self.walk(lambda key, _: (self._root / key).is_symlink()):
             with suppress(FileNotFoundError):
                 yield Dated(entry.key, entry.size, (self._root / entry.key).stat().st_mtime)
 
@@ -150,18 +152,26 @@ class FolderStore:
         from filelock import FileLock, Timeout
 
         path = self._root / key
-        path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path)
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
             if on_wait:
                 on_wait()
             lock.acquire()
+        except OSError as error:
+            raise KfvisionError(f"{path} cannot be written: {error.strerror}.") from error
         try:
             yield lambda: None
         finally:
             lock.release()
+
+
+def _unlistable(folder: Path, error: OSError) -> KfvisionError:
+    if isinstance(error, PermissionError):
+        return InputError(f"{folder} cannot be listed: permission denied. Allow reading, or move it.")
+    return KfvisionError(f"{folder} cannot be listed: {error.strerror}.")
 
 
 def _entry(key: str, info: os.stat_result) -> Entry:

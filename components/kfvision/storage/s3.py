@@ -62,7 +62,7 @@ class S3Store:
 
     def entry(self, key: str) -> Entry:
         headers = self.request("HEAD", key).headers
-        return entry_of(key, int(headers["Content-Length"]), headers["ETag"])
+        return entry_of(key, int(headers["content-length"]), headers["etag"])
 
     def is_folder(self) -> bool:
         return next(self._objects(page_size=10), None) is not None
@@ -89,7 +89,7 @@ class S3Store:
     def read_listed(self, entry: Entry) -> bytes | None:
         with suppress(FileNotFoundError):
             reply = self.request("GET", entry.key)
-            if entry_of(entry.key, len(reply.body), reply.headers["ETag"]) == entry:
+            if entry_of(entry.key, len(reply.body), reply.headers["etag"]) == entry:
                 return reply.body
         return None
 
@@ -99,7 +99,7 @@ class S3Store:
     def read_part(self, entry: Entry, offset: int, length: int) -> bytes:
         """Of the object as it was listed, or else ObjectChanged."""
         reply = self.request("GET", entry.key, range_of(offset, length))
-        if etag_in(entry) != reply.headers.get("ETag", "").strip('"') or len(reply.body) != length:
+        if etag_in(entry) != reply.headers.get("etag", "").strip('"') or len(reply.body) != length:
             raise ObjectChanged(f"{self.uri_of(entry.key)} changed while it was read. Try again.")
         return reply.body
 
@@ -193,4 +193,4 @@ def etag_in(entry: Entry) -> str:
 
 
 def range_of(offset: int, length: int) -> dict[str, str]:
-    return {"Range": f"bytes={offset}-{offset + length - 1}"}
+    return {"range": f"bytes={offset}-{offset + length - 1}"}

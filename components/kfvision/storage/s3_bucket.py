@@ -1,7 +1,6 @@
 """Every request to S3 or OBS: it is signed, sent and retried, and its failure is put into words.
 
-botocore signs and sends. Its client is passed over: that costs four times the CPU for a small object, and does not
-retry a body that breaks off.
+boto3's client is passed over: it costs ten times the CPU for a small object, and does not retry a body that breaks off.
 """
 
 import base64
@@ -10,6 +9,7 @@ import hashlib
 import itertools
 import os
 import random
+import ssl
 import threading
 import time
 from collections.abc import Mapping
@@ -18,20 +18,14 @@ from typing import NamedTuple
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from botocore import exceptions
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.httpsession import URLLib3Session
-from botocore.utils import get_environ_proxies
-
 from kfvision.errors import InputError, Unavailable, without_secrets
-from kfvision.storage.parallel import CONNECTIONS
+from kfvision.storage.connections import ConnectionLost, Connections
 from kfvision.storage.s3_service import SETTINGS, Service
+from kfvision.storage.s3_signature import signed
 
 PATIENCE_VARIABLE = "KFVISION_S3_PATIENCE_S"
 
 _PATIENCE_S = 60
-_TIMEOUTS_S = (5, 60)
 _LONGEST_PAUSE_S = 5
 _PASSING_CODES = (
     "RequestTimeout",
@@ -48,9 +42,13 @@ class ObjectChanged(Unavailable):
     """Between two of its parts."""
 
 
+class ObjectArchived(InputError):
+    """Other objects can still be read."""
+
+
 class Reply(NamedTuple):
     status: int
-    headers: Mapping[str, str]
+    headers: Mapping[str, str]  # their names in lower case
     body: bytes
 
     def xml(self) -> ElementTree.Element:
@@ -79,8 +77,8 @@ class Bucket:
     def __init__(self, scheme: str, name: str) -> None:
         self._uri, self._name, self._service = f"{scheme}://{name}", name, Service(scheme)
         self._region = self._service.region
-        self._url = self._service.url_of(name, self._region)
-        self._http = URLLib3Session(self._service.verify, get_environ_proxies(self._url), _TIMEOUTS_S, 2 * CONNECTIONS)
+        self.url = self._service.url_of(name, self._region)
+        self._http = Connections(self.url, self._service.ca_bundle)
         self._has_answered = False
 
     def request(
@@ -94,21 +92,24 @@ class Bucket:
         """A missing key becomes FileNotFoundError, as in a folder. No request needs a checksum in a trailer."""
         uri = f"{self._uri}/{key or (query or {}).get('prefix', '')}".removesuffix("/")
         try:
-            target = f"/{quote(key, '/~')}?" + "&".join(f"{k}={quote(v, '~')}" for k, v in (query or {}).items())
+            pairs = (f"{name}={quote(value, '~')}" for name, value in sorted((query or {}).items()))
+            target = f"/{quote(key, '/~')}?{'&'.join(pairs)}"
         except UnicodeEncodeError:
             raise InputError(f"{uri} has a name that is not UTF-8, as a bucket needs. Rename it.") from None
         if body:
             digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
-            headers = {**(headers or {}), "Content-MD5": digest}
+            headers = {**(headers or {}), "content-md5": digest}
         failing_since = None
         for attempt in itertools.count():
             try:
                 reply = self._send(method, target.removesuffix("?"), headers, body, uri)
-            except exceptions.BotoCoreError as error:
+            except OSError as error:
                 failure = self._connection_failure(error, uri, attempt)
             else:
                 # The end of a multipart upload can fail after its status line has gone out.
                 if reply.status < 300 and not (method == "POST" and reply.xml().tag == "Error"):
+                    if key and not query and method != "DELETE" and "etag" not in reply.headers:
+                        raise self.not_s3(uri)
                     self._has_answered = True
                     return reply
                 if reply.status == 416:
@@ -123,14 +124,13 @@ class Bucket:
         raise failure
 
     def not_s3(self, uri: str) -> InputError:
-        server = without_secrets(self._url)
-        return InputError(f"{uri} cannot be listed: {server} is no S3 server. Check {self._service.endpoint_setting}.")
+        server = without_secrets(self.url)
+        return InputError(f"{uri} cannot be used: {server} is no S3 server. Check {self._service.endpoint_setting}.")
 
     def _send(self, method: str, target: str, headers: Mapping[str, str] | None, body: bytes, uri: str) -> Reply:
-        request = AWSRequest(method, self._url + target, headers, body)
-        S3SigV4Auth(self._service.credentials(uri), "s3", self._region).add_auth(request)
-        response = self._http.send(request.prepare())
-        return Reply(response.status_code, response.headers, response.content)
+        http, keys = self._http, self._service.credentials(uri)
+        headers = signed(method, http.path + target, {**(headers or {}), "host": http.host}, keys, self._region)
+        return Reply(*http.exchange(method, http.path + target, headers, body))
 
     def _follows_to_its_region(self, reply: Reply) -> bool:
         if reply.status not in (301, 307, 400):
@@ -139,18 +139,19 @@ class Bucket:
         if region:
             with _making:
                 if region != self._region:
-                    self._url, self._region = self._service.url_of(self._name, region), region
+                    self.url, self._region = self._service.url_of(self._name, region), region
+                    self._http = Connections(self.url, self._service.ca_bundle)
         return bool(region)
 
     def _connection_failure(self, error: Exception, uri: str, attempt: int) -> Exception:
         """A server that has never answered is more likely a wrong setting than an outage, so that is raised at once."""
-        cause = without_secrets(f"{uri} cannot be reached: {str(error).rstrip('.')}.")
+        cause = without_secrets(f"{uri} cannot be reached at {self.url}: {str(error).rstrip('.')}.")
         failure = Unavailable(f"{cause} Check {self._service.endpoint_setting}.")
         if self._has_answered:
             return failure
-        if isinstance(error, exceptions.SSLError) and "EOF" not in str(error):
+        if isinstance(error, ssl.SSLError) and "EOF" not in str(error):
             raise InputError(f"{cause} Check the scheme, or set AWS_CA_BUNDLE (on a cluster, privateCa).") from None
-        if attempt >= (5 if isinstance(error, exceptions.ConnectionClosedError | exceptions.SSLError) else 1):
+        if attempt >= (5 if isinstance(error, ConnectionLost | ssl.SSLError) else 1):
             raise failure from None
         return failure
 
@@ -167,10 +168,11 @@ class Bucket:
         if status == 404:
             self._has_answered = True
             return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), uri)
+        if code == "InvalidObjectState":
+            return ObjectArchived(f"{uri} is in the archive tier ({answer}). Restore it.")
         remedy = {
             "RequestTimeTooSkewed": "Set this machine's clock.",
             "VirtualHostDomainRequired": "Write the address as obs://, and leave KFVISION_S3_ADDRESSING unset.",
-            "InvalidObjectState": "Restore it from the archive tier.",
         }.get(code or "")
         if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
             remedy = remedy or f"Check {self._service.keys_setting}, and the bucket's policy."

@@ -44,7 +44,7 @@ class Upload:
             etag = self._held.get(number)
             if not etag or etag.strip('"') != hashlib.md5(content, usedforsecurity=False).hexdigest():
                 query = {"partNumber": str(number), "uploadId": self.id}
-                etag = self._bucket.request("PUT", self._key, query, body=content).headers["ETag"]
+                etag = self._bucket.request("PUT", self._key, query, body=content).headers["etag"]
             return etag, content
 
         etags = []
@@ -65,7 +65,7 @@ class Upload:
         with suppress(FileNotFoundError):
             headers = self._bucket.request("HEAD", self._key).headers
             if all(headers.get(name) == value for name, value in own_mark.items()):
-                return headers["ETag"]
+                return headers["etag"]
         raise KfvisionError(f"The server has dropped the upload of {self._key}. Try again.")
 
     def abort(self) -> None:

@@ -47,7 +47,8 @@ class Store(Protocol):
     def walk(self, skip_folder: FolderFilter | None = None) -> Iterator[Entry]:
         """Every file below the root, in no set order; none if there is no root."""
 
-    def walk_dated(self) -> Iterator[Dated]: ...
+    def walk_dated(self) -> Iterator[Dated]:
+        """It follows no link to a folder."""
 
     def read(self, key: str) -> bytes: ...
 

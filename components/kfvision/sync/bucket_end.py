@@ -9,7 +9,7 @@ from kfvision.errors import InputError, printable
 from kfvision.identity import content_id
 from kfvision.storage import Entry
 from kfvision.storage.s3 import S3Store, entry_of, etag_in
-from kfvision.storage.s3_bucket import ObjectChanged
+from kfvision.storage.s3_bucket import ObjectArchived, ObjectChanged
 from kfvision.storage.s3_multipart import Upload
 from kfvision.sync.checksums import SHA256_HEADER, Expected, Mismatch
 from kfvision.sync.ends import End, FileFault, Large, SourceChanged
@@ -34,7 +34,7 @@ class BucketEnd:
     def read(self, entry: Entry) -> tuple[bytes, Expected]:
         with _reading():
             reply = self._store.request("GET", entry.key)
-        if entry_of(entry.key, len(reply.body), reply.headers["ETag"]) != entry:
+        if entry_of(entry.key, len(reply.body), reply.headers["etag"]) != entry:
             raise SourceChanged
         return reply.body, self._with_part_size(entry, Expected.from_headers(reply.headers))
 
@@ -46,9 +46,9 @@ class BucketEnd:
         with _reading():
             return self._with_part_size(entry, Expected.from_headers(self._store.request("HEAD", entry.key).headers))
 
-    def sha256(self, entry: Entry) -> str:
+    def sha256(self, entry: Entry, trusts_mark: bool = False) -> str:
         with _reading():
-            if known := self._store.request("HEAD", entry.key).headers.get(SHA256_HEADER):
+            if trusts_mark and (known := self._store.request("HEAD", entry.key).headers.get(SHA256_HEADER)):
                 return known
             digest = hashlib.sha256()
             for content in self._store.chunks(entry):
@@ -61,7 +61,7 @@ class BucketEnd:
     def write(self, key: str, content: bytes, sha256: str) -> str:
         self._check_name(key)
         reply = self._store.request("PUT", key, {SHA256_HEADER: sha256}, content)
-        return entry_of(key, len(content), reply.headers["ETag"]).signature
+        return entry_of(key, len(content), reply.headers["etag"]).signature
 
     def write_large(self, key: str, source: End, entry: Entry, large: Large) -> str:
         self._check_name(key)
@@ -91,7 +91,7 @@ class BucketEnd:
             return expected
         bucket, key = self._store.address(entry.key)
         with suppress(InputError, FileNotFoundError):  # not every server knows this request
-            size = int(bucket.request("HEAD", key, {"partNumber": "1"}).headers["Content-Length"])
+            size = int(bucket.request("HEAD", key, {"partNumber": "1"}).headers["content-length"])
             if size < entry.size or expected.etag.endswith("-1"):
                 return expected._replace(part_bytes=size)
         return Expected()
@@ -111,3 +111,5 @@ def _reading() -> Iterator[None]:
         yield
     except (FileNotFoundError, ObjectChanged):
         raise SourceChanged from None
+    except ObjectArchived:
+        raise FileFault("it is in the archive tier. Restore it, or exclude it") from None

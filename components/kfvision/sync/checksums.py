@@ -15,11 +15,11 @@ class Expected(NamedTuple):
 
     @classmethod
     def from_headers(cls, headers: Mapping[str, str]) -> "Expected":
-        if sha256 := headers.get(SHA256_HEADER):
-            return cls(sha256)
-        etag = headers.get("ETag", "").strip('"').lower()
+        sha256, etag = headers.get(SHA256_HEADER, ""), headers.get("etag", "").strip('"').lower()
         is_encrypted = headers.get("x-amz-server-side-encryption", "AES256") != "AES256"
-        return cls(etag=etag if re.fullmatch(r"[0-9a-f]{32}(-\d+)?", etag) and not is_encrypted else "")
+        # A plain MD5 counts beside our own hash, which is stale if another tool has rewritten the object.
+        is_usable = re.fullmatch(r"[0-9a-f]{32}" + ("" if sha256 else r"(-\d+)?"), etag) and not is_encrypted
+        return cls(sha256, etag if is_usable else "")
 
 
 class Mismatch(Exception):

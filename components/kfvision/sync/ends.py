@@ -28,7 +28,8 @@ class End(Protocol):
 
     def expected(self, entry: Entry) -> Expected: ...
 
-    def sha256(self, entry: Entry) -> str: ...
+    def sha256(self, entry: Entry, trusts_mark: bool = False) -> str:
+        """The mark is the hash in an object's metadata, which some tools keep when they rewrite the object."""
 
     def md5(self, entry: Entry) -> str:
         """Or an ETag. So only a match says anything."""

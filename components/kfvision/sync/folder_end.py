@@ -3,7 +3,7 @@
 import errno
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -17,16 +17,19 @@ from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, in_order
 from kfvision.sync.checksums import Expected, Mismatch
 from kfvision.sync.ends import End, FileFault, Large, SourceChanged
 
+_BUFFER_BYTES = 2**13  # naming it saves a system call for each file
 _NAME_FAULTS = {
     errno.ENAMETOOLONG: "its name is too long for this disk. Rename it",
     **dict.fromkeys(
-        (errno.EEXIST, errno.EISDIR, errno.ENOTDIR), "a file and a folder would have one name. Rename or remove one"
+        (errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR, errno.ENOTDIR),
+        "a file and a folder would have one name. Rename or remove one",
     ),
 }
 
 
 class FolderEnd:
-    def __init__(self, store: FolderStore, pair_id: str) -> None:
+    def __init__(self, store: FolderStore, pair_id: str, is_excluded: Callable[[str], bool]) -> None:
+        self._is_excluded = is_excluded
         self._store, self._draft_prefix = store, f".kfvision-{pair_id}-"
         self._folders = {""}  # made, and known to be no links
 
@@ -35,7 +38,8 @@ class FolderEnd:
         cache = str(cache_folder())
 
         def skip_folder(key: str, _: object) -> bool:
-            return self._store.uri_of(key) == cache or (as_target and self._store.local_path(key).is_symlink())
+            is_outside = as_target and self._store.local_path(key).is_symlink()
+            return is_outside or self._store.uri_of(key) == cache or self._is_excluded(key)
 
         return {entry.key: entry for entry in self._store.walk(skip_folder)}
 
@@ -58,7 +62,7 @@ class FolderEnd:
     def expected(self, entry: Entry) -> Expected:
         return Expected(self.sha256(entry))
 
-    def sha256(self, entry: Entry) -> str:
+    def sha256(self, entry: Entry, trusts_mark: bool = False) -> str:
         return self._digest(entry, "sha256")
 
     def md5(self, entry: Entry) -> str:
@@ -114,9 +118,9 @@ class FolderEnd:
         try:
             self._make(folder)
             try:
-                with open(draft, mode, opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW, 0o666)) as file:
+                with open(draft, mode, _BUFFER_BYTES, opener=_open_no_link) as file:
                     yield file
-                os.replace(draft, self._store.uri_of(key))  # noqa: PTH105 (Path is slow)
+                _give_name(draft, self._store.uri_of(key))
             except (Mismatch, SourceChanged, OSError):
                 Path(draft).unlink(missing_ok=True)
                 raise
@@ -132,6 +136,18 @@ class FolderEnd:
                 raise FileFault(f"{path} is a link, which may lead out of the target. Remove it, or exclude it")
             path.mkdir(exist_ok=True)
             self._folders.add(folder)
+
+
+def _open_no_link(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+
+
+def _give_name(draft: str, path: str) -> None:
+    try:
+        os.replace(draft, path)  # noqa: PTH105 (Path is slow)
+    except IsADirectoryError:
+        Path(path).rmdir()  # only if it is empty
+        Path(draft).replace(path)
 
 
 @contextmanager

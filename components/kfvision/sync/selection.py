@@ -7,9 +7,19 @@ from collections.abc import Callable, Sequence
 _DRAFT = re.compile(r"(^|/)\.(kfvision-[0-9a-f-]+|[0-9a-f]{32})\.partial$")
 
 
-def selector(include: Sequence[str], exclude: Sequence[str]) -> Callable[[str], bool]:
-    included, excluded = _matcher(include), _matcher(exclude)
-    return lambda key: (not include or included(key)) and not (exclude and excluded(key)) and not _DRAFT.search(key)
+class Selection:
+    def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self._is_included = _matcher(include) if include else lambda _: True
+        self.is_excluded = _matcher(exclude) if exclude else lambda _: False
+
+    def has(self, key: str) -> bool:
+        return self._is_included(key) and not self.is_excluded(key) and not _DRAFT.search(key)
+
+    @classmethod
+    def of_files(cls, keys: Sequence[str]) -> "Selection":
+        selection = cls((), ())
+        selection._is_included = frozenset(keys).__contains__
+        return selection
 
 
 def is_plain(key: str) -> bool:
@@ -19,7 +29,9 @@ def is_plain(key: str) -> bool:
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     """A pattern stands for a file, or a folder with all in it. Without a slash inside, it does so at any depth."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
     names = [pattern.removeprefix("./").removesuffix("/") for pattern in patterns]
     starts = [start for name in names for start in ([name.lstrip("/")] if "/" in name else [name, f"*/{name}"])]
+    starts += [re.sub(r"(^|/)\*\*/", r"\1", start) for start in starts if "**/" in start]  # also no folder at all
     pattern = re.compile("|".join(fnmatch.translate(start + end) for start in starts for end in ("", "/*")))
     return lambda key: pattern.match(key) is not None

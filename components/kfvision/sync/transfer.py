@@ -64,7 +64,11 @@ class Transfer:
         is_small = entry.size <= 2 * PART_BYTES  # a larger object's ETag is seldom an MD5
         if self.has_bucket and is_small and self.source.md5(entry) == self.target.md5(present):
             return True
-        return self.source.sha256(entry) == self.target.sha256(present)
+        trusts_marks = [
+            not is_small and known in ("", now.signature)
+            for known, now in zip(self.index.get(present.key), (entry, present), strict=True)
+        ]
+        return self.source.sha256(entry, trusts_marks[0]) == self.target.sha256(present, trusts_marks[1])
 
     def _copy(self, pending: Pending, earlier_read: str, advance: Callable[[int], None]) -> Outcome:
         entry, key, _ = pending

@@ -3,21 +3,22 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from kfvision import progress
-from kfvision.errors import InputError, printable
+from kfvision.errors import InputError, KfvisionError, printable
 from kfvision.identity import content_id
 from kfvision.storage import Entry, Store, open_store
 from kfvision.storage.folder import FolderStore
-from kfvision.storage.parallel import in_order
+from kfvision.storage.parallel import in_order, read_each, requests_in_order
 from kfvision.sync.ends import End, FileFault
 from kfvision.sync.folder_end import FolderEnd
 from kfvision.sync.index import Index
-from kfvision.sync.selection import is_plain, selector
+from kfvision.sync.overlap import check_apart, check_links
+from kfvision.sync.selection import Selection, is_plain
 from kfvision.sync.transfer import Outcome, Pending, Transfer
 
-_THREADS = 16
 _NAMED_FAULTS = 10
 
 
@@ -27,6 +28,7 @@ class SyncResult:
 
     copied: list[str] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
+    vanished: list[str] = field(default_factory=list)  # from the source, after it was listed
     unchanged: int = 0
     bytes: int = 0
     unverified: int = 0  # of the copied: their server has no checksum to compare with
@@ -42,66 +44,74 @@ def sync(
     exclude: Sequence[str] = (),
 ) -> SyncResult:
     """Make the target hold the source's files. Each is a local path, or an s3:// or obs:// address."""
-    is_selected = selector(*([one] if isinstance(one, str) else one for one in (include, exclude)))
-    origin, goal = open_store(os.fspath(source)), open_store(os.fspath(target))
-    pair_id = content_id(origin.uri, goal.uri)
-    sender, receiver = _end(origin, pair_id), _end(goal, pair_id)
-    with Index.open(pair_id, read_only=dry_run) as index:
-        if listed := sender.list(as_target=False):
-            _check_folders(origin, goal)
-            wanted = {key: entry for key, entry in listed.items() if is_selected(key)}
-            present = receiver.list(as_target=True)
-            if not wanted:
-                raise InputError(f"No file in {origin.uri} is left by the patterns to include and exclude. Check them.")
-        else:
-            entry, goal, key = _one_file(origin, goal, os.fspath(target).endswith("/"), delete)
-            sender, receiver, wanted = _end(origin.parent(), pair_id), _end(goal, pair_id), {key: entry}
-            present = {key: goal.entry(key)} if goal.exists(key) else {}
-        if goal.is_local and not dry_run:
-            _make_folder(goal.local_path(""))
-
-        extra = {key: entry for key, entry in present.items() if delete and key not in wanted and is_selected(key)}
-        extra = {key: entry for key, entry in sorted(extra.items()) if is_plain(key)}
-        result = SyncResult(deleted=[printable(key) for key in extra])
-        for key in [] if dry_run else _in_the_way(extra, wanted):
-            receiver.delete(extra.pop(key))
-        transfer = Transfer(sender, receiver, index, dry_run, not (origin.is_local and goal.is_local))
-        _copy(transfer, wanted, present, result, origin.uri)
-        if not dry_run:
-            drafts = [
-                one for key, one in present.items() if isinstance(receiver, FolderEnd) and receiver.is_own_draft(key)
-            ]
-            for _ in in_order(receiver.delete, [*drafts, *extra.values()], 1 if goal.is_local else _THREADS):
-                pass
-            for key in extra:
-                index.forget(key)
-    return result
+    return _sync(os.fspath(source), os.fspath(target), Selection(include, exclude), delete, dry_run)
 
 
 def copy_parallel(src_url: str, dst_url: str, file_list: Sequence[str] | None = None, **_: object) -> None:
     """In place of `moxing.file.copy_parallel`. Its options for threads and processes are passed over."""
     if file_list is None:
         sync(src_url, dst_url)
-    for name in file_list or ():
-        if not is_plain(name):
-            raise InputError(f"file_list has '{name}'. Give paths below the source folder.")
-        sync(open_store(src_url).uri_of(name), open_store(dst_url).uri_of(name))
+    elif file_list:
+        _sync(src_url, dst_url, Selection.of_files(file_list), required=file_list)
 
 
-def _end(store: Store, pair_id: str) -> End:
+def _sync(
+    source: str,
+    target: str,
+    selection: Selection,
+    delete: bool = False,
+    dry_run: bool = False,
+    required: Sequence[str] = (),
+) -> SyncResult:
+    origin, goal = open_store(source), open_store(target)
+    pair_id = content_id(origin.uri, goal.uri)
+    end = partial(_end, pair_id=pair_id, selection=selection)
+    sender, receiver = end(origin), end(goal)
+    with Index.open(pair_id, read_only=dry_run) as index:
+        if listed := sender.list(as_target=False):
+            check_apart(origin, goal)
+            for name in sorted(set(required) - listed.keys()):
+                raise InputError(f"file_list has '{name}', and {origin.uri} has no such file. Give paths below it.")
+            wanted = {key: entry for key, entry in listed.items() if selection.has(key)}
+            present = receiver.list(as_target=True)
+            if not wanted:
+                raise InputError(f"No file in {origin.uri} is left by the patterns to include and exclude. Check them.")
+        else:
+            entry, goal, key = _one_file(origin, goal, target.endswith("/"), delete)
+            sender, receiver, wanted = end(origin.parent()), end(goal), {key: entry}
+            present = {key: goal.entry(key)} if goal.exists(key) else {}
+        if goal.is_local and not dry_run:
+            _make_folder(goal.local_path(""))
+
+        extra = {key: entry for key, entry in present.items() if delete and key not in wanted and selection.has(key)}
+        extra = {key: entry for key, entry in sorted(extra.items()) if is_plain(key)}
+        check_links(origin, goal, wanted if extra else ())
+        result = SyncResult(deleted=[printable(key) for key in extra])
+        cleared = [] if dry_run else _in_the_way(extra, {key for key, entry in wanted.items() if entry.signature})
+        for key in cleared:
+            receiver.delete(extra.pop(key))
+        transfer = Transfer(sender, receiver, index, dry_run, not (origin.is_local and goal.is_local))
+        _copy(transfer, wanted, present, result, origin.uri)
+        if result.vanished:  # the listing no longer says what the source lacks
+            result.deleted, extra = [printable(key) for key in cleared], {}
+        if not dry_run:
+            drafts = [
+                one for key, one in present.items() if isinstance(receiver, FolderEnd) and receiver.is_own_draft(key)
+            ]
+            read_each(goal, receiver.delete, [*drafts, *extra.values()])
+            for key in extra:
+                index.forget(key)
+    return result
+
+
+def _end(store: Store, pair_id: str, selection: Selection) -> End:
     if isinstance(store, FolderStore):
-        return FolderEnd(store, pair_id)
+        return FolderEnd(store, pair_id, selection.is_excluded)
     from kfvision.storage.s3 import S3Store
     from kfvision.sync.bucket_end import BucketEnd
 
     assert isinstance(store, S3Store)
     return BucketEnd(store)
-
-
-def _check_folders(origin: Store, goal: Store) -> None:
-    ours, theirs = (f"{os.path.realpath(one.uri) if one.is_local else one.uri}/" for one in (origin, goal))
-    if ours.startswith(theirs) or theirs.startswith(ours):
-        raise InputError(f"Of {origin.uri} and {goal.uri}, one lies in the other. Give two separate folders.")
 
 
 def _make_folder(path: Path) -> None:
@@ -123,7 +133,7 @@ def _one_file(origin: Store, goal: Store, goal_is_folder: bool, delete: bool) ->
     return (entry, goal, origin.name) if goal_is_folder or goal.is_folder() else (entry, goal.parent(), goal.name)
 
 
-def _in_the_way(extra: dict[str, Entry], wanted: dict[str, Entry]) -> list[str]:
+def _in_the_way(extra: dict[str, Entry], wanted: set[str]) -> list[str]:
     """Where a file has become a folder, or the reverse."""
 
     def parents(key: str) -> Iterator[str]:
@@ -149,13 +159,17 @@ def _copy(
         if isinstance(outcome, FileFault):
             faults.append(f"\n  {one.entry.key}: {outcome}.")
         elif outcome == "vanished":
-            progress.note(f"{printable(one.entry.key)} was deleted before it could be copied.")
+            result.vanished.append(printable(one.entry.key))
         elif outcome == "unchanged":
             result.unchanged += 1
         else:
             result.copied.append(printable(one.key))
             result.bytes += one.entry.size
             result.unverified += outcome == "unverified"
+    if len(result.vanished) == len(wanted):
+        raise KfvisionError(f"All files in {where} went away after they were listed. Check it, and sync again.")
+    if result.vanished:
+        progress.note(f"Files gone before they were copied: {len(result.vanished):,}, such as {result.vanished[0]}.")
     if faults:
         raise InputError(
             f"{len(faults):,} of the {len(wanted):,} files in {where} cannot be copied. The others are done, and "
@@ -167,7 +181,8 @@ def _settle_all(transfer: Transfer, pending: list[Pending]) -> Iterator[tuple[Pe
     small, large = [one for one in pending if not one.is_large], [one for one in pending if one.is_large]
     if small:
         with progress.Bar("Syncing", len(small), "files") as bar:
-            outcomes = in_order(transfer.settle, small, _THREADS if transfer.has_bucket else 2, ahead=64 * _THREADS)
+            settle = transfer.settle
+            outcomes = requests_in_order(settle, small) if transfer.has_bucket else in_order(settle, small, 2, 1024)
             for one, outcome in zip(small, outcomes, strict=True):
                 bar.advance()
                 yield one, outcome

@@ -30,24 +30,32 @@ def run(request: Request) -> tuple[dict[str, Any], str]:
     for option, value in (("--data_url", request.data_url), ("--train_url", request.train_url)):
         if not value.strip():
             raise InputError(f"{option} is empty. Give a folder, or obs://BUCKET/FOLDER.")
-    recipe, words = request.recipe, request.other_words
-    if words and not words[0].startswith("-"):
-        recipe, *words = words
-    task = load_task(recipe, [*_recipe_keys_among(words), *request.overrides], request.name)
+    recipe, overrides = _read_other_words(request.other_words)
+    task = load_task(recipe or request.recipe, [*overrides, *request.overrides], request.name)
     topology = Topology.from_environment(request.port)
     disk = _SCRATCH_DISK if os.access(_SCRATCH_DISK, os.W_OK) else tempfile.gettempdir()
-    workspace = request.workspace or f"{disk}/kfvision-{os.getuid()}-node-{topology.node}"
+    # All nodes get one command, and may get one mount.
+    workspace = (request.workspace or f"{disk}/kfvision-{os.getuid()}") + f"/node-{topology.node}"
     result = run_node(task, topology, request.data_url, request.train_url, workspace)
     return result, summary.closing(result, [])
 
 
-def _recipe_keys_among(words: list[str]) -> list[str]:
-    """ModelArts passes each hyperparameter as --NAME=VALUE or --NAME VALUE, and adds some of its own."""
-    overrides = []
-    for word, following in zip(words, [*words[1:], ""], strict=False):
+def _read_other_words(words: list[str]) -> tuple[str, list[str]]:
+    """A recipe, and overrides. ModelArts passes hyperparameters as --NAME=VALUE or --NAME VALUE, and adds its own."""
+    recipe, overrides, rest = "", [], list(words)
+    while rest:
+        word = rest.pop(0)
         if option := re.fullmatch(r"--([^=]+)(?:=(.*))?", word, re.DOTALL):
-            if "." in option[1]:
-                overrides.append(f"{option[1]}={following if option[2] is None else option[2]}")
-            else:
+            takes_next = option[2] is None and rest and not rest[0].startswith("--")
+            value = rest.pop(0) if takes_next else option[2]
+            if "." not in option[1]:
                 progress.note(f"Ignored the option --{option[1]}.")
-    return overrides
+            elif value is None:
+                raise InputError(f"--{option[1]} has no value. Write --{option[1]}=VALUE.")
+            else:
+                overrides.append(f"{option[1]}={value}")
+        elif recipe or re.match(r"-|[\w.]+=", word):
+            raise InputError(f"'{word}' is not understood. Set a recipe key as --train.epochs=5.")
+        else:
+            recipe = word
+    return recipe, overrides
