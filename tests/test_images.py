@@ -147,11 +147,11 @@ def test_real_odd_files_have_the_colours_that_torchvisions_decoders_give():
         # It neither animates nor turns WebP, and drops the colour key of a grey PNG.
         if path.name in ("iss634.webp", "hopper_orientation_6.webp", "i_trns.png"):
             continue
-        mode = "RGB" if path.suffix == ".jpg" else "RGBA"
+        is_narrow_grey = path.name[4:8] in ("0g01", "0g02", "0g04")  # it does not scale these to 8 bits
+        mode = "RGB" if path.suffix == ".jpg" else "GRAY" if is_narrow_grey else "RGBA"
         image = decode_image(str(path), mode, apply_exif_orientation=True)
         levels = image.permute(1, 2, 0).to(torch.float64).numpy() / torch.iinfo(image.dtype).max
-        if path.name[4:6] == "0g" and (bits := int(path.name[6:8])) < 8:  # it does not scale these to 8 bits
-            levels[..., :3] *= 255 / (2**bits - 1)
+        levels /= levels.max() if is_narrow_grey else 1
         alpha = levels[..., 3:] if mode == "RGBA" else 1
         on_white = np.rint(255 * (levels[..., :3] * alpha + 1 - alpha))
         assert difference(read_image(path.read_bytes()), on_white).mean() < 1, path
