@@ -154,4 +154,4 @@ def test_real_odd_files_have_the_colours_that_torchvisions_decoders_give():
         levels /= levels.max() if is_narrow_grey else 1
         alpha = levels[..., 3:] if mode == "RGBA" else 1
         on_white = np.rint(255 * (levels[..., :3] * alpha + 1 - alpha))
-        assert difference(read_image(path.read_bytes()), on_white).mean() < 1, path
+        assert np.abs(read_image(path.read_bytes()) - on_white).mean() < 1, path
