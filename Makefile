@@ -2,7 +2,7 @@ PYTHON ?= python3
 RECIPE ?= $(if $(DATA),classify,digits)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-NEEDS_MORE := shared_data or pretrained or packaging or faults or tools
+NEEDS_MORE := shared_data or pretrained or packaging or faults or tools or browser
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install run test test-marked test-long test-cluster test-own-cluster test-image test-gpu lint specs bench bench-data bench-gpu lock
@@ -25,7 +25,7 @@ test: install
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not ($(NEEDS_MORE) or cluster or long or gpu)" $(ARGS)
 
 test-marked: install
-	$(BIN)/pytest $(SIDE_BY_SIDE) -m "($(NEEDS_MORE)) and not gpu" $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "($(NEEDS_MORE)) and not (gpu or long)" $(ARGS)
 
 test-long: install
 	$(BIN)/pytest -n 2 -m "long and not cluster" $(ARGS)
@@ -59,6 +59,7 @@ bench: install
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/gate.py
 
 bench-data: install
 	tests/cluster/install.sh

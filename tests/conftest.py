@@ -38,6 +38,8 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs {SHARED_DATA.parent}")
     if item.get_closest_marker("packaging") and not shutil.which("git"):
         pytest.skip("needs git")
+    if item.get_closest_marker("browser") and not shutil.which("chromium"):
+        pytest.skip("needs Chromium")
     if item.get_closest_marker("tools") and not (TOOLS / "minio").exists():
         pytest.skip("needs MinIO and helm, which tests/cluster/install.sh installs")
     if item.get_closest_marker("cluster") and not (

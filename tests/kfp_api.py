@@ -53,6 +53,7 @@ class KfpApi:
         self._swagger = json.loads((SHARED_CRDS / "kfp_api_single_file.swagger.json").read_text())
         self._execute, self._token = execute, token
         self.experiments, self.pipelines, self.versions, self.runs, self.documents = [], [], [], [], {}
+        self.schedules = []
 
     @contextlib.contextmanager
     def serving(self, host="127.0.0.1"):
@@ -69,7 +70,7 @@ class KfpApi:
                 self.end_headers()
                 self.wfile.write(json.dumps(body).encode())
 
-            do_GET = do_POST = answer
+            do_GET = do_POST = do_DELETE = answer
 
             def log_message(self, *_):
                 pass
@@ -108,7 +109,7 @@ class KfpApi:
                     f"Content-Type: {request.headers['Content-Type']}\n\n".encode() + content
                 )
                 body = check_documents(*yaml.safe_load_all(form.get_payload()[0].get_payload(decode=True)))
-        return 200, getattr(self, name)(query | in_path, body)
+        return 200, getattr(self, name)(query | in_path, body) or {}
 
     def _check(self, value, schema, where):
         if "$ref" in schema:
@@ -159,12 +160,38 @@ class KfpApi:
         versions = [one for one in self.versions if one["pipeline_id"] == query["pipeline_id"]]
         return {"pipeline_versions": versions[:: -1 if query.get("sort_by") == "created_at desc" else 1]}
 
-    def CreateRun(self, _, body):
+    def _checked(self, body):
         if reference := body.get("pipeline_version_reference"):
             documents = self.documents[reference["pipeline_version_id"]]
         else:
             documents = check_documents(body["pipeline_spec"]["pipeline_spec"], body["pipeline_spec"]["platform_spec"])
         check_parameters(documents[0], values := body["runtime_config"].get("parameters", {}))
+        return documents, values
+
+    def CreateRecurringRun(self, _, body):
+        self._checked(body)
+        (experiment,) = (one for one in self.experiments if one["experiment_id"] == body["experiment_id"])
+        return self._add(self.schedules, "recurring_run_id", body | {"namespace": experiment["namespace"]})
+
+    def ListRecurringRuns(self, query, _):
+        """One on a page."""
+        found, at = self._named(self.schedules, query) or [], int(query.get("page_token") or 0)
+        return {"recurringRuns": found[at : at + 1], "next_page_token": str(at + 1) if found[at + 1 :] else None}
+
+    def _schedule(self, query):
+        return next(one for one in self.schedules if one["recurring_run_id"] == query["recurring_run_id"])
+
+    def DeleteRecurringRun(self, query, _):
+        self.schedules.remove(self._schedule(query))
+
+    def DisableRecurringRun(self, query, _):
+        self._schedule(query)["mode"] = "DISABLE"
+
+    def EnableRecurringRun(self, query, _):
+        self._schedule(query)["mode"] = "ENABLE"
+
+    def CreateRun(self, _, body):
+        documents, values = self._checked(body)
         run = self._add(self.runs, "run_id", body | {"state": "RUNNING", "created_at": "2026-01-01T00:00:00Z"})
 
         def execute():

@@ -1,5 +1,6 @@
 """What the chart renders, and the jobs that follow from it. tests/cluster has the API server's word on them."""
 
+import json
 import re
 
 import pytest
@@ -126,3 +127,10 @@ def test_under_argo_too_only_evaluate_asks_for_a_gpu(objects):
     assert [step["name"] for step in steps if "gpu" in str(step["container"]["resources"])] == ["evaluate"]
     assert [step["name"] for step in steps if "tolerations" in step and step["nodeSelector"]] == ["evaluate"]
     assert {step["container"]["image"] for step in steps} == {"registry.example/vision:7"}
+
+
+def test_the_charts_schedule_reaches_its_hook_as_it_was_written():
+    schedule = {"cron": "0 2 * * *", "parameters": {"data": "s3://b/$(HOME) 'x'", "nodes": 2}, "paused": True}
+    objects = rendered({"pipeline": {"upload": "api", **schedule}})
+    command = objects["Job", "kfvision-upload"]["spec"]["template"]["spec"]["containers"][0]["command"]
+    assert "$$(HOME)" in command[-1] and json.loads(command[-1].replace("$$", "$")) == schedule

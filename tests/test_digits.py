@@ -16,11 +16,13 @@ from PIL import Image
 
 from support import (
     KFVISION,
+    TINY,
     environment_without_kfvision,
     free_port,
     kfvision,
     kfvision_json,
     needs_dali,
+    options,
     serving,
 )
 
@@ -152,3 +154,25 @@ def test_ui_serves_the_workspaces_registry(home, result):
     with serving([KFVISION, "ui", "--port", port], port, "/health", cwd=home) as server:
         models = requests.get(f"{server.address}/api/2.0/mlflow/registered-models/search").json()["registered_models"]
     assert [model["name"] for model in models] == ["digits"]
+
+
+def test_a_run_on_unchanged_data_imports_no_torch(home, result, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    kfvision("run", "digits", "--require-promotion", cwd=home, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+
+
+@pytest.mark.faults
+def test_two_runs_at_once_register_one_version_and_a_rejection_gives_3(shapes, tmp_path):
+    words = [
+        "run",
+        "digits",
+        "--data",
+        shapes,
+        *options(*TINY, "gate.floors={top5: 2}"),
+        "--require-promotion",
+        "--json",
+    ]
+    runs = [subprocess.Popen([KFVISION, *words], cwd=tmp_path, stdout=subprocess.PIPE) for _ in "12"]
+    results = [json.loads(run.communicate()[0]) for run in runs]
+    assert [run.returncode for run in runs] == [3, 3] and {one["model"]["version"] for one in results} == {1}
+    assert sorted(one["training"]["reused"] for one in results) == [False, True]

@@ -19,9 +19,8 @@ from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.tracking.client import connect
 from kfvision.tracking.runs import TrainingRun
+from releasing import GOOD, POOR, champion_and_count, release, verdict_on
 from support import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
-
-GOOD, POOR = ("train.epochs=10",), ("train.max_steps=1",)
 
 
 @pytest.fixture(scope="module")
@@ -32,23 +31,6 @@ def workspace(tmp_path_factory):
 @pytest.fixture(scope="module")
 def dataset(shapes, workspace):
     return prepared(tiny_task(), shapes, workspace)[0]
-
-
-def verdict_on(dataset, name, *overrides):
-    task = tiny_task(*overrides, name=name)
-    bundle = train_here(task, dataset).folder.bundle.uri
-    return gate(task.recipe, bundle, dataset.store.uri, evaluate(bundle, dataset.store.uri).uri).uri
-
-
-def release(dataset, name, *overrides):
-    summary = register(verdict_on(dataset, name, *overrides)).summary
-    return summary["model"]["version"], summary["gate"]["promoted"]
-
-
-def champion_and_count(dataset, name):
-    with connect(dataset.workspace) as client:
-        versions = client.search_model_versions(f"name = '{name}'")
-        return int(client.get_model_version_by_alias(name, "champion").version), len(versions)
 
 
 def test_only_the_first_or_a_better_model_becomes_champion(dataset, workspace):
@@ -72,9 +54,12 @@ def test_the_champion_is_scored_again_on_todays_data_with_its_own_classes_and_si
     release(dataset, "grown", *GOOD)
     data = write_shapes(shutil.copytree(shapes, tmp_path / "data"), 40, 500, {"<b>amber": (250, 250, 0)})
     grown, _ = prepared(tiny_task("data.size=40"), data, workspace)
-    known = sum(original.label in COLOURS for original in grown.test_originals()) / grown.split_sizes["test"]
+    known = sum(original.label in COLOURS for original in grown.test_originals())
     summary = register(verdict_on(grown, "grown", "train.epochs=15", "data.size=40")).summary
-    assert summary["gate"]["promoted"] and f"the champion's {known:.4f}" in summary["gate"]["reason"]
+    assert summary["gate"]["promoted"] and summary["gate"]["comparison"]["samples"] == known
+    assert summary["gate"]["changes"]["added"] == 40 and list(summary["gate"]["comparison"]["new_classes"]) == [
+        "<b>amber"
+    ]
     page = Path(summary["report"]).read_text()
     assert "&lt;b&gt;amber" in page and "<b>amber" not in page
 
@@ -88,7 +73,7 @@ def test_of_two_runs_gated_at_once_the_worse_does_not_end_as_champion(dataset):
 def test_a_register_step_that_died_half_way_is_finished_by_its_retry(dataset, monkeypatch):
     verdict = verdict_on(dataset, "retried", *POOR)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Registry, "promote", lambda *_: 1 / 0)
+        patch.setattr(Registry, "set_alias", lambda *_: 1 / 0)
         register(verdict)
     register(verdict)
     assert champion_and_count(dataset, "retried") == (1, 1)

@@ -3,7 +3,6 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import precision_recall_fscore_support, top_k_accuracy_score
 
-from kfvision.release.comparison import compare
 from support import tiny_task
 
 
@@ -20,29 +19,10 @@ def test_metrics_equal_scikit_learns():
         assert [figures[name] for figures in task.class_metrics(scores).values()] == pytest.approx(column)
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs", "trained", "promoted", "reason"),
-    [
-        ("1110", "1100", [], True, "0.7500, better than the champion's 0.5000"),
-        ("1100", "0011", [], False, "no better"),
-        ("1000", "0111", [1, 2, 3], True, "same 1 test samples"),
-        ("0011", "10", [], False, "0.0000, no better than the champion's 0.5000"),
-        ("11", "00", [0, 1], False, "cannot be compared"),
-    ],
-)
-def test_the_comparison_is_on_shared_samples_that_neither_trained_on(ours, theirs, trained, promoted, reason):
-    tables = (
-        pa.Table.from_pylist([{"key": bytes([n]), "top1": hit == "1", "top5": True} for n, hit in enumerate(hits)])
-        for hits in (ours, theirs)
-    )
-    decision = compare(tiny_task(), *tables, {bytes([number]) for number in trained}, version=1)
-    assert decision.promoted == promoted and reason in decision.reason
-
-
 def test_the_confusion_matrix_is_scikit_learns_and_joins_the_classes_that_do_not_fit():
     from sklearn.metrics import confusion_matrix as theirs
 
-    from kfvision_pipelines.artifacts import confusion_matrix
+    from kfvision.reports.confusions import confusion_matrix
 
     pairs = [("cat", "cat"), ("cat", "dog"), ("dog", "dog"), ("owl", "dog"), ("owl", "dog")]
     assert confusion_matrix(pairs) == (["cat", "dog", "owl"], theirs(*zip(*pairs, strict=True)).tolist())

@@ -80,11 +80,10 @@ def test_spawned_workers_with_loading_processes_stop_resume_and_give_the_same_we
     (worker,) = training.pids()
     assert b"spawn_main" in Path(f"/proc/{worker}/cmdline").read_bytes()
     helpers = [int(pid) for pid in Path(f"/proc/{worker}/task/{worker}/children").read_text().split()]
-    for pid in helpers:
-        os.kill(pid, signal.SIGTERM)
+    os.killpg(os.getpgid(worker), signal.SIGTERM)
     process.terminate()
     process.communicate()
-    assert process.returncode == 143 and len(helpers) == 2
+    assert process.returncode == 143 and len(helpers) == 2 and training.status()["state"] == "stopped"
     wait_until_gone(helpers)
     resumed, _ = training.run()
     assert resumed["resumed_from_step"] > 0 and resumed["weights_sha256"] == forked["weights_sha256"]

@@ -125,10 +125,15 @@ pipeline:
   # -- api, kubernetes (for a KFP with pipelinesStoreKubernetes) or none. auto: api where KFP is installed.
   upload: auto
   host: http://ml-pipeline.kubeflow.svc:8888
+  # -- Five fields, in UTC. If set, a recurring run has `parameters`, such as {data: s3://bucket/photos}.
+  cron: ""
+  parameters: {}
+  paused: false
 
 argo:
   # -- Install the WorkflowTemplate, for clusters without KFP.
   enabled: false
-  # -- Five fields, in UTC. If set, a CronWorkflow runs with `parameters`, such as {data: s3://bucket/photos}.
+  # -- Five fields, in UTC, with Sunday as 0. If set, a CronWorkflow runs with `parameters`, as above.
   cron: ""
   parameters: {}
+  paused: false

@@ -5,9 +5,10 @@ from kfvision.datasets.source import Found, LabelledFile, Source
 from kfvision.errors import InputError, KfvisionError
 from kfvision.loading.plan import Region, SamplePlan, View
 from kfvision.sync.trees import copy_parallel, sync
-from kfvision.tasks.protocol import Method, Task
+from kfvision.tasks.protocol import Exportable, Method, Task
 
 __all__ = [
+    "Exportable",
     "Found",
     "InputError",
     "KfvisionError",

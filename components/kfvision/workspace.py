@@ -85,6 +85,9 @@ class Workspace:
     def verdict(self, verdict_id: str) -> Store:
         return self.store.child(f"verdicts/{verdict_id}")
 
+    def retraining(self) -> Store:
+        return self.store.child("retraining")
+
     def report(self, report_id: str) -> Store:
         return self.store.child(f"reports/{report_id}")
 

@@ -21,7 +21,7 @@ components:
           parameterType: STRING
         recipe:
           description: The output of snapshot, or any recipe. It gives the model's
-            name and gate.policy.
+            name and the gate's keys.
           parameterType: STRING
         scores:
           description: The output of evaluate.
@@ -55,7 +55,7 @@ deploymentSpec:
           \ *\n\ndef gate(recipe: str, model: str, dataset: str, scores: str) -> str:\n\
           \    \"\"\"Compare a model with the champion, and give the verdict.\n\n\
           \    Args:\n        recipe: The output of snapshot, or any recipe. It gives\
-          \ the model's name and gate.policy.\n        model: The output of train.\n\
+          \ the model's name and the gate's keys.\n        model: The output of train.\n\
           \        dataset: The output of commit.\n        scores: The output of evaluate.\n\
           \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
           \        from kfvision.steps.gate import gate\n\n        return runtime.hand_on(gate(runtime.task_of(recipe).recipe,\
@@ -99,7 +99,7 @@ root:
         parameterType: STRING
       recipe:
         description: The output of snapshot, or any recipe. It gives the model's name
-          and gate.policy.
+          and the gate's keys.
         parameterType: STRING
       scores:
         description: The output of evaluate.

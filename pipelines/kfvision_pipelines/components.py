@@ -126,7 +126,7 @@ def gate(recipe: str, model: str, dataset: str, scores: str) -> str:
     """Compare a model with the champion, and give the verdict.
 
     Args:
-        recipe: The output of snapshot, or any recipe. It gives the model's name and gate.policy.
+        recipe: The output of snapshot, or any recipe. It gives the model's name and the gate's keys.
         model: The output of train.
         dataset: The output of commit.
         scores: The output of evaluate.
@@ -155,11 +155,11 @@ def register(
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step():
+    with runtime.step() as site:
         from kfvision.steps.register import register
         from kfvision_pipelines.artifacts import show_in_ui
 
-        result = register(verdict, snapshot)
+        result = register(verdict, snapshot, site.run_id if site else "")
         if not runtime.is_local_run():
             show_in_ui(verdict, result, metrics, confusion_matrix, report)
         return runtime.hand_on(result)

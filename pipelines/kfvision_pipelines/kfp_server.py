@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -67,6 +68,23 @@ class Server:
             raise Unavailable(without_secrets(f"{address} cannot be reached: {cause}. Check --host.")) from None
         finally:
             logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def pipeline_to_run(client: Any, namespace: str | None, image: str = "") -> Iterator[dict[str, str]]:
+    """Arguments for KFP's client. Without an image it is the chart's, which knows the site's image and volumes."""
+    if image:
+        from kfvision_pipelines.compiling import as_yaml, compile_pipeline
+
+        with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
+            (path := Path(scratch, "pipeline.yaml")).write_text(as_yaml(*compile_pipeline(image)))
+            yield {"pipeline_package_path": str(path)}
+        return
+    pipeline_id = client.get_pipeline_id(PIPELINE, namespace)
+    listed = pipeline_id and client.list_pipeline_versions(pipeline_id, page_size=1, sort_by="created_at desc")
+    if not listed or not listed.pipeline_versions:
+        raise InputError(f"The server has no pipeline '{PIPELINE}'. Install the chart, or give --image to send one.")
+    yield {"pipeline_id": pipeline_id, "version_id": listed.pipeline_versions[0].pipeline_version_id}
 
 
 def _refusal(address: str, error: Any) -> Exception:

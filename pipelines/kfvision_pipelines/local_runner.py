@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from kfvision import progress
-from kfvision.errors import InputError, KfvisionError, Stopped
+from kfvision.errors import InputError, KfvisionError, Stopped, without_secrets
 from kfvision.storage import open_store
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import Workspace, end_run
@@ -81,7 +81,7 @@ class _StepOutput(io.TextIOBase):
             if event := events.parse(line):
                 self._handle(event.pop("kind"), event)
             elif line.strip():
-                self._log.append(line.removeprefix("    "))
+                self._log.append(without_secrets(line.removeprefix("    ")))
         return len(text)
 
     def stop_steps(self, signal_number: int) -> None:

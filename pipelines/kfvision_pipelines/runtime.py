@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from kfvision import progress
+from kfvision import progress, webhook
 from kfvision.cluster.api import Api, is_in_pod
 from kfvision.errors import InputError, KfvisionError, Stopped, printable
 from kfvision.recipe.layers import split_overrides
@@ -31,6 +31,7 @@ _REWRITTEN_BY_KFP = re.compile(r"python3|kfp-workspace|\{\{")
 @contextmanager
 def step() -> Iterator["Site | None"]:
     """Take on the chart's settings in a pod, report progress, and end an explained failure with its message alone."""
+    site = None
     try:
         with stop_as_exception(), ExitStack() as stack:
             if events.are_enabled():
@@ -39,8 +40,14 @@ def step() -> Iterator["Site | None"]:
                 stack.enter_context(
                     progress.listening(lambda event: events.send(type(event).__name__, **asdict(event)))
                 )
-            yield None if is_local_run() or not is_in_pod() else _site()
-    except (KfvisionError, Stopped) as error:
+            site = None if is_local_run() or not is_in_pod() else _site()
+            yield site
+    except (Exception, Stopped) as error:
+        if not is_local_run() and not isinstance(error, Stopped):  # a local run's own process tells it
+            cause = error if isinstance(error, KfvisionError) else f"{type(error).__name__}. See its log."
+            webhook.notify("failed", f"A step failed: {cause}", run=site.run_id if site else "")
+        if not isinstance(error, KfvisionError | Stopped):
+            raise
         if events.are_enabled():
             events.send("failed", message=str(error), exit_status=error.exit_status)
         else:

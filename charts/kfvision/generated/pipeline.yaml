@@ -251,7 +251,7 @@ pipelineSpec:
             description: The output of train.
             parameterType: STRING
           recipe:
-            description: The output of snapshot, or any recipe. It gives the model's name and gate.policy.
+            description: The output of snapshot, or any recipe. It gives the model's name and the gate's keys.
             parameterType: STRING
           scores:
             description: The output of evaluate.
@@ -466,7 +466,7 @@ pipelineSpec:
             '
           - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef gate(recipe: str, model:\
             \ str, dataset: str, scores: str) -> str:\n    \"\"\"Compare a model with the champion, and give the verdict.\n\
-            \n    Args:\n        recipe: The output of snapshot, or any recipe. It gives the model's name and gate.policy.\n\
+            \n    Args:\n        recipe: The output of snapshot, or any recipe. It gives the model's name and the gate's keys.\n\
             \        model: The output of train.\n        dataset: The output of commit.\n        scores: The output of evaluate.\n\
             \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n        from kfvision.steps.gate\
             \ import gate\n\n        return runtime.hand_on(gate(runtime.task_of(recipe).recipe, model, dataset, scores))\n\
@@ -520,10 +520,10 @@ pipelineSpec:
             \    report: dsl.Output[dsl.HTML],\n    snapshot: str = \"\",\n) -> str:\n    \"\"\"Register the model, move the\
             \ alias if the verdict says so, and give models:/NAME/VERSION.\n\n    Args:\n        verdict: The output of gate.\n\
             \        snapshot: The output of snapshot, which adds the audit of the data to the report.\n    \"\"\"\n    from\
-            \ kfvision_pipelines import runtime\n\n    with runtime.step():\n        from kfvision.steps.register import register\n\
-            \        from kfvision_pipelines.artifacts import show_in_ui\n\n        result = register(verdict, snapshot)\n\
-            \        if not runtime.is_local_run():\n            show_in_ui(verdict, result, metrics, confusion_matrix, report)\n\
-            \        return runtime.hand_on(result)\n\n"
+            \ kfvision_pipelines import runtime\n\n    with runtime.step() as site:\n        from kfvision.steps.register\
+            \ import register\n        from kfvision_pipelines.artifacts import show_in_ui\n\n        result = register(verdict,\
+            \ snapshot, site.run_id if site else \"\")\n        if not runtime.is_local_run():\n            show_in_ui(verdict,\
+            \ result, metrics, confusion_matrix, report)\n        return runtime.hand_on(result)\n\n"
           image: kfvision:0.1.0
       exec-snapshot:
         container:

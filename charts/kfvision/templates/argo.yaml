@@ -28,7 +28,7 @@
   {{- end }}
   {{- $_ := set $argo.cron.metadata "labels" $labels }}
   {{- $_ := set $argo.cron.spec "schedules" (list .Values.argo.cron) }}
-  {{- $_ := set $argo.cron.spec "suspend" false }}
+  {{- $_ := set $argo.cron.spec "suspend" .Values.argo.paused }}
   {{- $_ := set $argo.cron.spec.workflowSpec.arguments "parameters" $parameters }}
 ---
 {{ toYaml $argo.cron }}

@@ -1,4 +1,11 @@
+{{- if .Values.pipeline.cron }}
+  {{- $_ := required "pipeline.cron needs pipeline.parameters.data, such as s3://bucket/photos." .Values.pipeline.parameters.data }}
+  {{- if ne (include "kfvision.upload" .) "api" }}
+    {{- fail "pipeline.cron needs pipeline.upload=api. Set that, or use `kfvision schedule`." }}
+  {{- end }}
+{{- end }}
 {{- if eq (include "kfvision.upload" .) "api" }}
+{{- $schedule := pick .Values.pipeline "cron" "parameters" "paused" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -13,6 +20,8 @@ metadata:
   labels: {{- include "kfvision.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [pipelines.kubeflow.org], resources: [pipelines, pipelines/versions], verbs: [create, get, list]}
+  - {apiGroups: [pipelines.kubeflow.org], resources: [experiments], verbs: [create, get, list]}
+  - {apiGroups: [pipelines.kubeflow.org], resources: [jobs], verbs: [create, list, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -50,7 +59,7 @@ spec:
       containers:
         - name: upload
           {{- include "kfvision.container" . | nindent 10 }}
-          command: [python3, -m, kfvision_pipelines.upload, /pipeline/pipeline.yaml, {{ include "kfvision.pipelineVersion" . }}]
+          command: [python3, -m, kfvision_pipelines.upload, /pipeline/pipeline.yaml, {{ include "kfvision.pipelineVersion" . }}, {{ $schedule | toJson | replace "$" "$$" | toJson }}]
           env:
             - {name: KF_PIPELINES_ENDPOINT, value: {{ quote .Values.pipeline.host }}}
           resources: {{ toJson (.Values.steps.resources | default dict) }}

@@ -103,6 +103,12 @@ class Site:
         return None
 
     @property
+    def run_id(self) -> str:
+        """KFP's, or else the name of Argo's Workflow."""
+        labels = self._own_pod["metadata"].get("labels", {})
+        return str(labels.get("pipeline/runid") or (self.owner or {}).get("name", ""))
+
+    @property
     def image(self) -> str:
         """That of the step, so that it and its workers are of one release."""
         own = (container["image"] for container in self._own_pod["spec"]["containers"] if container["name"] == "main")

@@ -107,6 +107,11 @@ class Dataset:
     def open(cls, uri: str) -> "Dataset":
         return cls(open_store(uri))
 
+    def sibling(self, dataset_id: str) -> "Dataset | None":
+        """Another one, if this workspace has it."""
+        store = self.workspace.dataset(dataset_id)
+        return Dataset(store) if store.exists("dataset.json") else None
+
     def split(self, name: str) -> Split:
         return self.splits(name)[0]
 
@@ -119,6 +124,12 @@ class Dataset:
         paths: list[str] = self._rows([split], ["path"])[0]["path"].take(pa.array(numbers, pa.int64())).to_pylist()
         return paths
 
+    def labels(self) -> pa.Table:
+        """Each sample's `key`, `label` as JSON, and `split`."""
+        schema = pa.schema({"key": pa.binary(32), "label": pa.large_string(), "split": pa.large_string()})
+        with reading_table(self.store, "manifest.parquet", "dataset") as file:
+            return file.read(schema.names).cast(schema)
+
     def test_originals(self, only: Collection[bytes] | None = None) -> Iterator[Original]:
         pool = self.workspace.shards(ORIGINALS)
         reader = ShardReader(pool, caches=only is None)
@@ -129,6 +140,9 @@ class Dataset:
 
         for batch in self._rows(["test"], _SCHEMA.names)[0].to_batches(64):
             yield from read_each(pool, read, (row for row in batch.to_pylist() if only is None or row["key"] in only))
+
+    def first_test_originals(self, count: int) -> list[Original]:
+        return list(self.test_originals(set(self._rows(["test"], ["key"])[0]["key"][:count].to_pylist())))
 
     def offsets(self) -> Iterator[tuple[tuple[str, str], list[int]]]:
         """What it reads, by pool and shard."""

@@ -91,6 +91,10 @@ class Snapshot:
         write_record(self.store, "snapshot.json", "snapshot", record)
 
     @property
+    def started_at(self) -> float:
+        return datetime.strptime(self.store.name[:15], "%Y%m%dT%H%M%S").replace(tzinfo=UTC).timestamp()
+
+    @property
     def workspace(self) -> Workspace:
         return Workspace.holding(self.store)
 

@@ -8,7 +8,7 @@ from kfvision.datasets.manifest import Dataset
 from kfvision.errors import InputError
 from kfvision.identity import TRAINING_REVISION, content_id
 from kfvision.launch.resuming import copy_resumed, is_present_file
-from kfvision.launch.starting_point import is_moving, once, pretrained_weights, resolved_model
+from kfvision.launch.starting_point import champions_weights, is_moving, once, pretrained_weights, resolved_model
 from kfvision.tasks.protocol import Task
 from kfvision.training.folder import Job, StartingWeights
 from kfvision.training.selection import Selection
@@ -38,12 +38,17 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
         own_code = [code] if code else []
         return content_id(TRAINING_REVISION, dataset.id, start and start.sha256, recipe.result_keys(), *mode, *own_code)
 
-    def pinned(reference: str, find: Callable[[], StartingWeights | None], anew: bool = False) -> StartingWeights:
+    def pinned(
+        reference: str, find: Callable[[], StartingWeights | None], anew: bool = False
+    ) -> StartingWeights | None:
         """What a reference meant at this training's first start, though the champion or the best has moved since."""
         question = (recipe.name, id_with(None), recipe.model.pretrained, reference)
-        return StartingWeights(**once(workspace.weights(), question, lambda: asdict(find()), anew))  # type: ignore[arg-type]
+        answer = once(workspace.weights(), question, lambda: asdict(found) if (found := find()) else {}, anew)
+        return StartingWeights(**answer) if answer else None
 
     def pretrained() -> StartingWeights | None:
+        if recipe.retrain.start == "champion":
+            return pinned("champion", lambda: champions_weights(task, workspace) or pretrained_weights(task, workspace))
         if is_moving(recipe.model.pretrained):
             return pinned("", lambda: pretrained_weights(task, workspace))
         return pretrained_weights(task, workspace)

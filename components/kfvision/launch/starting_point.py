@@ -4,12 +4,15 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from kfvision import user_code
+from kfvision import progress, user_code
 from kfvision.identity import content_id
 from kfvision.launch.weight_sources import copy_weights
+from kfvision.release.limits import check_floors_are_metrics
+from kfvision.release.registry import Registry
 from kfvision.storage import Store
 from kfvision.storage.formats import read_record, write_record
 from kfvision.tasks.protocol import Task
+from kfvision.tracking.client import connect, has_registry
 from kfvision.training.folder import StartingWeights
 from kfvision.training.selection import Selection
 from kfvision.workspace import Workspace
@@ -18,6 +21,7 @@ from kfvision.workspace import Workspace
 def check_early(task: Task, workspace: Workspace) -> None:
     """Whatever can be found wrong with a training before its data is prepared."""
     Selection(task)
+    check_floors_are_metrics(task)
     resolved_model(task, workspace)
     if not is_moving(task.recipe.model.pretrained):
         pretrained_weights(task, workspace)
@@ -56,6 +60,20 @@ def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | No
     if not store.exists(key):
         key = fetch()["key"]
     return StartingWeights("published", key, hashlib.sha256(store.read(key)).hexdigest(), name)
+
+
+def champions_weights(task: Task, workspace: Workspace) -> StartingWeights | None:
+    if not has_registry(workspace):
+        return None
+    with connect(workspace) as client:
+        if not (champion := (registry := Registry(client, task.recipe.name)).champion()):
+            return None
+        with registry.bundle(champion) as bundle:
+            theirs = bundle.recipe["model"]["name"]
+    if theirs != resolved_model(task, workspace)["name"]:
+        progress.note(f"The champion is another model, {theirs}, so this training starts afresh.")
+        return None
+    return copy_weights(f"models:/{task.recipe.name}/{champion.number}", workspace)
 
 
 def once(store: Store, question: object, find: Callable[[], dict[str, Any]], anew: bool = False) -> dict[str, Any]:

@@ -70,12 +70,12 @@ def _pool(processes: int) -> ProcessPoolExecutor:
     pool = ProcessPoolExecutor(processes, get_context("fork"), initializer=_become_helper)
     # A worker waits for its children before Python's own exit handlers end them.
     Finalize(None, pool.shutdown, exitpriority=100)
-    pool.submit(int).result()  # it forks now, before the threads of training start
+    pool.submit(int).result()  # it forks now, and not from the thread that loads ahead
     return pool
 
 
 def _become_helper() -> None:
-    """It outlasts a signal to the process group, so that the step can be finished, and never its worker."""
+    """It leaves its worker's process group, so that a step can be finished after a signal, and ends with the worker."""
 
     def end_with_worker() -> None:
         if worker := parent_process():
@@ -83,6 +83,6 @@ def _become_helper() -> None:
             os._exit(0)
 
     torch.set_num_threads(1)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the pool ends its helpers with it when one has died
     threading.Thread(target=end_with_worker, daemon=True).start()

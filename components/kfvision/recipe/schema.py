@@ -10,6 +10,7 @@ import yaml
 from pydantic import Field, model_validator
 
 from kfvision.recipe import trainer_keys as keys
+from kfvision.recipe.release_keys import GateSection, RetrainSection
 from kfvision.recipe.values import ModelName, Names, Options, Section, Share, Side, TruthOrText
 from kfvision.user_code import is_import_path
 
@@ -44,10 +45,6 @@ class DataSection(Section):
     example: Literal["digits"] | None = Field(None, description="Built-in data to use when no data is given.")
 
 
-class GateSection(Section):
-    policy: Literal["better", "always"] = Field("better", description="When a new model becomes the champion.")
-
-
 class Recipe(Section):
     task: str = Field(description="What the model does: `classify`, or `module:Class` for a task of your own.")
     name: ModelName = Field(
@@ -69,6 +66,7 @@ class Recipe(Section):
     faults: keys.FaultsSection = keys.FaultsSection()
     log: keys.LogSection = keys.LogSection()
     profile: keys.ProfileSection = keys.ProfileSection()
+    retrain: RetrainSection = RetrainSection()
     gate: GateSection = GateSection()
 
     @model_validator(mode="after")
@@ -92,7 +90,7 @@ class Recipe(Section):
         Where the starting weights lie is left out too: an id holds their checksum.
         """
         idle: dict[str, Any] = {
-            **dict.fromkeys(("name", "checkpoint", "distributed", "faults", "log", "profile", "gate"), True),
+            **dict.fromkeys(("name", "checkpoint", "distributed", "faults", "log", "profile", "retrain", "gate"), True),
             "data": {"decoder", "encoding", "max_bad", "test_share", "val_share", "example", "label_column"},
             "train": {"device", "resume_from"},
         }

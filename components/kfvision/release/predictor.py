@@ -19,7 +19,7 @@ from kfvision.loading.views import cut_view, stack_padded
 from kfvision.machine import usable_cores
 from kfvision.release.bundle import Bundle
 from kfvision.release.tensors import read_weights
-from kfvision.tasks.protocol import Prediction
+from kfvision.tasks.protocol import Method, Prediction
 
 _BATCH_SIZE = 32
 
@@ -30,25 +30,27 @@ class _Input(NamedTuple):
     views: list[Tensor]
 
 
+def load_model(bundle: Bundle, method: Method) -> torch.nn.Module:
+    model = method.build_model()
+    own_code = " and ".join(bundle.task.recipe.import_paths())
+    try:
+        model.load_state_dict(read_weights(bundle))
+    except RuntimeError as error:
+        raise InputError(
+            f"The weights of training {bundle.lineage.get('training_id')} do not fit the model that "
+            f"{own_code or 'timm'} builds now. Restore the code that trained it, or use another --name."
+        ) from error
+    if bundle.code_sha256 != bundle.lineage.get("code_sha256"):
+        progress.note(f"The code of {own_code} has changed since this model was trained. It runs with the new code.")
+    return model.eval()
+
+
 class Predictor:
     def __init__(self, bundle: Bundle) -> None:
         self._device = choose_device()
         self._interpolation = bundle.task.recipe.data.interpolation
         self._method = bundle.task.method(bundle.classes)
-        self._model = self._method.build_model()
-        own_code = " and ".join(bundle.task.recipe.import_paths())
-        try:
-            self._model.load_state_dict(read_weights(bundle))
-        except RuntimeError as error:
-            raise InputError(
-                f"The weights of training {bundle.lineage.get('training_id')} do not fit the model that "
-                f"{own_code or 'timm'} builds now. Restore the code that trained it, or use another --name."
-            ) from error
-        if bundle.code_sha256 != bundle.lineage.get("code_sha256"):
-            progress.note(
-                f"The code of {own_code} has changed since this model was trained. It runs with the new code."
-            )
-        self._model.to(self._device).eval()
+        self._model = load_model(bundle, self._method).to(self._device)
 
     def predict(self, files: Iterable[bytes | UnreadableImage]) -> Iterator[Prediction | UnreadableImage]:
         """One result for each file, in order. A file that could not be read or decoded gives its error."""

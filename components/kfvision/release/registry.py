@@ -1,4 +1,4 @@
-"""One registered model in MLflow: its versions, one for each training, and the alias `champion`."""
+"""One registered model in MLflow: its versions, one for each training, and their aliases."""
 
 import re
 import tempfile
@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion
 
-CHAMPION = "champion"
+CHAMPION, CHALLENGER = "champion", "challenger"
 BUNDLE_IN_MODEL = "data/bundle"
 REGISTERED = "registered-"
 
 # Only these mean "there is none". Any other failure must not be taken for an empty registry.
 _NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 _TAG = "kfvision."
+_MAX_TAG_LENGTH = 5000
 
 
 class Version(NamedTuple):
@@ -34,61 +35,81 @@ class Version(NamedTuple):
 
 class Registry:
     def __init__(self, client: "MlflowClient", name: str) -> None:
-        self._client, self.name = client, name
+        self.client, self.name = client, name
 
     def find(self, alias: str | None = None, number: str | None = None) -> Version | None:
         from mlflow.exceptions import MlflowException
 
         try:
             if alias:
-                return _version(self._client.get_model_version_by_alias(self.name, alias))
-            return _version(self._client.get_model_version(self.name, str(number)))
+                return _version(self.client.get_model_version_by_alias(self.name, alias))
+            return _version(self.client.get_model_version(self.name, str(number)))
         except MlflowException as error:
             if error.error_code in _NOT_THERE:
                 return None
             raise
 
+    def get(self, alias: str | None = None, number: str | None = None) -> Version:
+        if version := self.find(alias, number):
+            return version
+        names = ", ".join(model.name for model in self.client.search_registered_models(max_results=20)) or "none"
+        reference = f"models:/{self.name}" + (f"@{alias}" if alias else f"/{number}")
+        raise InputError(f"{reference} is not in the registry (its models: {names}). `kfvision ui` shows versions.")
+
     def champion(self) -> Version | None:
         return self.find(alias=CHAMPION)
 
     def version_of(self, training_id: str) -> Version | None:
-        query = f"name = '{self.name}' and tags.`{_TAG}training` = '{training_id}'"
-        return min(map(_version, self._client.search_model_versions(query)), default=None)
+        return min(self.tagged("training", training_id), default=None)
+
+    def tagged(self, key: str, value: str) -> list[Version]:
+        query = f"name = '{self.name}' and tags.`{_TAG}{key}` = '{value}'"
+        return list(map(_version, self.client.search_model_versions(query)))
 
     def add_version(self, source: str, run_id: str, tags: Mapping[str, object]) -> Version:
         from mlflow.exceptions import MlflowException
 
         try:
-            self._client.create_registered_model(self.name)
+            self.client.create_registered_model(self.name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
         stamped = {
             _TAG + key: str(value) for key, value in {**tags, "format_version": VERSIONS["registry-entry"]}.items()
         }
-        return _version(self._client.create_model_version(self.name, source, run_id, tags=stamped))
+        return _version(self.client.create_model_version(self.name, source, run_id, tags=stamped))
 
     def tag(self, version: Version, tags: Mapping[str, object]) -> None:
         for key, value in tags.items():
-            self._client.set_model_version_tag(self.name, str(version.number), _TAG + key, str(value))
+            self.client.set_model_version_tag(self.name, str(version.number), _TAG + key, str(value)[:_MAX_TAG_LENGTH])
 
-    def promote(self, version: Version) -> None:
-        self._client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
+    def untag(self, version: Version, key: str) -> None:
+        if key in version.tags:
+            self.client.delete_model_version_tag(self.name, str(version.number), _TAG + key)
+
+    def set_alias(self, alias: str, version: Version) -> None:
+        self.client.set_registered_model_alias(self.name, alias, str(version.number))
+
+    def delete_alias(self, alias: str) -> None:
+        self.client.delete_registered_model_alias(self.name, alias)
 
     @contextmanager
     def bundle(self, version: Version) -> Iterator[Bundle]:
         """Only the bundle is fetched. The code that is stored beside it is never run here."""
+        with self.download(version, BUNDLE_IN_MODEL) as path:
+            yield Bundle(open_store(path))
+
+    @contextmanager
+    def download(self, version: Version, part: str = "") -> Iterator[str]:
         from mlflow.artifacts import download_artifacts
 
         label = f"Version {version.number} of '{self.name}'"
         if "training" not in version.tags:
             raise InputError(f"{label} was not registered by kfvision. Use a model with another name.")
-        source = self._client.get_model_version_download_uri(self.name, str(version.number))
+        source = self.client.get_model_version_download_uri(self.name, str(version.number))
         with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
-            path = download_artifacts(
-                f"{source}/{BUNDLE_IN_MODEL}", dst_path=folder, tracking_uri=self._client.tracking_uri
-            )
-            yield Bundle(open_store(path))
+            uri = f"{source}/{part}".removesuffix("/")
+            yield download_artifacts(uri, dst_path=folder, tracking_uri=self.client.tracking_uri)
 
 
 @contextmanager
@@ -98,23 +119,28 @@ def open_model(reference: str, workspace_uri: str) -> Iterator[Bundle]:
         store = open_store(reference)
         yield Bundle(store.child(BUNDLE_IN_MODEL) if store.exists(f"{BUNDLE_IN_MODEL}/{RECORD}") else store)
         return
-    parts = re.fullmatch(r"models:/([^/@]+)(?:@([\w-]+)|/(\d+))", reference)
+    name, alias, number = parse_reference(reference)
+    with connect(workspace_with_registry(reference, workspace_uri)) as client:
+        registry = Registry(client, name)
+        with registry.bundle(registry.get(alias, number)) as bundle:
+            yield bundle
+
+
+def parse_reference(reference: str) -> tuple[str, str | None, str | None]:
+    """The name, and the alias or the version."""
+    parts = re.fullmatch(r"models:/([^/@']+)(?:@([\w-]+)|/(\d+))", reference)
     if not parts:
         raise InputError(f"'{reference}' names no model. Write models:/NAME@champion or models:/NAME/VERSION.")
-    workspace = Workspace(open_store(workspace_uri))
-    if not has_registry(workspace):
+    return parts[1], parts[2], parts[3]
+
+
+def workspace_with_registry(reference: str, workspace_uri: str) -> Workspace:
+    if not has_registry(workspace := Workspace(open_store(workspace_uri))):
         raise InputError(
             f"{reference} cannot be found: the workspace {workspace.store.uri} has no registry. "
             "Give the --workspace of the run, or set MLFLOW_TRACKING_URI."
         )
-    with connect(workspace) as client:
-        registry = Registry(client, parts[1])
-        version = registry.find(alias=parts[2], number=parts[3])
-        if version is None:
-            names = ", ".join(model.name for model in client.search_registered_models(max_results=20)) or "none"
-            raise InputError(f"{reference} is not in the registry (its models: {names}). `kfvision ui` shows versions.")
-        with registry.bundle(version) as bundle:
-            yield bundle
+    return workspace
 
 
 def registration_mark() -> str:

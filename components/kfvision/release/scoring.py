@@ -1,6 +1,7 @@
 """A model's per-sample scores on source files, and their stored form."""
 
 import json
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import tee
@@ -18,6 +19,7 @@ from kfvision.release.bundle import Bundle
 from kfvision.storage import Store
 from kfvision.storage.formats import read_record, read_table, write_record, write_table
 from kfvision.tasks.figures import finite_figures
+from kfvision.workspace import show_life
 
 ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label, path, content
 
@@ -26,6 +28,7 @@ ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label
 class Scores:
     table: pa.Table  # `key`, `path`, `prediction` as JSON, and the task's columns
     unreadable: list[dict[str, str]]
+    seconds: float
 
     def summary(self, bundle: Bundle) -> dict[str, Any]:
         return {
@@ -38,7 +41,7 @@ class Scores:
 def score_files(bundle: Bundle, files: Iterable[ToScore], total: int, title: str) -> Scores:
     from kfvision.release.predictor import Predictor
 
-    predictor, rows, unreadable = Predictor(bundle), [], []
+    started, predictor, rows, unreadable = time.monotonic(), Predictor(bundle), [], []
     for_labels, for_model = tee(files)
     predictions = predictor.predict(content for *_, content in for_model)
     with progress.Bar(title, total, "images") as bar:
@@ -49,7 +52,7 @@ def score_files(bundle: Bundle, files: Iterable[ToScore], total: int, title: str
                 ours = {"key": key, "path": path, "prediction": json.dumps(prediction)}
                 rows.append(bundle.task.score(prediction, label) | ours)
             bar.advance()
-    return Scores(pa.Table.from_pylist(rows), unreadable)
+    return Scores(pa.Table.from_pylist(rows), unreadable, time.monotonic() - started)
 
 
 def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
@@ -59,16 +62,17 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
             f"The model's task is '{bundle.task.recipe.task}', the data's '{dataset.task}'. Choose another --name."
         )
     store = dataset.workspace.evaluation(content_id(SCORES_REVISION, bundle.id, dataset.id))
+    show_life(store)
     if not store.exists("scores.json"):
         scores = score_files(bundle, dataset.test_originals(), dataset.split_sizes["test"], title)
         if not len(scores.table):
             first = scores.unreadable[0]
             raise InputError(f"No test image can be read, such as {first['path']}: {first['reason']}. Repair them.")
         write_table(store, "scores.parquet", "scores", scores.table)
-        write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable})
+        write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable, "seconds": scores.seconds})
     return store
 
 
 def read_scores(store: Store) -> Scores:
-    unreadable = read_record(store, "scores.json", "scores")["unreadable"]
-    return Scores(read_table(store, "scores.parquet", "scores"), unreadable)
+    record = read_record(store, "scores.json", "scores")
+    return Scores(read_table(store, "scores.parquet", "scores"), record["unreadable"], record["seconds"])

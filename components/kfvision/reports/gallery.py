@@ -19,14 +19,18 @@ _SIDE = 384
 
 class Picture(NamedTuple):
     path: str
+    classes: str
     caption: str
     jpeg_base64: str
 
 
 def worst_samples(task: Task, scores: pa.Table, dataset: Dataset) -> list[Picture]:
-    """By the main metric of each sample alone. Those with a full score are not shown."""
-    merits = ((task.metrics(scores.slice(row, 1))[task.main_metric], row) for row in range(len(scores)))
-    rows = [row for merit, row in heapq.nsmallest(_PICTURES, merits) if merit != 1]
+    """By the main metric of each sample alone, and then the most confident first. A full score is not shown."""
+    sure = scores["score"].to_pylist() if "score" in scores.column_names else [0] * len(scores)
+    merits = (
+        (task.metrics(scores.slice(row, 1))[task.main_metric], -(sure[row] or 0), row) for row in range(len(scores))
+    )
+    rows = [row for merit, _, row in heapq.nsmallest(_PICTURES, merits) if merit != 1]
     worst = scores.select(["key", "path", "prediction"]).take(pa.array(rows, pa.int64())).to_pylist()
     originals = {original.key: original for original in dataset.test_originals({row["key"] for row in worst})}
     pictures = []
@@ -36,5 +40,8 @@ def worst_samples(task: Task, scores: pa.Table, dataset: Dataset) -> list[Pictur
         task.draw(image, prediction, original.label)
         image.thumbnail((_SIDE, _SIDE))
         image.save(file, "JPEG", quality=85)
-        pictures.append(Picture(row["path"], task.describe(prediction), base64.b64encode(file.getvalue()).decode()))
+        classes = ", ".join(sorted(set(task.classes_in(original.label))))
+        pictures.append(
+            Picture(row["path"], classes, task.describe(prediction), base64.b64encode(file.getvalue()).decode())
+        )
     return pictures

@@ -1,5 +1,6 @@
 """Ends prepare: audits the files of a snapshot and writes the dataset's manifest."""
 
+import time
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 from kfvision import progress
 from kfvision.datasets.audit import Audit, Kept, select_samples
 from kfvision.datasets.ingest import Holdings
-from kfvision.datasets.manifest import dataset_id, write_dataset
+from kfvision.datasets.manifest import Dataset, dataset_id, write_dataset
 from kfvision.datasets.snapshot import Snapshot
 from kfvision.datasets.source import check_bad_share
 from kfvision.datasets.splits import SPLITS
 from kfvision.errors import InputError, printable
+from kfvision.release.retraining import weigh_changes
 from kfvision.steps import StepResult
 from kfvision.storage.formats import read_record, write_record
 from kfvision.tasks import task_from_record
@@ -25,13 +27,31 @@ def commit(snapshot_uri: str) -> StepResult:
     snapshot = Snapshot.open(snapshot_uri)
     if not snapshot.store.exists("dataset.json"):
         try:
-            write_record(snapshot.store, "dataset.json", "snapshot", _commit(snapshot))
+            summary = _commit(snapshot)
         except InputError:
             end_run(snapshot_uri)
             raise
+        retrain = _weigh_changes(snapshot, summary["id"])
+        write_record(snapshot.store, "run.json", "snapshot", {"retrain": retrain, "prepared_at": time.time()})
+        write_record(snapshot.store, "dataset.json", "snapshot", summary)
         snapshot.delete_file_lists()
-    summary = read_record(snapshot.store, "dataset.json", "snapshot")
-    return StepResult(snapshot.workspace.dataset(summary["id"]).uri, {"dataset": summary})
+    summary, retrain = (
+        read_record(snapshot.store, "dataset.json", "snapshot"),
+        read_record(snapshot.store, "run.json", "snapshot")["retrain"],
+    )
+    used = retrain["earlier_dataset"] if retrain and retrain["skipped"] else summary["id"]
+    return StepResult(
+        snapshot.workspace.dataset(used).uri, {"dataset": summary} | ({"retrain": retrain} if retrain else {})
+    )
+
+
+def _weigh_changes(snapshot: Snapshot, dataset_id: str) -> dict[str, Any] | None:
+    retrain = weigh_changes(task_from_record(snapshot.recipe).recipe, Dataset(snapshot.workspace.dataset(dataset_id)))
+    if retrain and retrain["skipped"] and retrain["changed"]:
+        progress.note(
+            "Skipping: {changed:,} samples changed, and retrain.min_changed is {min_changed:,}.".format(**retrain)
+        )
+    return retrain
 
 
 def _commit(snapshot: Snapshot) -> dict[str, Any]:

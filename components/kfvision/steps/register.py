@@ -3,101 +3,169 @@
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kfvision import progress
+from kfvision import progress, webhook
 from kfvision.datasets.audit import Audit
 from kfvision.datasets.manifest import Dataset
+from kfvision.datasets.snapshot import Snapshot
+from kfvision.errors import printable
 from kfvision.identity import content_id
+from kfvision.recipe.schema import Recipe
 from kfvision.release.bundle import Bundle
+from kfvision.release.judging import decide
 from kfvision.release.mlflow_model import save_model
-from kfvision.release.registry import Registry, Version, registration_mark
+from kfvision.release.package_check import check_package
+from kfvision.release.policy import HEADLINES
+from kfvision.release.promotion import locked_registry, promote, rolled_back_on
+from kfvision.release.registry import CHALLENGER, Registry, Version, registration_mark
+from kfvision.release.retraining import remember_dataset
 from kfvision.release.scoring import read_scores
+from kfvision.release.verdict import Verdict, read_verdict
 from kfvision.reports.gallery import worst_samples
 from kfvision.reports.page import render_report
+from kfvision.reports.times import where_time_went
 from kfvision.steps import StepResult
 from kfvision.steps.commit import commit
-from kfvision.steps.gate import decide, read_verdict
-from kfvision.storage import open_store
-from kfvision.tracking.client import connect
+from kfvision.storage import open_file, open_store
+from kfvision.tasks import task_from_record
 from kfvision.tracking.runs import TrainingRun
 from kfvision.training.curves import read_curves
 from kfvision.training.folder import TrainingFolder
-from kfvision.workspace import end_run
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
+from kfvision.workspace import end_run, show_life
 
 
-def register(verdict_uri: str, snapshot_uri: str = "") -> StepResult:
-    """The snapshot, if it is given, adds its audit to the report."""
-    candidate, verdict = read_verdict(verdict_uri)
-    bundle, dataset = Bundle(open_store(candidate.bundle_uri)), Dataset.open(candidate.dataset_uri)
-    workspace, training_id = dataset.workspace, bundle.lineage["training_id"]
-    training = TrainingFolder(workspace.training(training_id))
-    scores = read_scores(open_store(candidate.scores_uri))
-    summary = {
-        "dataset": commit(snapshot_uri).summary["dataset"]
-        if snapshot_uri
-        else {"id": dataset.id, "splits": dataset.split_sizes, **asdict(Audit())},
-        "training": training.read_result(),
-        **scores.summary(bundle),
-    }
-
-    with connect(workspace) as client, workspace.mlflow().lock(f"registry-{content_id(candidate.name)}.lock"):
-        registry = Registry(client, candidate.name)
-        training.store.write(registration_mark(), b"")
-        champion, version = registry.champion(), registry.version_of(training_id)
-        if version or verdict.reused or (champion.number if champion else None) != verdict.champion:
-            verdict = decide(candidate, registry)  # another run, or an earlier try of this step, got here first
-        is_new = version is None
-        run = None if verdict.reused else TrainingRun(client, workspace, candidate.name, training_id)
-        if version is None:
-            assert run
-            progress.note(f"Registering a new version of '{candidate.name}'.")
-            recipe = bundle.recipe | {"name": candidate.name, "gate": {"policy": candidate.policy}}
-            _complete_run(run, recipe, training, summary)
-            version = _add_version(client, registry, run, bundle)
-        else:
-            progress.note(f"This training is already version {version.number}, so there is nothing to register.")
-
-        model = {"name": candidate.name, "version": version.number, "reused": not is_new}
-        audit = [summary["dataset"][name] for name in asdict(Audit())]
-        report = workspace.report(content_id(candidate.name, training_id, verdict.promoted, audit))
-        outcome = {"gate": asdict(verdict), "model": model, "report": report.uri_of("report.html")}
-        if run or not report.exists("report.html"):
-            report.write(
-                "report.html",
-                render_report(summary | outcome, worst_samples(bundle.task, scores.table, dataset)).encode(),
-            )
-        if run:
-            with report.reading("report.html") as path:
-                client.log_artifact(run.id, str(path))
-            if verdict.promoted:
-                registry.promote(version)
-            tags = {"gate.promoted": verdict.promoted, "gate.reason": verdict.reason, "gate.policy": candidate.policy}
-            registry.tag(version, tags)
+def register(verdict_uri: str, snapshot_uri: str = "", run_id: str = "") -> StepResult:
+    """The snapshot, if it is given, adds its audit to the report. `run_id` is the pipeline engine's."""
+    registration = _Registration(verdict_uri, snapshot_uri, run_id)
+    with locked_registry(registration.workspace, registration.candidate.name) as registry:
+        outcome = registration.run(registry)
     if snapshot_uri:
+        remember_dataset(registration.recipe_as_written(), registration.dataset)
         end_run(snapshot_uri)
-    return StepResult(f"models:/{candidate.name}/{version.number}", outcome)
+    return StepResult("models:/{name}/{version}".format(**outcome["model"]), outcome)
 
 
-def _complete_run(run: TrainingRun, recipe: dict[str, Any], training: TrainingFolder, summary: dict[str, Any]) -> None:
-    """This also sends whatever MLflow missed while the training ran."""
-    run.log_recipe(recipe)
-    run.log_curves(read_curves(training.curves))
-    run.log_curves([{"step": summary["training"]["steps"]} | {f"test_{k}": v for k, v in summary["metrics"].items()}])
-    run.log_documents({"recipe.yaml": recipe, **{f"{part}.json": summary[part] for part in ("per_class", "dataset")}})
-    run.set_status("FINISHED")
+class _Registration:
+    def __init__(self, verdict_uri: str, snapshot_uri: str, run_id: str) -> None:
+        self.candidate, self._verdict, self._gate_seconds = read_verdict(verdict_uri)
+        self._bundle, self.dataset = (
+            Bundle(open_store(self.candidate.bundle_uri)),
+            Dataset.open(self.candidate.dataset_uri),
+        )
+        self.workspace, self._training_id = self.dataset.workspace, self._bundle.lineage["training_id"]
+        self._training = TrainingFolder(self.workspace.training(self._training_id))
+        self._scores, self._run_id = read_scores(open_store(self.candidate.scores_uri)), run_id
+        self._snapshot = Snapshot.open(snapshot_uri) if snapshot_uri else None
+        bare = {"dataset": {"id": self.dataset.id, "splits": self.dataset.split_sizes, **asdict(Audit())}}
+        self._data = commit(snapshot_uri).summary if snapshot_uri else bare
+        self._summary = {
+            **self._data,
+            "training": self._training.read_result(),
+            **self._scores.summary(self._bundle),
+        }
 
+    def recipe_as_written(self) -> Recipe:
+        assert self._snapshot
+        return task_from_record(self._snapshot.recipe).recipe
 
-def _add_version(client: "MlflowClient", registry: Registry, run: TrainingRun, bundle: Bundle) -> Version:
-    with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-        client.log_artifacts(run.id, str(save_model(bundle, Path(scratch))), "model")
-    tags = {
-        "training": bundle.lineage["training_id"],
-        "dataset": bundle.lineage["dataset_id"],
-        "weights_sha256": bundle.weights_sha256,
-        "version": bundle.lineage["kfvision_version"],
-    }
-    return registry.add_version(f"{run.artifact_uri}/model", run.id, tags)
+    def run(self, registry: Registry) -> dict[str, Any]:
+        self._training.store.write(registration_mark(), b"")
+        version, verdict = registry.version_of(self._training_id), self._verdict
+        if version or verdict.reused:
+            verdict = decide(self.candidate, registry)  # another run, or an earlier try of this step, got here first
+        if version and verdict.champion == version.number and not verdict.reused and self._verdict.promoted:
+            verdict = self._verdict  # that try moved the alias, and had the evidence
+        model = {"name": registry.name, "reused": version is not None}
+        if version:
+            progress.note(f"This training is already version {version.number}, so there is nothing to register.")
+        if version and verdict.reused:
+            outcome = self._write_report(verdict, model | {"version": version.number})
+        else:
+            run = TrainingRun(registry.client, self.workspace, registry.name, self._training_id)
+            version = version or self._add_version(registry, run)
+            verdict = self._act_on(verdict, registry, version)
+            outcome = self._write_report(verdict, model | {"version": version.number})
+            self._announce(registry, run, version, verdict, outcome)
+        if self._run_id:
+            registry.tag(version, {"last_run": self._run_id})
+        return outcome
+
+    def _add_version(self, registry: Registry, run: TrainingRun) -> Version:
+        """This also sends whatever MLflow missed while the training ran."""
+        progress.note(f"Registering a new version of '{registry.name}'.")
+        summary, lineage = self._summary, self._bundle.lineage
+        recipe = self._bundle.recipe | {"name": registry.name, "gate": self.candidate.gate.model_dump(mode="json")}
+        run.log_recipe(recipe)
+        run.log_curves(read_curves(self._training.curves))
+        tests = {f"test_{name}": value for name, value in summary["metrics"].items()}
+        run.log_curves([{"step": summary["training"]["steps"], **tests}])
+        run.log_documents(
+            {"recipe.yaml": recipe, **{f"{part}.json": summary[part] for part in ("per_class", "dataset")}}
+        )
+        run.set_status("FINISHED")
+        with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
+            registry.client.log_artifacts(run.id, str(save_model(self._bundle, Path(scratch))), "model")
+        tags = {
+            "training": self._training_id,
+            "dataset": lineage["dataset_id"],
+            "source": self._snapshot and printable(self._snapshot.source_uri),
+            "recipe": f"runs:/{run.id}/recipe.yaml",
+            "starting_weights": printable((lineage.get("starting_weights") or {}).get("source", "")),
+            "weights_sha256": self._bundle.weights_sha256,
+            "version": lineage["kfvision_version"],
+            "code_sha256": lineage.get("code_sha256"),
+            "run": self._run_id,
+        }
+        return registry.add_version(f"{run.artifact_uri}/model", run.id, {key: one for key, one in tags.items() if one})
+
+    def _act_on(self, verdict: Verdict, registry: Registry, version: Version) -> Verdict:
+        """The champion is read last of all, since a run in another workspace does not share our lock."""
+        is_checked = False
+        while True:
+            if verdict.promoted and not is_checked:
+                check_package(registry, version, self.dataset, self._scores)
+                is_checked = True
+            champion = registry.champion()
+            holder = champion.number if champion else None
+            is_undone = verdict.promoted and rolled_back_on(registry, self._bundle.lineage["dataset_id"])
+            if (holder == version.number and verdict.promoted) or (holder == verdict.champion and not is_undone):
+                break
+            verdict = decide(self.candidate, registry)
+        if verdict.promoted:
+            promote(registry, version, champion, "the gate", verdict.reason)
+        else:
+            registry.set_alias(CHALLENGER, version)
+        return verdict
+
+    def _write_report(self, verdict: Verdict, model: dict[str, Any]) -> dict[str, Any]:
+        audit = [self._summary["dataset"][name] for name in asdict(Audit())]
+        skipped = (retrain := self._data.get("retrain", {})).get("skipped") and retrain["changed"]
+        store = self.workspace.report(
+            content_id(model["name"], self._training_id, verdict.outcome, audit, skipped or 0)
+        )
+        outcome = {"gate": verdict.summary, "model": model, "report": store.uri_of("report.html")}
+        show_life(store)
+        if not verdict.reused or not store.exists("report.html"):
+            task, table, curves = self._bundle.task, self._scores.table, list(read_curves(self._training.curves))
+            later = {"Evaluating": self._scores.seconds, "The gate": self._gate_seconds}
+            times = where_time_went(
+                self._snapshot, self._summary["training"], task.recipe.train.batch_size, curves, later
+            )
+            pictures = worst_samples(task, table, self.dataset)
+            page = render_report(self._summary | outcome, pictures, curves, task.confusions(table), times)
+            store.write("report.html", page.encode(errors="backslashreplace"))
+        return outcome
+
+    def _announce(
+        self, registry: Registry, run: TrainingRun, version: Version, verdict: Verdict, outcome: dict[str, Any]
+    ) -> None:
+        store, key = open_file(outcome["report"])
+        with store.reading(key) as path:
+            registry.client.log_artifact(run.id, str(path))
+        text = f"{registry.name} version {version.number}: {HEADLINES[verdict.outcome]} {verdict.reason}"
+        facts = {"model": registry.name, "version": version.number, "metrics": self._summary["metrics"]}
+        webhook.notify(verdict.outcome, text, **facts, report=outcome["report"], run=self._run_id)
+        tags = {"promoted": verdict.promoted, "outcome": verdict.outcome, "reason": verdict.reason}
+        tags |= {"policy": self.candidate.gate.policy, "settings": self.candidate.settings_id}
+        registry.tag(version, {f"gate.{key}": value for key, value in tags.items()})

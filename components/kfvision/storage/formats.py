@@ -25,6 +25,7 @@ VERSIONS = {
     "bundle": 1,
     "scores": 1,
     "verdict": 1,
+    "retraining": 1,
     "registry-entry": 1,
     "settings": 1,
     "sync-index": 1,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from kfvision.errors import InputError
 from kfvision.recipe.schema import Recipe
@@ -32,9 +32,18 @@ Prediction = dict[str, Any]  # JSON, with classes by name and positions in the s
 _MAX_STORED_ASPECT = 8  # a longer strip is shrunk further
 
 
+class Exportable(NamedTuple):
+    module: nn.Module  # from uint8 (batch, *image_shape) to a tensor for each output
+    image_shape: tuple[int, ...]
+    outputs: tuple[str, ...]
+    preprocessing: dict[str, Any]  # what a caller must do to an image first
+
+
 class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
     metric_names: ClassVar[tuple[str, ...]]  # the first is the main one, for which higher is better
+    mean_metrics: ClassVar[tuple[str, ...]] = ()  # each is the mean of its column of scores, so it resamples quickly
+    class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
 
     def __init__(self, recipe: Recipe) -> None:
@@ -132,6 +141,9 @@ class Method(ABC):
         """Under mixup or CutMix. A task can override this to save the second forward pass."""
         own, theirs = self.losses(model, batch), self.losses(model, mix.partners)
         return {name: mix.own_share * own[name] + (1 - mix.own_share) * theirs[name] for name in own}
+
+    def for_export(self, model: nn.Module) -> Exportable:
+        raise InputError(f"The task '{self.recipe.task}' cannot be exported. Give its Method a for_export.")
 
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]: ...

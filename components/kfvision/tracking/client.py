@@ -59,6 +59,7 @@ def connect(workspace: Workspace) -> Iterator["MlflowClient"]:
     set_quiet_defaults()
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
+    from requests import RequestException
 
     uri = tracking_uri(workspace)
     try:
@@ -66,10 +67,10 @@ def connect(workspace: Workspace) -> Iterator["MlflowClient"]:
             _create_database(workspace)
         follow_workspace(workspace)
         yield MlflowClient(uri, uri)
-    except MlflowException as error:
+    except (MlflowException, RequestException) as error:  # an artifact's upload raises the latter
         remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
-        message = f"MLflow at {uri} failed: {error.message[:400]}" + (f"\n{remedy}" if server_uri() else "")
-        raise KfvisionError(without_secrets(message)) from None
+        message = without_secrets(f"MLflow at {uri} failed: {error}")[:600]
+        raise KfvisionError(message + (f"\n{remedy}" if server_uri() else "")) from None
 
 
 def follow_workspace(workspace: Workspace) -> None:

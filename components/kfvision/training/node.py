@@ -5,7 +5,6 @@ With one they are spawned: importing those libraries starts CUDA, which a forked
 """
 
 import argparse
-import gc
 import multiprocessing
 import os
 import signal
@@ -38,7 +37,6 @@ def main() -> int:
     from kfvision.training import worker
     from kfvision.training.folder import Failure, Report, TrainingFolder
 
-    gc.freeze()  # or each full collection would stall a worker, to go through all that was imported
     # torchrun's own handler of SIGTERM kills the workers at a second signal, or after 30 s, in the middle of a save.
     ours = ["--signals-to-handle=SIGQUIT", f"--start-method={start_method}"]
     try:

@@ -161,7 +161,8 @@ class Run:
         loader, device = self.choices.loader, self.world.device
         # On a CPU, torch's own threads already share each resize. On macOS, forking is unsafe.
         is_inline = device.type in ("cpu", "mps") and loader == "torch"
-        threads = 1 if is_inline else max(1, usable_cores() // self.world.workers_on_node)
+        share = usable_cores() // self.world.workers_on_node
+        threads = 1 if is_inline else max(1, min(share, self.task.recipe.train.batch_size // self.world.size // 8))
         return Feed(split, loader, self.task.recipe.data.interpolation, device, threads)
 
     def _explain(self, error: NonFiniteLoss) -> KfvisionError:

@@ -1,5 +1,6 @@
 """What torchrun starts on each rank, with the training's URI as its argument."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,7 @@ _STOPPED_EXIT_STATUS = 75  # not 0, for which the agents on other nodes would wa
 def main(training_uri: str) -> int:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # until the first step, there is nothing to save
+    gc.freeze()  # or each full collection would stall a step, to go through all that was imported
     agent = multiprocessing.parent_process()
     exit_with_parent(agent.pid if agent and agent.pid else os.getppid())
     folder, rank, pulse = TrainingFolder(open_store(training_uri)), int(os.environ["RANK"]), Pulse()

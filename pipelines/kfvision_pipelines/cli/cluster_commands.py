@@ -1,11 +1,11 @@
 """`compile` and `doctor`."""
 
 import os
-import re
 from typing import Any
 
 from kfvision.errors import InputError
 from kfvision.storage import open_file
+from kfvision_pipelines.cron import five_fields
 
 
 def compile_to(target: str, image: str, output: str, cron: str, data: str, recipe: str) -> tuple[dict[str, Any], str]:
@@ -13,8 +13,7 @@ def compile_to(target: str, image: str, output: str, cron: str, data: str, recip
         raise InputError(f"--target is '{target}'. Give kfp or argo.")
     if target == "kfp" and (cron or data or recipe):
         raise InputError("--cron, --data and --recipe are for the CronWorkflow. Add --target argo, or leave them out.")
-    if cron and not re.fullmatch(r"(\S+ +){4}\S+", cron.strip()):
-        raise InputError(f"--cron is '{cron}'. Give five fields in quotes, such as '0 2 * * *' for 02:00 UTC.")
+    cron = cron and five_fields(cron)
     if cron and not data:
         raise InputError("--cron needs the data to train on. Give --data s3://BUCKET/FOLDER.")
     from kfvision_pipelines import argo
@@ -25,7 +24,7 @@ def compile_to(target: str, image: str, output: str, cron: str, data: str, recip
     documents: tuple[dict[str, Any], ...] = compiled
     if target == "argo":
         parameters = {"data": data} | ({"recipe": recipe} if recipe else {})
-        documents = argo.workflow_template(compiled), argo.cron_workflow(cron.strip(), parameters)
+        documents = argo.workflow_template(compiled), argo.cron_workflow(cron, parameters)
     if not output:
         return {"documents": list(documents)}, as_yaml(*documents).rstrip()
     store, key = open_file(output)

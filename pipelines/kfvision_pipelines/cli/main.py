@@ -1,39 +1,43 @@
 """The commands and their options. What they do is imported only when one runs, so that --help is quick."""
 
-import json
 import sys
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kfvision import __version__
-from kfvision.errors import InputError, KfvisionError, Stopped, printable
+from kfvision.errors import InputError
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
+from kfvision_pipelines.cli.options import (
+    By,
+    Data,
+    DryRun,
+    Experiment,
+    Fresh,
+    Gpus,
+    Host,
+    Image,
+    Json,
+    ModelArgument,
+    Name,
+    Namespace,
+    Nodes,
+    Overrides,
+    Pods,
+    Procs,
+    Reason,
+    RecipeArgument,
+    RequirePromotion,
+    SiteWorkspace,
+    Token,
+    WorkspaceUri,
+)
+from kfvision_pipelines.cli.running import execute
+from kfvision_pipelines.cli.schedule_verbs import schedule_app
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in recipe's name, or a YAML file.")]
-ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="models:/NAME@champion, models:/NAME/VERSION, or a bundle's folder.")
-]
-Data = Annotated[
-    str | None, typer.Option("--data", metavar="URI", help="A folder, archive or label file: local, s3:// or obs://.")
-]
-WorkspaceUri = Annotated[str, typer.Option("--workspace", metavar="URI", help="Where results are kept.")]
-Name = Annotated[str, typer.Option("--name", metavar="NAME", help="The model's name.", show_default="the recipe's")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("-o", "--override", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")
-]
-Nodes = Annotated[int, typer.Option("--nodes", min=1, help="On one machine, this multiplies --procs.")]
-Procs = Annotated[int, typer.Option("--procs", min=1, help="Workers on a node, each with a GPU if there are any.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Train anew, even if this training exists.")]
-SiteWorkspace = Annotated[
-    str, typer.Option("--workspace", metavar="URI", help="Where results are kept.", show_default="the chart's")
-]
-Namespace = Annotated[str, typer.Option("--namespace", metavar="NAME", help="Where the chart is installed.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to standard error.")]
+app.add_typer(schedule_app, name="schedule")
 
 
 def _print_version(wanted: bool) -> None:
@@ -59,13 +63,14 @@ def run(
     nodes: Nodes = 1,
     procs: Procs = 1,
     fresh: Fresh = False,
+    require_promotion: RequirePromotion = False,
     as_json: Json = False,
 ) -> None:
     """Run the whole pipeline on this machine."""
     from kfvision_pipelines.cli import pipeline_commands
 
     request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
-    _execute(lambda: pipeline_commands.run(request), as_json)
+    execute(lambda: pipeline_commands.run(request), as_json, require_promotion)
 
 
 @app.command()
@@ -81,7 +86,7 @@ def prepare(
     from kfvision_pipelines.cli import pipeline_commands
 
     request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [])
-    _execute(lambda: pipeline_commands.prepare(request), as_json)
+    execute(lambda: pipeline_commands.prepare(request), as_json)
 
 
 @app.command()
@@ -100,7 +105,7 @@ def train(
     from kfvision_pipelines.cli import pipeline_commands
 
     request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
-    _execute(lambda: pipeline_commands.train(request), as_json)
+    execute(lambda: pipeline_commands.train(request), as_json)
 
 
 @app.command()
@@ -117,7 +122,7 @@ def evaluate(
     """Score a model on all of the data."""
     from kfvision_pipelines.cli import model_commands
 
-    _execute(lambda: model_commands.evaluate(model, data, workspace, overrides or []), as_json)
+    execute(lambda: model_commands.evaluate(model, data, workspace, overrides or []), as_json)
 
 
 @app.command()
@@ -130,7 +135,7 @@ def predict(
     """Give one prediction for each file, in order."""
     from kfvision_pipelines.cli import model_commands
 
-    _execute(lambda: model_commands.predict(model, files, workspace), as_json)
+    execute(lambda: model_commands.predict(model, files, workspace), as_json)
 
 
 @app.command()
@@ -142,7 +147,7 @@ def recipes(
     """List the built-in recipes, or show one with every key."""
     from kfvision_pipelines.cli import recipe_commands
 
-    _execute(lambda: recipe_commands.show(recipe, overrides or []) if recipe else recipe_commands.listing(), as_json)
+    execute(lambda: recipe_commands.show(recipe, overrides or []) if recipe else recipe_commands.listing(), as_json)
 
 
 @app.command()
@@ -153,7 +158,49 @@ def ui(
     """Serve MLflow's pages for the workspace's runs and models."""
     from kfvision_pipelines.cli import ui_command
 
-    _execute(lambda: ui_command.serve(workspace, port), as_json=False)
+    execute(lambda: ui_command.serve(workspace, port), as_json=False)
+
+
+@app.command()
+def promote(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="models:/NAME/VERSION or models:/NAME@challenger.")],
+    reason: Reason = "",
+    by: By = "",
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    as_json: Json = False,
+) -> None:
+    """Make a version the champion, whatever the gate said."""
+    from kfvision_pipelines.cli import registry_commands
+
+    execute(lambda: registry_commands.promote(model, workspace, by, reason), as_json)
+
+
+@app.command()
+def rollback(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model.")],
+    to: Annotated[int | None, typer.Option("--to", metavar="VERSION", min=1, help="Not the one before.")] = None,
+    reason: Reason = "",
+    by: By = "",
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    as_json: Json = False,
+) -> None:
+    """Go back to the champion before. No run on the same data undoes it."""
+    from kfvision_pipelines.cli import registry_commands
+
+    execute(lambda: registry_commands.rollback(name, workspace, to, by, reason), as_json)
+
+
+@app.command()
+def export(
+    model: ModelArgument,
+    output: Annotated[str, typer.Option("--output", metavar="FILE", help="Local, or in a bucket.")] = "model.onnx",
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    as_json: Json = False,
+) -> None:
+    """Write a model as ONNX, checked against the original."""
+    from kfvision_pipelines.cli import registry_commands
+
+    execute(lambda: registry_commands.export(model, output, workspace), as_json)
 
 
 @app.command()
@@ -169,7 +216,7 @@ def sync(
     """Copy what differs, between any two of folder, S3 and OBS."""
     from kfvision_pipelines.cli import storage_commands
 
-    _execute(lambda: storage_commands.sync(source, target, delete, dry_run, include or [], exclude or []), as_json)
+    execute(lambda: storage_commands.sync(source, target, delete, dry_run, include or [], exclude or []), as_json)
 
 
 @app.command()
@@ -182,7 +229,7 @@ def gc(
     """Free what no registered model and no recent run needs."""
     from kfvision_pipelines.cli import storage_commands
 
-    _execute(lambda: storage_commands.gc(workspace, keep_days, dry_run), as_json)
+    execute(lambda: storage_commands.gc(workspace, keep_days, dry_run), as_json)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -205,7 +252,7 @@ def modelarts(
     request = modelarts_command.Request(
         data_url, train_url, recipe, name, overrides or [], workspace, port, context.args
     )
-    _execute(lambda: modelarts_command.run(request), as_json)
+    execute(lambda: modelarts_command.run(request), as_json)
 
 
 @app.command("compile")
@@ -221,7 +268,7 @@ def compile_(
     """Write the pipeline as YAML, for Kubeflow or for plain Argo."""
     from kfvision_pipelines.cli import cluster_commands
 
-    _execute(lambda: cluster_commands.compile_to(target, image, output, cron, data, recipe), as_json)
+    execute(lambda: cluster_commands.compile_to(target, image, output, cron, data, recipe), as_json)
 
 
 @app.command()
@@ -231,16 +278,15 @@ def submit(
     workspace: SiteWorkspace = "",
     name: Name = "",
     overrides: Overrides = None,
-    nodes: Annotated[int, typer.Option("--nodes", min=1, help="How many pods train.")] = 1,
-    procs: Annotated[int, typer.Option("--gpus-per-node", "--procs", min=0, help="0: one worker on the CPU.")] = 1,
+    nodes: Pods = 1,
+    procs: Gpus = 1,
     fresh: Fresh = False,
-    host: Annotated[str, typer.Option("--host", metavar="URL", help="Kubeflow Pipelines; found in a notebook.")] = "",
+    host: Host = "",
     namespace: Namespace = "",
-    experiment: Annotated[str, typer.Option("--experiment", metavar="NAME", help="Made if need be.")] = "kfvision",
-    token: Annotated[
-        str, typer.Option("--token", metavar="TOKEN", envvar="KFVISION_KFP_TOKEN", help="To log in.")
-    ] = "",
-    image: Annotated[str, typer.Option("--image", metavar="IMAGE", help="Send a pipeline, not use the chart's.")] = "",
+    experiment: Experiment = "kfvision",
+    token: Token = "",
+    image: Image = "",
+    require_promotion: RequirePromotion = False,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the run, and exit 1 unless it succeeds.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -249,7 +295,8 @@ def submit(
     from kfvision_pipelines.kfp_server import Server
 
     request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
-    _execute(lambda: submit_command.submit(request, Server(host, namespace, token), experiment, image, wait), as_json)
+    how = Server(host, namespace, token), experiment, image, wait or require_promotion, require_promotion
+    execute(lambda: submit_command.submit(request, *how), as_json, require_promotion)
 
 
 @app.command()
@@ -263,24 +310,8 @@ def doctor(
     """Check what a run on the cluster will need."""
     from kfvision_pipelines.cli import cluster_commands
 
-    if not _execute(lambda: cluster_commands.doctor(namespace, account, workspace, data or ""), as_json)["ok"]:
+    if not execute(lambda: cluster_commands.doctor(namespace, account, workspace, data or ""), as_json)["ok"]:
         raise typer.Exit(InputError.exit_status)
-
-
-def _execute(command: Callable[[], tuple[dict[str, Any], str]], as_json: bool) -> dict[str, Any]:
-    """Run a command that gives its result twice: as JSON values, and as text for a person."""
-    from kfvision_pipelines.cli.display import showing_progress
-    from kfvision_pipelines.signals import stop_as_exception
-
-    try:
-        with stop_as_exception(), showing_progress():
-            result, text = command()
-    except (KfvisionError, Stopped) as error:
-        prefix = "" if isinstance(error, Stopped) else "error: "
-        print(printable(f"{prefix}{error}"), file=sys.stderr)
-        raise typer.Exit(error.exit_status) from None
-    print(json.dumps(result, indent=2) if as_json else printable(text), flush=True)
-    return result
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kfvision import progress
-from kfvision.errors import InputError, Stopped
+from kfvision import progress, webhook
+from kfvision.errors import InputError, KfvisionError, Stopped
 from kfvision.launch.job import count_workers
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
@@ -57,8 +57,12 @@ def run(request: Request) -> tuple[dict[str, Any], str]:
     from kfvision_pipelines.local_runner import run_pipeline
 
     task = request.checked_task()
-    with request.saying_how_to_resume(task):
-        result = run_pipeline(task, request.data or "", request.workspace, request.nodes, request.procs)
+    try:
+        with request.saying_how_to_resume(task):
+            result = run_pipeline(task, request.data or "", request.workspace, request.nodes, request.procs)
+    except KfvisionError as error:
+        webhook.notify("failed", f"{task.recipe.name}: {error}", model=task.recipe.name, run="")
+        raise
     return result, summary.closing(result, summary.commands_for_version(result, request.workspace))
 
 

@@ -2,34 +2,36 @@
 
 import json
 import shlex
-import tempfile
 import time
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
 from kfvision.recipe.layers import builtin_recipes
-from kfvision.storage import BUCKET_SCHEMES
+from kfvision.release.limits import check_floors_are_metrics
+from kfvision.release.registry import Registry
+from kfvision.storage import BUCKET_SCHEMES, open_store
 from kfvision.tasks.protocol import Task
+from kfvision.tracking.client import connect, server_uri
+from kfvision.workspace import Workspace
+from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 from kfvision_pipelines.cli.pipeline_commands import Request
-from kfvision_pipelines.kfp_server import PIPELINE, Server
+from kfvision_pipelines.kfp_server import Server, pipeline_to_run
 
 _POLL_S = 5
 _PATIENCE_S = 600  # with a server that does not answer
 _ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 
 
-def submit(request: Request, server: Server, experiment: str, image: str, wait: bool) -> tuple[dict[str, Any], str]:
-    from kfvision.training.preflight import check_parts
-
-    address, task = server.address, request.checked_task()
-    parameters = _parameters(request, task)
-    check_parts(task)
-    title = f"{task.recipe.name} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
-    with server.connect() as (client, namespace), tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-        pipeline = _compiled(image, Path(scratch)) if image else _uploaded(client, namespace)
+def submit(
+    request: Request, server: Server, experiment: str, image: str, wait: bool, asks_verdict: bool = False
+) -> tuple[dict[str, Any], str]:
+    if asks_verdict and not server_uri():
+        raise InputError("--require-promotion reads the verdict from MLflow. Set MLFLOW_TRACKING_URI to the cluster's.")
+    address, (name, parameters) = server.address, checked_parameters(request)
+    title = f"{name} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
+    with server.connect() as (client, namespace), pipeline_to_run(client, namespace, image) as pipeline:
         experiment_id = client.create_experiment(experiment, namespace=namespace).experiment_id
         run_id = client.run_pipeline(experiment_id, title, params=parameters, **pipeline).run_id
     url = f"{address}/#/runs/details/{run_id}"
@@ -37,7 +39,21 @@ def submit(request: Request, server: Server, experiment: str, image: str, wait: 
     if wait:
         progress.note(f"Submitted the run {url}")
         state = _wait(server, run_id, url)
-    return {"run": {"id": run_id, "url": url, "state": state}}, f"{'Succeeded' if wait else 'Submitted'}: {url}"
+    result: dict[str, Any] = {"run": {"id": run_id, "url": url, "state": state}}
+    if not asks_verdict:
+        return result, f"{'Succeeded' if wait else 'Submitted'}: {url}"
+    promoted = _is_promoted(name, run_id)
+    return result | {"gate": {"promoted": promoted}}, f"{'Promoted' if promoted else 'Not promoted'}: {url}"
+
+
+def checked_parameters(request: Request) -> tuple[str, dict[str, Any]]:
+    """The model's name, and the pipeline's parameters."""
+    from kfvision.training.preflight import check_parts
+
+    parameters = _parameters(request, task := request.checked_task())
+    check_floors_are_metrics(task)
+    check_parts(task)
+    return task.recipe.name, parameters
 
 
 def _parameters(request: Request, task: Task) -> dict[str, Any]:
@@ -63,20 +79,13 @@ def _parameters(request: Request, task: Task) -> dict[str, Any]:
     }
 
 
-def _compiled(image: str, scratch: Path) -> dict[str, str]:
-    from kfvision_pipelines.compiling import as_yaml, compile_pipeline
-
-    (scratch / "pipeline.yaml").write_text(as_yaml(*compile_pipeline(image)))
-    return {"pipeline_package_path": str(scratch / "pipeline.yaml")}
-
-
-def _uploaded(client: Any, namespace: str | None) -> dict[str, str]:
-    """The chart's, which knows the site's image and volumes."""
-    pipeline_id = client.get_pipeline_id(PIPELINE, namespace)
-    listed = pipeline_id and client.list_pipeline_versions(pipeline_id, page_size=1, sort_by="created_at desc")
-    if not listed or not listed.pipeline_versions:
-        raise InputError(f"The server has no pipeline '{PIPELINE}'. Install the chart, or give --image to send one.")
-    return {"pipeline_id": pipeline_id, "version_id": listed.pipeline_versions[0].pipeline_version_id}
+def _is_promoted(name: str, run_id: str) -> bool:
+    with connect(Workspace(open_store(DEFAULT_WORKSPACE))) as client:
+        registry = Registry(client, name)
+        if not (versions := registry.tagged("run", run_id) or registry.tagged("last_run", run_id)):
+            raise KfvisionError(f"MLflow has no version from the run {run_id}. Check that MLFLOW_TRACKING_URI is its.")
+        champion = registry.champion()
+    return champion is not None and champion.number == versions[0].number
 
 
 def _wait(server: Server, run_id: str, url: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kfvision.release.policy import HEADLINES
 from kfvision.storage import open_store
 from kfvision.tracking.client import server_uri, tracking_uri
 from kfvision.workspace import Workspace
@@ -61,6 +62,8 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Dataset", f"{splits}; {work}{bad}"
         if classes := dataset["classes"]:
             yield "Classes", f"{len(classes):,}: {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}"
+    if (retrain := result.get("retrain")) and retrain["skipped"]:
+        yield "Skipped", "{changed:,} samples changed, and retrain.min_changed is {min_changed:,}".format(**retrain)
     if training := result.get("training"):
         speed = f"at {training['samples_per_second']:,.0f} samples/s on {training['workers']} x {training['device']}"
         yield "Training", f"{training['steps']:,} steps " + ("reused; nothing trained" if training["reused"] else speed)
@@ -78,7 +81,7 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if unreadable := result["evaluation"]["unreadable"]:
             yield "Left out", f"{len(unreadable):,} unreadable, such as {unreadable[0]['path']}"
     if model := result.get("model"):
-        yield "Gate", ("Promoted. " if result["gate"]["promoted"] else "Not promoted. ") + result["gate"]["reason"]
+        yield "Gate", f"{HEADLINES[result['gate']['outcome']]} {result['gate']['reason']}"
         state = "already there; nothing registered" if model["reused"] else "registered"
         yield "Model", f"{model['name']} version {model['version']} {state}"
         yield "Report", result["report"]

@@ -20,7 +20,7 @@ from kfvision.models.normalisation import IMAGENET_STATISTICS, Normalisation
 from kfvision.storage import Store
 from kfvision.tasks.classify.config import ClassifyRecipe
 from kfvision.tasks.classify.crops import centre_view, random_view
-from kfvision.tasks.protocol import Method, Prediction
+from kfvision.tasks.protocol import Exportable, Method, Prediction
 
 
 class ClassifyMethod(Method):
@@ -92,6 +92,11 @@ class ClassifyMethod(Method):
         )
         return [{**ranking[0], "top5": ranking} for ranking in rankings]
 
+    def for_export(self, model: nn.Module) -> Exportable:
+        data = self.recipe.data
+        steps = {"short_side": data.size_before_crop, "interpolation": data.interpolation, "centre_crop": data.size}
+        return Exportable(_Probabilities(model, self._normalised), (3, data.size, data.size), ("probabilities",), steps)
+
     def _one_hot(self, batch: Batch) -> Tensor:
         return one_hot(batch.targets["class"], len(self.classes)).float()
 
@@ -100,3 +105,12 @@ class ClassifyMethod(Method):
         targets = targets * (1 - section.label_smoothing) + section.label_smoothing / len(self.classes)
         loss = cross_entropy if section.name == "cross_entropy" else binary_cross_entropy_with_logits
         return {section.name: loss(model(self._normalised(batch.images)).float(), targets, reduction="sum")}
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, model: nn.Module, normalised: Normalisation) -> None:
+        super().__init__()
+        self.model, self._normalised = model, normalised
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(self._normalised(images)).softmax(1)  # type: ignore[no-any-return]

@@ -12,7 +12,8 @@ from kfvision.tasks.protocol import Method, Prediction, Task
 class Classify(Task):
     recipe: ClassifyRecipe
     recipe_type = ClassifyRecipe
-    metric_names = ("top1", "top5")
+    metric_names = mean_metrics = ("top1", "top5")
+    class_metric = "recall"
     nominal_classes = 1000
 
     score = staticmethod(metric.score)

@@ -1,0 +1,30 @@
+"""Whether the data has changed enough to train again."""
+
+from typing import Any
+
+from kfvision.datasets.changes import changes_between
+from kfvision.datasets.manifest import Dataset
+from kfvision.identity import content_id
+from kfvision.recipe.schema import Recipe
+from kfvision.storage.formats import read_record, write_record
+
+
+def remember_dataset(recipe: Recipe, dataset: Dataset) -> None:
+    """Changes count from here, whether or not the model was promoted."""
+    write_record(dataset.workspace.retraining(), _key(recipe), "retraining", {"dataset": dataset.id})
+
+
+def weigh_changes(recipe: Recipe, dataset: Dataset) -> dict[str, Any] | None:
+    """With `skipped`, the run goes on with the earlier dataset, and so finds all its work done."""
+    store, least = dataset.workspace.retraining(), recipe.retrain.min_changed
+    if least == 1 or not store.exists(_key(recipe)):
+        return None
+    earlier = dataset.sibling(read_record(store, _key(recipe), "retraining")["dataset"])
+    if earlier is None or earlier.form != dataset.form:
+        return None
+    changed = changes_between(earlier, dataset).total
+    return {"changed": changed, "min_changed": least, "skipped": changed < least, "earlier_dataset": earlier.id}
+
+
+def _key(recipe: Recipe) -> str:
+    return f"{content_id(recipe.name, recipe.result_keys(), recipe.model.pretrained, recipe.retrain.start)}.json"

@@ -1,0 +1,83 @@
+"""`promote`, `rollback` and `export`."""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from kfvision import webhook
+from kfvision.errors import InputError
+from kfvision.release import promotion
+from kfvision.release.registry import CHAMPION, Registry, Version, open_model, parse_reference, workspace_with_registry
+from kfvision.storage import open_file
+from kfvision.tracking.client import connect
+from kfvision.workspace import MARKER
+
+_NO_REASON = "no reason was given"
+
+
+def promote(model: str, workspace: str, by: str, reason: str) -> tuple[dict[str, Any], str]:
+    name, alias, number = parse_reference(model)
+    with _registry(name, workspace) as registry:
+        version, by, reason = _whole(registry, registry.get(alias, number)), by or _user(), reason or _NO_REASON
+        champion = registry.champion()
+        promotion.promote(registry, version, champion, by, reason)
+    return _tell("promoted", name, version, champion, f"Promoted by {by}: {reason}")
+
+
+def rollback(model: str, workspace: str, to: int | None, by: str, reason: str) -> tuple[dict[str, Any], str]:
+    name = parse_reference(f"models:/{model.removeprefix('models:/').removesuffix('@champion')}@champion")[0]
+    with _registry(name, workspace) as registry:
+        champion, by, reason = registry.get(CHAMPION), by or _user(), reason or _NO_REASON
+        version = registry.get(number=str(to)) if to else promotion.version_before(registry, champion)
+        if version.number == champion.number:
+            raise InputError(f"Version {to} of '{name}' is the champion already. Give --to another.")
+        promotion.roll_back(registry, champion, _whole(registry, version), by, reason)
+    return _tell("rolled_back", name, version, champion, f"Rolled back by {by}: {reason}")
+
+
+def export(model: str, output: str, workspace: str) -> tuple[dict[str, Any], str]:
+    store, key = open_file(output)
+    if store.child(key).is_folder():
+        raise InputError(f"--output {output} is a folder. Name the file, such as model.onnx.")
+    with open_model(model, workspace) as bundle:
+        from kfvision.release.export import to_onnx
+
+        content, facts = to_onnx(bundle)
+    store.write(key, content)
+    text = f"Wrote {store.uri_of(key)}. In onnxruntime, it is within {facts['largest_difference']:.1g} of the original."
+    return {"export": {"path": store.uri_of(key), **facts}}, text
+
+
+@contextmanager
+def _registry(name: str, workspace_uri: str) -> Iterator[Registry]:
+    """With an MLflow server, a person need not have the runs' workspace."""
+    workspace = workspace_with_registry(f"models:/{name}", workspace_uri)
+    with ExitStack() as stack:
+        if workspace.store.exists(MARKER):
+            yield stack.enter_context(promotion.locked_registry(workspace, name))
+        else:
+            yield Registry(stack.enter_context(connect(workspace)), name)
+
+
+def _whole(registry: Registry, version: Version) -> Version:
+    from kfvision.release.tensors import read_weights
+
+    with registry.bundle(version) as bundle:
+        read_weights(bundle)
+    return version
+
+
+def _user() -> str:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return "unknown"
+
+
+def _tell(event: str, name: str, version: Version, before: Version | None, how: str) -> tuple[dict[str, Any], str]:
+    model = {"name": name, "version": version.number, "replaced": before.number if before else None}
+    if model["replaced"] == version.number:
+        return {"model": model}, f"{name} version {version.number} is the champion already."
+    text = f"{name} version {version.number} is the champion{f', in place of {before.number}' if before else ''}. {how}"
+    webhook.notify(event, text, model=name, version=version.number)
+    return {"model": model}, text

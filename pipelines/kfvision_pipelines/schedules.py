@@ -1,0 +1,76 @@
+"""Recurring runs in KFP, each known by its name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kfvision.errors import InputError
+from kfvision_pipelines import cron
+
+_OURS = "Made by kfvision."
+
+
+@dataclass(frozen=True)
+class Schedules:
+    client: Any
+    namespace: str | None
+
+    def all(self) -> list[Any]:
+        found, token = [], ""
+        while True:
+            page = self.client.list_recurring_runs(token, page_size=100, namespace=self.namespace)
+            found += [one for one in page.recurring_runs or () if one.description == _OURS]
+            if not (token := page.next_page_token):
+                return found
+
+    def named(self, name: str) -> list[Any]:
+        return [one for one in self.all() if one.display_name == name]
+
+    def set(
+        self,
+        name: str,
+        schedule: str,
+        parameters: Mapping[str, Any],
+        pipeline: Mapping[str, str],
+        experiment: str,
+        enabled: bool = True,
+    ) -> Any:
+        """KFP cannot change one. The new one comes first, so that a failure leaves the old."""
+        old = self.named(name)
+        made = self.client.create_recurring_run(
+            self.client.create_experiment(experiment, namespace=self.namespace).experiment_id,
+            name,
+            _OURS,
+            cron_expression=cron.for_kfp(schedule),
+            max_concurrency=1,
+            no_catchup=True,
+            enabled=enabled,
+            params=dict(parameters),
+            **pipeline,
+        )
+        self.delete(old)
+        return made
+
+    def delete(self, schedules: list[Any]) -> None:
+        """A run that one has started is to go on, where the server knows that option."""
+        for one in schedules:
+            api = self.client._recurring_run_api
+            api.recurring_run_service_delete_recurring_run(one.recurring_run_id, propagation_policy="ORPHAN")
+
+    def existing(self, name: str) -> list[Any]:
+        if found := self.named(name):
+            return found
+        names = ", ".join(sorted({one.display_name for one in self.all()})) or "none"
+        raise InputError(f"There is no schedule '{name}' (there are: {names}). Check the name and --namespace.")
+
+
+def describe(schedule: Any) -> dict[str, Any]:
+    fields, enabled = schedule.trigger.cron_schedule.cron.partition(" ")[2], schedule.mode == "ENABLE"
+    return {
+        "name": schedule.display_name,
+        "id": schedule.recurring_run_id,
+        "cron": fields,
+        "enabled": enabled,
+        "next": cron.next_times(fields) if enabled else [],
+        "parameters": schedule.runtime_config.parameters,
+    }

@@ -1,0 +1,48 @@
+"""The steps from a training to a version, in this process."""
+
+from kfvision.datasets.manifest import Dataset
+from kfvision.launch.job import describe_job
+from kfvision.steps.commit import commit
+from kfvision.steps.evaluate import evaluate
+from kfvision.steps.gate import gate
+from kfvision.steps.prepare import prepare
+from kfvision.steps.register import register
+from kfvision.steps.snapshot import snapshot
+from kfvision.steps.train import train
+from kfvision.tracking.client import connect
+from support import tiny_task, train_here
+
+GOOD, POOR = ("train.epochs=10",), ("train.max_steps=1",)
+
+
+def verdict_on(dataset, name, *overrides):
+    task = tiny_task(*overrides, name=name)
+    bundle = train_here(task, dataset).folder.bundle.uri
+    return gate(task.recipe, bundle, dataset.store.uri, evaluate(bundle, dataset.store.uri).uri).uri
+
+
+def release(dataset, name, *overrides):
+    summary = register(verdict_on(dataset, name, *overrides)).summary
+    return summary["model"]["version"], summary["gate"]["promoted"]
+
+
+def champion_and_count(dataset, name):
+    with connect(dataset.workspace) as client:
+        versions = client.search_model_versions(f"name = '{name}'")
+        return int(client.get_model_version_by_alias(name, "champion").version), len(versions)
+
+
+def night(task, data, workspace, run_id="", registers=True):
+    """All steps, and their JSON. The loop runs in this process, so the train step finds its result."""
+    listed = snapshot(task, str(data), str(workspace))
+    for part in listed.parts:
+        prepare(part)
+    dataset = Dataset.open((committed := commit(listed.uri)).uri)
+    had_result = dataset.workspace.training(describe_job(task, dataset).id).exists("result.json")
+    if not had_result:
+        train_here(task, dataset)
+    model = train(task, dataset.store.uri)
+    scores = evaluate(model.uri, dataset.store.uri)
+    verdict = gate(task.recipe, model.uri, dataset.store.uri, scores.uri)
+    result = committed.summary | model.summary | scores.summary | {"trained": not had_result}
+    return result | register(verdict.uri, listed.uri, run_id).summary if registers else (verdict.uri, listed.uri)
