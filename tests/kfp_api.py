@@ -114,6 +114,8 @@ class KfpApi:
     def _check(self, value, schema, where):
         if "$ref" in schema:
             schema = self._swagger["definitions"][schema["$ref"].rpartition("/")[2]]
+        if schema.get("format") == "int64" and type(value) is int:  # protobuf's JSON takes it with or without quotes
+            return
         if not isinstance(value, _TYPES.get(schema.get("type"), object)) or value not in schema.get("enum", [value]):
             raise Invalid(f"{where} is no {schema['type']}")
         for key in value if "properties" in schema else ():

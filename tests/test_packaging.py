@@ -31,7 +31,7 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
 def test_it_runs_digits_from_outside_the_checkout(source, tmp_path):
     python = environment_without_kfvision(tmp_path / "my venv")
     install = "install", "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"

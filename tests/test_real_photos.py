@@ -43,6 +43,7 @@ def workspace(tmp_path_factory):
     return tmp_path_factory.mktemp("flowers")
 
 
+@pytest.mark.long
 def test_classify_small_learns_the_flowers_and_does_not_do_it_twice(workspace):
     first, again = (kfvision_json("run", "classify-small", "--data", FLOWERS, "--workspace", workspace) for _ in "12")
     assert first["metrics"]["top1"] >= 0.88 and first["training"]["loader"] == "torch"
@@ -52,6 +53,7 @@ def test_classify_small_learns_the_flowers_and_does_not_do_it_twice(workspace):
 
 
 @needs_dali
+@pytest.mark.long
 def test_two_workers_learn_them_through_dali(workspace):
     words = "--workspace", workspace, "--name", "two", "--procs", 2, *options("data.loader=dali", "train.epochs=1")
     result = kfvision_json("run", "classify-small", "--data", FLOWERS, *words)

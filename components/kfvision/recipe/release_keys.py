@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from kfvision.recipe.values import Section, Share
 
@@ -33,6 +33,8 @@ class GateSection(Section):
     max_class_drop: NonNegativeFloat | None = Field(
         None, description="The most that a class with ten or more test samples may lose."
     )
-    floors: dict[str, float] = Field({}, description="The least value of any metric, such as `{top1: 0.9}`.")
+    floors: Annotated[dict[str, float], BeforeValidator(lambda value: {} if value is None else value)] = Field(
+        {}, description="The least value of any metric, such as `{top1: 0.9}`."
+    )
     max_latency_ms: PositiveFloat | None = Field(None, description="For one image file, on the gate's own machine.")
     max_size_mb: PositiveFloat | None = Field(None, description="Of the weights, in MiB.")
