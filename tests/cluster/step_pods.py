@@ -79,12 +79,15 @@ class Workflow:
                 return OUTPUTS / name
         raise StepFailed(name)
 
-    def kill(self, pod, how="SIGKILL"):
-        """Every process of the pod. Those of the node are all the test's own."""
+    def signal(self, pod, how):
+        """Every process of the pod, as Argo's executor passes a signal on. Those of the node are all the test's own."""
         for environment in Path("/proc").glob("[0-9]*/environ"):
             with contextlib.suppress(OSError):
                 if f"HOSTNAME={pod}".encode() in environment.read_bytes().split(b"\0"):
                     os.kill(int(environment.parent.name), signal.Signals[how])
+
+    def kill(self, pod, how="SIGKILL"):
+        self.signal(pod, how)
         assert self.finish(pod) == 128 + signal.Signals[how]
 
     def delete(self):

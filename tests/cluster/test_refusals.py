@@ -41,7 +41,8 @@ def test_a_run_that_ends_leaves_no_job(site, folder, shapes, end):
         (job,), eviction = site.jobs(), {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": step.pod}}
         path = f"/api/v1/namespaces/{site.namespace}/pods/{step.pod}/eviction"
         subprocess.run(["kubectl", "create", "--raw", path, "-f", "-"], input=json.dumps(eviction).encode(), check=True)
-        site.kubectl("wait", "--for=delete", f"pod/{step.pod}")
+        step.workflow.signal(step.pod, "SIGTERM")
+        site.kubectl("wait", "--for=delete", f"pod/{step.pod}", "--timeout=25s")  # before the kubelet would kill it
         step.start(attempt=1)
         step.said("Attached to")
         assert [one["metadata"]["uid"] for one in site.jobs()] == [job["metadata"]["uid"]]
