@@ -44,6 +44,7 @@ def labels(found):
         CLEAN.replace("images/", "./images/").replace(".JPG", ".jpg"),
         "Pets of 2024,\n,\n" + CLEAN.replace("\n", ",,\n") + ",,\n\n",
         CLEAN + CLEAN,
+        CLEAN.replace("é 3", "é\xa03"),
         "sep=;\nClass ; File Name\n cat\xa0;001\ndog;b, c\ncafé au lait;été 3\n",
         "Bild\tArt\n1\tcat\nb, c\tdog\nété 3\tcafé au lait\n",
         ',id,label_id,label\n0,="001",0,cat\n1,"b, c",1,dog\n2,été 3,2,café au lait\n',

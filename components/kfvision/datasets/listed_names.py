@@ -75,7 +75,7 @@ class ListedNames:
         return index
 
     def _folded(self, path: str) -> _Parts:
-        *folders, stem = _nfc(self._without_suffix(path)).casefold().split("/")
+        *folders, stem = _nfc(self._without_suffix(path)).casefold().replace("\xa0", " ").split("/")
         number = re.fullmatch(r"0*(\d+)(\.0)?", stem)  # a spreadsheet takes 007 for a number
         return *folders, number[1] if number else stem
 

@@ -79,7 +79,7 @@ class LabelFiles:
         name_classes(found, self._source.store, files[0].entry.key)
         spellings = defaultdict(list)
         for label in sorted({file.label for file in found.files}):
-            spellings[" ".join(label.casefold().split())].append(f"'{label}'")
+            spellings["".join(label.casefold().split())].append(f"'{label}'")
         for same in [same for same in spellings.values() if len(same) > 1][:5]:
             found.notes.append(f"{' and '.join(same)} count as different classes. Spell them alike if they are one.")
         return found
