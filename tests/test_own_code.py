@@ -46,7 +46,7 @@ def test_a_task_from_outside_is_trained_registered_and_drawn(result):
         "version": 1,
         "reused": False,
     }
-    pictures = re.findall(r'base64,([^"]+)"><figcaption><code>(\d+)', Path(result["report"]).read_text())
+    pictures = re.findall(r'base64,([^"]+)"><figcaption>.*?<code>(\d+)', Path(result["report"]).read_text())
     assert pictures and all(int(number) % 10 == 0 for _, number in pictures)
     red, green, blue = (
         np.asarray(Image.open(io.BytesIO(base64.b64decode(pictures[0][0])))).astype(int).transpose(2, 0, 1)
