@@ -28,6 +28,7 @@ test-marked: install
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "($(NEEDS_MORE)) and not (gpu or long)" $(ARGS)
 
 test-long: install
+	tests/cluster/install.sh
 	$(BIN)/pytest -n 2 -m "long and not cluster" $(ARGS)
 
 # As root. SLOW=1 adds the cases that CI has no time for.

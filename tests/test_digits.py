@@ -162,6 +162,7 @@ def test_a_run_on_unchanged_data_imports_no_torch(home, result, tmp_path):
 
 
 @pytest.mark.faults
+@pytest.mark.long
 def test_two_runs_at_once_register_one_version_and_a_rejection_gives_3(shapes, tmp_path):
     words = [
         "run",

@@ -36,6 +36,7 @@ def test_a_lost_worker_is_named_and_the_group_restarts(shapes, tmp_path, unbroke
     assert result["resumed_from_step"] > 0 and result["weights_sha256"] == unbroken["weights_sha256"]
 
 
+@pytest.mark.long
 def test_restarts_that_get_nowhere_are_given_up(shapes, tmp_path):
     training = Training(shapes, tmp_path, "faults.restarts=1")
     _, said = training.run(1, {"in": "step", "at": 2, "do": "SIGKILL"}, status=1)
@@ -81,7 +82,9 @@ def test_a_signal_to_one_worker_stops_all_at_one_step(shapes, tmp_path):
     assert training.updates() == 3 and saved.name == "step-000000003.safetensors"  # one pass is DDP's rehearsal
 
 
-@pytest.mark.parametrize(("seconds", "grace", "is_saved"), [(999, 3, False), (40, 120, True)])
+@pytest.mark.parametrize(
+    ("seconds", "grace", "is_saved"), [(999, 3, False), pytest.param(40, 120, True, marks=pytest.mark.long)]
+)
 def test_a_slow_store_has_the_grace_period_and_no_more(shapes, tmp_path, seconds, grace, is_saved):
     """torchrun on its own kills its workers after 30 s."""
     overrides = "train.epochs=9999", "checkpoint.every_steps=null", "data.val_share=0", f"faults.grace_s={grace}"

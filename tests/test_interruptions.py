@@ -64,6 +64,7 @@ def test_ten_interruptions(shapes, tmp_path, procs, number):
 
 
 @pytest.mark.faults
+@pytest.mark.long
 def test_stopped_on_two_workers_it_goes_on_with_three_one_and_four(shapes, tmp_path):
     overrides = *EVERYTHING, "train.batch_size=14", "train.epochs=6"
     training = Training(shapes, tmp_path, *overrides)

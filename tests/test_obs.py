@@ -99,6 +99,7 @@ def endings(nodes, status):
     return said
 
 
+@pytest.mark.long
 def test_two_nodes_send_results_as_they_go_and_go_on_from_them_on_new_disks(obs, shapes, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     overrides = "train.epochs=12", "validation.every_epochs=null", "checkpoint.every_steps=7"

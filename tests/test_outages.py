@@ -13,6 +13,7 @@ from support import free_port, serving, wait_for
 pytestmark = pytest.mark.faults
 
 
+@pytest.mark.long
 def test_a_frozen_or_absent_server_stalls_no_step_and_loses_no_metric(shapes, tmp_path, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")

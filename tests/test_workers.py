@@ -70,6 +70,7 @@ loading.TorchLoader.__init__ = lambda self, split, interpolation, *_, **__: star
 
 
 @pytest.mark.faults
+@pytest.mark.long
 def test_spawned_workers_with_loading_processes_stop_resume_and_give_the_same_weights(shapes, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(AS_BESIDE_A_GPU)
     forked, _ = Training(shapes, tmp_path / "forked", "train.epochs=30").run()
