@@ -75,14 +75,29 @@ def open_header(content: bytes) -> Image.Image:
 
 def read_image(content: bytes) -> Pixels:
     """Upright 8-bit RGB. Transparent parts become white, and an animation gives its first frame."""
+    return read_oriented(content)[0]
+
+
+def read_oriented(content: bytes) -> tuple[Pixels, int]:
+    """The same, with the EXIF orientation that was applied."""
     image = open_header(content)
     try:
-        image.load()
-        return turn_upright(np.array(_to_rgb(image)), exif_orientation(image))
+        orientation = exif_orientation(image) if image.format == "TIFF" else None
+        image.load()  # this turns a TIFF, and drops its tag
+        left_to_do = exif_orientation(image)
+        return turn_upright(np.array(_to_rgb(image)), left_to_do), orientation or left_to_do
     except (UnreadableImage, MemoryError):
         raise
     except Exception as error:
         raise UnreadableImage(f"damaged {image.format} image: {error}") from error
+
+
+def upright_header(content: bytes) -> tuple[int, int, int]:
+    """The height, width and orientation of `read_oriented`, mostly without decoding."""
+    image = open_header(content)
+    orientation = exif_orientation(image)
+    is_turned = orientation >= 5 and image.format != "TIFF"  # Pillow gives a TIFF's upright size
+    return *(image.size if is_turned else (image.height, image.width)), orientation
 
 
 def exif_orientation(image: Image.Image) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kfvision.datasets.fingerprints import similar_pairs
+from kfvision.datasets.settling import BadLabel, SettleLabel, Settler, SourceImage
 from kfvision.datasets.shards import Stored
 from kfvision.datasets.snapshot import SnapshotFile
 from kfvision.datasets.source import Label
@@ -27,6 +28,7 @@ class Audit:
     near_duplicates: list[dict[str, Any]] = field(default_factory=list)
     leaks: list[dict[str, Any]] = field(default_factory=list)
     conflicts: list[dict[str, Any]] = field(default_factory=list)
+    annotations: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def select_samples(
@@ -34,16 +36,20 @@ def select_samples(
     pool: Mapping[bytes, Stored | str],
     rule: SplitRule,
     merge_labels: Callable[[Sequence[Label]], Label | None],
+    settle_label: SettleLabel,
 ) -> tuple[list[Kept], Audit]:
     """The samples, sorted by key. Of exact copies one is kept, on the side furthest from training."""
     audit = Audit()
+    settler = Settler(settle_label, audit.annotations)
     copies: dict[bytes, list[Kept]] = defaultdict(list)
     for file, key, refusal in sorted(files, key=lambda file: file.file.entry.key):
         path, stored = printable(file.entry.key), pool[key] if key else refusal
-        if key and isinstance(stored, Stored):
-            copies[key].append(Kept(key, file.label, rule.split_of(key, file.given_split, file.group), path))
-        else:
+        if not key or not isinstance(stored, Stored):
             audit.quarantined.append({"path": path, "reason": str(stored)})
+        elif isinstance(label := settler.settle(file.label, SourceImage(*stored.sizes[2:]), path), BadLabel):
+            audit.quarantined.append({"path": path, "reason": str(label)})
+        else:
+            copies[key].append(Kept(key, label, rule.split_of(key, file.given_split, file.group), path))
 
     samples = []
     for key in sorted(copies):

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from kfvision.datasets.pixels import StoredForm
-from kfvision.images import Pixels, UnreadableImage, exif_orientation, open_header, read_image, turn_upright
+from kfvision.images import Pixels, UnreadableImage, exif_orientation, open_header, read_oriented, turn_upright
 
 _PILLOW_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _DALI_BATCH = 64
@@ -19,6 +19,7 @@ _PNG_CHUNKS_THAT_MAY_ROTATE = (b"eXIf", b"Raw profile type exif", b"XML:com.adob
 class Shrunk(NamedTuple):
     pixels: Pixels
     source_size: tuple[int, int]  # upright height and width
+    orientation: int
 
 
 class _Header(NamedTuple):
@@ -58,20 +59,20 @@ class Decoder:
             return self._shrink_with_dali(files, batch[:half]) | self._shrink_with_dali(files, batch[half:])
         return {
             position: Shrunk(
-                turn_upright(pixels, orientation), (width, height) if orientation >= 5 else (height, width)
+                turn_upright(pixels, orientation), (width, height) if orientation >= 5 else (height, width), orientation
             )
             for (position, height, width, orientation), pixels in zip(batch, images, strict=True)
         }
 
     def _shrink_with_pillow(self, content: bytes) -> Shrunk | UnreadableImage:
         try:
-            pixels = read_image(content)
+            pixels, orientation = read_oriented(content)
         except UnreadableImage as error:
             return error
         source_size = pixels.shape[0], pixels.shape[1]
         height, width = self._form.size_for(*source_size)
         image = Image.fromarray(pixels).resize((width, height), _PILLOW_FILTERS[self._form.interpolation])
-        return Shrunk(np.asarray(image), source_size)
+        return Shrunk(np.asarray(image), source_size, orientation)
 
 
 def _dali_batches(files: Sequence[bytes]) -> list[list[_Header]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from kfvision.datasets.decoding import Decoder, Shrunk
 from kfvision.datasets.fingerprints import fingerprint
-from kfvision.datasets.shards import ORIGINALS, ShardWriter, read_pool
+from kfvision.datasets.shards import ORIGINALS, Geometry, ShardWriter, read_pool
 from kfvision.datasets.snapshot import Snapshot, SnapshotFile
 from kfvision.datasets.source import LabelledFile, read_file
 from kfvision.datasets.source_index import SourceIndex
@@ -109,7 +109,8 @@ class Ingest:
                 writer.refuse(key, str(result))
         encoded = self._threads.map(self._encode, [image.pixels for image in shrunk.values()])
         for (key, image), (suffix, content, mark) in zip(shrunk.items(), encoded, strict=True):
-            writer.add(key, suffix, content, (image.pixels.shape[0], image.pixels.shape[1], *image.source_size), mark)
+            geometry = Geometry(image.pixels.shape[0], image.pixels.shape[1], *image.source_size, image.orientation)
+            writer.add(key, suffix, content, geometry, mark)
 
     def _encode(self, pixels: Pixels) -> tuple[str, bytes, bytes | None]:
         return *self._snapshot.form.encode(pixels), fingerprint(pixels)

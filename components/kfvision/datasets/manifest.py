@@ -37,12 +37,17 @@ _SCHEMA = pa.schema(
 )
 
 
+Box = dict[str, Any]  # `box` as x1, y1, x2, y2 in the source's pixels, and perhaps a `label` and a `score`
+
+
 class Sample(NamedTuple):
     """All that a task is told about one sample."""
 
     label: Label  # None in prediction
     size: tuple[int, int]  # height and width of the pixels that a plan cuts from
     source_size: tuple[int, int]  # those of the upright source file, in which labels and predictions are given
+    item: int = 0  # in training, which of its items this is: see `Task.count_items`
+    boxes: Sequence[Box] | None = None  # in inference, where to look: see `Task.takes_boxes`
 
 
 class Row(NamedTuple):
@@ -68,11 +73,28 @@ class Split:
         self._table = table.select(_FOR_LOADING).combine_chunks()
         self.keys = key_array(table["key"])
         self._verified = np.zeros(len(table), bool)
+        self._item_starts: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.keys) if self._item_starts is None else int(self._item_starts[-1])
 
-    def rows(self, numbers: Sequence[int]) -> list[Row]:
+    def list_items(self, counts: Sequence[int]) -> None:
+        """From now on, each row has so many places. Its number and key stay."""
+        self._item_starts = np.cumsum([0, *counts])
+
+    def source_sizes(self) -> np.ndarray:
+        """The height and width at each place."""
+        sizes = np.stack([self._table[name].to_numpy() for name in ("source_height", "source_width")], 1)
+        return sizes if self._item_starts is None else sizes.repeat(np.diff(self._item_starts), 0)
+
+    def rows(self, places: Sequence[int]) -> list[Row]:
+        if self._item_starts is None:
+            return self._numbered(places)
+        rows = self._numbered((np.searchsorted(self._item_starts, places, "right") - 1).tolist())
+        items = (place - int(self._item_starts[row.number]) for place, row in zip(places, rows, strict=True))
+        return [row._replace(sample=row.sample._replace(item=item)) for row, item in zip(rows, items, strict=True)]
+
+    def _numbered(self, numbers: Sequence[int]) -> list[Row]:
         columns = self._table.take(pa.array(numbers, pa.int64())).to_pydict().values()
         return [
             Row(number, Sample(json.loads(label), (height, width), (source_height, source_width)), Position(*position))
@@ -100,6 +122,7 @@ class Dataset:
         self.task: str = record["task"]
         self.classes: list[str] = record["classes"]
         self.split_sizes: dict[str, int] = record["splits"]
+        self.defined: dict[str, Any] = record.get("defined", {})
         self.form = StoredForm(**record["form"])
         self._pool = self.workspace.shards(record["pool"])
 
@@ -123,6 +146,11 @@ class Dataset:
     def paths(self, split: str, numbers: Sequence[int]) -> list[str]:
         paths: list[str] = self._rows([split], ["path"])[0]["path"].take(pa.array(numbers, pa.int64())).to_pylist()
         return paths
+
+    def labels_of(self, split: str) -> Iterator[Label]:
+        """Nothing is read until the first is asked for."""
+        for batch in self._rows([split], ["label"])[0].to_batches(1024):
+            yield from map(json.loads, batch["label"].to_pylist())
 
     def labels(self) -> pa.Table:
         """Each sample's `key`, `label` as JSON, and `split`."""
@@ -196,11 +224,11 @@ def key_array(keys: pa.ChunkedArray) -> np.ndarray:
     return np.frombuffer(flat.buffers()[1], np.uint8, 32 * len(flat), 32 * flat.offset).reshape(-1, 32)
 
 
-def dataset_id(task: str, form: StoredForm, samples: Sequence[Kept]) -> str:
+def dataset_id(task: str, form: StoredForm, samples: Sequence[Kept], defined: Mapping[str, Any]) -> str:
     rows = hashlib.sha256()
     for sample in samples:
         rows.update(sample.key + json.dumps([sample.label, sample.split], sort_keys=True).encode())
-    return content_id(task, form.id, rows.hexdigest())
+    return content_id(task, form.id, rows.hexdigest(), *([defined] if defined else []))
 
 
 def write_dataset(
@@ -222,7 +250,7 @@ def write_dataset(
         stored, original = pixels[key], originals[key] if split == "test" else None
         assert isinstance(stored, Stored)
         original_position = original.position if isinstance(original, Stored) else (None,) * len(_POSITION)
-        values = (key, json.dumps(label), split, path, *stored.position, *stored.sizes, *original_position)
+        values = (key, json.dumps(label), split, path, *stored.position, *stored.sizes[:4], *original_position)
         for column, value in zip(columns, values, strict=True):
             column.append(value)
     write_table(store, "manifest.parquet", "dataset", pa.table(columns, schema=_SCHEMA))

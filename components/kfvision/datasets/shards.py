@@ -24,12 +24,23 @@ ORIGINALS = "originals"  # the pool of test samples' source files, byte for byte
 
 _SHARD_BYTES = 64 * 2**20
 _SHARD_SAMPLES = 8192
+
+
+class Geometry(NamedTuple):
+    height: int = 0  # as stored
+    width: int = 0
+    source_height: int = 0  # upright
+    source_width: int = 0
+    orientation: int = 1  # the source's EXIF tag, which has been applied; 0 if it was not recorded
+
+
+_NOT_DECODED = Geometry()
 _INDEX_SCHEMA = pa.schema(
     [
         ("key", pa.binary(32)),
         ("refusal", pa.string()),
         *((name, pa.int64()) for name in ("offset", "length", "crc32")),
-        *((name, pa.int32()) for name in ("height", "width", "source_height", "source_width")),
+        *((name, pa.int32()) for name in Geometry._fields),
         ("fingerprint", pa.binary()),
     ]
 )
@@ -44,7 +55,7 @@ class Position(NamedTuple):
 
 class Stored(NamedTuple):
     position: Position
-    sizes: tuple[int, int, int, int]  # height and width as stored, then those of the upright source
+    sizes: Geometry
     fingerprint: bytes | None
 
 
@@ -52,7 +63,7 @@ class _Member(NamedTuple):
     key: bytes
     suffix: str
     content: bytes
-    sizes: tuple[int, int, int, int]
+    sizes: Geometry
     fingerprint: bytes | None
 
 
@@ -73,9 +84,12 @@ def read_pool(pool: Store) -> dict[bytes, Stored | str]:
 
 def read_index(pool: Store, name: str) -> dict[bytes, Stored | str]:
     shard = name.removesuffix(".parquet") + ".tar"
-    columns = read_table(pool, name, "shard-index").select(_INDEX_SCHEMA.names).to_pydict()
+    table = read_table(pool, name, "shard-index")
+    if "orientation" not in table.column_names:  # format 1
+        table = table.append_column("orientation", pa.repeat(0, len(table)))
+    columns = table.select(_INDEX_SCHEMA.names).to_pydict()
     return {
-        key: refusal or Stored(Position(shard, offset, length, crc32), tuple(sizes), fingerprint)
+        key: refusal or Stored(Position(shard, offset, length, crc32), Geometry(*sizes), fingerprint)
         for key, refusal, offset, length, crc32, *sizes, fingerprint in zip(*columns.values(), strict=True)
     }
 
@@ -138,7 +152,7 @@ class ShardWriter:
         key: bytes,
         suffix: str,
         content: bytes,
-        sizes: tuple[int, int, int, int] = (0, 0, 0, 0),
+        sizes: Geometry = _NOT_DECODED,
         fingerprint: bytes | None = None,
     ) -> None:
         self._members.append(_Member(key, suffix, content, sizes, fingerprint))

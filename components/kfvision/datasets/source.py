@@ -18,7 +18,7 @@ Label = Any  # a JSON value whose meaning is the task's
 
 _JUNK_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "__pycache__", "$recycle.bin"})
 _FILE_FAULTS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EBADMSG)
-_LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list", ".json", ".xml")
+LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list", ".json", ".xml", ".yaml", ".yml", ".names")
 _REMEDY = "Give a folder of labelled files, a zip or tar of one, or a label file."
 
 
@@ -54,6 +54,7 @@ class Found:
     layout: str
     notes: list[str] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)  # labelled paths that name no one file, with the reason
+    defined: dict[str, Any] = field(default_factory=dict)  # keys of the recipe's `data` that the labels give a value
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Source:
         if not isinstance(self.store, Archive):
             now, labelled = set(_list_folder(open_store(self.store.uri)).entries), {file.entry for file in found.files}
             for entry in self.entries:
-                if entry not in now and (entry in labelled or entry.key.lower().endswith(_LABEL_SUFFIXES)):
+                if entry not in now and (entry in labelled or entry.key.lower().endswith(LABEL_SUFFIXES)):
                     raise SourceChanged(self.store.uri_of(entry.key))
 
 
@@ -99,7 +100,11 @@ def list_source(uri: str, scratch: Callable[[str], Store]) -> Source:
         raise InputError(f"The data {store.uri} is a single image. {_REMEDY}")
     if is_archive(head) or entry.key.lower().endswith((".zip", ".tar", ".gz", ".tgz")):
         return _list_archive(Archive.index(parent, entry, scratch(content_id(store.uri, entry.signature))))
-    return _list_folder(parent, entry)
+    source = _list_folder(parent, entry)
+    if entry.key.lower().endswith(".json") and not any(has_image_suffix(one.key) for one in source.entries):
+        # COCO keeps its annotations in a folder beside the images.
+        return _list_folder(parent.parent(), parent.parent().entry(f"{parent.name}/{entry.key}"))
+    return source
 
 
 def _list_folder(store: Store, label_file: Entry | None = None) -> Source:

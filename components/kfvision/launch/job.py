@@ -29,7 +29,10 @@ def count_workers(task: Task, nodes: int, gpus_per_node: int) -> int:
 
 def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
     recipe, workspace = task.recipe, dataset.workspace
-    steps = Timetable(recipe, dataset.split_sizes["train"]).steps
+    if dataset.task != recipe.task:
+        raise InputError(f"{dataset.store.uri} was prepared for '{dataset.task}'. Prepare it with this recipe.")
+    items = task.count_items(dataset.labels_of("train"))
+    steps = Timetable(recipe, dataset.split_sizes["train"] if items is None else sum(items)).steps
     _check_against_data(task, dataset, steps)
     code = user_code.source_sha256(recipe.import_paths())
 
@@ -62,6 +65,7 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
         else pinned(reference, lambda: copy_resumed(reference, task, dataset, steps), anew=is_present_file(reference))
     )
     record = recipe.model_dump(mode="json") | {"model": resolved_model(task, workspace)}
+    record["data"] |= dataset.defined
     if cpu_only:
         record["train"]["device"] = "cpu"
     return Job(id_with(start), record, dataset.id, start, code, steps)
@@ -69,8 +73,6 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
 
 def _check_against_data(task: Task, dataset: Dataset, steps: int) -> None:
     recipe = task.recipe
-    if dataset.task != recipe.task:
-        raise InputError(f"{dataset.store.uri} was prepared for '{dataset.task}'. Prepare it with this recipe.")
     for key in Selection(task).keys_that_need_val() if not dataset.split_sizes["val"] else ():
         raise InputError(f"{key} chooses by the val split, which is empty. Raise data.val_share, or add a val folder.")
     if (recipe.profile.start_step or 0) > steps:

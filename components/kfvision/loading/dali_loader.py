@@ -13,21 +13,30 @@ from kfvision.datasets.dali_decoding import DALI_FILTERS
 from kfvision.datasets.manifest import Row, Split
 from kfvision.datasets.pixels import raw_pixels
 from kfvision.loading.plan import Planned, View
+from kfvision.loading.views import stack_padded
 from kfvision.recipe.schema import Interpolation
+
+_SAME = (1, 0, 0), (0, 1, 0)
 
 
 class DaliLoader:
     def __init__(self, split: Split, interpolation: Interpolation, threads: int, device: torch.device) -> None:
         self._split, self._interpolation, self._threads, self._device = split, interpolation, threads, device
         self._pipeline: Any = None
-        self._capacity = 0
+        self._capacity, self._warps = 0, False
 
     def load(self, planned: Sequence[Planned]) -> Tensor:
         views = [view for _, plan in planned for view in plan.views]
-        if len(views) > self._capacity:
-            self._capacity = len(views)
+        if not views:
+            return stack_padded([])
+        warps = self._warps or any(view.warp for view in views)
+        if len(views) > self._capacity or warps != self._warps:
+            self._capacity, self._warps = max(self._capacity, len(views)), warps
             self._pipeline = self._build()
-        inputs: dict[str, Any] = {"sizes": np.array([view.size for view in views], np.float32)}
+        inputs: dict[str, Any] = {"sizes": np.array([view.size_before_warp for view in views], np.float32)}
+        if warps:
+            inputs["warps"] = np.array([view.warp.to_input if view.warp else _SAME for view in views], np.float32)
+            inputs["warped_sizes"] = np.array([view.size for view in views], np.float32)
         inputs["start"], inputs["end"] = np.array([_corners(view) for view in views], np.float32).swapaxes(0, 1).copy()
         stored = zip(planned, self._split.read(row for row, _ in planned), strict=True)
         files = [array for (row, plan), file in stored for array in [self._array(row, file)] * len(plan.views)]
@@ -76,6 +85,9 @@ class DaliLoader:
                 roi_end=fn.external_source(name="end"),
                 interp_type=DALI_FILTERS[self._interpolation],
             )
+            if self._warps:
+                matrices, sizes = fn.external_source(name="warps"), fn.external_source(name="warped_sizes")
+                images = fn.warp_affine(images, matrix=matrices, size=sizes, fill_value=0)
             pipeline.set_outputs(fn.pad(images, axes=[0, 1]))
         pipeline.build()
         return pipeline

@@ -4,7 +4,7 @@ It is a pure function of the split's size, the seed and the step. Nothing here h
 resumes mid-epoch and on any number of workers.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from random import Random
@@ -23,16 +23,28 @@ class Region(NamedTuple):
     width: int
 
 
+class Warp(NamedTuple):
+    """A bilinear affine warp, black outside. Pixel (i, j) covers the square from (i, j) to (i + 1, j + 1)."""
+
+    to_input: tuple[tuple[float, float, float], tuple[float, float, float]]  # from the output's (x, y, 1)
+    size: tuple[int, int]
+
+
 class View(NamedTuple):
-    """One picture cut from a sample: crop, resize, take a window, then mirror."""
+    """One picture cut from a sample: crop, resize, take a window, mirror, then warp."""
 
     crop: Region
     resize: tuple[int, int]  # height, width
     window: Region | None = None
     flip: bool = False
+    warp: Warp | None = None
 
     @property
     def size(self) -> tuple[int, int]:
+        return self.warp.size if self.warp else self.size_before_warp
+
+    @property
+    def size_before_warp(self) -> tuple[int, int]:
         return (self.window.height, self.window.width) if self.window else self.resize
 
 
@@ -48,7 +60,11 @@ class Planned(NamedTuple):
     plan: SamplePlan
 
 
-@dataclass(frozen=True)
+PlanSample = Callable[[Sample, Random], SamplePlan]
+FitToBatch = Callable[[SamplePlan, Sequence[SamplePlan], Random], SamplePlan]
+
+
+@dataclass(frozen=True, eq=False)
 class TrainingOrder:
     """Shuffled epochs laid end to end and cut into equal batches.
 
@@ -58,6 +74,7 @@ class TrainingOrder:
     samples: int
     batch_size: int
     seed: int
+    groups: NDArray[np.int64] | None = None  # samples of one group share batches, as far as they fill them
 
     def slots(self, rank: int, world_size: int) -> range:
         """A worker's share of each batch. Shares differ by at most one sample."""
@@ -66,7 +83,7 @@ class TrainingOrder:
     def row_numbers(self, step: int, slots: range) -> list[int]:
         """Steps count from 1."""
         places = (divmod((step - 1) * self.batch_size + slot, self.samples) for slot in slots)
-        return [int(_shuffled(self.samples, self.seed, epoch)[place]) for epoch, place in places]
+        return [int(_shuffled(self, epoch)[place]) for epoch, place in places]
 
     def random(self, step: int, slot: int | str) -> Random:
         return Random(f"{self.seed}/{step}/{slot}")
@@ -77,10 +94,15 @@ def divide(slots: range, parts: int) -> list[range]:
 
 
 def plan_step(
-    split: Split, order: TrainingOrder, step: int, slots: range, plan_sample: Callable[[Sample, Random], SamplePlan]
+    split: Split, order: TrainingOrder, step: int, slots: range, plan_sample: PlanSample, fit: FitToBatch | None = None
 ) -> list[Planned]:
-    rows = split.rows(order.row_numbers(step, slots))
-    return [Planned(row, plan_sample(row.sample, order.random(step, i))) for row, i in zip(rows, slots, strict=True)]
+    """With `fit`, each worker plans the whole batch, which reads no pixels."""
+    needed = range(order.batch_size) if fit else slots
+    rows, randoms = split.rows(order.row_numbers(step, needed)), [order.random(step, slot) for slot in needed]
+    plans = [plan_sample(row.sample, random) for row, random in zip(rows, randoms, strict=True)]
+    if fit:
+        return [Planned(rows[slot], fit(plans[slot], plans, randoms[slot])) for slot in slots]
+    return list(map(Planned, rows, plans))
 
 
 def evaluation_batches(samples: int, batch_size: int, rank: int, world_size: int) -> list[range]:
@@ -90,6 +112,13 @@ def evaluation_batches(samples: int, batch_size: int, rank: int, world_size: int
 
 
 @lru_cache(maxsize=2)
-def _shuffled(samples: int, seed: int, epoch: int) -> NDArray[np.int64]:
+def _shuffled(order: TrainingOrder, epoch: int) -> NDArray[np.int64]:
     # NumPy promises an unchanging stream for RandomState, and not for Generator.
-    return np.random.RandomState([seed, epoch]).permutation(samples)
+    random = np.random.RandomState([order.seed, epoch])
+    numbers = random.permutation(order.samples)
+    if order.groups is not None:
+        first = -epoch * order.samples % order.batch_size  # those before it finish the last epoch's batch
+        whole = numbers[first : first + max(0, order.samples - first) // order.batch_size * order.batch_size]
+        batches = whole[np.argsort(order.groups[whole], kind="stable")].reshape(-1, order.batch_size)
+        whole[:] = random.permutation(batches).ravel()
+    return numbers

@@ -1,18 +1,17 @@
 """A worker's share of each training step, in as many pieces as are accumulated."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
-from random import Random
 from typing import NamedTuple
 
 import torch
 
-from kfvision.datasets.manifest import Sample, Split
+from kfvision.datasets.manifest import Split
 from kfvision.errors import InputError
 from kfvision.loading.batch import Batch, Mix, to_device
 from kfvision.loading.feed import Feed, Loaded
 from kfvision.loading.mixing import MixPlan, mix_images, partner_of, plan_mix
-from kfvision.loading.plan import SamplePlan, TrainingOrder, divide, plan_step
+from kfvision.loading.plan import FitToBatch, Planned, PlanSample, TrainingOrder, divide, plan_step
 from kfvision.recipe.trainer_keys import MixSection
 
 
@@ -28,27 +27,33 @@ class StepFeed:
     order: TrainingOrder
     slots: range
     pieces: int
-    plan_sample: Callable[[Sample, Random], SamplePlan]
+    plan_sample: PlanSample
     mix: MixSection
     ahead: int
+    fit: FitToBatch | None = None
 
     def inputs(self, steps: Iterable[int]) -> Generator[StepInput, None, None]:
         return self.feed.map_ahead(self._load_step, steps, self.ahead)
 
     def _load_step(self, step: int) -> StepInput:
         mix = plan_mix(self.mix, self.order.random(step, "mix"))
+        planned = [] if mix else self._plan(step, self.slots)
+        pieces = divide(range(len(self.slots)), self.pieces)
         loaded = [
-            self._load_mixed(step, slots, mix)
+            self._load_mixed(step, self.slots[piece.start : piece.stop], mix)
             if mix
-            else self.feed.load(plan_step(self.split, self.order, step, slots, self.plan_sample))
-            for slots in divide(self.slots, self.pieces)
+            else self.feed.load(planned[piece.start : piece.stop])
+            for piece in pieces
         ]
         return StepInput([batch for batch, _ in loaded], [number for _, numbers in loaded for number in numbers])
+
+    def _plan(self, step: int, slots: range) -> list[Planned]:
+        return plan_step(self.split, self.order, step, slots, self.plan_sample, self.fit)
 
     def _load_mixed(self, step: int, slots: range, mix: MixPlan) -> Loaded:
         partners = [partner_of(slot, self.order.batch_size) for slot in slots]
         needed = range(min(slots[0], *partners), max(slots[-1], *partners) + 1)
-        planned = plan_step(self.split, self.order, step, needed, self.plan_sample)
+        planned = self._plan(step, needed)
         if len(view_counts := {len(plan.views) for _, plan in planned}) > 1:
             raise InputError("Samples with different numbers of views cannot be mixed. Set the mix alphas to 0.")
         images, views = self.feed.images(planned), view_counts.pop()

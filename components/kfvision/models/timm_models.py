@@ -47,8 +47,11 @@ def fetch_published(name: str, weights: Store) -> str:
 
 def read_published(name: str, side: int, options: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
     """Through timm, which renames old tensors and resizes position tables."""
-    source = {"file": str(path), "custom_load": False}
-    return create(name, side, options, pretrained=True, pretrained_cfg_overlay=source).state_dict()
+    return create(name, side, options, **from_file(path)).state_dict()
+
+
+def from_file(path: Path) -> dict[str, Any]:
+    return {"pretrained": True, "pretrained_cfg_overlay": {"file": str(path), "custom_load": False}}
 
 
 def create(name: str, side: int, options: Mapping[str, Any], **arguments: Any) -> nn.Module:

@@ -46,7 +46,9 @@ class DataSection(Section):
 
 
 class Recipe(Section):
-    task: str = Field(description="What the model does: `classify`, or `module:Class` for a task of your own.")
+    task: str = Field(
+        description="What the model does: `classify`, `detect`, `keypoints`, or `module:Class` for a task of your own."
+    )
     name: ModelName = Field(
         description="The registered model's name. The default is the recipe's own; `--name` sets it."
     )
@@ -98,3 +100,15 @@ class Recipe(Section):
         if self.model.pretrained:
             values["model"]["pretrained"] = True
         return {name: value for name, value in values.items() if value != {}}
+
+
+class UnmixedRecipe(Recipe):
+    """For tasks whose labels are places in the image."""
+
+    @model_validator(mode="after")
+    def _is_not_mixed(self) -> Self:
+        if self.mix.mixup_alpha or self.mix.cutmix_alpha:
+            raise ValueError(
+                f"the task '{self.task}' cannot mix samples. Set mix.mixup_alpha and mix.cutmix_alpha to 0"
+            )
+        return self

@@ -33,7 +33,8 @@ def paired_bootstrap(task: Task, challenger: pa.Table, champion: pa.Table, confi
         resampled = _resampled_means(np.stack([table[metric].to_numpy() for table in tables], 1).astype(float), random)
     else:
         draws = (random.integers(len(champion), size=len(champion)) for _ in range(_RESAMPLES))
-        resampled = np.array([[task.metrics(table.take(rows))[metric] for table in tables] for rows in draws])
+        weights = np.stack([np.bincount(rows, minlength=len(champion)).astype(np.uint8) for rows in draws])
+        resampled = np.stack([_resampled(task, table, weights) for table in tables], 1)
     ours, theirs = (float(task.metrics(table)[metric]) for table in tables)
 
     def interval(value: float, values: NDArray[np.float64]) -> Interval:
@@ -42,6 +43,13 @@ def paired_bootstrap(task: Task, challenger: pa.Table, champion: pa.Table, confi
 
     gains = np.round(resampled[:, 0] - resampled[:, 1], 12)  # a tie must not pass for a gain
     return Paired(interval(ours, resampled[:, 0]), interval(theirs, resampled[:, 1]), interval(ours - theirs, gains))
+
+
+def _resampled(task: Task, scores: pa.Table, weights: NDArray[np.uint8]) -> NDArray[np.float64]:
+    if (quick := task.resampled(scores, weights)) is not None:
+        return quick
+    rows = np.arange(len(scores))
+    return np.array([task.metrics(scores.take(rows.repeat(counts)))[task.main_metric] for counts in weights])
 
 
 def _resampled_means(pairs: NDArray[np.float64], random: np.random.Generator) -> NDArray[np.float64]:

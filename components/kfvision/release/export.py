@@ -18,12 +18,12 @@ INPUT = "images"
 TOLERANCE = 1e-3
 
 
-def to_onnx(bundle: Bundle) -> tuple[bytes, dict[str, Any]]:
+def to_onnx(bundle: Bundle, source_size: tuple[int, int] = (480, 640)) -> tuple[bytes, dict[str, Any]]:
     """The file, and facts about it."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("Export needs ONNX's packages. Install them: pip install onnx onnxruntime onnxscript")
     method = bundle.task.method(bundle.classes)
-    exportable = method.for_export(load_model(bundle, method))
+    exportable = method.for_export(load_model(bundle, method), source_size)
     batches = [_images(count, exportable.image_shape) for count in (2, 1, 3)]
     with torch.no_grad():
         expected = [exportable.module.eval()(batch) for batch in batches]
@@ -32,16 +32,18 @@ def to_onnx(bundle: Bundle) -> tuple[bytes, dict[str, Any]]:
     for key, value in described.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content: bytes = graph.SerializeToString()
-    if not (difference := _largest_difference(content, batches, expected)) <= TOLERANCE:
+    if not (difference := _largest_difference(content, batches, expected, exportable.may_differ)) <= TOLERANCE:
         raise KfvisionError(f"In onnxruntime, the model's outputs differ by {difference:.3g}. Nothing was written.")
     facts = {"input": INPUT, "outputs": list(exportable.outputs), "preprocessing": exportable.preprocessing}
     return content, facts | {"largest_difference": difference}
 
 
 def _images(count: int, shape: tuple[int, ...]) -> torch.Tensor:
-    """Patches of colour: plain noise would look alike to a model in every image."""
-    coarse = torch.rand(count, *shape[:-2], 4, 4, generator=torch.Generator().manual_seed(count)) * 255
-    return torch.nn.functional.interpolate(coarse, (*shape[1:-2], *shape[-2:])).to(torch.uint8)
+    """Patches of colour, since plain noise would look alike in every image; and grain, so that no two places tie."""
+    random = torch.Generator().manual_seed(count)
+    coarse = torch.rand(count, *shape[:-2], 4, 4, generator=random) * 223
+    patches = torch.nn.functional.interpolate(coarse, (*shape[1:-2], *shape[-2:]))
+    return (patches + 32 * torch.rand(patches.shape, generator=random)).to(torch.uint8)
 
 
 def _trace(exportable: Exportable, example: torch.Tensor, name: str) -> Any:
@@ -63,7 +65,7 @@ def _trace(exportable: Exportable, example: torch.Tensor, name: str) -> Any:
     return program.model_proto
 
 
-def _largest_difference(content: bytes, batches: list[torch.Tensor], expected: list[Any]) -> float:
+def _largest_difference(content: bytes, batches: list[torch.Tensor], expected: list[Any], may_differ: float) -> float:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -71,5 +73,6 @@ def _largest_difference(content: bytes, batches: list[torch.Tensor], expected: l
     for batch, outputs in zip(batches, expected, strict=True):
         originals = [outputs] if isinstance(outputs, torch.Tensor) else outputs
         for ours, theirs in zip(session.run(None, {INPUT: batch.numpy()}), originals, strict=True):
-            differences.append(np.abs(ours - theirs.numpy()).max() if ours.shape == theirs.shape else np.inf)
+            gaps = np.abs(ours - theirs.numpy()) if ours.shape == theirs.shape else np.array(np.inf)
+            differences.append(np.quantile(gaps, 1 - may_differ, method="higher"))
     return float(np.max(differences))

@@ -34,12 +34,13 @@ def save_model(bundle: Bundle, scratch: Path) -> Path:
     for key in FILES:
         (data / key).write_bytes(bundle.store.read(key))
     own_code, own_requirements = _user_code(bundle, scratch / "own")
+    boxes = [ColSpec("string", "boxes", required=False)] if bundle.task.takes_boxes else []
     save_model(
         str(model),
         loader_module="kfvision.release.serving",
         data_path=str(data),
         code_paths=[str(code), *own_code],
-        signature=ModelSignature(Schema([ColSpec("binary", "image")])),
+        signature=ModelSignature(Schema([ColSpec("binary", "image"), *boxes])),
         # A local version such as +cpu is on no public index.
         pip_requirements=[
             f"{name}=={version(name).partition('+')[0]}" for name in sorted({*REQUIREMENTS, *own_requirements})

@@ -9,12 +9,13 @@ from kfvision.datasets.manifest import Dataset
 from kfvision.errors import KfvisionError, without_secrets
 from kfvision.release.registry import Registry, Version
 from kfvision.release.scoring import Scores
+from kfvision.tasks.protocol import Task
 
 _SAMPLES = 8
 _TOLERANCE = 2e-3  # evaluation may have run on another kind of device
 
 
-def check_package(registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> None:
+def check_package(task: Task, registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> None:
     import pandas as pd
     from mlflow.pyfunc import load_model
 
@@ -26,6 +27,8 @@ def check_package(registry: Registry, version: Version, dataset: Dataset, scores
     try:
         with registry.download(version) as path:
             request = pd.DataFrame({"image": [original.content for original in originals]})
+            if task.takes_boxes:
+                request["boxes"] = [json.dumps(task.boxes_of(original.label)) for original in originals]
             served: Any = load_model(path, suppress_warnings=True).predict(request)
     except Exception as error:  # MLflow passes on those of each artifact store
         cause = without_secrets(str(error))[:300]
@@ -33,10 +36,10 @@ def check_package(registry: Registry, version: Version, dataset: Dataset, scores
     finally:
         sys.path[:] = search_path
     pairs = [(one, expected[original.key]) for one, original in zip(served, originals, strict=True)]
-    if (
-        not all(_are_close(*pair) for pair in pairs)
-        or sum(_names(ours) != _names(theirs) for ours, theirs in pairs) > 1
-    ):
+    verdicts = [task.agree(*pair) for pair in pairs]
+    by_numbers = [pair for pair, verdict in zip(pairs, verdicts, strict=True) if verdict is None]
+    changed = verdicts.count(False) + sum(_names(ours) != _names(theirs) for ours, theirs in by_numbers)
+    if not all(_are_close(*pair) for pair in by_numbers) or changed > (len(pairs) > 1):
         raise KfvisionError(f"{label} does not predict what was evaluated. {remedy}")
 
 

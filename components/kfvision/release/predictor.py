@@ -1,15 +1,15 @@
 """Image files to predictions. `predict`, `evaluate`, the gate and the served model all come through here."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kfvision import progress
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.manifest import Box, Sample
 from kfvision.devices import choose_device
 from kfvision.errors import InputError
 from kfvision.images import UnreadableImage, read_image
@@ -20,6 +20,8 @@ from kfvision.machine import usable_cores
 from kfvision.release.bundle import Bundle
 from kfvision.release.tensors import read_weights
 from kfvision.tasks.protocol import Method, Prediction
+
+Boxes = Sequence[Box] | None
 
 _BATCH_SIZE = 32
 
@@ -52,15 +54,18 @@ class Predictor:
         self._method = bundle.task.method(bundle.classes)
         self._model = load_model(bundle, self._method).to(self._device)
 
-    def predict(self, files: Iterable[bytes | UnreadableImage]) -> Iterator[Prediction | UnreadableImage]:
+    def predict(
+        self, files: Iterable[bytes | UnreadableImage], boxes: Iterable[Boxes] = ()
+    ) -> Iterator[Prediction | UnreadableImage]:
         """One result for each file, in order. A file that could not be read or decoded gives its error."""
-        files = iter(files)
+        requests = zip(files, chain(boxes, repeat(None)), strict=False)
         with ThreadPoolExecutor(usable_cores()) as threads:
-            while inputs := list(threads.map(self._prepare, islice(files, _BATCH_SIZE))):
+            while inputs := list(threads.map(self._prepare, islice(requests, _BATCH_SIZE))):
                 predictions = iter(self._run([item for item in inputs if isinstance(item, _Input)]))
                 yield from (next(predictions) if isinstance(item, _Input) else item for item in inputs)
 
-    def _prepare(self, content: bytes | UnreadableImage) -> _Input | UnreadableImage:
+    def _prepare(self, request: tuple[bytes | UnreadableImage, Boxes]) -> _Input | UnreadableImage:
+        content, boxes = request
         if isinstance(content, UnreadableImage):
             return content
         try:
@@ -68,7 +73,7 @@ class Predictor:
         except UnreadableImage as error:
             return error
         size = pixels.shape[0], pixels.shape[1]
-        sample = Sample(None, size, size)
+        sample = Sample(None, size, size, boxes=boxes)
         plan, image = self._method.plan_inference(sample), torch.from_numpy(pixels).permute(2, 0, 1)
         return _Input(sample, plan, [cut_view(image, view, self._interpolation) for view in plan.views])
 

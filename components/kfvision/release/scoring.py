@@ -16,6 +16,7 @@ from kfvision.errors import InputError
 from kfvision.identity import SCORES_REVISION, content_id
 from kfvision.images import UnreadableImage
 from kfvision.release.bundle import Bundle
+from kfvision.release.given_boxes import FindBoxes
 from kfvision.storage import Store
 from kfvision.storage.formats import read_record, read_table, write_record, write_table
 from kfvision.tasks.figures import finite_figures
@@ -30,20 +31,28 @@ class Scores:
     unreadable: list[dict[str, str]]
     seconds: float
 
-    def summary(self, bundle: Bundle) -> dict[str, Any]:
+    def summary(self, bundle: Bundle, box_source: str = "the labels") -> dict[str, Any]:
+        boxes = {"boxes_from": box_source} if bundle.task.takes_boxes else {}
         return {
             "metrics": finite_figures(bundle.task.metrics(self.table)),
             "per_class": {name: finite_figures(one) for name, one in bundle.task.class_metrics(self.table).items()},
-            "evaluation": {"samples": len(self.table), "unreadable": self.unreadable},
+            "evaluation": {"samples": len(self.table), "unreadable": self.unreadable, **boxes},
         }
 
 
-def score_files(bundle: Bundle, files: Iterable[ToScore], total: int, title: str) -> Scores:
+def score_files(
+    bundle: Bundle, files: Iterable[ToScore], total: int, title: str, find_boxes: FindBoxes | None = None
+) -> Scores:
+    """A task that takes boxes gets the labelled ones, unless `find_boxes` gives others."""
     from kfvision.release.predictor import Predictor
 
     started, predictor, rows, unreadable = time.monotonic(), Predictor(bundle), [], []
-    for_labels, for_model = tee(files)
-    predictions = predictor.predict(content for *_, content in for_model)
+    for_labels, for_model, for_boxes = tee(files, 3)
+    boxes = (
+        find_boxes(path, content) if find_boxes else bundle.task.boxes_of(label)
+        for _, label, path, content in for_boxes
+    )
+    predictions = predictor.predict((content for *_, content in for_model), boxes)
     with progress.Bar(title, total, "images") as bar:
         for (key, label, path, _), prediction in zip(for_labels, predictions, strict=True):
             if isinstance(prediction, UnreadableImage):

@@ -2,29 +2,40 @@
 
 import base64
 import binascii
+import json
 from typing import Any
 
 from mlflow.exceptions import MlflowException
 
+from kfvision.errors import InputError
 from kfvision.images import SNIFF_BYTES, UnreadableImage, starts_like_image
 from kfvision.release.bundle import Bundle
-from kfvision.release.predictor import Predictor
+from kfvision.release.given_boxes import checked_boxes
+from kfvision.release.predictor import Boxes, Predictor
 from kfvision.storage import open_store
 from kfvision.tasks.protocol import Prediction
 
 
 class ServedModel:
     def __init__(self, bundle: Bundle) -> None:
-        self._predictor = Predictor(bundle)
+        self._predictor, self._takes_boxes = Predictor(bundle), bundle.task.takes_boxes
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[Prediction]:
         """One prediction for each row of a data frame whose column `image` holds image files."""
-        predictions = []
-        for row, result in enumerate(self._predictor.predict(map(_file_content, model_input["image"]))):
+        predictions, cells = [], model_input.get("boxes", ()) if self._takes_boxes else ()
+        boxes = [_boxes(cell, row) for row, cell in enumerate(cells)]
+        for row, result in enumerate(self._predictor.predict(map(_file_content, model_input["image"]), boxes)):
             if isinstance(result, UnreadableImage):
                 raise MlflowException.invalid_parameter_value(f"Image {row} cannot be read: {result}.")
             predictions.append(result)
         return predictions
+
+
+def _boxes(cell: object, row: int) -> Boxes:
+    try:
+        return checked_boxes(json.loads(cell), f"Row {row}") if isinstance(cell, str) and cell else None
+    except (InputError, ValueError, RecursionError) as error:
+        raise MlflowException.invalid_parameter_value(f"The boxes of image {row} cannot be read. {error}") from None
 
 
 def _file_content(value: bytes | bytearray) -> bytes:

@@ -7,14 +7,12 @@ import json
 from typing import NamedTuple
 
 import pyarrow as pa
-from PIL import Image
 
 from kfvision.datasets.manifest import Dataset
-from kfvision.images import read_image
 from kfvision.tasks.protocol import Task
 
 _PICTURES = 12
-_SIDE = 384
+_SIDE = 512
 
 
 class Picture(NamedTuple):
@@ -25,19 +23,16 @@ class Picture(NamedTuple):
 
 
 def worst_samples(task: Task, scores: pa.Table, dataset: Dataset) -> list[Picture]:
-    """By the main metric of each sample alone, and then the most confident first. A full score is not shown."""
+    """By their merits, and then the most confident first. A full score is not shown."""
     sure = scores["score"].to_pylist() if "score" in scores.column_names else [0] * len(scores)
-    merits = (
-        (task.metrics(scores.slice(row, 1))[task.main_metric], -(sure[row] or 0), row) for row in range(len(scores))
-    )
+    merits = ((merit, -(sure[row] or 0), row) for row, merit in enumerate(task.merits(scores)))
     rows = [row for merit, _, row in heapq.nsmallest(_PICTURES, merits) if merit != 1]
     worst = scores.select(["key", "path", "prediction"]).take(pa.array(rows, pa.int64())).to_pylist()
     originals = {original.key: original for original in dataset.test_originals({row["key"] for row in worst})}
     pictures = []
     for row in worst:
         original, prediction, file = originals[row["key"]], json.loads(row["prediction"]), io.BytesIO()
-        image = Image.fromarray(read_image(original.content))
-        task.draw(image, prediction, original.label)
+        image = task.picture(original.content, prediction, original.label)
         image.thumbnail((_SIDE, _SIDE))
         image.save(file, "JPEG", quality=85)
         classes = ", ".join(sorted(set(task.classes_in(original.label))))

@@ -9,6 +9,7 @@ from kfvision import progress
 from kfvision.datasets.audit import Audit, Kept, select_samples
 from kfvision.datasets.ingest import Holdings
 from kfvision.datasets.manifest import Dataset, dataset_id, write_dataset
+from kfvision.datasets.settling import describe_findings
 from kfvision.datasets.snapshot import Snapshot
 from kfvision.datasets.source import check_bad_share
 from kfvision.datasets.splits import SPLITS
@@ -60,11 +61,13 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
     files = [file for name in ("unchanged", *(f"read-{part}" for part in parts)) for file in snapshot.read_files(name)]
 
     held = Holdings(snapshot)
-    samples, audit = select_samples(files, held.pixels, snapshot.split_rule, task.merge_labels)
+    samples, audit = select_samples(files, held.pixels, snapshot.split_rule, task.merge_labels, task.settle_label)
     check_bad_share(audit.quarantined, len(files), task.recipe.data.max_bad, snapshot.source_uri)
     _report(audit)
     facts = _describe(task, samples, printable(snapshot.source_uri))
-    facts = {"id": dataset_id(task.recipe.task, snapshot.form, samples), "task": task.recipe.task, **facts}
+    defined = snapshot.facts.get("defined", {})
+    facts |= {"id": dataset_id(task.recipe.task, snapshot.form, samples, defined), "task": task.recipe.task}
+    facts |= {"defined": defined}
     write_dataset(workspace.dataset(facts["id"]), facts, snapshot.form, samples, held.pixels, held.originals)
     return {**facts, "processed": decoded, **asdict(audit), **snapshot.facts}
 
@@ -83,6 +86,11 @@ def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
     task.check_classes(sorted(trained), f"The training split of {where}")
     for split in ("test", "val"):
         present = by_split[split].keys()
+        if trained and not present and split == "test":
+            raise InputError(
+                f"In {where}, nothing is labelled in the {sizes[split]} test images, so no model can be scored. "
+                "Label them, move them away, or raise data.test_share."
+            )
         if present and not present & trained:
             raise InputError(
                 f"In {where}, the {split} split's classes ({', '.join(sorted(present)[:5])}) are none of those in "
@@ -106,6 +114,8 @@ def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
 
 
 def _report(audit: Audit) -> None:
+    for line in describe_findings(audit.annotations):
+        progress.note(line)
     for file in audit.quarantined[:5]:
         progress.note(f"Quarantined {file['path']}: {file['reason']}")
     if len(audit.quarantined) > 5:

@@ -124,7 +124,7 @@ class _Registration:
         is_checked = False
         while True:
             if verdict.promoted and not is_checked:
-                check_package(registry, version, self.dataset, self._scores)
+                check_package(self._bundle.task, registry, version, self.dataset, self._scores)
                 is_checked = True
             champion = registry.champion()
             holder = champion.number if champion else None
@@ -139,7 +139,7 @@ class _Registration:
         return verdict
 
     def _write_report(self, verdict: Verdict, model: dict[str, Any]) -> dict[str, Any]:
-        audit = [self._summary["dataset"][name] for name in asdict(Audit())]
+        audit = [self._summary["dataset"].get(name) for name in asdict(Audit())]
         skipped = (retrain := self._data.get("retrain", {})).get("skipped") and retrain["changed"]
         store = self.workspace.report(
             content_id(model["name"], self._training_id, verdict.outcome, audit, skipped or 0)

@@ -101,7 +101,7 @@ def _describe(task: Task, form: StoredForm, store: Store, source: Source, found:
     given = frozenset(file.given_split for file in found.files if file.given_split)
     rule = SplitRule(given, task.recipe.data.val_share, task.recipe.data.test_share)
     ignored = source.hidden + len(source.entries) - len({file.entry.key for file in found.files})
-    facts = {"layout": found.layout, "ignored": ignored, "notes": found.notes}
+    facts = {"layout": found.layout, "ignored": ignored, "notes": found.notes, "defined": found.defined}
     archive = source.store.scratch.name if isinstance(source.store, Archive) else None
     return Snapshot(store, source.store.uri, archive, task.recipe.model_dump(mode="json"), form, rule, 0, facts)
 

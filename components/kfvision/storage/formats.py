@@ -17,7 +17,7 @@ VERSIONS = {
     "workspace": 1,
     "source-index": 1,
     "snapshot": 1,
-    "shard-index": 1,
+    "shard-index": 2,
     "dataset": 1,
     "starting-point": 1,
     "training": 1,

@@ -11,7 +11,11 @@ from kfvision.recipe.layers import Setting, override_settings, recipe_settings
 from kfvision.recipe.schema import Recipe
 from kfvision.tasks.protocol import Task
 
-TASKS = {"classify": "kfvision.tasks.classify.task:Classify"}
+TASKS = {
+    "classify": "kfvision.tasks.classify.task:Classify",
+    "detect": "kfvision.tasks.detect.task:Detect",
+    "keypoints": "kfvision.tasks.keypoints.task:Keypoints",
+}
 
 
 def load_task(reference: str, overrides: Sequence[str] = (), name: str = "") -> Task:

@@ -7,21 +7,25 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from kfvision.errors import InputError
 from kfvision.recipe.schema import Recipe
 
 if TYPE_CHECKING:
+    from collections import Counter
     from pathlib import Path
     from random import Random
 
+    import numpy as np
     import pyarrow as pa
+    from numpy.typing import NDArray
     from PIL.Image import Image
     from torch import Tensor, nn
 
-    from kfvision.datasets.manifest import Sample
+    from kfvision.datasets.manifest import Box, Sample
+    from kfvision.datasets.settling import SourceImage
     from kfvision.datasets.source import Found, Label, Source
     from kfvision.loading.batch import Batch, Mix
     from kfvision.loading.plan import SamplePlan
@@ -37,6 +41,7 @@ class Exportable(NamedTuple):
     image_shape: tuple[int, ...]
     outputs: tuple[str, ...]
     preprocessing: dict[str, Any]  # what a caller must do to an image first
+    may_differ: float = 0  # the share of the outputs that rounding may change, where it can swap two near ties
 
 
 class Task(ABC):
@@ -45,6 +50,7 @@ class Task(ABC):
     mean_metrics: ClassVar[tuple[str, ...]] = ()  # each is the mean of its column of scores, so it resamples quickly
     class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
+    takes_boxes: ClassVar[bool] = False  # prediction can be told where to look, in `Sample.boxes`
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -64,6 +70,10 @@ class Task(ABC):
     def check_classes(self, classes: Sequence[str], where: str) -> None:  # noqa: B027 (optional)
         """Raise InputError if a model cannot be trained on these classes."""
 
+    def settle_label(self, label: Label, image: SourceImage, findings: Counter[str]) -> Label:
+        """What `find_files` gave, now that the image is known. Count what the audit should list, or raise BadLabel."""
+        return label
+
     def merge_labels(self, labels: Sequence[Label]) -> Label | None:
         """The label of a file that is present several times; None leaves all its copies out."""
         return labels[0] if all(label == labels[0] for label in labels) else None
@@ -75,12 +85,36 @@ class Task(ABC):
         """The largest short and long side that shards need to hold."""
         return self.stored_short_side(), self.stored_short_side() * _MAX_STORED_ASPECT
 
+    def count_items(self, labels: Iterable[Label]) -> Sequence[int] | None:
+        """How often each training image comes in an epoch, as `Sample.item` 0, 1 and so on. None: once."""
+        return None
+
+    def batch_groups(self, source_sizes: Callable[[], NDArray[Any]]) -> NDArray[np.int64] | None:
+        """A number for each training sample, from their heights and widths. Batches keep to one where they can."""
+        return None
+
+    def boxes_of(self, label: Label) -> list[Box] | None:
+        """With `takes_boxes`: those that a labelled image is scored with."""
+        return None
+
     @abstractmethod
     def score(self, prediction: Prediction, label: Label) -> dict[str, Any]:
         """One sample's row of scores. Rows from any workers, and any subset of them, make a table for `metrics`."""
 
     @abstractmethod
     def metrics(self, scores: pa.Table) -> dict[str, float]: ...
+
+    def resampled(self, scores: pa.Table, weights: NDArray[Any]) -> NDArray[np.float64] | None:
+        """The main metric with each row taken so often, for `weights` of (resamples, rows). None: use `metrics`."""
+        return None
+
+    def merits(self, scores: pa.Table) -> Sequence[float]:
+        """How well each sample went, for the report. 1 is faultless."""
+        return [self.metrics(scores.slice(row, 1))[self.main_metric] for row in range(len(scores))]
+
+    def agree(self, ours: Prediction, theirs: Prediction) -> bool | None:
+        """Whether two devices gave the same but for rounding. None: compare them number by number."""
+        return None
 
     def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
         return {}
@@ -94,13 +128,24 @@ class Task(ABC):
         return json.dumps(prediction)
 
     def draw(self, image: Image, prediction: Prediction, label: Label) -> None:  # noqa: B027 (optional)
-        """Mark both on the upright source image, for the report."""
+        """Mark both on the upright source image. For `predict`, the label is None."""
+
+    def picture(self, content: bytes, prediction: Prediction, label: Label) -> Image:
+        """A source file as a person is shown it."""
+        from PIL.Image import fromarray
+
+        from kfvision.images import read_image
+
+        self.draw(image := fromarray(read_image(content)), prediction, label)
+        return image
 
     @abstractmethod
     def method(self, classes: Sequence[str]) -> Method: ...
 
 
 class Method(ABC):
+    reads_whole_batch: ClassVar[bool] = False  # `fit_to_batch` is called
+
     def __init__(self, recipe: Recipe, classes: Sequence[str]) -> None:
         self.recipe, self.classes = recipe, classes
 
@@ -126,6 +171,10 @@ class Method(ABC):
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
         """The views and targets of one sample, drawing on `random` alone."""
 
+    def fit_to_batch(self, plan: SamplePlan, whole: Sequence[SamplePlan], random: Random) -> SamplePlan:
+        """Add what depends on the step's other samples, on any worker, such as the size that all are padded to."""
+        return plan
+
     @abstractmethod
     def plan_inference(self, sample: Sample) -> SamplePlan: ...
 
@@ -142,7 +191,8 @@ class Method(ABC):
         own, theirs = self.losses(model, batch), self.losses(model, mix.partners)
         return {name: mix.own_share * own[name] + (1 - mix.own_share) * theirs[name] for name in own}
 
-    def for_export(self, model: nn.Module) -> Exportable:
+    def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
+        """`source_size` is the height and width of the images that it will be used on."""
         raise InputError(f"The task '{self.recipe.task}' cannot be exported. Give its Method a for_export.")
 
     @abstractmethod

@@ -47,6 +47,8 @@ class Run:
         set_kernel_rules(recipe.train)
 
         self.train_split, val_split = self.dataset.splits("train", "val")
+        if (items := self.task.count_items(self.dataset.labels_of("train"))) is not None:
+            self.train_split.list_items(items)
         self.timetable, self.selection = Timetable(recipe, len(self.train_split)), Selection(self.task)
         self.schedule = Schedule(self.timetable, self.selection)
         check_whole_schedule(self.timetable, self.selection)
@@ -142,7 +144,8 @@ class Run:
 
     def _step_feed(self) -> StepFeed:
         recipe, split = self.task.recipe, self.train_split
-        order = TrainingOrder(len(split), recipe.train.batch_size, recipe.train.seed)
+        groups = self.task.batch_groups(split.source_sizes)
+        order = TrainingOrder(len(split), recipe.train.batch_size, recipe.train.seed, groups)
         slots = order.slots(self.world.rank, self.world.size)
         # On a CPU the step already uses every core, and loading beside it would only get in its way.
         ahead = 0 if self.world.device.type == "cpu" and split.is_local else _BATCHES_AHEAD
@@ -155,6 +158,7 @@ class Run:
             self.method.plan_training,
             recipe.mix,
             ahead,
+            self.method.fit_to_batch if self.method.reads_whole_batch else None,
         )
 
     def _feed(self, split: Split) -> Feed:
@@ -168,7 +172,8 @@ class Run:
     def _explain(self, error: NonFiniteLoss) -> KfvisionError:
         order = self.step_feed.order
         shares = (order.row_numbers(error.step, order.slots(rank, self.world.size)) for rank in error.ranks)
-        paths = self.dataset.paths("train", [number for share in shares for number in share])
+        rows = self.train_split.rows([place for share in shares for place in share])
+        paths = self.dataset.paths("train", [row.number for row in rows])
         self.folder.store.write(_NON_FINITE_SAMPLES, "".join(f"{path}\n" for path in paths).encode())
         return KfvisionError(
             f"The loss is not finite at step {error.step}, on {len(paths)} samples such as "

@@ -77,4 +77,8 @@ class Validation:
         return metrics
 
     def _plan(self, numbers: range) -> list[Planned]:
-        return [Planned(row, self.method.plan_inference(row.sample)) for row in self.split.rows(numbers)]
+        rows = [
+            row._replace(sample=row.sample._replace(boxes=self.task.boxes_of(row.sample.label)))
+            for row in self.split.rows(numbers)
+        ]
+        return [Planned(row, self.method.plan_inference(row.sample)) for row in rows]

@@ -9,8 +9,10 @@ from kfvision import __version__
 from kfvision.errors import InputError
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 from kfvision_pipelines.cli.options import (
+    BoxFile,
     By,
     Data,
+    Detector,
     DryRun,
     Experiment,
     Fresh,
@@ -117,12 +119,14 @@ def evaluate(
         list[str] | None,
         typer.Option("-o", "--override", metavar="KEY=VALUE", help="data.max_bad or data.label_column."),
     ] = None,
+    boxes: BoxFile = "",
+    detector: Detector = "",
     as_json: Json = False,
 ) -> None:
     """Score a model on all of the data."""
     from kfvision_pipelines.cli import model_commands
 
-    execute(lambda: model_commands.evaluate(model, data, workspace, overrides or []), as_json)
+    execute(lambda: model_commands.evaluate(model, data, workspace, overrides or [], boxes, detector), as_json)
 
 
 @app.command()
@@ -130,12 +134,17 @@ def predict(
     model: ModelArgument,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Image files.")],
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    boxes: BoxFile = "",
+    detector: Detector = "",
+    draw: Annotated[
+        str, typer.Option("--draw", metavar="FOLDER", help="Write each file with its prediction drawn.")
+    ] = "",
     as_json: Json = False,
 ) -> None:
     """Give one prediction for each file, in order."""
     from kfvision_pipelines.cli import model_commands
 
-    execute(lambda: model_commands.predict(model, files, workspace), as_json)
+    execute(lambda: model_commands.predict(model, files, workspace, boxes, detector, draw), as_json)
 
 
 @app.command()
@@ -194,13 +203,16 @@ def rollback(
 def export(
     model: ModelArgument,
     output: Annotated[str, typer.Option("--output", metavar="FILE", help="Local, or in a bucket.")] = "model.onnx",
+    image_size: Annotated[
+        str, typer.Option("--image-size", metavar="WxH", help="Of the images that a detector will get.")
+    ] = "640x480",
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
     as_json: Json = False,
 ) -> None:
     """Write a model as ONNX, checked against the original."""
     from kfvision_pipelines.cli import registry_commands
 
-    execute(lambda: registry_commands.export(model, output, workspace), as_json)
+    execute(lambda: registry_commands.export(model, output, workspace, image_size), as_json)
 
 
 @app.command()

@@ -9,7 +9,10 @@ from kfvision.errors import InputError, printable
 from kfvision.images import UnreadableImage
 from kfvision.recipe.checking import check_settings
 from kfvision.recipe.layers import override_settings, stored_settings
+from kfvision.release import given_boxes
+from kfvision.release.bundle import Bundle
 from kfvision.release.registry import open_model
+from kfvision.reports.drawings import Drawings
 from kfvision.steps.evaluate import evaluate_folder
 from kfvision.storage import open_file
 from kfvision_pipelines.cli import summary
@@ -17,7 +20,9 @@ from kfvision_pipelines.cli import summary
 _FILES_WORTH_A_BAR = 64
 
 
-def evaluate(model: str, data: str, workspace: str, overrides: list[str]) -> tuple[dict[str, Any], str]:
+def evaluate(
+    model: str, data: str, workspace: str, overrides: list[str], boxes: str, detector: str
+) -> tuple[dict[str, Any], str]:
     settings = override_settings(overrides)
     for setting in settings:
         if setting.path not in (("data", "max_bad"), ("data", "label_column")):
@@ -26,11 +31,15 @@ def evaluate(model: str, data: str, workspace: str, overrides: list[str]) -> tup
             )
     with open_model(model, workspace) as bundle:
         recipe = check_settings([*stored_settings(bundle.recipe), *settings], bundle.task.recipe_type)
-        result = evaluate_folder(bundle, data, type(bundle.task)(recipe))
+        result = evaluate_folder(
+            bundle, data, type(bundle.task)(recipe), _box_source(bundle, boxes, detector, workspace)
+        )
     return result, summary.class_table(result["per_class"]) + "\n" + summary.closing(result, [])
 
 
-def predict(model: str, paths: list[str], workspace: str) -> tuple[dict[str, Any], str]:
+def predict(
+    model: str, paths: list[str], workspace: str, boxes: str, detector: str, draw: str
+) -> tuple[dict[str, Any], str]:
     for path in paths:
         store, key = open_file(path)
         if not store.exists(key):
@@ -39,20 +48,35 @@ def predict(model: str, paths: list[str], workspace: str) -> tuple[dict[str, Any
     with open_model(model, workspace) as bundle:
         from kfvision.release.predictor import Predictor
 
-        predictor = Predictor(bundle)
+        box_source, predictor = _box_source(bundle, boxes, detector, workspace), Predictor(bundle)
+    drawings = Drawings(draw, paths) if draw else None
+    found_boxes = (box_source[1](path, _read(path)) for path in paths) if box_source else ()
 
     predictions = []
     with ExitStack() as stack:
         is_long = len(paths) >= _FILES_WORTH_A_BAR
         bar = stack.enter_context(progress.Bar("Predicting", len(paths), "images")) if is_long else None
-        for path, prediction in zip(paths, predictor.predict(map(_read, paths)), strict=True):
+        for path, prediction in zip(paths, predictor.predict(map(_read, paths), found_boxes), strict=True):
             if isinstance(prediction, UnreadableImage):
                 raise InputError(f"{path} cannot be read: {prediction}. Repair it, or leave it out.")
             predictions.append({"path": printable(path), **prediction})
+            if drawings:
+                predictions[-1]["drawing"] = drawings.write(path, bundle.task, prediction)
             if bar:
                 bar.advance()
     text = "\n".join(f"{prediction['path']}\t{bundle.task.describe(prediction)}" for prediction in predictions)
     return {"predictions": predictions}, text
+
+
+def _box_source(bundle: Bundle, boxes: str, detector: str, workspace: str) -> tuple[str, given_boxes.FindBoxes] | None:
+    if (boxes or detector) and not bundle.task.takes_boxes:
+        raise InputError(f"A model for '{bundle.task.recipe.task}' takes no boxes. Leave out --boxes and --detector.")
+    if boxes and detector:
+        raise InputError("--boxes and --detector both say where to look. Give one.")
+    if detector:
+        with open_model(detector, workspace) as finder:
+            return printable(detector), given_boxes.from_detector(finder, bundle.classes)
+    return (printable(boxes), given_boxes.from_file(boxes, bundle.classes)) if boxes else None
 
 
 def _read(path: str) -> bytes | UnreadableImage:

@@ -36,3 +36,7 @@ Host = Annotated[str, typer.Option("--host", metavar="URL", help="Kubeflow Pipel
 Experiment = Annotated[str, typer.Option("--experiment", metavar="NAME", help="Made if need be.")]
 Token = Annotated[str, typer.Option("--token", metavar="TOKEN", envvar="KFVISION_KFP_TOKEN", help="To log in.")]
 Image = Annotated[str, typer.Option("--image", metavar="IMAGE", help="Send a pipeline, not use the chart's.")]
+BoxFile = Annotated[str, typer.Option("--boxes", metavar="FILE", help="For keypoints: JSON with each image's boxes.")]
+Detector = Annotated[
+    str, typer.Option("--detector", metavar="MODEL", help="For keypoints: a model that finds the boxes.")
+]

@@ -1,6 +1,7 @@
 """`promote`, `rollback` and `export`."""
 
 import getpass
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -36,14 +37,16 @@ def rollback(model: str, workspace: str, to: int | None, by: str, reason: str) -
     return _tell("rolled_back", name, version, champion, f"Rolled back by {by}: {reason}")
 
 
-def export(model: str, output: str, workspace: str) -> tuple[dict[str, Any], str]:
+def export(model: str, output: str, workspace: str, image_size: str) -> tuple[dict[str, Any], str]:
+    if not (sides := re.fullmatch(r"\s*([1-9]\d{0,4})\s*[xX*\xd7]\s*([1-9]\d{0,4})\s*", image_size)):
+        raise InputError(f"--image-size is '{image_size}'. Give a width and a height, such as 1920x1080.")
     store, key = open_file(output)
     if store.child(key).is_folder():
         raise InputError(f"--output {output} is a folder. Name the file, such as model.onnx.")
     with open_model(model, workspace) as bundle:
         from kfvision.release.export import to_onnx
 
-        content, facts = to_onnx(bundle)
+        content, facts = to_onnx(bundle, (int(sides[2]), int(sides[1])))
     store.write(key, content)
     text = f"Wrote {store.uri_of(key)}. In onnxruntime, it is within {facts['largest_difference']:.1g} of the original."
     return {"export": {"path": store.uri_of(key), **facts}}, text

@@ -14,6 +14,7 @@ from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 
 _LISTED_CLASSES = 20
+_LISTED_METRICS = 6
 
 
 def closing(result: dict[str, Any], next_commands: list[str]) -> str:
@@ -78,6 +79,8 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "Bundle", training["bundle"]
     if "metrics" in result:
         yield "Test" if dataset else "Scores", _figures(result["metrics"], result["evaluation"]["samples"])
+        if boxes_from := result["evaluation"].get("boxes_from"):
+            yield "Boxes", f"from {boxes_from}"
         if unreadable := result["evaluation"]["unreadable"]:
             yield "Left out", f"{len(unreadable):,} unreadable, such as {unreadable[0]['path']}"
     if model := result.get("model"):
@@ -88,7 +91,10 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _figures(metrics: dict[str, float], samples: int) -> str:
-    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()) + f" on {samples:,} samples"
+    return (
+        ", ".join(f"{name} {value:.4f}" for name, value in list(metrics.items())[:_LISTED_METRICS])
+        + f" on {samples:,} samples"
+    )
 
 
 def _activation() -> list[str]:

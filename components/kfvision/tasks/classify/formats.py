@@ -4,25 +4,21 @@ import posixpath
 from contextlib import suppress
 
 from kfvision.datasets.archive import Archive
+from kfvision.datasets.media import media_files, note_unlabelled
 from kfvision.datasets.source import Found, Source
 from kfvision.errors import InputError, printable
-from kfvision.images import SNIFF_BYTES, has_image_suffix, starts_like_image
 from kfvision.storage import Entry
-from kfvision.storage.parallel import read_each
 from kfvision.tasks.classify.class_folders import find_class_folders
-from kfvision.tasks.classify.label_files import SUFFIXES, Candidate, LabelFiles
+from kfvision.tasks.classify.label_files import Candidate, LabelFiles
 
 
 def find_files(source: Source, label_column: str | int | None) -> Found:
-    where, images = printable(source.store.uri), _images(source)
-    if not images:
-        remedy = "Give the folder that holds the images, and any label file too."
-        raise InputError(f"{where} holds {len(source.entries)} files, but no image. {remedy}")
+    where, images = printable(source.store.uri), media_files(source)
     in_a_folder = [entry for entry in images if "/" in entry.key] or images  # a banner may lie beside the one folder
     root = _wrapping_folders(in_a_folder) if isinstance(source.store, Archive) else ""
     label_files = LabelFiles(source, images, _wrapping_folders(source.entries) if root else "", label_column)
     if source.label_file:
-        return _noting_unlisted(label_files.read([label_files.named(source.label_file)]), images)
+        return note_unlabelled(label_files.read([label_files.named(source.label_file)]), images)
 
     candidates, in_folders = label_files.candidates(), None
     with suppress(*((InputError,) if candidates or label_files.unusable else ())):
@@ -43,7 +39,7 @@ def find_files(source: Source, label_column: str | int | None) -> Found:
             f"{printable(other.entry.key)} names images too, and is not used. To use it, give it as the data."
         )
     found.notes += label_files.unusable[:5]
-    return _noting_unlisted(found, images) if chosen else found
+    return note_unlabelled(found, images) if chosen else found
 
 
 def _add_folders(found: Found, in_folders: Found, chosen: list[Candidate]) -> bool:
@@ -89,26 +85,7 @@ def _is_trainval(candidate: Candidate) -> bool:
     return posixpath.basename(candidate.entry.key).lower().startswith("trainval.")
 
 
-def _noting_unlisted(found: Found, images: list[Entry]) -> Found:
-    listed = {file.entry.key for file in found.files}
-    if unlisted := [entry.key for entry in images if entry.key not in listed]:
-        found.notes.append(f"Ignored images that have no label: {len(unlisted):,}, such as {printable(unlisted[0])}.")
-    return found
-
-
 def _wrapping_folders(entries: list[Entry]) -> str:
     """An archive mostly holds the one folder that was packed. The entries are sorted."""
     shared = posixpath.commonprefix([entries[0].key, entries[-1].key])
     return shared[: shared.rfind("/") + 1]
-
-
-def _images(source: Source) -> list[Entry]:
-    def is_image(entry: Entry) -> bool:
-        with suppress(OSError):
-            return starts_like_image(bytes(source.store.read_range(entry.key, 0, SNIFF_BYTES)))
-        return False
-
-    known = (*SUFFIXES, ".json", ".xml")
-    unknown = [entry for entry in source.entries if not has_image_suffix(entry.key) and not entry.key.endswith(known)]
-    sniffed = {entry for entry, found in zip(unknown, read_each(source.store, is_image, unknown), strict=True) if found}
-    return [entry for entry in source.entries if has_image_suffix(entry.key) or entry in sniffed]

@@ -92,7 +92,7 @@ class ClassifyMethod(Method):
         )
         return [{**ranking[0], "top5": ranking} for ranking in rankings]
 
-    def for_export(self, model: nn.Module) -> Exportable:
+    def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
         data = self.recipe.data
         steps = {"short_side": data.size_before_crop, "interpolation": data.interpolation, "centre_crop": data.size}
         return Exportable(_Probabilities(model, self._normalised), (3, data.size, data.size), ("probabilities",), steps)

@@ -1,0 +1,1 @@
+"""Salience-DETR. Boxes are (cx, cy, w, h), as shares of the unpadded image."""

@@ -1,0 +1,95 @@
+"""The parts that encoder and decoder layers share."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from kfvision.models.salience_detr.grid import STRIDES, Grid
+
+_POINTS = 4
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.xavier_uniform_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def perceptron(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+    return nn.Sequential(*[part for pair in pairwise(widths) for part in (linear(*pair), activation())][:-1])
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query_key, self.value, self.output = linear(width, 2 * width), linear(width, width), linear(width, width)
+
+    def forward(self, tokens: Tensor, positions: Tensor, may_attend: Tensor | None = None) -> Tensor:
+        parts = (*self.query_key(tokens + positions).chunk(2, -1), self.value(tokens))
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(query, key, value, may_attend)
+        return self.output(torch.cat(mixed.unbind(1), -1))  # type: ignore[no-any-return]
+
+
+class DeformableAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, points = heads, heads * len(STRIDES) * _POINTS
+        self.value, self.output = linear(width, width), linear(width, width)
+        self.offsets, self.weights = linear(width, 2 * points), linear(width, points)
+        angles = torch.arange(heads) * (2 * math.pi / heads)
+        directions = torch.stack([angles.cos(), angles.sin()], 1)
+        directions = directions / directions.abs().amax(1, keepdim=True)
+        steps = directions[:, None, None] * torch.arange(1, _POINTS + 1)[:, None]
+        with torch.no_grad():
+            self.offsets.bias.copy_(steps.expand(-1, len(STRIDES), -1, -1).flatten())
+            self.offsets.weight.zero_()
+            self.weights.weight.zero_()
+
+    def forward(self, queries: Tensor, references: Tensor, tokens: Tensor, grid: Grid) -> Tensor:
+        """`references` are points (images, queries, 2) or boxes (images, queries, 4)."""
+        values = self.value(tokens).float().masked_fill(grid.is_padding[..., None], 0)
+        offsets = self.offsets(queries).float().unflatten(-1, (self.heads, len(STRIDES), _POINTS, 2)).transpose(1, 2)
+        weights = self.weights(queries).float().unflatten(-1, (self.heads, -1)).softmax(-1).transpose(1, 2)
+        shares = grid.valid_shares[:, None, None, :, None]
+        references = references[:, None, :, None, None]
+        if references.shape[-1] == 2:
+            reach = 1 / offsets.new_tensor(grid.shapes).flip(-1)[:, None]
+        else:
+            reach = references[..., 2:] * shares / (2 * _POINTS)
+        places = 2 * (references[..., :2] * shares + offsets * reach) - 1
+        mixed = sample_levels(grid.to_maps(values), places, weights.unflatten(-1, (len(STRIDES), _POINTS)))
+        return self.output(mixed)  # type: ignore[no-any-return]
+
+
+def sample_levels(maps: list[Tensor], places: Tensor, weights: Tensor) -> Tensor:
+    """`places` is (images, heads, queries, levels, points, 2), from -1 to 1. Gives (images, queries, width)."""
+    heads, total = places.shape[1], places.new_zeros(())
+    for values, at, weight in zip(maps, places.flatten(0, 1).unbind(2), weights.flatten(0, 1).unbind(2), strict=True):
+        by_head = values.unflatten(1, (heads, -1)).flatten(0, 1)
+        # With the queries last, the sum over the points adds whole rows.
+        sampled = functional.grid_sample(by_head, at.transpose(1, 2), align_corners=False)
+        total = total + (sampled * weight.transpose(1, 2).contiguous()[:, None]).sum(2)
+    return total.unflatten(0, (-1, heads)).flatten(1, 2).transpose(1, 2)
+
+
+class Layer(nn.Module):
+    """Self-attention, then deformable attention and a feed-forward network; each with a residual and a norm."""
+
+    def __init__(self, width: int, heads: int, hidden: int) -> None:
+        super().__init__()
+        self.among, self.into = SelfAttention(width, heads), DeformableAttention(width, heads)
+        self.feed_forward = perceptron(width, hidden, width)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+
+    def attend_among(self, queries: Tensor, positions: Tensor, may_attend: Tensor | None = None) -> Tensor:
+        return self.norms[0](queries + self.among(queries, positions, may_attend))  # type: ignore[no-any-return]
+
+    def attend_into(self, queries: Tensor, positions: Tensor, references: Tensor, tokens: Tensor, grid: Grid) -> Tensor:
+        queries = self.norms[1](queries + self.into(queries + positions, references, tokens, grid))
+        return self.norms[2](queries + self.feed_forward(queries))  # type: ignore[no-any-return]

@@ -1,0 +1,100 @@
+"""Salience-DETR's losses as sums, with the published factors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from kfvision.loading.batch import to_device
+
+_CLASS_COST, _L1, _GIOU, _SALIENCE = 2, 5, 2, 2
+_ALPHA = 0.25
+
+
+class Truth(NamedTuple):
+    """Of all images, joined."""
+
+    classes: Tensor
+    boxes: Tensor
+    counts: Sequence[int]
+
+
+Pairs = NDArray[np.int64]  # four rows: the output, the image, the query and the truth
+
+
+def to_corners(boxes: Tensor) -> Tensor:
+    centres, sides = boxes.chunk(2, -1)
+    return torch.cat([centres - sides / 2, centres + sides / 2], -1)
+
+
+def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """IoU and generalised IoU, of boxes that broadcast."""
+    (low, high), (other_low, other_high) = to_corners(first).chunk(2, -1), to_corners(second).chunk(2, -1)
+
+    def area(sides: Tensor) -> Tensor:
+        return sides[..., 0] * sides[..., 1]
+
+    shared = area((high.minimum(other_high) - low.maximum(other_low)).clamp(min=0))
+    union = (area(first[..., 2:]) + area(second[..., 2:]) - shared).clamp(min=1e-12)
+    hull = area(high.maximum(other_high) - low.minimum(other_low)).clamp(min=1e-12)
+    return shared / union, shared / union - 1 + union / hull
+
+
+@torch.no_grad()
+def hungarian_pairs(logits: Tensor, boxes: Tensor, truth: Truth) -> Pairs:
+    """Each output of each image is matched alone. All costs leave the device in one copy."""
+    from scipy.optimize import linear_sum_assignment
+
+    costs = []
+    for image, (classes, true_boxes) in enumerate(
+        zip(truth.classes.split(list(truth.counts)), truth.boxes.split(list(truth.counts)), strict=True)
+    ):
+        p, guesses = logits[:, image].index_select(-1, classes).sigmoid(), boxes[:, image, :, None]
+        by_class = (1 - _ALPHA) * p**2 * (1 - p + 1e-6).log() - _ALPHA * (1 - p) ** 2 * (p + 1e-6).log()
+        costs.append(
+            _CLASS_COST * by_class
+            + _L1 * (guesses - true_boxes).abs().sum(-1)
+            - _GIOU * overlaps(guesses, true_boxes)[1]
+        )
+    joined, pairs, start = torch.cat(costs, -1).nan_to_num(0, 0, 0).cpu().numpy(), [], 0  # the loop reports a NaN
+    for image, count in enumerate(truth.counts):
+        for output, cost in enumerate(joined[..., start : start + count]):
+            queries, own = linear_sum_assignment(cost)
+            pairs.append(np.stack(np.broadcast_arrays(output, image, queries, own + start)))
+        start += count
+    return np.concatenate(pairs, 1)
+
+
+def denoising_pairs(outputs: int, groups: int, slots: int, truth: Truth) -> Pairs:
+    """The near copies of a box are assigned to it."""
+    images, own = (
+        np.repeat(range(len(truth.counts)), truth.counts),
+        np.concatenate([np.arange(n) for n in truth.counts]),
+    )
+    queries = np.arange(groups)[:, None] * slots + own
+    parts = np.broadcast_arrays(np.arange(outputs)[:, None, None], images, queries, np.arange(len(own)))
+    return np.stack(parts).reshape(4, -1).astype(np.int64)
+
+
+def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Pairs) -> dict[str, Tensor]:
+    """`logits` and `boxes` are (outputs, images, queries, ...)."""
+    output, image, query, own = to_device(torch.from_numpy(pairs), logits.device)
+    matched, true_boxes, at = boxes[output, image, query], truth.boxes[own], (output, image, query, truth.classes[own])
+    iou, giou = overlaps(matched, true_boxes)
+    wanted = torch.zeros_like(logits).index_put_(at, iou.detach())
+    weights = ((1 - _ALPHA) * logits.detach().sigmoid() ** 2).index_put_(at, iou.detach())
+    return {
+        "class": binary_cross_entropy_with_logits(logits, wanted, weights, reduction="sum"),
+        "l1": _L1 * (matched - true_boxes).abs().sum(),
+        "giou": _GIOU * (1 - giou).sum(),
+    }
+
+
+def salience_loss(logits: Tensor, wanted: Tensor) -> Tensor:
+    p = logits.sigmoid()
+    weights = _ALPHA * wanted * (1 - p) ** 2 + (1 - _ALPHA) * (1 - wanted) * p**2
+    return _SALIENCE * (binary_cross_entropy_with_logits(logits, wanted, reduction="none") * weights).sum()

@@ -1,0 +1,140 @@
+"""Detection's half of the protocol that needs torch."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from random import Random
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from kfvision.datasets.manifest import Sample
+from kfvision.loading.batch import Batch
+from kfvision.loading.plan import SamplePlan
+from kfvision.models.backbone import freeze_batch_norms, freeze_stages
+from kfvision.models.normalisation import Normalisation
+from kfvision.models.salience_detr.grid import Size, canvas_for
+from kfvision.models.salience_detr.model import BACKBONE_STRIDES, Dimensions, NoisyQueries, Outputs, SalienceDetr
+from kfvision.tasks.backbone_method import BackboneMethod
+from kfvision.tasks.detect import losses, targets, views
+from kfvision.tasks.detect.config import DetectRecipe
+from kfvision.tasks.protocol import Exportable, Prediction
+
+_SET_LOSSES = ("class", "l1", "giou")
+
+
+class DetectMethod(BackboneMethod):
+    recipe: DetectRecipe
+    strides = BACKBONE_STRIDES
+    reads_whole_batch = True
+
+    def __init__(self, recipe: DetectRecipe, classes: Sequence[str]) -> None:
+        super().__init__(recipe, classes)
+        self._class_numbers = {name: number for number, name in enumerate(classes)}
+
+    def build_model(self) -> nn.Module:
+        section, backbone = self.recipe.model, self.backbone()
+        if not section.backbone_bn:
+            freeze_batch_norms(backbone)
+        if section.pretrained:
+            freeze_stages(backbone, section.frozen_stages)
+        dimensions = Dimensions(**{field.name: getattr(section, field.name) for field in fields(Dimensions)})
+        model = SalienceDetr(backbone, len(self.classes), dimensions)
+        model.class_codes.requires_grad_(bool(self.recipe.loss.denoising))
+        return model
+
+    def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
+        view = views.random_view(sample, self.recipe.data, self.recipe.augment, random)
+        objects = [one for one in sample.label["objects"] if "crowd" not in one]
+        boxes, is_left = views.boxes_in_view(np.array([one["box"] for one in objects]), sample, view)
+        classes = np.array([self._class_numbers[one["label"]] for one in objects], np.int64)
+        return SamplePlan((view,), {"boxes": boxes, "classes": classes[is_left]})
+
+    def fit_to_batch(self, plan: SamplePlan, whole: Sequence[SamplePlan], random: Random) -> SamplePlan:
+        """Padding and the number of noisy queries follow from the whole batch, so they are the same on any workers."""
+        sizes, boxes = [one.views[0].size for one in whole], plan.targets["boxes"]
+        salience = targets.salience_targets(boxes, plan.views[0].size, canvas_for(sizes), self.recipe.data.size)
+        added = {"salience": salience, "whole_batch": np.array(sizes)}
+        if budget := self.recipe.loss.denoising:
+            most, seed = max(len(one.targets["boxes"]) for one in whole), random.getrandbits(32)
+            noisy = targets.noisy_queries(boxes, plan.targets["classes"], len(self.classes), most, budget, seed)
+            added["noisy_classes"], added["noisy_boxes"] = noisy
+        return SamplePlan(plan.views, {**plan.targets, **{name: values[None] for name, values in added.items()}})
+
+    def plan_inference(self, sample: Sample) -> SamplePlan:
+        return SamplePlan((views.whole_view(sample, self.recipe.data),), {})
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        own = [plan.targets for plan in batch.plans]
+        counts = dict.fromkeys(_SET_LOSSES, boxes := sum(len(one["boxes"]) for one in own))
+        if self.recipe.loss.denoising:
+            counts |= {f"denoising_{name}": boxes * own[0]["noisy_classes"].shape[1] for name in _SET_LOSSES}
+        return {**counts, "salience": sum(int(np.count_nonzero(one["salience"])) for one in own)}
+
+    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        given, sizes = batch.targets, [plan.views[0].size for plan in batch.plans]
+        whole = [(height, width) for height, width in batch.plans[0].targets["whole_batch"][0].tolist()]
+        noisy = NoisyQueries(given["noisy_classes"], given["noisy_boxes"]) if self.recipe.loss.denoising else None
+        outputs: Outputs = model(_padded(self.normalised(batch.images), sizes, canvas_for(whole)), sizes, whole, noisy)
+
+        truth = losses.Truth(given["classes"], given["boxes"], [len(plan.targets["boxes"]) for plan in batch.plans])
+        groups, slots = noisy.classes.shape[1:] if noisy else (0, 0)
+        logits = torch.cat([outputs.logits[:, :, groups * slots :], outputs.proposal_logits[None]])
+        boxes = torch.cat([outputs.boxes[:, :, groups * slots :], outputs.proposal_boxes[None]])
+        sums = losses.set_losses(logits, boxes, truth, losses.hungarian_pairs(logits, boxes, truth))
+        if noisy:
+            pairs = losses.denoising_pairs(len(outputs.logits), groups, slots, truth)
+            denoising = losses.set_losses(outputs.logits[:, :, : groups * slots], outputs.boxes, truth, pairs)
+            sums |= {f"denoising_{name}": total for name, total in denoising.items()}
+        return sums | {"salience": losses.salience_loss(outputs.salience, given["salience"])}
+
+    def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
+        """One image at a time: the padding of a batch would make each prediction depend on the others."""
+        predictions = []
+        for image, sample, plan in zip(batch.images, batch.samples, batch.plans, strict=True):
+            height, width = plan.views[0].size
+            scores, corners = _Detector(model, self.normalised)(image[None, :, :height, :width])
+            scores, places = scores.flatten().topk(min(self.recipe.model.detections, scores.numel()))
+            pixels = corners[0, places // len(self.classes)].cpu().double() * torch.tensor(sample.source_size[::-1] * 2)
+            found = zip(
+                (places % len(self.classes)).tolist(), scores.tolist(), pixels.round(decimals=2).tolist(), strict=True
+            )
+            predictions.append({"boxes": [self._named(*one) for one in found]})
+        return predictions
+
+    def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
+        data = self.recipe.data
+        size = views.fitted(source_size, data.size, data.long_side)
+        steps = {"resize": list(size), "interpolation": data.interpolation, "category_ids": data.category_ids}
+        return Exportable(_Detector(model, self.normalised), (3, *size), ("scores", "boxes"), steps, may_differ=0.25)
+
+    def _named(self, number: int, score: float, box: list[float]) -> Prediction:
+        name, ids = self.classes[number], self.recipe.data.category_ids
+        return {"label": name, "score": round(score, 7), "box": box} | (
+            {"category_id": ids[name]} if name in ids else {}
+        )
+
+
+def _padded(images: Tensor, sizes: Sequence[Size], canvas: Size) -> Tensor:
+    """With zeros after the normalisation, where the loader's were before it."""
+    images = pad(images, (0, canvas[1] - images.shape[3], 0, canvas[0] - images.shape[2]))
+    for image, (height, width) in zip(images, sizes, strict=True):
+        image[:, height:], image[:, :, width:] = 0, 0
+    return images
+
+
+class _Detector(nn.Module):
+    """From images of one size to each query's class scores, and its corners as shares of the image."""
+
+    def __init__(self, model: nn.Module, normalised: Normalisation) -> None:
+        super().__init__()
+        self.model, self._normalised = model, normalised
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        height, width = images.shape[2:]
+        canvas = canvas_for([(height, width)])
+        outputs = self.model(
+            pad(self._normalised(images), (0, canvas[1] - width, 0, canvas[0] - height)), [(height, width)]
+        )
+        return outputs.logits[-1].sigmoid(), losses.to_corners(outputs.boxes[-1]).clamp(0, 1)

@@ -1,0 +1,229 @@
+"""COCO's JSON, for instances and for keypoints."""
+
+import json
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from kfvision.datasets.label_text import decode
+from kfvision.datasets.listed_names import ListedNames
+from kfvision.datasets.source import LabelledFile, Source
+from kfvision.errors import InputError, printable
+from kfvision.images import has_image_suffix
+from kfvision.storage import Entry
+from kfvision.storage.parallel import read_each
+from kfvision.tasks.objects.annotations import (
+    Annotations,
+    Malformed,
+    Object,
+    clean_name,
+    extent,
+    flag,
+    number,
+    read_text,
+    split_of_path,
+    with_suffix,
+)
+
+_MAX_BYTES = 2 * 2**30
+_HEAD_BYTES = 2**16
+_UPLOADED = re.compile(
+    r"(^|[/\\])(upload|images)[/\\]\d+[/\\][^/\\]+$"
+)  # Label Studio's export drops its project's number
+_KEYS = ('"images"', '"annotations"', '"categories"', '"licenses"')
+
+
+class _File(NamedTuple):
+    entry: Entry
+    content: dict[str, Any]
+    split: str | None
+
+    @property
+    def has_keypoints(self) -> bool:
+        return any(one.get("keypoints") for one in self.content["annotations"])
+
+
+def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
+    entries = [source.label_file] if source.label_file else with_suffix(source, ".json")
+    likely = read_each(source.store, lambda entry: _starts_like_coco(source, entry), entries)
+    files = [
+        one for entry, is_likely in zip(entries, likely, strict=True) if is_likely and (one := _parse(source, entry))
+    ]
+    files = [file for file in files if file.has_keypoints == wants_joints or not file.content["annotations"]] or files
+    if any(file.split == "train" for file in files):  # a file beside them for all images holds nothing more
+        folders = {posixpath.dirname(file.entry.key) for file in files if file.split}
+        files = [file for file in files if file.split or posixpath.dirname(file.entry.key) not in folders]
+    if not files:
+        return None
+    found = Annotations([], "COCO JSON: " + ", ".join(printable(file.entry.key) for file in files[:4]))
+    names, labelled_by = ListedNames(images, has_image_suffix), dict[tuple[Entry, str | None], Entry]()
+    for file in files:
+        for one in _read_file(file, names, found, wants_joints, printable(source.store.uri_of(file.entry.key))):
+            if (other := labelled_by.setdefault((one.entry, one.given_split), file.entry)) != file.entry:
+                raise InputError(
+                    f"In {printable(source.store.uri)}, both {printable(other.key)} and {printable(file.entry.key)} "
+                    f"label {printable(one.entry.key)}. Give one as the data, or move one."
+                )
+            found.files.append(one)
+    return found
+
+
+def _starts_like_coco(source: Source, entry: Entry) -> bool:
+    head = decode(bytes(source.store.read_range(entry.key, 0, _HEAD_BYTES)), "", is_whole=False)
+    return not head.lstrip().startswith("[") and any(key in head for key in _KEYS)
+
+
+def _parse(source: Source, entry: Entry) -> _File | None:
+    """None for other kinds of JSON, such as captions."""
+    try:
+        content = json.loads(read_text(source, entry, _MAX_BYTES).strip("\x1a\0"), object_hook=_without_mask)
+    except (ValueError, RecursionError) as error:
+        where = printable(source.store.uri_of(entry.key))
+        raise InputError(f"{where} is not whole JSON ({error}). Export it again, or move it away.") from None
+    parts = [content.get(key) if isinstance(content, dict) else None for key in ("images", "annotations")]
+    if not all(isinstance(part, list) and all(isinstance(one, dict) for one in part) for part in parts):
+        return None
+    if parts[1] and not any("bbox" in one or "keypoints" in one for one in parts[1]):
+        return None
+    return _File(entry, content, None if source.label_file else split_of_path(posixpath.splitext(entry.key)[0]))
+
+
+def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
+    """Masks take most of the memory. Only a missing box needs one."""
+    polygons = record.pop("segmentation", None)
+    if polygons and not record.get("bbox") and isinstance(polygons, list):
+        try:
+            points = [float(value) for polygon in polygons for value in polygon]
+            left, top, right, bottom = extent(points[::2], points[1::2])
+            record["bbox"] = [left, top, right - left, bottom - top]
+        except (TypeError, ValueError):
+            pass
+    return record
+
+
+def _id(value: Any) -> str:
+    return str(value).removesuffix(".0")
+
+
+def _read_file(
+    file: _File, names: ListedNames, found: Annotations, wants_joints: bool, where: str
+) -> list[LabelledFile]:
+    categories, by_image = (
+        _read_categories(file.content.get("categories"), found, wants_joints, where),
+        defaultdict(list),
+    )
+    for annotation in file.content["annotations"]:
+        by_image[_id(annotation.get("image_id"))].append(annotation)
+    if wants_joints and any(joints for _, joints in categories.values()):  # other categories may have only boxes
+        by_image.update(
+            {
+                key: [one for one in every if categories.get(_id(one.get("category_id")), ("", ["?"]))[1]]
+                for key, every in by_image.items()
+            }
+        )
+    elif wants_joints and file.has_keypoints:
+        categories = _with_numbered_joints(categories, file.content["annotations"], found)
+    seen, labelled, base = set(), dict[Entry, LabelledFile](), posixpath.dirname(file.entry.key)
+    for image in file.content["images"]:
+        key, name = _id(image.get("id")), image.get("file_name") or image.get("coco_url")
+        if not isinstance(name, str) or key in seen or image.get("id") is None:
+            raise InputError(f"{where}: the image with id {key} lacks a file_name or an id of its own. Correct it.")
+        seen.add(key)
+        hint = file.split or split_of_path(posixpath.splitext(file.entry.key)[0])
+        entries = names.find(name, base, hint) or names.find(unquote(name.partition("?d=")[2] or name), base, hint)
+        if not entries and _UPLOADED.search(name):
+            entries = names.find(posixpath.basename(name.replace("\\", "/")), base, hint)
+        try:
+            if len(entries) != 1:
+                raise Malformed("several files have this name" if entries else "the file is not there")
+            objects = [_read_object(one, categories, wants_joints) for one in by_image.get(key, ())]
+            size = [number(image.get(side) or 0, f"its {side}") for side in ("width", "height")]
+        except Malformed as error:
+            found.missing[printable(entries[0].key if len(entries) == 1 else name)] = (
+                f"in {printable(file.entry.key)}, {error}"
+            )
+            continue
+        if earlier := labelled.get(entries[0]):  # listed twice: one set is kept
+            objects = max(earlier.label["objects"], objects, key=len)
+        labelled[entries[0]] = LabelledFile(entries[0], {"size": size, "objects": objects}, file.split)
+    if orphans := sum(len(by_image[key]) for key in by_image.keys() - seen):
+        found.notes.append(
+            f"Ignored annotations whose image_id is of no image in {printable(file.entry.key)}: {orphans:,}."
+        )
+    return list(labelled.values())
+
+
+_Categories = dict[str, tuple[str, list[str]]]  # by id: the name, and the names of the joints
+
+
+def _read_categories(listed: Any, found: Annotations, wants_joints: bool, where: str) -> _Categories:
+    categories: _Categories = {}
+    if not isinstance(listed, list):
+        raise InputError(f"{where} has no list of categories. Add one, with an id and a name for each.")
+    for category in listed:
+        if (
+            not isinstance(category, dict)
+            or category.get("name") in (None, "")
+            or _id(category.get("id")) in categories
+        ):
+            raise InputError(f"{where}: the category {category!r:.80} lacks a name or an id of its own. Correct it.")
+        name, key, joints = clean_name(str(category["name"])), _id(category.get("id")), category.get("keypoints")
+        joints = [clean_name(str(joint)) for joint in joints] if wants_joints and isinstance(joints, list) else []
+        if len(set(joints)) < len(joints):
+            raise InputError(f"{where}: two keypoints of '{name}' have one name. Give each its own.")
+        categories[key] = name, joints
+        if key.removeprefix("-").isdecimal():
+            found.category_ids[name] = int(key)  # Roboflow lists an unused parent first, perhaps under the same name
+        found.joints += [joint for joint in joints if joint not in found.joints]
+        found.limbs += [limb for limb in _limbs(category.get("skeleton"), joints) if limb not in found.limbs]
+        sigmas = category.get("sigmas")
+        if (
+            isinstance(sigmas, list)
+            and len(sigmas) == len(joints)
+            and all(type(one) is float and one > 0 for one in sigmas)
+        ):
+            found.sigmas |= dict(zip(joints, sigmas, strict=True))
+    return categories
+
+
+def _limbs(skeleton: Any, joints: list[str]) -> list[tuple[str, str]]:
+    """They are only drawn, so what cannot be read is passed over. COCO counts from 1, and some tools from 0."""
+    pairs = [
+        pair for pair in (skeleton if isinstance(skeleton, list) else ()) if isinstance(pair, list) and len(pair) == 2
+    ]
+    pairs = [pair for pair in pairs if all(type(end) is int for end in pair)]
+    names = dict(enumerate(joints, 0 if any(0 in pair for pair in pairs) else 1))
+    return [(names[first], names[second]) for first, second in pairs if first in names and second in names]
+
+
+def _with_numbered_joints(categories: _Categories, annotations: list[Any], found: Annotations) -> _Categories:
+    count = next(len(one["keypoints"]) // 3 for one in annotations if one.get("keypoints"))
+    found.joints = [str(joint) for joint in range(count)]
+    return {key: (name, found.joints) for key, (name, _) in categories.items()}
+
+
+def _read_object(annotation: dict[str, Any], categories: _Categories, wants_joints: bool) -> Object:
+    which = f"annotation {annotation.get('id', '')}".strip()
+    if (category := categories.get(_id(annotation.get("category_id")))) is None:
+        raise Malformed(f"{which} has category_id {annotation.get('category_id')!r:.40}, which is not listed")
+    result: Object = {"label": category[0]}
+    points = annotation.get("keypoints") or []
+    if wants_joints:
+        if points and (not isinstance(points, list) or len(points) != 3 * len(category[1])):
+            raise Malformed(f"{which} does not have x, y and visibility for each of the {len(category[1])} keypoints")
+        values = [number(value, f"a keypoint of {which}") for value in points]
+        triples = zip(category[1], values[::3], values[1::3], values[2::3], strict=False)
+        result["joints"] = {name: [x, y, min(2, round(seen) or 1)] for name, x, y, seen in triples if seen > 0}
+    if (box := annotation.get("bbox")) or not result.get("joints"):
+        if not isinstance(box, list) or len(box) != 4:
+            raise Malformed(f"{which} has no bbox of x, y, width and height")
+        left, top, width, height = (number(value, f"the bbox of {which}") for value in box)
+        result["box"] = [left, top, left + width, top + height]
+    if annotation.get("area"):
+        result["area"] = number(annotation["area"], f"the area of {which}")
+    if flag(annotation.get("iscrowd")):
+        result["crowd"] = True
+    return result

@@ -1,0 +1,112 @@
+"""Matches one image's detections to its truths as pycocotools does, for all thresholds and size bands at once.
+
+Each pair of a band and a threshold is one bit of an integer, so a greedy pass serves them all.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+THRESHOLDS = np.linspace(0.5, 0.95, 10)
+CONFIDENT = 0.3  # the score from which a detection is drawn, and counts in an image's merit
+
+_BAND = (1 << len(THRESHOLDS)) - 1
+
+
+@dataclass(frozen=True)
+class Rules:
+    bands: dict[str, tuple[float, float]]  # by area; the first takes in all
+    most_detections: int  # of one class in one image
+
+    @cached_property
+    def first_bits(self) -> NDArray[np.int64]:
+        return 1 << len(THRESHOLDS) * np.arange(len(self.bands))
+
+    @cached_property
+    def reached(self) -> NDArray[np.int64]:
+        """The bits of the lowest so many thresholds, in every band."""
+        return ((1 << np.arange(len(THRESHOLDS) + 1)) - 1) * self.first_bits.sum()
+
+    def outside(self, areas: NDArray[np.float64]) -> NDArray[np.int64]:
+        low, high = np.array(list(self.bands.values())).T
+        return np.asarray(((areas[:, None] < low) | (areas[:, None] > high)) @ (self.first_bits * _BAND))
+
+
+class Detections(NamedTuple):
+    classes: Sequence[str]
+    scores: NDArray[np.float64]
+    areas: NDArray[np.float64]
+
+
+class Truths(NamedTuple):
+    classes: Sequence[str]
+    areas: NDArray[np.float64]
+    is_crowd: Sequence[bool]  # takes any number of detections
+    is_ignored: Sequence[bool]  # neither a hit nor a miss
+
+
+def match(found: Detections, truths: Truths, overlaps: NDArray[np.float64], rules: Rules) -> dict[str, Any]:
+    """The image's row of scores. `overlaps` is (detections, truths). Arrays are bytes, which Arrow takes quickest."""
+    names = {name: number for number, name in enumerate(sorted({*found.classes, *truths.classes}))}
+    classes, true_classes = (np.array([names[name] for name in one.classes], np.int64) for one in (found, truths))
+    order = np.lexsort((-found.scores, classes))
+    ranks = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
+    order, ranks = order[ranks < rules.most_detections], ranks[ranks < rules.most_detections]
+
+    every = int(rules.reached[-1])
+    ignored = np.where(np.array(truths.is_ignored, bool), every, rules.outside(truths.areas))
+    overlaps = np.where(classes[order, None] == true_classes, overlaps[order], 0)
+    hits, excused = _greedy(overlaps, ignored.tolist(), truths.is_crowd, rules)
+
+    detections = np.empty(len(order), DETECTION)
+    detections["class"], detections["rank"], detections["score"] = classes[order], ranks, found.scores[order]
+    detections["hits"], detections["ignored"] = hits, excused | (rules.outside(found.areas[order]) & ~hits)
+    counted = np.empty(len(ignored), TRUTH)
+    counted["class"], counted["ignored"] = true_classes, ignored
+    return {
+        "classes": "\n".join(names),
+        "detections": detections.tobytes(),
+        "truths": counted.tobytes(),
+        "merit": _merit(detections, counted),
+    }
+
+
+DETECTION = np.dtype([("class", "<i4"), ("rank", "<i4"), ("score", "<f8"), ("hits", "<i8"), ("ignored", "<i8")])
+TRUTH = np.dtype([("class", "<i4"), ("ignored", "<i8")])
+
+
+def _greedy(
+    overlaps: NDArray[np.float64], ignored: list[int], is_crowd: Sequence[bool], rules: Rules
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each detection, where it took a truth that counts, and where an ignored one."""
+    rows, columns = np.nonzero(overlaps >= THRESHOLDS[0])
+    values = overlaps[rows, columns]
+    order = np.lexsort((-columns, -values, rows))  # of equal overlaps, pycocotools takes the last
+    bits = rules.reached[np.searchsorted(THRESHOLDS, values[order], "right")]
+    pairs, taken = list(zip(columns[order].tolist(), bits.tolist(), strict=True)), [0] * len(ignored)
+    hits, excused, start = np.zeros(len(overlaps), np.int64), np.zeros(len(overlaps), np.int64), 0
+    for row, count in Counter(rows.tolist()).items():
+        candidates, start, hit, excuse = pairs[start : start + count], start + count, 0, 0
+        for truth, reached in candidates:
+            won = reached & ~(hit | taken[truth] | ignored[truth])
+            hit |= won
+            taken[truth] |= won
+        for truth, reached in candidates:
+            won = reached & ignored[truth] & ~(hit | excuse | taken[truth])
+            excuse |= won
+            taken[truth] |= 0 if is_crowd[truth] else won
+        hits[row], excused[row] = hit, excuse
+    return hits, excused
+
+
+def _merit(detections: NDArray[Any], truths: NDArray[Any]) -> float:
+    """The F1 of the confident detections, over all thresholds."""
+    sure = detections[detections["score"] >= CONFIDENT]
+    hits, ignored = (int(np.bitwise_count(sure[name] & _BAND).sum()) for name in ("hits", "ignored"))
+    things = len(THRESHOLDS) * (len(sure) + np.count_nonzero(truths["ignored"] & 1 == 0)) - ignored
+    return float(2 * hits / things) if things else 1.0

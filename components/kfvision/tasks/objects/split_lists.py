@@ -1,0 +1,42 @@
+"""Text files that list the images of a split, as VOC's ImageSets and Darknet's train.txt do."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+
+from kfvision.datasets.listed_names import ListedNames
+from kfvision.datasets.source import Source
+from kfvision.datasets.splits import SPLITS, split_named
+from kfvision.errors import printable
+from kfvision.storage import Entry
+from kfvision.tasks.objects.annotations import lines_of, read_text, with_suffix
+
+_MAX_BYTES = 256 * 2**20
+_NAME = re.compile(r"(train|trainval|training|val|valid|validation|test|testing)(\d{4})?\.txt", re.IGNORECASE)
+
+
+def find_lists(source: Source) -> dict[Entry, str]:
+    lists = {entry: posixpath.basename(entry.key) for entry in with_suffix(source, ".txt")}
+    lists = {entry: name for entry, name in lists.items() if _NAME.fullmatch(name)}
+    main = {entry: name for entry, name in lists.items() if "/main/" in f"/{entry.key.lower()}"}  # VOC has other tasks'
+    return {entry: split_named(name.removesuffix(".txt")) or "train" for entry, name in (main or lists).items()}
+
+
+def read_lists(source: Source, lists: Mapping[Entry, str], names: ListedNames, notes: list[str]) -> dict[Entry, str]:
+    """An image in several lists is on the side furthest from training, which also takes val out of trainval."""
+    splits = {}
+    for entry, split in sorted(lists.items(), key=lambda item: SPLITS.index(item[1])):
+        lost = []
+        for line in _listed(read_text(source, entry, _MAX_BYTES)):
+            found = names.find(line, posixpath.dirname(entry.key)) or names.find(line.split()[0], "")
+            if len(found) > 1:
+                found = names.find(line, posixpath.dirname(entry.key), split) or found
+            splits |= dict.fromkeys(found, split)
+            lost += [] if found else [line]
+        if lost:
+            notes.append(f"{printable(entry.key)} lists {len(lost):,} images that are not there, such as {lost[0]}.")
+    return splits
+
+
+def _listed(text: str) -> Iterable[str]:
+    return (line.strip('"') for line in lines_of(text) if line.strip('" ') and not line.startswith("#"))

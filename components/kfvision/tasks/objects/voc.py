@@ -1,0 +1,109 @@
+"""Pascal VOC: one XML file for each image."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element, ParseError, fromstring
+
+from kfvision.datasets.label_text import decode
+from kfvision.datasets.listed_names import ListedNames
+from kfvision.datasets.source import LabelledFile, Source
+from kfvision.errors import InputError, printable
+from kfvision.images import has_image_suffix
+from kfvision.storage import Entry
+from kfvision.tasks.objects.annotations import (
+    MAX_SMALL_FILE_BYTES,
+    Annotations,
+    Malformed,
+    Object,
+    clean_name,
+    flag,
+    number,
+    read_all,
+    split_of_path,
+    with_suffix,
+)
+from kfvision.tasks.objects.pairing import ImagesByStem
+from kfvision.tasks.objects.split_lists import find_lists, read_lists
+
+_ROOT = re.compile(r"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
+_DECLARATION = re.compile(r"<\?xml[^>]*>")
+_ENCODING = re.compile(rb"<\?xml[^>]*encoding=.([\w-]+)")
+
+
+def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
+    entries = [entry for entry in with_suffix(source, ".xml") if entry.size <= MAX_SMALL_FILE_BYTES]
+    found, by_stem, names = (
+        Annotations([], "Pascal VOC XML"),
+        ImagesByStem(images),
+        ListedNames(images, has_image_suffix),
+    )
+    labelled_by: dict[Entry, Entry] = {}
+    for entry, content in zip(entries, read_all(source, entries), strict=True):
+        paired, shown = by_stem.nearest(entry.key), printable(entry.key)
+        if not _ROOT.search(decode(content[:4096], "", is_whole=False)) and not (paired and found.files):
+            continue
+        try:
+            root = _parse(content)
+            if len(paired) != 1 and (name := _text(root, "filename")):  # a renamed pair keeps the old name inside
+                stated = names.find(name, posixpath.dirname(entry.key), split_of_path(posixpath.dirname(entry.key)))
+                paired = [one for one in paired if one in stated] or paired or stated
+            if len(paired) != 1:
+                raise Malformed("several images have its name" if paired else "its image is not there")
+            size = [number(_text(root, f"size/{side}") or 0, side) for side in ("width", "height")]
+            objects = [_read_object(one, _offsets(root)) for one in root.iterfind("object")]
+        except Malformed as error:
+            found.missing[printable(paired[0].key) if len(paired) == 1 else shown] = f"in {shown}, {error}"
+            continue
+        if (other := labelled_by.setdefault(paired[0], entry)) != entry:
+            found.missing[shown] = f"{printable(other.key)} labels {printable(paired[0].key)} too"
+        else:
+            split = split_of_path(posixpath.dirname(paired[0].key)) or split_of_path(posixpath.dirname(entry.key))
+            found.files.append(LabelledFile(paired[0], {"size": size, "objects": objects}, split))
+    if found.files:
+        splits = read_lists(source, find_lists(source), names, found.notes)
+        found.files = [one._replace(given_split=splits.get(one.entry, one.given_split)) for one in found.files]
+    return found if found.files or found.missing else None
+
+
+def _parse(content: bytes) -> Element:
+    try:
+        text = decode(content, "")
+    except InputError:
+        try:
+            text = content.decode(declared[1].decode() if (declared := _ENCODING.search(content[:200])) else "ascii")
+        except (UnicodeDecodeError, LookupError):
+            raise Malformed("the encoding cannot be told; save it as UTF-8") from None
+    if "<!ENTITY" in text:
+        raise Malformed("entities are defined, which are not read")
+    try:
+        root = fromstring(_DECLARATION.sub("", text, 1).strip(" \r\n\t\x1a\0\ufeff"))
+    except ParseError as error:
+        raise Malformed(f"the XML is not whole ({error})") from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    if root.tag != "annotation":
+        raise Malformed("there is no <annotation>")
+    return root
+
+
+def _text(element: Element, path: str) -> str | None:
+    return (element.findtext(path) or "").strip() or None
+
+
+def _offsets(root: Element) -> tuple[int, int]:
+    """Of the near and the far corner. PASCAL counts pixels from 1, Roboflow adds 1 to both, and other tools neither."""
+    database = (_text(root, "source/database") or "").lower()
+    return (1, 1) if "roboflow" in database else (1, 0) if re.search(r"voc20\d\d", database) else (0, 0)
+
+
+def _read_object(element: Element, offsets: tuple[int, int]) -> Object:
+    if not (name := clean_name(_text(element, "name") or "")):
+        raise Malformed("an object has no name")
+    box = [
+        number(_text(element, f"bndbox/{corner}"), f"{corner} of a '{name}'") - offsets[corner.endswith("max")]
+        for corner in ("xmin", "ymin", "xmax", "ymax")
+    ]
+    # A box that was drawn from right to left has its corners swapped.
+    box = [min(box[::2]), min(box[1::2]), max(box[::2]), max(box[1::2])]
+    return {"label": name, "box": box} | ({"difficult": True} if flag(_text(element, "difficult")) else {})

@@ -1,0 +1,173 @@
+"""YOLO: one text file for each image, with a line for each box, polygon or pose, in shares of the image."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+from kfvision.datasets.label_text import decode
+from kfvision.datasets.listed_names import ListedNames
+from kfvision.datasets.source import LabelledFile, Source
+from kfvision.datasets.splits import SPLITS
+from kfvision.errors import InputError, printable
+from kfvision.images import has_image_suffix
+from kfvision.storage import Entry
+from kfvision.tasks.objects.annotations import (
+    Annotations,
+    Malformed,
+    Object,
+    extent,
+    lines_of,
+    number,
+    read_all,
+    split_of_path,
+    with_suffix,
+)
+from kfvision.tasks.objects.pairing import ImagesByStem
+from kfvision.tasks.objects.split_lists import find_lists, read_lists
+from kfvision.tasks.objects.yolo_settings import Settings, is_name_file, read_settings
+
+_STARTS_LIKE_A_LABEL = re.compile(r"^\W*\d+(\.0*)?([\s,;]+-?[\d.,]+(e-?\d+)?){4}", re.MULTILINE | re.IGNORECASE)
+_MOST_OVERSHOOT = 1.0  # a box may hang far out of the image; a value past this is in pixels
+
+
+def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
+    by_stem, lists = ImagesByStem(images), find_lists(source)
+    entries = [one for one in with_suffix(source, ".txt") if not is_name_file(one) and one not in lists]
+    paired = {entry: by_stem.nearest(entry.key) for entry in entries}
+    folders = {posixpath.dirname(entry.key) for entry in entries if paired[entry]}
+    entries = [entry for entry in entries if posixpath.dirname(entry.key) in folders]
+    texts = {
+        entry: decode(content, "", is_whole=False)
+        for entry, content in zip(entries, read_all(source, entries), strict=True)
+    }
+    if not any(_STARTS_LIKE_A_LABEL.search(text) for text in texts.values()):
+        return None
+    settings = read_settings(source)
+    if wants_joints and not settings.joints:
+        _count_joints(settings, list(texts.values()))
+    found = Annotations([], "YOLO text files" + (settings.origin and f", with {settings.origin}"))
+    labels: dict[Entry, list[Object]] = {}
+    for entry, text in texts.items():
+        shown, own = printable(entry.key), paired[entry]
+        if not own and not _STARTS_LIKE_A_LABEL.search(text):
+            continue
+        try:
+            if len(own) != 1 or own[0] in labels:
+                raise Malformed("its name fits several images or label files" if own else "its image is not there")
+            labels[own[0]] = _read_lines(text, settings, wants_joints)
+        except Malformed as error:
+            found.missing[printable(own[0].key) if len(own) == 1 and own[0] not in labels else shown] = (
+                f"in {shown}, {error}"
+            )
+
+    # By YOLO's rule, an image with no label file shows nothing. A folder with none at all is just not labelled.
+    named, labelled = (
+        {image for own in paired.values() for image in own},
+        {posixpath.dirname(one.key) for one in labels},
+    )
+    labels |= {one: [] for one in images if one not in named and posixpath.dirname(one.key) in labelled}
+    splits = _splits(source, settings, lists, images, found.notes)
+    for image, objects in sorted(labels.items()):
+        split = splits.get(image) or split_of_path(posixpath.dirname(image.key))
+        found.files.append(LabelledFile(image, {"relative": True, "objects": objects}, split))
+    _describe(found, settings, wants_joints)
+    return found
+
+
+def _count_joints(settings: Settings, texts: list[str]) -> None:
+    """Without a kpt_shape, from the first line. Only a visibility tells joints from a polygon."""
+    first = next(line for text in texts for line in lines_of(text) if _STARTS_LIKE_A_LABEL.search(line))
+    if _has_visibilities(rest := _words(first)[5:]):
+        settings.joints = [str(joint) for joint in range(len(rest) // 3)]
+
+
+def _has_visibilities(words: list[str]) -> bool:
+    return bool(words) and len(words) % 3 == 0 and all(re.fullmatch(r"[012]([.,]0*)?", word) for word in words[2::3])
+
+
+def _words(line: str) -> list[str]:
+    """Commas part the values only where nothing else does."""
+    words = [word.strip(',"') for word in line.replace(";", " ").split()]
+    return [word for word in (words if len(words) >= 5 else re.split(r"[\s,]+", line)) if word]
+
+
+def _read_lines(text: str, settings: Settings, wants_joints: bool) -> list[Object]:
+    objects = []
+    for place, line in enumerate(lines_of(text), 1):
+        try:
+            if words := _words(line.partition("#")[0]):
+                objects.append(_read_object(words, settings, wants_joints))
+        except Malformed as error:
+            raise Malformed(f"line {place}: {error}") from None
+    return objects
+
+
+def _read_object(words: list[str], settings: Settings, wants_joints: bool) -> Object:
+    class_id, *values = (number(word, "a value") for word in words)
+    if class_id < 0 or class_id % 1 or (settings.names and class_id not in settings.names):
+        raise Malformed(f"{words[0]} is not a class of {settings.origin or 'YOLO, which counts from 0'}")
+    step = settings.values_per_joint
+    is_pose = len(values) == 4 + step * len(settings.joints) if settings.joints else _has_visibilities(words[5:])
+    if wants_joints and settings.joints and not is_pose:
+        raise Malformed(
+            f"it has {len(words)} values, and {len(settings.joints)} joints take {5 + step * len(settings.joints)}"
+        )
+    if is_pose or len(values) in (4, 5):  # a fifth is a track's id, or a score
+        x, y, width, height = placed = values[:4]
+        box = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    elif len(values) >= 6 and len(values) % 2 == 0:
+        placed, box = values, extent(values[::2], values[1::2])
+    else:
+        raise Malformed(f"it has {len(words)} values, and a box takes 5: class, x, y, width and height")
+    result: Object = {"label": settings.names.get(int(class_id), str(int(class_id))), "box": box}
+    if wants_joints:
+        points = {name: values[4 + at * step : 4 + (at + 1) * step] for at, name in enumerate(settings.joints)}
+        # With no visibility, a joint that is not labelled is at 0, 0 or below.
+        seen = {name: one[2] if step == 3 else 2 * (min(one) >= 0 and max(one) > 0) for name, one in points.items()}
+        result["joints"] = {
+            name: [*points[name][:2], min(2, round(seen[name]) or 1)] for name in seen if seen[name] > 0
+        }
+        placed = placed + [value for joint in result["joints"].values() for value in joint[:2]]
+    if max(placed) > 1 + _MOST_OVERSHOOT:
+        raise Malformed(f"{max(placed):g} looks like pixels, and YOLO takes shares of the image, from 0 to 1")
+    return result
+
+
+def _splits(
+    source: Source, settings: Settings, lists: dict[Entry, str], images: Sequence[Entry], notes: list[str]
+) -> dict[Entry, str]:
+    """The settings may be from another machine, so a place is matched by as much of its end as is there."""
+    in_folders: dict[Entry, str] = {}
+    named_lists, places = {}, dict[str, str]()
+    for split, place in sorted(settings.places, key=lambda pair: SPLITS.index(pair[0])):
+        if places.setdefault(place := posixpath.normpath(place.replace("\\", "/")), split) != split:
+            notes.append(
+                f"{settings.origin} gives {place} for both {places[place]} and {split}. It counts as the first."
+            )
+            continue
+        parts = [part for part in place.split("/") if part not in ("", ".", "..")]
+        for tail in ("/".join(parts[start:]) for start in range(len(parts))):
+            listed = [entry for entry in with_suffix(source, ".txt") if f"/{entry.key}".endswith(f"/{tail}")]
+            inside = [one for one in images if f"/{tail}/" in f"/{one.key}"]
+            if split != "train" and tail.count("/") < len(parts) - 1 and not listed and not split_of_path(tail):
+                break  # what is left of ../test/images would take in every split
+            named_lists |= dict.fromkeys(listed, split)
+            in_folders |= dict.fromkeys(inside, split)
+            if listed or inside:
+                break
+    chosen = named_lists or ({} if in_folders else lists)
+    return in_folders | read_lists(source, chosen, ListedNames(images, has_image_suffix), notes)
+
+
+def _describe(found: Annotations, settings: Settings, wants_joints: bool) -> None:
+    if not settings.names:
+        found.notes.append("No data.yaml or classes.txt names the classes, so their numbers are their names.")
+    used = {one["label"] for file in found.files for one in file.label["objects"]}
+    found.category_ids = {name: at for at, name in settings.names.items()} or {name: int(name) for name in used}
+    if wants_joints:
+        found.joints, mirrored = settings.joints, settings.mirrored
+        if any(mirrored[other] != joint for joint, other in enumerate(mirrored)):
+            raise InputError(f"{settings.origin}: flip_idx does not swap joints in pairs. Correct it.")
+        # Roboflow writes a flip_idx that swaps nothing when it has not been told.
+        pairs = [(found.joints[joint], found.joints[other]) for joint, other in enumerate(mirrored) if joint < other]
+        found.flip_pairs = pairs or None
