@@ -27,7 +27,7 @@ class KeypointsData(DataSection):
     joints: Names = Field((), description="The joints' names, in order. Empty: those of the annotations.")
     flip_pairs: Pairs | None = Field(
         None,
-        description="The joints that swap in a mirror; `[]` if none do. Empty: by `flip_idx`, or left and right in the names.",
+        description="The joints that swap in a mirror; `[]` if none do. Empty: by `flip_idx`, or by their names.",
     )
     sigmas: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_list)] = Field(
         (), description="OKS's tolerance for each joint, or one for all. Empty: COCO's for its joints, else 0.05."

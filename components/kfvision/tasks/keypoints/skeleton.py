@@ -98,7 +98,8 @@ def _sigmas(joints: list[str], annotated: dict[str, float], data: KeypointsData,
     known = {name: sigma for name in joints if (sigma := annotated.get(name) or COCO_SIGMAS.get(_plain(name)))}
     if lacking := [name for name in joints if name not in known]:
         notes.append(
-            f"OKS uses a sigma of {_DEFAULT_SIGMA} for {len(lacking)} joints, such as '{lacking[0]}'. data.sigmas sets others."
+            f"OKS uses a sigma of {_DEFAULT_SIGMA} for {len(lacking)} joints, such as '{lacking[0]}'. "
+            "data.sigmas sets others."
         )
     return known | dict.fromkeys(lacking, _DEFAULT_SIGMA)
 

@@ -1,0 +1,63 @@
+"""For each task, generated data and the least recipe that still has all of its parts."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kfvision.tasks import load_task
+from scenes import write_scenes
+from stick_figures import write_figures
+from support import TINY, write_shapes
+
+TRUNK = "model.name=test_resnet", "model.pretrained=false"
+SHARED = (
+    *("data.test_share=0.2", "data.val_share=0.2", "train.precision=fp32", "train.batch_size=4", "train.epochs=99"),
+    *("train.max_steps=8", "validation.every_steps=4", "checkpoint.every_steps=2", "select.step=last"),
+    *("schedule.warmup_steps=0", "schedule.warmup_epochs=0"),
+)
+
+
+class Tiny(NamedTuple):
+    recipe: str
+    own_settings: tuple[str, ...]
+    write: Callable
+    prediction_key: str
+
+    @property
+    def settings(self):
+        return *self.own_settings, *SHARED
+
+    def task(self, *overrides):
+        return load_task(self.recipe, [*self.settings, *overrides])
+
+
+TINY_TASKS = {
+    "classify": Tiny("digits", tuple(TINY), lambda folder: write_shapes(folder, 10), "label"),
+    "detect": Tiny(
+        "detect-small",
+        (
+            *(
+                *TRUNK,
+                "model.backbone_bn=true",
+                "model.width=64",
+                "model.heads=2",
+                "model.hidden=32",
+                "model.queries=12",
+            ),
+            *(
+                "model.attending=10",
+                "model.detections=20",
+                "data.size=96",
+                "loss.denoising=6",
+                "augment.keep_aspect=false",
+            ),
+        ),
+        lambda folder: write_scenes(folder, 30),
+        "boxes",
+    ),
+    "keypoints": Tiny(
+        "keypoints-small",
+        (*TRUNK, "data.size=64", "data.width=64"),
+        lambda folder: write_figures(folder, 30),
+        "persons",
+    ),
+}
