@@ -159,3 +159,15 @@ def test_a_key_in_both_spellings_is_given_twice(tmp_path):
 def test_names_may_have_vowel_signs(tmp_path):
     (tmp_path / "बिल्ली.yaml").write_text("extends: digits")
     assert load_task(str(tmp_path / "बिल्ली.yaml")).recipe.name == "बिल्ली"
+
+
+@pytest.mark.parametrize("name", builtin_recipes())
+def test_every_builtin_recipe_reads_back_from_its_own_text(name, tmp_path):
+    recipe = load_task(name).recipe
+    (tmp_path / "saved.yaml").write_text(recipe.to_yaml())
+    assert load_task(str(tmp_path / "saved.yaml")).recipe == recipe
+
+
+def test_class_names_in_a_saved_recipe_may_have_dots(tmp_path):
+    (tmp_path / "saved.yaml").write_text("extends: detect\ndata.category_ids: {Dr. Pepper: 3, 0.5l: 0}")
+    assert load_task(str(tmp_path / "saved.yaml")).recipe.data.category_ids == {"Dr. Pepper": 3, "0.5l": 0}

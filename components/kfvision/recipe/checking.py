@@ -49,6 +49,8 @@ def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> R
         elif key := next((key for key in containers if setting.path[: len(key)] == key), None):
             is_mapping = get_origin(fields[key].annotation) is dict
             value = copy.deepcopy(known[key].value if key in known else None) or ({} if is_mapping else [])
+            if fields[key].annotation == dict[str, int]:  # by names of the user's, which may have dots
+                setting = setting._replace(path=(*key, ".".join(setting.path[len(key) :])))
             _set_inside(value, setting, len(key))
             known[key] = Setting(key, value, setting.origin)
         elif not (setting.path in sections and setting.value is None):  # a section with all lines commented out
@@ -59,7 +61,8 @@ def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> R
         branch = tree
         for name in path[:-1]:
             branch = branch.setdefault(name, {})
-        branch[path[-1]] = setting.value
+        is_emptied = setting.value is None and get_origin(fields[path].annotation) is dict
+        branch[path[-1]] = {} if is_emptied else setting.value
     try:
         recipe = recipe_type.model_validate(tree)
     except ValidationError as error:
