@@ -193,7 +193,7 @@ def test_it_is_served_where_kfvision_is_not_installed(case, tmp_path):
     ]
     contents = [path.read_bytes() for path in case.files]
     with serving(command, port, "/ping", env=os.environ | settings, cwd=tmp_path) as server:
-        records = [{"image": base64.b64encode(content).decode()} for content in contents]
+        records = [{bundle.task.medium.noun: base64.b64encode(content).decode()} for content in contents]
         served = requests.post(f"{server.address}/invocations", json={"dataframe_records": records}).json()
     assert served == {"predictions": json.loads(json.dumps(list(Predictor(bundle).predict(contents))))}
 

@@ -21,7 +21,10 @@ PERSON = {
     "joints": {name: [200, 99 + 9 * at, 2] for at, name in enumerate(COCO_SIGMAS)},
 }
 PHOTO = Sample({"objects": [PERSON]}, (800, 1333), (800, 1333))
+ROOM = Sample({"floor": [[-1, -2], [-1, 2], [3, 2], [3, -2]], "ratio": 0.7}, (512, 1024), (512, 1024))
 PUBLISHED = {
+    "glore-kinetics": (Sample("0", (288, 384), (288, 384), frames=75), 33_731_952, 31.776),
+    "lgt-net-mp3d": (ROOM, 136_140_579, 85.975),
     "salience-detr-coco": (PHOTO, 56_080_495, 207.7),
     "fastpose-coco": (PHOTO, 29_428_945, 5.876),
     "fastpose-coco model.squeeze_excite=true": (PHOTO, 40_577_745, 5.887),

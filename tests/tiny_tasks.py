@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kfvision.tasks import load_task
+from movies import write_motions
+from rooms import write_rooms
 from scenes import write_scenes
 from stick_figures import write_figures
 from support import TINY, write_shapes
@@ -59,5 +61,25 @@ TINY_TASKS = {
         (*TRUNK, "data.size=64", "data.width=64"),
         lambda folder: write_figures(folder, 30),
         "persons",
+    ),
+    "video": Tiny(
+        "video-small",
+        (
+            "model.name=glore-resnet50",
+            "model.pretrained=false",
+            "model.options.width=4",
+            "model.dropout=0",
+            "model.flat_stages=0",
+            "data.size=64",
+            "data.clip_frames=4",
+            "augment.hls=[9,9,9]",
+            "augment.noise=9",
+            "optimizer.groups=null",
+        ),
+        lambda folder: write_motions(folder, 7, count=24, side=48),
+        "label",
+    ),
+    "layout": Tiny(
+        "layout-small", (*TRUNK, "model.heads=2", "data.size=64"), lambda folder: write_rooms(folder, 30, 96), "corners"
     ),
 }

@@ -1,7 +1,6 @@
 """One way to read an image file, for preparation, evaluation and serving alike."""
 
 import io
-import re
 import warnings
 
 import numpy as np
@@ -16,9 +15,6 @@ SNIFF_BYTES = 16
 
 # A closed list: some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
-# HEIC and JPEG XL cannot be read, but count as images so that they are reported rather than passed over.
-_SUFFIXES = r"\.(jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|avif|p[pg]m|hei[cf]|jxl)"
-_SUFFIX, _SUFFIX_IN_LINE = (re.compile(_SUFFIXES + end, re.IGNORECASE) for end in ("$", r'"?(?=\s|$)'))
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _JPEG_END = b"\xff\xd9"
 _EXIF_ORIENTATION = 0x0112
@@ -28,15 +24,6 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 
 class UnreadableImage(Exception):
     """The message is the reason, fit for the quarantine list."""
-
-
-def has_image_suffix(name: str) -> bool:
-    return _SUFFIX.search(name) is not None
-
-
-def end_of_image_name(line: str) -> int | None:
-    found = _SUFFIX_IN_LINE.search(line)
-    return found.end() if found else None
 
 
 def starts_like_image(head: bytes) -> bool:

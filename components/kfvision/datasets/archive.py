@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -52,6 +53,16 @@ class Archive:
 
     def entries(self) -> Iterator[Entry]:
         return (Entry(key, member.size, f"{member.size}:{member.crc32}") for key, member in self._members.items())
+
+    def entries_in(self, folder: str) -> list[Entry]:
+        return self._by_folder.get(folder, [])
+
+    @cached_property
+    def _by_folder(self) -> dict[str, list[Entry]]:
+        folders: dict[str, list[Entry]] = {}
+        for entry in self.entries():
+            folders.setdefault(entry.key.rpartition("/")[0], []).append(entry)
+        return folders
 
     def read(self, key: str) -> bytes:
         if key not in self._members:

@@ -46,7 +46,7 @@ def select_samples(
         path, stored = printable(file.entry.key), pool[key] if key else refusal
         if not key or not isinstance(stored, Stored):
             audit.quarantined.append({"path": path, "reason": str(stored)})
-        elif isinstance(label := settler.settle(file.label, SourceImage(*stored.sizes[2:]), path), BadLabel):
+        elif isinstance(label := settler.settle(file.label, SourceImage(*stored.sizes[2:5]), path), BadLabel):
             audit.quarantined.append({"path": path, "reason": str(label)})
         else:
             copies[key].append(Kept(key, label, rule.split_of(key, file.given_split, file.group), path))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
+from kfvision.datasets.clips import store_video
 from kfvision.datasets.decoding import Decoder, Shrunk
 from kfvision.datasets.fingerprints import fingerprint
 from kfvision.datasets.shards import ORIGINALS, Geometry, ShardWriter, read_pool
@@ -12,7 +13,7 @@ from kfvision.datasets.snapshot import Snapshot, SnapshotFile
 from kfvision.datasets.source import LabelledFile, read_file
 from kfvision.datasets.source_index import SourceIndex
 from kfvision.identity import sample_key
-from kfvision.images import Pixels, UnreadableImage
+from kfvision.images import UnreadableImage
 from kfvision.machine import usable_cores
 from kfvision.storage.parallel import CONNECTIONS
 from kfvision.workspace import show_life
@@ -20,6 +21,7 @@ from kfvision.workspace import show_life
 _SAVE_EVERY_S = 15  # what a kill can cost
 _CHUNK_FILES = 128
 _CHUNK_BYTES = 256 * 2**20
+_Encoded = tuple[str, bytes, Geometry, bytes | None]  # a suffix, the content, its sizes and its fingerprint
 
 
 class Holdings:
@@ -100,20 +102,29 @@ class Ingest:
         if not keys:
             return
         self._decoded_keys.update(keys)
-        shrunk: dict[bytes, Shrunk] = {}
-        for key, result in zip(keys, self._decoder.shrink([contents[key] for key in keys]), strict=True):
-            if isinstance(result, Shrunk):
-                shrunk[key] = result
-            else:
+        files = [contents[key] for key in keys]
+        if self._snapshot.form.is_video:
+            results = self._threads.map(self._encode_video, files)
+        else:
+            results = self._threads.map(self._encode_image, self._decoder.shrink(files))
+        for key, result in zip(keys, results, strict=True):
+            if isinstance(result, UnreadableImage):
                 self._held.pixels[key] = str(result)
                 writer.refuse(key, str(result))
-        encoded = self._threads.map(self._encode, [image.pixels for image in shrunk.values()])
-        for (key, image), (suffix, content, mark) in zip(shrunk.items(), encoded, strict=True):
-            geometry = Geometry(image.pixels.shape[0], image.pixels.shape[1], *image.source_size, image.orientation)
-            writer.add(key, suffix, content, geometry, mark)
+            else:
+                writer.add(key, *result)
 
-    def _encode(self, pixels: Pixels) -> tuple[str, bytes, bytes | None]:
-        return *self._snapshot.form.encode(pixels), fingerprint(pixels)
+    def _encode_image(self, image: Shrunk | UnreadableImage) -> _Encoded | UnreadableImage:
+        if isinstance(image, UnreadableImage):
+            return image
+        geometry = Geometry(image.pixels.shape[0], image.pixels.shape[1], *image.source_size, image.orientation)
+        return *self._snapshot.form.encode(image.pixels), geometry, fingerprint(image.pixels)
+
+    def _encode_video(self, content: bytes) -> _Encoded | UnreadableImage:
+        try:
+            return "clip", *store_video(content, self._snapshot.form)
+        except UnreadableImage as error:
+            return error
 
     def _store_originals(self, read: list[tuple[SnapshotFile, bytes]], writer: ShardWriter) -> None:
         for (file, key, _), content in read:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from kfvision.datasets.audit import Kept
+from kfvision.datasets.clips import read_stored_frames
 from kfvision.datasets.pixels import StoredForm
 from kfvision.datasets.shards import ORIGINALS, Position, ShardReader, Stored
 from kfvision.datasets.source import Label
@@ -24,6 +26,7 @@ from kfvision.workspace import Workspace
 _POSITION = [("shard", pa.dictionary(pa.int32(), pa.string())), *((name, pa.int64()) for name in Position._fields[1:])]
 _SIZES = ("height", "width", "source_height", "source_width")
 _FOR_LOADING = ("label", *Position._fields, *_SIZES)
+_FOR_SCORING = ("key", "label", "path", *(f"original_{name}" for name in Position._fields))
 _SCHEMA = pa.schema(
     [
         ("key", pa.binary(32)),
@@ -33,6 +36,7 @@ _SCHEMA = pa.schema(
         *_POSITION,
         *((name, pa.int32()) for name in _SIZES),
         *((f"original_{name}", kind) for name, kind in _POSITION),
+        ("frames", pa.int32()),  # read only for videos, since the first datasets of images lack it
     ]
 )
 
@@ -48,6 +52,7 @@ class Sample(NamedTuple):
     source_size: tuple[int, int]  # those of the upright source file, in which labels and predictions are given
     item: int = 0  # in training, which of its items this is: see `Task.count_items`
     boxes: Sequence[Box] | None = None  # in inference, where to look: see `Task.takes_boxes`
+    frames: int = 1  # of a video: those that `View.frame` counts
 
 
 class Row(NamedTuple):
@@ -66,11 +71,11 @@ class Original(NamedTuple):
 class Split:
     """One split's samples in the order of their keys. Rows stay in Arrow's memory until they are asked for."""
 
-    def __init__(self, table: pa.Table, pool: Store, is_raw: bool) -> None:
-        self.is_raw = is_raw
+    def __init__(self, table: pa.Table, pool: Store, form: StoredForm) -> None:
+        self.is_raw, self.is_video = form.encoding == "raw", form.is_video
         self.is_local = pool.is_local
         self._pool, self._reader = pool, ShardReader(pool)
-        self._table = table.select(_FOR_LOADING).combine_chunks()
+        self._table = table.drop_columns("key").combine_chunks()
         self.keys = key_array(table["key"])
         self._verified = np.zeros(len(table), bool)
         self._item_starts: np.ndarray | None = None
@@ -95,13 +100,21 @@ class Split:
         return [row._replace(sample=row.sample._replace(item=item)) for row, item in zip(rows, items, strict=True)]
 
     def _numbered(self, numbers: Sequence[int]) -> list[Row]:
-        columns = self._table.take(pa.array(numbers, pa.int64())).to_pydict().values()
-        return [
-            Row(number, Sample(json.loads(label), (height, width), (source_height, source_width)), Position(*position))
-            for number, label, *position, height, width, source_height, source_width in zip(
-                numbers, *columns, strict=True
-            )
-        ]
+        columns, rows = self._table.take(pa.array(numbers, pa.int64())).to_pydict().values(), []
+        for number, label, shard, offset, length, crc32, *sizes in zip(numbers, *columns, strict=True):
+            frames = sizes[4] if self.is_video else 1
+            sample = Sample(json.loads(label), (sizes[0], sizes[1]), (sizes[2], sizes[3]), frames=frames)
+            rows.append(Row(number, sample, Position(shard, offset, length, crc32)))
+        return rows
+
+    def read_frames(self, wanted: Iterable[tuple[Row, Sequence[int]]]) -> list[list[bytearray]]:
+        """The stored image files of these frames of each video."""
+
+        def read(one: tuple[Row, Sequence[int]]) -> list[bytearray]:
+            row, numbers = one
+            return read_stored_frames(partial(self._reader.read_part, row.position), row.sample.frames, numbers)
+
+        return read_each(self._pool, read, wanted)
 
     def read(self, rows: Iterable[Row]) -> list[bytearray]:
         """The stored image files. On a local disk, only the first read of each is verified."""
@@ -139,9 +152,8 @@ class Dataset:
         return self.splits(name)[0]
 
     def splits(self, *names: str) -> list[Split]:
-        return [
-            Split(rows, self._pool, self.form.encoding == "raw") for rows in self._rows(names, ["key", *_FOR_LOADING])
-        ]
+        columns = ["key", *_FOR_LOADING, *(["frames"] if self.form.is_video else [])]
+        return [Split(rows, self._pool, self.form) for rows in self._rows(names, columns)]
 
     def paths(self, split: str, numbers: Sequence[int]) -> list[str]:
         paths: list[str] = self._rows([split], ["path"])[0]["path"].take(pa.array(numbers, pa.int64())).to_pylist()
@@ -166,7 +178,7 @@ class Dataset:
             content = reader.read(Position(*(row[f"original_{name}"] for name in Position._fields)))
             return Original(row["key"], json.loads(row["label"]), row["path"], bytes(content))
 
-        for batch in self._rows(["test"], _SCHEMA.names)[0].to_batches(64):
+        for batch in self._rows(["test"], _FOR_SCORING)[0].to_batches(64):
             yield from read_each(pool, read, (row for row in batch.to_pylist() if only is None or row["key"] in only))
 
     def first_test_originals(self, count: int) -> list[Original]:
@@ -251,7 +263,7 @@ def write_dataset(
         assert isinstance(stored, Stored)
         original_position = original.position if isinstance(original, Stored) else (None,) * len(_POSITION)
         values = (key, json.dumps(label), split, path, *stored.position, *stored.sizes[:4], *original_position)
-        for column, value in zip(columns, values, strict=True):
+        for column, value in zip(columns, (*values, stored.sizes.frames), strict=True):
             column.append(value)
     write_table(store, "manifest.parquet", "dataset", pa.table(columns, schema=_SCHEMA))
     write_record(store, "dataset.json", "dataset", {**facts, "form": asdict(form), "pool": form.id})

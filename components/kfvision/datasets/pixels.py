@@ -1,6 +1,7 @@
-"""The form in which shards hold an image."""
+"""The form in which shards hold an image, or a video's frames."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ from PIL import Image
 from kfvision.identity import PIXELS_REVISION, content_id
 from kfvision.images import Pixels
 from kfvision.recipe.schema import Interpolation
+from kfvision.videos import Frame, Timeline, read_frames
 
 _JPEG_QUALITY = 90
 _LOSSLESS_UP_TO_PIXELS = 96 * 96  # JPEG's blocks would be large features of a smaller image
@@ -21,11 +23,20 @@ class StoredForm:
     long_side: int
     interpolation: Interpolation
     encoding: Literal["compressed", "raw"]
-    decoder: Literal["dali", "pillow"]  # their resizes differ by a grey level here and there
+    decoder: Literal["dali", "pillow", "pyav"]  # their resizes differ by a grey level here and there
+    frame_rate: float = 0  # these two are a video's `Timeline`
+    frame_step: int = 0
 
     @property
     def id(self) -> str:
-        return content_id(PIXELS_REVISION, asdict(self))
+        return content_id(PIXELS_REVISION, {name: value for name, value in asdict(self).items() if value})
+
+    @property
+    def is_video(self) -> bool:
+        return bool(self.frame_rate)
+
+    def frames_of(self, video: bytes) -> Iterator[Frame]:
+        return read_frames(video, Timeline(self.frame_rate, self.frame_step), self.size_for)
 
     def size_for(self, height: int, width: int) -> tuple[int, int]:
         """Shrunk to fit both limits, and never enlarged."""
@@ -38,7 +49,7 @@ class StoredForm:
         if self.encoding == "raw":
             return "ppm", b"P6\n%d %d\n255\n" % (width, height) + pixels.tobytes()
         file = io.BytesIO()
-        if height * width <= _LOSSLESS_UP_TO_PIXELS:
+        if height * width <= _LOSSLESS_UP_TO_PIXELS and not self.is_video:
             Image.fromarray(pixels).save(file, "PNG", compress_level=1)
             return "png", file.getvalue()
         Image.fromarray(pixels).save(file, "JPEG", quality=_JPEG_QUALITY)

@@ -6,7 +6,7 @@ A pool holds each sample at most once per writer, under its key, whatever its pa
 import io
 import tarfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class Geometry(NamedTuple):
     source_height: int = 0  # upright
     source_width: int = 0
     orientation: int = 1  # the source's EXIF tag, which has been applied; 0 if it was not recorded
+    frames: int = 1
 
 
 _NOT_DECODED = Geometry()
@@ -86,7 +87,8 @@ def read_index(pool: Store, name: str) -> dict[bytes, Stored | str]:
     shard = name.removesuffix(".parquet") + ".tar"
     table = read_table(pool, name, "shard-index")
     if "orientation" not in table.column_names:  # format 1
-        table = table.append_column("orientation", pa.repeat(0, len(table)))
+        for column, value in (("orientation", 0), ("frames", 1)):
+            table = table.append_column(column, pa.repeat(value, len(table)))
     columns = table.select(_INDEX_SCHEMA.names).to_pydict()
     return {
         key: refusal or Stored(Position(shard, offset, length, crc32), Geometry(*sizes), fingerprint)
@@ -100,17 +102,20 @@ class ShardReader:
         self._cache = ShardCache(pool) if caches and not pool.is_local else None
 
     def read(self, position: Position, verify: bool = True) -> bytearray:
-        def is_whole(content: bytearray) -> bool:
-            return len(content) == position.length and (not verify or zlib.crc32(content) == position.crc32)
+        return self.read_part(
+            position, 0, position.length, lambda all_: not verify or zlib.crc32(all_) == position.crc32
+        )
 
-        if self._cache and (content := self._cache.read_range(*position[:3])) is not None:
-            if is_whole(content):
+    def read_part(self, member: Position, start: int, length: int, is_sound: Callable[[bytearray], bool]) -> bytearray:
+        place = member.shard, member.offset + start, length
+        if self._cache and (content := self._cache.read_range(*place)) is not None:
+            if len(content) == length and is_sound(content):
                 return content
-            self._cache.discard(position.shard)
+            self._cache.discard(member.shard)
         with suppress(FileNotFoundError):
-            if is_whole(content := self._pool.read_range(*position[:3])):
+            if len(content := self._pool.read_range(*place)) == length and is_sound(content):
                 return content
-        raise self._damaged(position)
+        raise self._damaged(member)
 
     def members(self, positions: Sequence[Position]) -> Iterator[tuple[str, bytes]]:
         """The suffix and content of each. All lie in one shard."""

@@ -2,16 +2,19 @@
 
 import errno
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from kfvision.datasets.archive import Archive
 from kfvision.datasets.archive_index import is_archive
+from kfvision.datasets.frame_folders import folder_entry, gather_frames, is_frame, is_frame_folder, zipped
 from kfvision.errors import InputError, SourceChanged, printable
 from kfvision.identity import content_id
-from kfvision.images import UnreadableImage, check_file_size, has_image_suffix
+from kfvision.images import UnreadableImage, check_file_size
+from kfvision.media import IMAGES, VIDEOS, Medium
 from kfvision.storage import Entry, Store, open_store
+from kfvision.storage.parallel import read_each
 from kfvision.workspace import MARKER
 
 Label = Any  # a JSON value whose meaning is the task's
@@ -64,6 +67,7 @@ class Source:
     hidden: int
     folders: list[str]
     label_file: Entry | None = None  # if the user named one
+    medium: Medium = IMAGES
 
     def check_is_unchanged(self, found: Found) -> None:
         """A listing takes time. One whose files are all as they were in a second listing is of a single moment.
@@ -71,14 +75,23 @@ class Source:
         Other kinds of file, such as a log, may change. New images wait for the next run.
         """
         if not isinstance(self.store, Archive):
-            now, labelled = set(_list_folder(open_store(self.store.uri)).entries), {file.entry for file in found.files}
+            now = set(_as_medium(_list_folder(open_store(self.store.uri)), self.medium).entries)
+            labelled = {file.entry for file in found.files}
             for entry in self.entries:
                 if entry not in now and (entry in labelled or entry.key.lower().endswith(LABEL_SUFFIXES)):
                     raise SourceChanged(self.store.uri_of(entry.key))
 
 
-def list_source(uri: str, scratch: Callable[[str], Store]) -> Source:
+def list_source(uri: str, scratch: Callable[[str], Store], medium: Medium = IMAGES) -> Source:
     """`scratch` gives the place, by an id, where an archive's index is kept."""
+    return _as_medium(_list(uri, scratch, medium), medium)
+
+
+def _as_medium(source: Source, medium: Medium) -> Source:
+    return replace(source, medium=medium, entries=gather_frames(source.entries)) if medium is VIDEOS else source
+
+
+def _list(uri: str, scratch: Callable[[str], Store], medium: Medium) -> Source:
     store = open_store(uri)
     if store.is_folder():
         return _list_folder(store)
@@ -96,12 +109,12 @@ def list_source(uri: str, scratch: Callable[[str], Store]) -> Source:
         raise InputError(
             f"The data {store.uri} is an archive that cannot be read. Unpack it, or pack it as zip or tar."
         )
-    if has_image_suffix(entry.key):
-        raise InputError(f"The data {store.uri} is a single image. {_REMEDY}")
+    if medium.has_suffix(entry.key):
+        raise InputError(f"The data {store.uri} is a single {medium.noun}. {_REMEDY}")
     if is_archive(head) or entry.key.lower().endswith((".zip", ".tar", ".gz", ".tgz")):
         return _list_archive(Archive.index(parent, entry, scratch(content_id(store.uri, entry.signature))))
     source = _list_folder(parent, entry)
-    if entry.key.lower().endswith(".json") and not any(has_image_suffix(one.key) for one in source.entries):
+    if entry.key.lower().endswith(".json") and not any(medium.has_suffix(one.key) for one in source.entries):
         # COCO keeps its annotations in a folder beside the images.
         return _list_folder(parent.parent(), parent.parent().entry(f"{parent.name}/{entry.key}"))
     return source
@@ -145,7 +158,7 @@ def read_file(store: Files, entry: Entry) -> bytes | UnreadableImage:
     """A source file's content as it was listed, or the fault of that file. A fault of the storage is raised."""
     try:
         check_file_size(entry.size)
-        content = store.read_listed(entry)
+        content = _read_frame_folder(store, entry) if is_frame_folder(entry) else store.read_listed(entry)
     except UnreadableImage as error:
         return error
     except OSError as error:
@@ -157,6 +170,24 @@ def read_file(store: Files, entry: Entry) -> bytes | UnreadableImage:
     return content
 
 
+def frames_in(store: Files, folder: str) -> list[Entry]:
+    if isinstance(store, Archive):
+        return [entry for entry in store.entries_in(folder) if is_frame(entry.key)]
+    listed = open_store(store.uri).child(folder).walk(lambda *_: True)
+    return [one._replace(key=f"{folder}/{one.key}") for one in listed if "/" not in one.key and is_frame(one.key)]
+
+
+def _read_frame_folder(store: Files, entry: Entry) -> bytes | None:
+    def read(frame: Entry) -> bytes:
+        if (content := store.read_listed(frame)) is None:
+            raise SourceChanged(store.uri_of(frame.key))
+        return content
+
+    frames = frames_in(store, entry.key)
+    is_as_listed = folder_entry(entry.key, frames) == entry
+    return zipped(frames, lambda in_order: read_each(store, read, in_order)) if is_as_listed else None
+
+
 def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: float, source_uri: str) -> None:
     if len(quarantined) / total <= max_bad and len(quarantined) < total:
         return
@@ -164,7 +195,7 @@ def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: floa
     more = f"\n  and {len(quarantined) - 5} more" if len(quarantined) > 5 else ""
     remedy = "Repair or remove them" + (", or raise data.max_bad" if len(quarantined) < total else "")
     raise InputError(
-        f"{len(quarantined)} of the {total} images in {printable(source_uri)} cannot be read "
+        f"{len(quarantined)} of the {total} files in {printable(source_uri)} cannot be read "
         f"({len(quarantined) / total:.1%}; data.max_bad is {max_bad:g}). {remedy}.{examples}{more}"
     )
 

@@ -10,8 +10,9 @@ from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
 
 from kfvision.datasets.dali_decoding import DALI_FILTERS
-from kfvision.datasets.manifest import Row, Split
+from kfvision.datasets.manifest import Split
 from kfvision.datasets.pixels import raw_pixels
+from kfvision.loading.pictures import Picture, read_pictures
 from kfvision.loading.plan import Planned, View
 from kfvision.loading.views import stack_padded
 from kfvision.recipe.schema import Interpolation
@@ -38,8 +39,7 @@ class DaliLoader:
             inputs["warps"] = np.array([view.warp.to_input if view.warp else _SAME for view in views], np.float32)
             inputs["warped_sizes"] = np.array([view.size for view in views], np.float32)
         inputs["start"], inputs["end"] = np.array([_corners(view) for view in views], np.float32).swapaxes(0, 1).copy()
-        stored = zip(planned, self._split.read(row for row, _ in planned), strict=True)
-        files = [array for (row, plan), file in stored for array in [self._array(row, file)] * len(plan.views)]
+        files = [array for one in read_pictures(self._split, planned) for array in [_array(one)] * len(one.views)]
         if self._split.is_raw:
             crops = (view.crop for view in views)
             inputs["files"] = [
@@ -58,9 +58,6 @@ class DaliLoader:
         if stream:
             stream.synchronize()  # DALI may reuse its buffer in the next run. Only the loading thread waits here.
         return batch.permute(0, 3, 1, 2)
-
-    def _array(self, row: Row, file: bytearray) -> np.ndarray:
-        return raw_pixels(file, row.sample.size) if self._split.is_raw else np.frombuffer(file, np.uint8)
 
     def _build(self) -> Any:
         on_gpu = self._device.type == "cuda"
@@ -91,6 +88,10 @@ class DaliLoader:
             pipeline.set_outputs(fn.pad(images, axes=[0, 1]))
         pipeline.build()
         return pipeline
+
+
+def _array(picture: Picture) -> np.ndarray:
+    return raw_pixels(picture.file, picture.raw_size) if picture.raw_size else np.frombuffer(picture.file, np.uint8)
 
 
 def _corners(view: View) -> tuple[tuple[float, float], tuple[float, float]]:

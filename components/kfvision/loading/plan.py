@@ -38,6 +38,7 @@ class View(NamedTuple):
     window: Region | None = None
     flip: bool = False
     warp: Warp | None = None
+    frame: int = 0  # of a video
 
     @property
     def size(self) -> tuple[int, int]:

@@ -9,7 +9,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from multiprocessing import get_context, parent_process
 from multiprocessing.util import Finalize
-from typing import NamedTuple
 
 import simplejpeg
 import torch
@@ -18,17 +17,12 @@ from torch import Tensor
 from kfvision.datasets.manifest import Split
 from kfvision.datasets.pixels import raw_pixels
 from kfvision.images import read_image
-from kfvision.loading.plan import Planned, View
+from kfvision.loading.pictures import Picture, read_pictures
+from kfvision.loading.plan import Planned
 from kfvision.loading.views import cut_view, join_padded, stack_padded
 from kfvision.recipe.schema import Interpolation
 
 _LEAST_SHARE = 8  # fewer samples are not worth the way to another process
-
-
-class _Order(NamedTuple):
-    file: bytearray
-    raw_size: tuple[int, int] | None
-    views: Sequence[View]
 
 
 class TorchLoader:
@@ -39,11 +33,7 @@ class TorchLoader:
         self._pool = _pool(processes) if processes > 1 else None
 
     def load(self, planned: Sequence[Planned]) -> Tensor:
-        files, is_raw = self._split.read(row for row, _ in planned), self._split.is_raw
-        orders = [
-            _Order(file, row.sample.size if is_raw else None, plan.views)
-            for (row, plan), file in zip(planned, files, strict=True)
-        ]
+        orders = read_pictures(self._split, planned)
         if self._pool is None:
             return self._load(orders)
         share = max(_LEAST_SHARE, math.ceil(len(orders) / self._processes))
@@ -51,7 +41,7 @@ class TorchLoader:
         return join_padded(list(self._pool.map(self._load, shares)), self._pins)
 
 
-def _load(interpolation: Interpolation, orders: Sequence[_Order]) -> Tensor:
+def _load(interpolation: Interpolation, orders: Sequence[Picture]) -> Tensor:
     cut = []
     for file, raw_size, views in orders:
         if raw_size:

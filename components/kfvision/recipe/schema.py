@@ -39,7 +39,7 @@ class DataSection(Section):
     encoding: Literal["compressed", "raw"] = Field(
         "compressed", description="How shards hold pixels. `raw` loads faster and takes about nine times the space."
     )
-    max_bad: Share = Field(0.05, description="Stop when more than this share of the images cannot be read.")
+    max_bad: Share = Field(0.05, description="Stop when more than this share of the files cannot be read.")
     test_share: Annotated[float, Field(gt=0, le=0.5)] = Field(0.1, description="Carved for test, if none is given.")
     val_share: Annotated[float, Field(ge=0, lt=0.5)] = Field(0.1, description="Carved for val, if none is given.")
     example: Literal["digits"] | None = Field(None, description="Built-in data to use when no data is given.")
@@ -47,7 +47,7 @@ class DataSection(Section):
 
 class Recipe(Section):
     task: str = Field(
-        description="What the model does: `classify`, `detect`, `keypoints`, or `module:Class` for a task of your own."
+        description="`classify`, `detect`, `keypoints`, `video`, `layout`, or `module:Class` for a task of your own."
     )
     name: ModelName = Field(
         description="The registered model's name. The default is the recipe's own; `--name` sets it."

@@ -25,7 +25,7 @@ def broken_limits(gate: GateSection, bundle: Bundle, metrics: Mapping[str, float
     if gate.max_size_mb and (size := bundle.store.entry(WEIGHTS).size / 2**20) > gate.max_size_mb:
         yield f"Its weights take {size:.3g} MiB, and gate.max_size_mb is {gate.max_size_mb:g}."
     if gate.max_latency_ms and (latency := _latency_ms(bundle, dataset)) > gate.max_latency_ms:
-        yield f"It takes {latency:.3g} ms for an image, and gate.max_latency_ms is {gate.max_latency_ms:g}."
+        yield f"It takes {latency:.3g} ms for one file, and gate.max_latency_ms is {gate.max_latency_ms:g}."
 
 
 def _latency_ms(bundle: Bundle, dataset: Dataset) -> float:

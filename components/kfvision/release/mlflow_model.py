@@ -40,10 +40,11 @@ def save_model(bundle: Bundle, scratch: Path) -> Path:
         loader_module="kfvision.release.serving",
         data_path=str(data),
         code_paths=[str(code), *own_code],
-        signature=ModelSignature(Schema([ColSpec("binary", "image"), *boxes])),
+        signature=ModelSignature(Schema([ColSpec("binary", bundle.task.medium.noun), *boxes])),
         # A local version such as +cpu is on no public index.
         pip_requirements=[
-            f"{name}=={version(name).partition('+')[0]}" for name in sorted({*REQUIREMENTS, *own_requirements})
+            f"{name}=={version(name).partition('+')[0]}"
+            for name in sorted({*REQUIREMENTS, *bundle.task.requirements, *own_requirements})
         ],
     )
     return model

@@ -26,7 +26,7 @@ def check_package(task: Task, registry: Registry, version: Version, dataset: Dat
     remedy = "It was not promoted. Check MLflow's artifact store, delete that version, and run again."
     try:
         with registry.download(version) as path:
-            request = pd.DataFrame({"image": [original.content for original in originals]})
+            request = pd.DataFrame({task.medium.noun: [original.content for original in originals]})
             if task.takes_boxes:
                 request["boxes"] = [json.dumps(task.boxes_of(original.label)) for original in originals]
             served: Any = load_model(path, suppress_warnings=True).predict(request)

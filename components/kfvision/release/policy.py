@@ -35,7 +35,7 @@ def judge(gate: GateSection, comparison: Comparison, changes: Changes | None, ch
         return Decision(
             "held",
             f"There are too few test samples to decide: {comparison.samples} that neither model trained on, of classes "
-            f"that both know (gate.min_samples is {gate.min_samples}). Add test images.",
+            f"that both know (gate.min_samples is {gate.min_samples}). Add test samples.",
         )
     ours, theirs, gain = comparison.paired
     outcome, why = _by_class(gate, comparison) or _by_main_metric(gate, comparison, gain)
@@ -57,7 +57,7 @@ def _by_class(gate: GateSection, comparison: Comparison) -> Decision | None:
         if value is None:
             return Decision(
                 "held",
-                f"The new class '{name}' has under {FEWEST_OF_A_NEW_CLASS} test samples. Add images, or remove it.",
+                f"The new class '{name}' has under {FEWEST_OF_A_NEW_CLASS} test samples. Add some, or remove it.",
             )
         if value < gate.new_class_floor:
             floor = f"gate.new_class_floor is {gate.new_class_floor:g}"

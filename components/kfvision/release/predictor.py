@@ -1,7 +1,8 @@
-"""Image files to predictions. `predict`, `evaluate`, the gate and the served model all come through here."""
+"""Source files to predictions. `predict`, `evaluate`, the gate and the served model all come through here."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
@@ -12,18 +13,19 @@ from kfvision import progress
 from kfvision.datasets.manifest import Box, Sample
 from kfvision.devices import choose_device
 from kfvision.errors import InputError
-from kfvision.images import UnreadableImage, read_image
+from kfvision.images import UnreadableImage
 from kfvision.loading.batch import assemble
 from kfvision.loading.plan import SamplePlan
 from kfvision.loading.views import cut_view, stack_padded
 from kfvision.machine import usable_cores
 from kfvision.release.bundle import Bundle
+from kfvision.release.decoded import decode
 from kfvision.release.tensors import read_weights
 from kfvision.tasks.protocol import Method, Prediction
 
 Boxes = Sequence[Box] | None
 
-_BATCH_SIZE = 32
+_IMAGES_AT_ONCE, _VIDEOS_AT_ONCE = 32, 4
 
 
 class _Input(NamedTuple):
@@ -50,7 +52,8 @@ def load_model(bundle: Bundle, method: Method) -> torch.nn.Module:
 class Predictor:
     def __init__(self, bundle: Bundle) -> None:
         self._device = choose_device()
-        self._interpolation = bundle.task.recipe.data.interpolation
+        self._form = bundle.task.stored_form()
+        self._at_once = _VIDEOS_AT_ONCE if self._form.is_video else _IMAGES_AT_ONCE
         self._method = bundle.task.method(bundle.classes)
         self._model = load_model(bundle, self._method).to(self._device)
 
@@ -60,7 +63,7 @@ class Predictor:
         """One result for each file, in order. A file that could not be read or decoded gives its error."""
         requests = zip(files, chain(boxes, repeat(None)), strict=False)
         with ThreadPoolExecutor(usable_cores()) as threads:
-            while inputs := list(threads.map(self._prepare, islice(requests, _BATCH_SIZE))):
+            while inputs := list(threads.map(self._prepare, islice(requests, self._at_once))):
                 predictions = iter(self._run([item for item in inputs if isinstance(item, _Input)]))
                 yield from (next(predictions) if isinstance(item, _Input) else item for item in inputs)
 
@@ -69,13 +72,15 @@ class Predictor:
         if isinstance(content, UnreadableImage):
             return content
         try:
-            pixels = read_image(content)
+            sample, frames = decode(content, self._form)
+            plan = self._method.plan_inference(sample := sample._replace(boxes=boxes))
+            pixels = frames({view.frame for view in plan.views})
         except UnreadableImage as error:
             return error
-        size = pixels.shape[0], pixels.shape[1]
-        sample = Sample(None, size, size, boxes=boxes)
-        plan, image = self._method.plan_inference(sample), torch.from_numpy(pixels).permute(2, 0, 1)
-        return _Input(sample, plan, [cut_view(image, view, self._interpolation) for view in plan.views])
+        images = (torch.from_numpy(pixels[view.frame]).permute(2, 0, 1) for view in plan.views)
+        return _Input(
+            sample, plan, list(map(partial(cut_view, interpolation=self._form.interpolation), images, plan.views))
+        )
 
     def _run(self, inputs: list[_Input]) -> list[Prediction]:
         if not inputs:

@@ -53,7 +53,7 @@ def score_files(
         for _, label, path, content in for_boxes
     )
     predictions = predictor.predict((content for *_, content in for_model), boxes)
-    with progress.Bar(title, total, "images") as bar:
+    with progress.Bar(title, total, bundle.task.medium.plural) as bar:
         for (key, label, path, _), prediction in zip(for_labels, predictions, strict=True):
             if isinstance(prediction, UnreadableImage):
                 unreadable.append({"path": path, "reason": str(prediction)})
@@ -76,7 +76,7 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
         scores = score_files(bundle, dataset.test_originals(), dataset.split_sizes["test"], title)
         if not len(scores.table):
             first = scores.unreadable[0]
-            raise InputError(f"No test image can be read, such as {first['path']}: {first['reason']}. Repair them.")
+            raise InputError(f"No test sample can be read, such as {first['path']}: {first['reason']}. Repair them.")
         write_table(store, "scores.parquet", "scores", scores.table)
         write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable, "seconds": scores.seconds})
     return store

@@ -19,14 +19,15 @@ from kfvision.tasks.protocol import Prediction
 class ServedModel:
     def __init__(self, bundle: Bundle) -> None:
         self._predictor, self._takes_boxes = Predictor(bundle), bundle.task.takes_boxes
+        self._noun = bundle.task.medium.noun
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[Prediction]:
-        """One prediction for each row of a data frame whose column `image` holds image files."""
+        """One prediction for each row of a data frame whose column `image`, or `video`, holds files."""
         predictions, cells = [], model_input.get("boxes", ()) if self._takes_boxes else ()
         boxes = [_boxes(cell, row) for row, cell in enumerate(cells)]
-        for row, result in enumerate(self._predictor.predict(map(_file_content, model_input["image"]), boxes)):
+        for row, result in enumerate(self._predictor.predict(map(_file_content, model_input[self._noun]), boxes)):
             if isinstance(result, UnreadableImage):
-                raise MlflowException.invalid_parameter_value(f"Image {row} cannot be read: {result}.")
+                raise MlflowException.invalid_parameter_value(f"{self._noun.title()} {row} cannot be read: {result}.")
             predictions.append(result)
         return predictions
 

@@ -22,8 +22,7 @@ class Drawings:
             count = taken[stem.casefold()] = taken.get(stem.casefold(), 0) + 1
             self._keys[path] = f"{stem}.drawn{count if count > 1 else ''}.jpg"
 
-    def write(self, path: str, task: Task, prediction: Prediction) -> str:
-        (store, key), file = open_file(path), io.BytesIO()
-        task.picture(store.read(key), prediction, None).save(file, "JPEG", quality=90)
+    def write(self, path: str, content: bytes, task: Task, prediction: Prediction) -> str:
+        task.picture(content, prediction, None).save(file := io.BytesIO(), "JPEG", quality=90)
         self._store.write(self._keys[path], file.getvalue())
         return printable(self._store.uri_of(self._keys[path]))

@@ -75,9 +75,9 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
 def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
     """The classes and the sizes of the splits, which must allow a training."""
     sizes = Counter(sample.split for sample in samples)
-    for split, remedy in (("train", "Add images"), ("test", "Add images or a test folder, or raise data.test_share")):
+    for split, remedy in (("train", "Add some"), ("test", "Add some or a test folder, or raise data.test_share")):
         if not sizes[split]:
-            raise InputError(f"Of the {len(samples)} usable images in {where}, none is left for {split}. {remedy}.")
+            raise InputError(f"Of the {len(samples)} usable files in {where}, none is left for {split}. {remedy}.")
     by_split = {
         split: Counter(name for sample in samples if sample.split == split for name in task.classes_in(sample.label))
         for split in SPLITS
@@ -97,7 +97,7 @@ def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
                 f"train ({', '.join(sorted(trained)[:5])}). Name them alike, or move an unlabelled folder away."
             )
     if untrained := sorted(counts.keys() - trained):
-        progress.note(f"These classes have no training image, and cannot be learnt: {', '.join(untrained[:10])}.")
+        progress.note(f"These classes have no training sample, and cannot be learnt: {', '.join(untrained[:10])}.")
     ranked = by_split["train"].most_common()
     imbalance = ranked[0][1] / ranked[-1][1] if ranked else 1.0
     if imbalance >= _NOTABLE_IMBALANCE:
@@ -121,10 +121,10 @@ def _report(audit: Audit) -> None:
     if len(audit.quarantined) > 5:
         progress.note(f"Quarantined {len(audit.quarantined) - 5} more; --json lists them.")
     for what, pairs in (
-        ("Left out copies of val or test images", [leak for leak in audit.leaks if "near" not in leak]),
-        ("Kept, though they look like val or test images", [leak for leak in audit.leaks if "near" in leak]),
+        ("Left out copies of val or test samples", [leak for leak in audit.leaks if "near" not in leak]),
+        ("Kept, though they look like val or test samples", [leak for leak in audit.leaks if "near" in leak]),
         (
-            "Kept, though they look like images with another label",
+            "Kept, though they look like samples with another label",
             [one for one in audit.near_duplicates if not one["same_label"]],
         ),
     ):
@@ -132,4 +132,4 @@ def _report(audit: Audit) -> None:
             progress.note(f"{what}: {len(pairs):,}, such as {pairs[0]['path']} ({pairs[0]['same_as']}).")
     if audit.conflicts:
         paths = " and ".join(audit.conflicts[0]["paths"][:2])
-        progress.note(f"Left out images whose copies have different labels: {len(audit.conflicts)}, such as {paths}.")
+        progress.note(f"Left out files whose copies have different labels: {len(audit.conflicts)}, such as {paths}.")

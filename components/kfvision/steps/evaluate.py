@@ -38,7 +38,7 @@ def evaluate_folder(
     `boxes` are where other boxes than the labelled ones come from, in words and as a function.
     """
     with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-        source = list_source(data, open_store(scratch).child)
+        source = list_source(data, open_store(scratch).child, reader.medium)
         return _score_source(bundle, source, reader, boxes)
 
 

@@ -11,7 +11,7 @@ def prepare(part_uri: str) -> StepResult:
     snapshot, part = Snapshot.open_part(part_uri)
     if not snapshot.store.exists(f"part-{part}.json"):
         files, ingest = [pending.file for pending in snapshot.read_files(f"pending-{part}")], Ingest(snapshot)
-        with progress.Bar("Preparing", len(files), "images") as bar:
+        with progress.Bar("Preparing", len(files), "videos" if snapshot.form.is_video else "images") as bar:
             snapshot.write_files(f"read-{part}", ingest.run(files, bar.advance))
         write_record(snapshot.store, f"part-{part}.json", "snapshot", {"decoded": ingest.decoded})
     return StepResult(snapshot.store.uri, {})

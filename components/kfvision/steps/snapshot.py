@@ -82,7 +82,7 @@ def snapshot(
     taken.save()
 
     changed = f"{len(pending):,} new or changed" if pending else "none changed, so there is nothing to decode"
-    progress.note(f"Found {len(found.files):,} images in {found.layout}: {changed}.")
+    progress.note(f"Found {len(found.files):,} {task.medium.plural} in {found.layout}: {changed}.")
     for note in found.notes:
         progress.note(note)
     return SnapshotResult(taken.store.uri, _store_recipe(task, begin()), taken.part_uris())
@@ -126,8 +126,7 @@ def _stored_form(task: Task) -> StoredForm:
     for key, value in (("data.loader", settings.loader), ("data.decoder", settings.decoder)):
         if value == "dali" and not has_dali():
             raise InputError(f"{key} is 'dali', but DALI is not installed (it runs on Linux only). Set {key}=auto.")
-    use_dali = settings.decoder != "pillow" and has_dali()
-    return StoredForm(*task.stored_sides(), settings.interpolation, settings.encoding, "dali" if use_dali else "pillow")
+    return task.stored_form(with_dali=settings.decoder != "pillow" and has_dali())
 
 
 def _write_example(task: Task, workspace_uri: str) -> str:
@@ -140,14 +139,16 @@ def _write_example(task: Task, workspace_uri: str) -> str:
 
 
 def _find_files(task: Task, data: str, scratch: Callable[[str], Store]) -> tuple[Source, Found]:
-    source = list_source(data, scratch)
+    source = list_source(data, scratch, task.medium)
     found, where = task.find_files(source), printable(source.store.uri)
     if found.missing:
         missing = [{"path": path, "reason": reason} for path, reason in found.missing.items()]
         check_bad_share(missing, len(missing) + len(found.files), task.recipe.data.max_bad, source.store.uri)
     for_training = [file for file in found.files if file.given_split in (None, "train")]
     if not for_training:
-        raise InputError(f"{where} has val or test images, but none to train on. Add a train folder beside them.")
+        raise InputError(
+            f"{where} has val or test {task.medium.plural}, but none to train on. Add a train folder beside them."
+        )
     task.check_classes(sorted({name for file in for_training for name in task.classes_in(file.label)}), where)
     return source, found
 

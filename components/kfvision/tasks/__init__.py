@@ -15,6 +15,8 @@ TASKS = {
     "classify": "kfvision.tasks.classify.task:Classify",
     "detect": "kfvision.tasks.detect.task:Detect",
     "keypoints": "kfvision.tasks.keypoints.task:Keypoints",
+    "video": "kfvision.tasks.video.task:Video",
+    "layout": "kfvision.tasks.layout.task:Layout",
 }
 
 

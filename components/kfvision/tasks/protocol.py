@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from kfvision.errors import InputError
+from kfvision.media import IMAGES, VIDEOS, Medium
 from kfvision.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -25,11 +26,13 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from kfvision.datasets.manifest import Box, Sample
+    from kfvision.datasets.pixels import StoredForm
     from kfvision.datasets.settling import SourceImage
     from kfvision.datasets.source import Found, Label, Source
     from kfvision.loading.batch import Batch, Mix
     from kfvision.loading.plan import SamplePlan
     from kfvision.storage import Store
+    from kfvision.videos import Timeline
 
 Prediction = dict[str, Any]  # JSON, with classes by name and positions in the source file's pixels
 
@@ -51,6 +54,7 @@ class Task(ABC):
     class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
     takes_boxes: ClassVar[bool] = False  # prediction can be told where to look, in `Sample.boxes`
+    requirements: ClassVar[tuple[str, ...]] = ()  # the packages that serving needs for this task alone
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -84,6 +88,22 @@ class Task(ABC):
     def stored_sides(self) -> tuple[int, int]:
         """The largest short and long side that shards need to hold."""
         return self.stored_short_side(), self.stored_short_side() * _MAX_STORED_ASPECT
+
+    def timeline(self) -> Timeline | None:
+        """Give one if the samples are videos."""
+        return None
+
+    @property
+    def medium(self) -> Medium:
+        return VIDEOS if self.timeline() else IMAGES
+
+    def stored_form(self, with_dali: bool = False) -> StoredForm:
+        from kfvision.datasets.pixels import StoredForm
+
+        shared = *self.stored_sides(), self.recipe.data.interpolation, self.recipe.data.encoding
+        if timeline := self.timeline():
+            return StoredForm(*shared, "pyav", *timeline)
+        return StoredForm(*shared, "dali" if with_dali else "pillow")
 
     def count_items(self, labels: Iterable[Label]) -> Sequence[int] | None:
         """How often each training image comes in an epoch, as `Sample.item` 0, 1 and so on. None: once."""
@@ -162,6 +182,10 @@ class Method(ABC):
         from safetensors.torch import load_file
 
         return load_file(path)
+
+    def fit_weights(self, source: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Any starting weights, reshaped where that makes them fit the model's `state`."""
+        return source
 
     @abstractmethod
     def build_model(self) -> nn.Module:

@@ -52,7 +52,7 @@ def freeze_layers(model: nn.Module, section: ModelSection) -> None:
 
 def load_starting_weights(task: Task, method: Method, model: nn.Module, start: StartingWeights, store: Store) -> Loaded:
     source, source_classes = _read(method, start, store)
-    state = model.state_dict()
+    source = method.fit_weights(source, state := model.state_dict())
     reset = matching(state, task.recipe.model.reset, "model.reset")
     has_other_classes = source_classes is not None and list(source_classes) != list(method.classes)
     class_axes = _class_axes(task, method.classes, state) if has_other_classes else {}

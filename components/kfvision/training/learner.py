@@ -149,8 +149,9 @@ class Learner:
 
 
 def _on_device(model: nn.Module, device: torch.device, memory_format: torch.memory_format) -> nn.Module:
-    """Module.to would refuse channels-last for the five axes of a 3D convolution."""
+    """Module.to takes one format, and the five axes of a 3D convolution have their own."""
+    formats = {4: memory_format} | ({5: torch.channels_last_3d} if memory_format == torch.channels_last else {})
     for parameter in model.to(device).parameters():
-        if parameter.ndim == 4:
-            parameter.data = parameter.data.to(memory_format=memory_format)
+        if parameter.ndim in formats:
+            parameter.data = parameter.data.to(memory_format=formats[parameter.ndim])
     return model

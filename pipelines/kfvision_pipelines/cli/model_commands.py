@@ -4,7 +4,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from kfvision import progress
-from kfvision.datasets.source import read_file
+from kfvision.datasets.frame_folders import folder_entry
+from kfvision.datasets.source import frames_in, read_file
 from kfvision.errors import InputError, printable
 from kfvision.images import UnreadableImage
 from kfvision.recipe.checking import check_settings
@@ -42,10 +43,12 @@ def predict(
 ) -> tuple[dict[str, Any], str]:
     for path in paths:
         store, key = open_file(path)
-        if not store.exists(key):
-            cause = "is a folder" if store.child(key).is_folder() else "does not exist"
-            raise InputError(f"{path} {cause}. Give image files, for instance photos/*.jpg.")
+        if not store.exists(key) and not store.child(key).is_folder():
+            raise InputError(f"{path} does not exist. Give files, for instance photos/*.jpg.")
     with open_model(model, workspace) as bundle:
+        for store, key in map(open_file, paths):
+            if not store.exists(key) and not (bundle.task.timeline() and frames_in(store, key)):
+                raise InputError(f"{store.uri_of(key)} is a folder. Give the {bundle.task.medium.noun} files in it.")
         from kfvision.release.predictor import Predictor
 
         box_source, predictor = _box_source(bundle, boxes, detector, workspace), Predictor(bundle)
@@ -55,13 +58,13 @@ def predict(
     predictions = []
     with ExitStack() as stack:
         is_long = len(paths) >= _FILES_WORTH_A_BAR
-        bar = stack.enter_context(progress.Bar("Predicting", len(paths), "images")) if is_long else None
+        bar = stack.enter_context(progress.Bar("Predicting", len(paths), "files")) if is_long else None
         for path, prediction in zip(paths, predictor.predict(map(_read, paths), found_boxes), strict=True):
             if isinstance(prediction, UnreadableImage):
                 raise InputError(f"{path} cannot be read: {prediction}. Repair it, or leave it out.")
             predictions.append({"path": printable(path), **prediction})
-            if drawings:
-                predictions[-1]["drawing"] = drawings.write(path, bundle.task, prediction)
+            if drawings and isinstance(content := _read(path), bytes):
+                predictions[-1]["drawing"] = drawings.write(path, content, bundle.task, prediction)
             if bar:
                 bar.advance()
     text = "\n".join(f"{prediction['path']}\t{bundle.task.describe(prediction)}" for prediction in predictions)
@@ -81,4 +84,4 @@ def _box_source(bundle: Bundle, boxes: str, detector: str, workspace: str) -> tu
 
 def _read(path: str) -> bytes | UnreadableImage:
     store, key = open_file(path)
-    return read_file(store, store.entry(key))
+    return read_file(store, store.entry(key) if store.exists(key) else folder_entry(key, frames_in(store, key)))

@@ -12,7 +12,7 @@ loss:
   sigma: 1.5
 train:
   epochs: 400
-  max_steps: 1200
+  max_steps: 600
   batch_size: 16
 optimizer:
   lr: 0.002

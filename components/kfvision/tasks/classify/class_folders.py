@@ -4,12 +4,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from kfvision.datasets.frame_folders import is_frame_folder
 from kfvision.datasets.source import Found, LabelledFile, Source
 from kfvision.datasets.splits import split_named
 from kfvision.errors import InputError, printable
 from kfvision.storage import Entry
 
-_LAYOUT_HELP = "Put each class's images in a folder of its own, such as cat/1.jpg, or add a CSV of paths and labels."
+_LAYOUT_HELP = "Put each class's files in a folder of its own, such as cat/1.jpg, or add a CSV of paths and labels."
 _UNLABELLED = re.compile(r"(test(ing)?|val(id(ation)?)?|unlabell?ed)[\W_]?(\d*|set|data|images|imgs)", re.IGNORECASE)
 
 Folders = tuple[str, ...]  # those that a file lies in, from the top
@@ -24,7 +25,7 @@ def find_class_folders(source: Source, entries: Sequence[Entry], root: str) -> F
     places = _without_unlabelled_test(places)
     if not places:
         example = printable(next(iter(images)).key)
-        raise InputError(f"{where} holds images such as {example}, but no class folder. {_LAYOUT_HELP}")
+        raise InputError(f"{where} holds {source.medium.plural} such as {example}, but no class folder. {_LAYOUT_HELP}")
     names = {name: unicodedata.normalize("NFC", printable(name)) for name, _ in places.values()}
     files = [
         LabelledFile(entry, names[places[folders][0]], places[folders][1])
@@ -34,11 +35,12 @@ def find_class_folders(source: Source, entries: Sequence[Entry], root: str) -> F
 
     notes = []
     if strays := [printable(entry.key) for entry, folders in images.items() if folders not in places]:
-        notes.append(f"Ignored unlabelled images, which lie outside the {layout}: {len(strays)}, such as {strays[0]}.")
+        notes.append(f"Ignored unlabelled files, which lie outside the {layout}: {len(strays)}, such as {strays[0]}.")
     used = {"/".join(folders[:depth]) for folders in images.values() for depth in (1, 2)}
     split_tops = {folders[0] for folders, (name, _) in places.items() if folders[0] != name}
+    used |= {entry.key.removeprefix(root) for entry in entries if is_frame_folder(entry)}
     if empty := [key for key in source.folders if key not in used and key.rpartition("/")[0] in {"", *split_tops}]:
-        notes.append(f"Ignored folders that hold no image: {printable(', '.join(empty[:10]))}.")
+        notes.append(f"Ignored folders that hold no {source.medium.noun}: {printable(', '.join(empty[:10]))}.")
     return Found(files, layout, notes)
 
 

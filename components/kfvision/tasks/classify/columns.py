@@ -49,7 +49,7 @@ def read_listed(table: LabelTable, wanted: str | int | None) -> Iterator[Listed]
         marked = [table.header[at] for at in labels if _value(row, at) == "1"] if len(labels) > 1 else None
         label = "\n".join(_value(row, at) for at in labels) if marked is None else "\n".join(marked)
         if "\n" in label or "\n" in _cell(row, table.path_column):
-            raise InputError(f"{where} has several labels or lines in one cell. Give each image one class.")
+            raise InputError(f"{where} has several labels or lines in one cell. Give each file one class.")
         side = _split_in(table, row, split)
         if side is None and _cell(row, split) and label:
             raise InputError(f"{where} has the split '{_cell(row, split)}'. Write train, val or test, or nothing.")

@@ -29,14 +29,14 @@ def find_files(source: Source, label_column: str | int | None) -> Found:
         raise InputError(f"{where} has no class folders, and no usable label file. {label_files.unusable[0]}")
     chosen = _choose(candidates, where) if not in_folders or any(one.is_sure for one in candidates) else []
     if label_column is not None and not chosen:
-        raise InputError(f"data.label_column is set, but no table in {where} names its images. Give one as the data.")
+        raise InputError(f"data.label_column is set, but no table in {where} names its files. Give one as the data.")
     found = label_files.read(chosen) if chosen else in_folders
     assert found
     if chosen and in_folders and not _add_folders(found, in_folders, chosen):
         chosen, found = [], in_folders
     for other in [one for one in candidates if one.entry not in {used.entry for used in chosen}][:5]:
         found.notes.append(
-            f"{printable(other.entry.key)} names images too, and is not used. To use it, give it as the data."
+            f"{printable(other.entry.key)} names files too, and is not used. To use it, give it as the data."
         )
     found.notes += label_files.unusable[:5]
     return note_unlabelled(found, images) if chosen else found
@@ -63,7 +63,7 @@ def _add_folders(found: Found, in_folders: Found, chosen: list[Candidate]) -> bo
         one for one in in_folders.files if one.label in classes and listed.get(one.entry, one.label) != one.label
     ]:
         example = printable(other[0].entry.key)
-        found.notes.append(f"The table overrules the class folder of {len(other):,} images, such as {example}.")
+        found.notes.append(f"The table overrules the class folder of {len(other):,} files, such as {example}.")
     return True
 
 
@@ -76,7 +76,7 @@ def _choose(candidates: list[Candidate], where: str) -> list[Candidate]:
     for split in (None, "train", "val", "test"):
         if len(same := [printable(one.entry.key) for one in chosen if one.split == split]) > 1:
             raise InputError(
-                f"In {where}, both {same[0]} and {same[1]} label images. Give one as the data, or move one."
+                f"In {where}, both {same[0]} and {same[1]} label files. Give one as the data, or move one."
             )
     return chosen
 

@@ -13,7 +13,7 @@ from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import Found, LabelledFile, Source, read_file
 from kfvision.datasets.splits import split_named
 from kfvision.errors import InputError, printable
-from kfvision.images import UnreadableImage, end_of_image_name, has_image_suffix
+from kfvision.images import UnreadableImage
 from kfvision.storage import Entry
 from kfvision.tasks.classify.class_list import CLASS_LISTS, name_classes
 from kfvision.tasks.classify.columns import LABEL_NAMES, Listed, class_name, label_headings, read_listed
@@ -38,11 +38,12 @@ class Candidate(NamedTuple):
 class LabelFiles:
     def __init__(self, source: Source, images: Sequence[Entry], root: str, column: str | int | None) -> None:
         self._source, self._images, self._root, self._column = source, images, root, column
+        self._noun = source.medium.noun
         self.unusable: list[str] = []  # the files whose names promise labels, with what is wrong
 
     @cached_property
     def _names(self) -> ListedNames:
-        return ListedNames(self._images, has_image_suffix)
+        return ListedNames(self._images, self._source.medium.has_suffix)
 
     def named(self, entry: Entry) -> Candidate:
         return Candidate(entry, self._split_by_name(entry), True)
@@ -74,7 +75,7 @@ class LabelFiles:
         for file, rows in listed.items():
             self._add(found, file, rows, by_folder)
         if by_folder and len({file.label for file in found.files}) < 2:
-            raise InputError(f"{tables[files[0]].where} names images, but no classes. Add a column of labels.")
+            raise InputError(f"{tables[files[0]].where} names {self._noun}s, but no classes. Add a column of labels.")
         found.files = self._with_splits_of_folders(list(dict.fromkeys(found.files)))
         name_classes(found, self._source.store, files[0].entry.key)
         spellings = defaultdict(list)
@@ -96,7 +97,8 @@ class LabelFiles:
         if table is None:
             if _SAYS_LABELS.search(name) and name not in CLASS_LISTS:
                 self.unusable.append(
-                    f"The first rows of {printable(entry.key)} name no image. Check its paths, quotes and encoding."
+                    f"The first rows of {printable(entry.key)} name no {self._noun}. "
+                    "Check its paths, quotes and encoding."
                 )
             return None
         has_labels = table.columns_named(LABEL_NAMES) or self._column is not None
@@ -127,7 +129,7 @@ class LabelFiles:
                 found.files.append(LabelledFile(matches[0], label, split, row.group))
             else:
                 both = " and ".join(printable(entry.key) for entry in matches[:2])
-                cause = f"it fits both {both}" if matches else "there is no such image"
+                cause = f"it fits both {both}" if matches else f"there is no such {self._noun}"
                 found.missing[row.name] = f"{name} lists it in line {row.line}, but {cause}"
         if unlabelled:
             found.notes.append(
@@ -154,13 +156,13 @@ class LabelFiles:
         if table := self._open(entry, decode(content, where)):
             return table
         raise InputError(
-            f"The first rows of {where} name none of the {len(self._images):,} images in its folder and below. "
-            "Write each image's path and label, and give a folder that holds both this file and the images."
+            f"The first rows of {where} name none of the {len(self._images):,} {self._noun}s in its folder and below. "
+            f"Write each one's path and label, and give a folder that holds both this file and the {self._noun}s."
         )
 
     def _open(self, entry: Entry, text: str) -> LabelTable | None:
         base, where = posixpath.dirname(entry.key), printable(self._source.store.uri_of(entry.key))
-        return open_table(text, where, lambda cell: self._names.find(cell, base), end_of_image_name)
+        return open_table(text, where, lambda cell: self._names.find(cell, base), self._source.medium.end_of_name)
 
     def _split_by_name(self, entry: Entry) -> str | None:
         names = entry.key[len(self._root) :].split("/")

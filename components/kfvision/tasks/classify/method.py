@@ -5,31 +5,29 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
 from kfvision import user_code
 from kfvision.datasets.manifest import Sample
 from kfvision.errors import InputError
-from kfvision.loading.batch import Batch, Mix
+from kfvision.loading.batch import Batch
 from kfvision.loading.plan import SamplePlan
 from kfvision.models import timm_models
 from kfvision.models.normalisation import IMAGENET_STATISTICS, Normalisation
 from kfvision.storage import Store
 from kfvision.tasks.classify.config import ClassifyRecipe
 from kfvision.tasks.classify.crops import centre_view, random_view
-from kfvision.tasks.protocol import Exportable, Method, Prediction
+from kfvision.tasks.classify.ranking import RankingMethod
+from kfvision.tasks.protocol import Exportable, Prediction
 
 
-class ClassifyMethod(Method):
+class ClassifyMethod(RankingMethod):
     recipe: ClassifyRecipe
 
     def __init__(self, recipe: ClassifyRecipe, classes: Sequence[str]) -> None:
-        super().__init__(recipe, classes)
+        super().__init__(recipe, classes, recipe.loss)
         model = recipe.model
-        self._class_numbers = {name: number for number, name in enumerate(classes)}
         self._is_timm = not user_code.is_import_path(model.name)
         self._name = timm_models.full_name(model.name) if self._is_timm else model.name
         mean, std = timm_models.input_statistics(self._name) if self._is_timm else IMAGENET_STATISTICS
@@ -69,42 +67,22 @@ class ClassifyMethod(Method):
 
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
         view = random_view(sample.size, self.recipe.data.size, self.recipe.augment, random)
-        return SamplePlan((view,), {"class": np.array([self._class_numbers[sample.label]], np.int64)})
+        return SamplePlan((view,), self.class_target(sample.label))
 
     def plan_inference(self, sample: Sample) -> SamplePlan:
         data = self.recipe.data
         return SamplePlan((centre_view(sample.size, data.size, data.size_before_crop),), {})
 
-    def counts(self, batch: Batch) -> dict[str, float]:
-        return {self.recipe.loss.name: len(batch.plans)}
-
-    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return self._losses(model, batch, self._one_hot(batch))
-
-    def mixed_losses(self, model: nn.Module, batch: Batch, mix: Mix) -> dict[str, Tensor]:
-        return self._losses(model, batch, self._one_hot(mix.partners).lerp(self._one_hot(batch), mix.own_share))
+    def training_logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        return model(self._normalised(batch.images))  # type: ignore[no-any-return]
 
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
-        scores, numbers = model(self._normalised(batch.images)).float().softmax(1).topk(min(5, len(self.classes)))
-        rankings = (
-            [{"label": self.classes[number], "score": score} for number, score in zip(*row, strict=True)]
-            for row in zip(numbers.tolist(), scores.tolist(), strict=True)
-        )
-        return [{**ranking[0], "top5": ranking} for ranking in rankings]
+        return self.ranked(model(self._normalised(batch.images)).float().softmax(1))
 
     def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
         data = self.recipe.data
         steps = {"short_side": data.size_before_crop, "interpolation": data.interpolation, "centre_crop": data.size}
         return Exportable(_Probabilities(model, self._normalised), (3, data.size, data.size), ("probabilities",), steps)
-
-    def _one_hot(self, batch: Batch) -> Tensor:
-        return one_hot(batch.targets["class"], len(self.classes)).float()
-
-    def _losses(self, model: nn.Module, batch: Batch, targets: Tensor) -> dict[str, Tensor]:
-        section = self.recipe.loss
-        targets = targets * (1 - section.label_smoothing) + section.label_smoothing / len(self.classes)
-        loss = cross_entropy if section.name == "cross_entropy" else binary_cross_entropy_with_logits
-        return {section.name: loss(model(self._normalised(batch.images)).float(), targets, reduction="sum")}
 
 
 class _Probabilities(nn.Module):

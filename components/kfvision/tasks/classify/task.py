@@ -9,20 +9,16 @@ from kfvision.tasks.classify.config import ClassifyRecipe
 from kfvision.tasks.protocol import Method, Prediction, Task
 
 
-class Classify(Task):
-    recipe: ClassifyRecipe
-    recipe_type = ClassifyRecipe
+class RankingTask(Task):
+    """Any task that gives one class to a sample."""
+
     metric_names = mean_metrics = ("top1", "top5")
     class_metric = "recall"
-    nominal_classes = 1000
 
     score = staticmethod(metric.score)
     metrics = staticmethod(metric.metrics)
     class_metrics = staticmethod(metric.class_metrics)
     confusions = staticmethod(metric.confusions)
-
-    def find_files(self, source: Source) -> Found:
-        return formats.find_files(source, self.recipe.data.label_column)
 
     def classes_in(self, label: str) -> Sequence[str]:
         return (label,)
@@ -34,11 +30,20 @@ class Classify(Task):
                 f"Add a folder for each other class. If the class folders lie in '{classes[0]}', give that folder."
             )
 
-    def stored_short_side(self) -> int:
-        return self.recipe.data.stored_size or self.recipe.data.size_before_crop
-
     def describe(self, prediction: Prediction) -> str:
         return f"{prediction['label']}\t{prediction['score']:.4f}"
+
+
+class Classify(RankingTask):
+    recipe: ClassifyRecipe
+    recipe_type = ClassifyRecipe
+    nominal_classes = 1000
+
+    def find_files(self, source: Source) -> Found:
+        return formats.find_files(source, self.recipe.data.label_column)
+
+    def stored_short_side(self) -> int:
+        return self.recipe.data.stored_size or self.recipe.data.size_before_crop
 
     def method(self, classes: Sequence[str]) -> Method:
         from kfvision.tasks.classify.method import ClassifyMethod

@@ -12,7 +12,7 @@ from kfvision.datasets.label_text import decode
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import LabelledFile, Source
 from kfvision.errors import InputError, printable
-from kfvision.images import has_image_suffix
+from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.storage.parallel import read_each
 from kfvision.tasks.objects.annotations import (
@@ -59,7 +59,7 @@ def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     if not files:
         return None
     found = Annotations([], "COCO JSON: " + ", ".join(printable(file.entry.key) for file in files[:4]))
-    names, labelled_by = ListedNames(images, has_image_suffix), dict[tuple[Entry, str | None], Entry]()
+    names, labelled_by = ListedNames(images, IMAGES.has_suffix), dict[tuple[Entry, str | None], Entry]()
     for file in files:
         for one in _read_file(file, names, found, wants_joints, printable(source.store.uri_of(file.entry.key))):
             if (other := labelled_by.setdefault((one.entry, one.given_split), file.entry)) != file.entry:

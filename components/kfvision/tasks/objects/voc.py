@@ -9,7 +9,7 @@ from kfvision.datasets.label_text import decode
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import LabelledFile, Source
 from kfvision.errors import InputError, printable
-from kfvision.images import has_image_suffix
+from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.tasks.objects.annotations import (
     MAX_SMALL_FILE_BYTES,
@@ -36,7 +36,7 @@ def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
     found, by_stem, names = (
         Annotations([], "Pascal VOC XML"),
         ImagesByStem(images),
-        ListedNames(images, has_image_suffix),
+        ListedNames(images, IMAGES.has_suffix),
     )
     labelled_by: dict[Entry, Entry] = {}
     for entry, content in zip(entries, read_all(source, entries), strict=True):

@@ -9,7 +9,7 @@ from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import LabelledFile, Source
 from kfvision.datasets.splits import SPLITS
 from kfvision.errors import InputError, printable
-from kfvision.images import has_image_suffix
+from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.tasks.objects.annotations import (
     Annotations,
@@ -156,7 +156,7 @@ def _splits(
             if listed or inside:
                 break
     chosen = named_lists or ({} if in_folders else lists)
-    return in_folders | read_lists(source, chosen, ListedNames(images, has_image_suffix), notes)
+    return in_folders | read_lists(source, chosen, ListedNames(images, IMAGES.has_suffix), notes)
 
 
 def _describe(found: Annotations, settings: Settings, wants_joints: bool) -> None:

@@ -1,0 +1,1 @@
+"""GloRe: a 3D ResNet with global reasoning units."""

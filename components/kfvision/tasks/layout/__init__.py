@@ -1,0 +1,1 @@
+"""Room layout from one panorama, with LGT-Net."""

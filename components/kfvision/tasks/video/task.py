@@ -1,0 +1,49 @@
+"""Video's half of the protocol that needs no torch."""
+
+from collections.abc import Sequence
+
+from PIL.Image import Image
+
+from kfvision.datasets.frame_folders import is_frame
+from kfvision.datasets.media import media_files, note_unlabelled
+from kfvision.datasets.source import Found, Label, Source
+from kfvision.errors import printable
+from kfvision.tasks.classify import formats
+from kfvision.tasks.classify.task import RankingTask
+from kfvision.tasks.protocol import Method, Prediction
+from kfvision.tasks.video.config import VideoRecipe
+from kfvision.tasks.video.film_strip import film_strip
+from kfvision.tasks.video.published_lists import read_kinetics, read_ucf101
+from kfvision.videos import Timeline
+
+
+class Video(RankingTask):
+    recipe: VideoRecipe
+    recipe_type = VideoRecipe
+    nominal_classes = 400
+    requirements = ("av",)
+
+    def find_files(self, source: Source) -> Found:
+        videos, data = media_files(source), self.recipe.data
+        listed = read_kinetics(source, videos) or read_ucf101(source, videos, data.fold)
+        found = note_unlabelled(listed, videos) if listed else formats.find_files(source, data.label_column)
+        if frames := [entry.key for entry in source.entries if is_frame(entry.key)]:
+            found.notes.append(
+                f"Ignored images: {len(frames):,}, such as {printable(frames[0])}. "
+                "Folders of frames are read only where the data has no video file."
+            )
+        return found
+
+    def timeline(self) -> Timeline:
+        return Timeline(self.recipe.data.frame_rate, self.recipe.data.stored_step)
+
+    def stored_short_side(self) -> int:
+        return self.recipe.data.stored_size or self.recipe.data.size_before_crop
+
+    def picture(self, content: bytes, prediction: Prediction, label: Label) -> Image:
+        return film_strip(content, self.stored_form(), f"{prediction['label']} {prediction['score']:.2f}")
+
+    def method(self, classes: Sequence[str]) -> Method:
+        from kfvision.tasks.video.method import VideoMethod
+
+        return VideoMethod(self.recipe, classes)

@@ -1,0 +1,186 @@
+"""One way to read a video file, for preparation, evaluation and serving alike.
+
+A video is read by its timestamps, at a fixed rate. A zip of images stands for a folder of frames.
+"""
+
+import io
+import re
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from kfvision.images import MAX_PIXELS, Pixels, UnreadableImage, check_file_size, read_image, turn_upright
+
+Size = tuple[int, int]
+
+MAX_SECONDS = 1800
+MAX_DECODING_CPU_S = 900
+# A closed list: FFmpeg's playlists would open other files and addresses.
+_OPTIONS = {"format_whitelist": "mov,avi,matroska", "protocol_whitelist": "none"}
+_MOST_EARLY_S = 1 / 60  # timestamps are rounded, and 29.97 frames a second drift against 30
+_USUAL_GAP_S = 1 / 30
+_TOO_LONG = f"it is longer than the limit of {MAX_SECONDS // 60} minutes; cut it into clips"
+_ZIP = b"PK\x03\x04"
+_ORIENTATIONS = {  # EXIF's, by the signs of a display matrix
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+
+
+class Timeline(NamedTuple):
+    rate: float  # frames in a second, whatever the file's own rate is
+    step: int  # of those, every so many are read
+
+
+class Frame(NamedTuple):
+    pixels: Pixels  # upright and shrunk
+    source_size: Size
+
+
+def starts_like_video(head: bytes) -> bool:
+    is_still = head[8:12] in (b"avif", b"heic", b"heix", b"mif1", b"M4A ")
+    is_mov = head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide") and not is_still
+    return is_mov or head[8:12] == b"AVI " or head.startswith(b"\x1aE\xdf\xa3")
+
+
+def read_frames(content: bytes, timeline: Timeline, size_for: Callable[[int, int], Size]) -> Iterator[Frame]:
+    """At least one. A frame that is shown at several ticks comes again as the same object."""
+    if not content:
+        raise UnreadableImage("the file is empty")
+    check_file_size(len(content))
+    deadline = time.thread_time() + MAX_DECODING_CPU_S
+
+    def check_time() -> None:
+        if time.thread_time() > deadline:
+            raise UnreadableImage(
+                f"decoding it takes longer than the limit of {MAX_DECODING_CPU_S} s; cut or shrink it"
+            )
+
+    return (_from_zip if content.startswith(_ZIP) else _from_container)(content, timeline, size_for, check_time)
+
+
+def in_frame_order(names: Iterable[str]) -> list[str]:
+    """9.jpg comes before 10.jpg."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda number: number[0].zfill(24), name.lower()), name))
+
+
+def _from_container(
+    content: bytes, timeline: Timeline, size_for: Callable[[int, int], Size], check_time: Callable[[], None]
+) -> Iterator[Frame]:
+    import av
+
+    try:
+        container = av.open(io.BytesIO(content), options=_OPTIONS, metadata_errors="ignore")
+    except (av.FFmpegError, OSError, ValueError):
+        is_known = starts_like_video(content[:16])
+        reason = (
+            "damaged video: its index is missing or broken" if is_known else "not an MP4, MOV, AVI, MKV or WebM file"
+        )
+        raise UnreadableImage(reason) from None
+    with container:
+        covers = av.stream.Disposition.attached_pic
+        if not (stream := next((one for one in container.streams.video if not one.disposition & covers), None)):
+            raise UnreadableImage("the file holds no video")
+        if stream.codec_context is None:
+            raise UnreadableImage("its codec cannot be read; save it as H.264")
+        if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
+            raise UnreadableImage(f"its frames have more than the limit of {MAX_PIXELS:,} pixels")
+        if (container.duration or 0) / av.time_base > MAX_SECONDS:
+            raise UnreadableImage(_TOO_LONG)
+        stream.thread_count = 1  # files are decoded side by side
+        shrink, last = None, (None, None)
+        try:
+            for decoded in _at_ticks(_timed(container, stream, check_time), timeline.step / timeline.rate):
+                shrink = shrink or _Shrinker(decoded, stream.sample_aspect_ratio or 1, size_for)
+                last = last if decoded is last[0] else (decoded, shrink(decoded))  # type: ignore[assignment]
+                yield last[1]  # type: ignore[misc]
+        except av.FFmpegError as error:
+            raise UnreadableImage(f"damaged video: {error.strerror}") from None
+        if shrink is None:
+            raise UnreadableImage("the file holds no frame that can be decoded")
+
+
+def _timed(container: Any, stream: Any, check_time: Callable[[], None]) -> Iterator[tuple[float, Any]]:
+    """The frames that really decode, with rising times."""
+    gap, last = 1 / float(stream.guessed_rate or 1 / _USUAL_GAP_S), None
+    is_avi = container.format.name == "avi"  # it has no times of display: FFmpeg guesses them in the order of decoding
+    for packet in container.demux(stream):
+        check_time()
+        if packet.is_corrupt:
+            raise UnreadableImage("damaged video: it is truncated")
+        for frame in packet.decode():
+            stamp = frame.dts if is_avi else frame.pts
+            stated = None if stamp is None else float(stamp * stream.time_base)
+            last = (stated or 0.0) if last is None else stated if stated is not None and stated > last else last + gap
+            yield last, frame
+
+
+def _at_ticks(timed: Iterator[tuple[float, Any]], period: float) -> Iterator[Any]:
+    """What a player shows at each tick. The last frame lasts as long as the one before it."""
+    if (first := next(timed, None)) is None:
+        return
+    (start, shown), since, gap, ticks = first, 0.0, _USUAL_GAP_S, count()
+    tick = next(ticks)
+    while shown is not None:
+        at, following = next(timed, (start + since + gap, None))
+        gap, since = at - start - since, at - start
+        if since > MAX_SECONDS + 1:
+            raise UnreadableImage(_TOO_LONG)
+        while tick * period < since - min(gap / 2, _MOST_EARLY_S) - 1e-6:
+            yield shown
+            tick = next(ticks)
+        shown = following
+    if not tick:
+        yield first[1]
+
+
+class _Shrinker:
+    """The first frame sets the size and the rotation for all."""
+
+    def __init__(self, first: Any, pixel_aspect: Any, size_for: Callable[[int, int], Size]) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        self._orientation, self._reformatter = 1, VideoReformatter()
+        if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
+            turn = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
+            self._orientation = _ORIENTATIONS.get(tuple(np.sign(turn) * (abs(turn) > abs(turn).max() / 2)), 1)
+        shown = first.height, max(1, round(first.width * pixel_aspect))
+        self._source_size, self._size = shown[::-1] if self._orientation >= 5 else shown, size_for(*shown)
+
+    def __call__(self, frame: Any) -> Frame:
+        height, width = self._size
+        rgb = self._reformatter.reformat(frame, width, height, "rgb24", interpolation="BICUBIC", threads=1)
+        return Frame(turn_upright(np.array(rgb.to_ndarray()), self._orientation), self._source_size)
+
+
+def _from_zip(
+    content: bytes, timeline: Timeline, size_for: Callable[[int, int], Size], check_time: Callable[[], None]
+) -> Iterator[Frame]:
+    try:
+        archive, source_size = zipfile.ZipFile(io.BytesIO(content)), None
+        names = in_frame_order(name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX|$)", name))
+        if not names or len(names) / timeline.rate > MAX_SECONDS:
+            raise UnreadableImage(_TOO_LONG if names else "the zip holds no frames")
+        for number in range(0, len(names), timeline.step):
+            check_time()
+            check_file_size(archive.getinfo(names[number]).file_size)
+            try:
+                image = Image.fromarray(read_image(archive.read(names[number])))
+            except UnreadableImage as error:
+                raise UnreadableImage(f"frame {number + 1} of {len(names)}: {error}") from None
+            if (source_size := source_size or (image.height, image.width)) != (image.height, image.width):
+                raise UnreadableImage(f"frame {number + 1} has another size than the first")
+            yield Frame(np.array(image.resize(size_for(*source_size)[::-1], Image.Resampling.BICUBIC)), source_size)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError) as error:
+        raise UnreadableImage(f"not a whole zip of frames ({error})") from None
