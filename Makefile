@@ -61,6 +61,8 @@ bench: install
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/gate.py
+	$(BIN)/python benchmarks/coco.py
+	$(BIN)/python benchmarks/video_loader.py
 
 bench-data: install
 	tests/cluster/install.sh

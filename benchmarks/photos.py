@@ -27,8 +27,8 @@ def lay_out_photos(scratch: Path) -> None:
     Image.new("RGB", (64, 64)).save(data / "test/a/blank.jpg")
 
 
-def prepared(task: Task, scratch: Path) -> Dataset:
-    listed = snapshot(task, str(scratch / "data"), str(scratch / "workspace"), for_training=False)
+def prepared(task: Task, scratch: Path, data: Path | None = None) -> Dataset:
+    listed = snapshot(task, str(data or scratch / "data"), str(scratch / "workspace"), for_training=False)
     for part in listed.parts:
         prepare(part)
     return Dataset.open(commit(listed.uri).uri)

@@ -4,6 +4,7 @@ import json
 from random import Random
 
 import numpy as np
+import shapely
 from PIL import Image
 
 from support import encoded, texture, write_files
@@ -11,16 +12,24 @@ from support import encoded, texture, write_files
 CAMERA_M = 1.6
 
 
-def plan(seed):
-    """A rectangle with up to three of its corners cut out, as (x, z) around the camera; and the ceiling above it."""
+def plan(seed, roams=True):
+    """A rectangle with up to three of its corners cut out, as (x, z) around the camera; and the ceiling above it.
+
+    A camera that roams stands anywhere in the room, so corners may hide others.
+    """
     random = Random(seed)
-    (left, right), (back, front) = ((-random.uniform(0.7, 3), random.uniform(0.7, 3)) for _ in "xz")
+    (left, right), (back, front) = ((-random.uniform(1, 3), random.uniform(1, 3)) for _ in "xz")
     cut, floor = random.sample(range(4), seed % 4), []
     for number, (x, z) in enumerate([(left, back), (left, front), (right, front), (right, back)]):
-        inner_x, inner_z = x * random.uniform(0.3, 0.75), z * random.uniform(0.3, 0.75)
+        inner_x, inner_z = x * random.uniform(0.4, 0.75), z * random.uniform(0.4, 0.75)
         notch = [(inner_x, z), (inner_x, inner_z), (x, inner_z)]
         floor += [(x, z)] if number not in cut else notch[::-1] if number % 2 else notch
-    return np.array(floor), random.uniform(0.5, 1.1)
+    camera, free = (0, 0), shapely.Polygon(floor).buffer(-0.5)
+    while roams and not shapely.contains_xy(
+        free, *(camera := (random.uniform(left, right), random.uniform(back, front)))
+    ):
+        pass
+    return np.array(floor) - camera, random.uniform(0.5, 1.1)
 
 
 def trace(floor, ratio, height):

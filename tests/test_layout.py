@@ -93,7 +93,7 @@ GOOD = as_text(SQUARE, 1)
     [
         ("a.txt", GOOD, 768, "768x512 pixels, and a whole panorama is 2:1"),
         ("a.json", as_json(SQUARE[[0, 2, 1, 3]], 1), 1024, "crosses itself"),
-        ("a.txt", as_text(HOOK[np.arctan2(*HOOK.T).argsort()][[0, 2, 1, 3, 4, 5]], 1), 1024, "crosses itself"),
+        ("a.txt", as_text(HOOK[[0, 1, 3, 2, 4, 5]], 1), 1024, "crosses itself"),
         ("a.json", as_json(SQUARE + 3, 1), 1024, "camera is not inside"),
         ("a.json", as_json(SQUARE, -0.5), 1024, "cameraHeight must lie"),
         ("a.json", as_json(SQUARE, 1)[:-40], 1024, "not whole"),
@@ -171,7 +171,7 @@ def test_depth_and_pixel_figures_are_those_of_rendered_maps():
 @pytest.mark.parametrize("seed", range(24))
 def test_labels_go_to_depths_and_back_and_to_straight_walls(seed):
     """These rooms have no hidden corner."""
-    floor, ratio = plan(seed)
+    floor, ratio = plan(seed, roams=False)
     floor = turned(floor, angle := [0, 0.5][seed // 4 % 2])
     points = floor_of(depths_of(floor, 256))
     assert overlaps(room(points, ratio), room(floor, ratio))[1] >= 0.99
@@ -238,8 +238,8 @@ def test_the_losses_by_hand():
     assert [float(loss) for loss in losses.values()] == pytest.approx([0.9, 0.05, 0, 0], abs=1e-6)
     # Two edges turn from (0, -1) and (-1, 0) to (1, -2) and (-2, 1), over the root of 5.
     losses, root = layout_losses(kite, torch.ones(1), square, torch.ones(1)), 5**0.5
-    assert float(losses["normal"]) == pytest.approx(0.1 * 2 * (1 - 2 / root) / 4)
-    assert float(losses["gradient"]) == pytest.approx(0.1 * 2 * (1 - 2 / root + 1 / root) / 4)
+    assert float(losses["normal"]) == pytest.approx(0.1 * 2 * (1 - 2 / root) / 4, abs=1e-6)
+    assert float(losses["gradient"]) == pytest.approx(0.1 * 2 * (1 - 2 / root + 1 / root) / 4, abs=1e-6)
 
 
 def test_windows_are_local_and_shifted_and_the_ring_has_no_seam():

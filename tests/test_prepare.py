@@ -6,6 +6,7 @@ import tarfile
 import unicodedata
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -282,3 +283,16 @@ def test_carved_splits_have_their_shares():
 def test_the_val_share_never_moves_a_test_sample(key, one_share, another):
     is_test = [SplitRule(frozenset(), share, 0.3).split_of(key, None) == "test" for share in (one_share, another)]
     assert is_test[0] == is_test[1]
+
+
+def test_a_workspace_from_before_orientations_and_frames_opens_and_decodes_nothing(shapes, tmp_path):
+    dataset, _ = prepared(tiny_task(), shapes, tmp_path)
+    expected = dataset.split("train").rows([0, 1])
+    for path in [*tmp_path.glob("shards/*/*.parquet"), *tmp_path.glob("datasets/*/manifest.parquet")]:
+        table = pq.read_table(path)
+        table = table.drop_columns([name for name in ("orientation", "frames") if name in table.column_names])
+        stamp = {key: value.replace(b"2", b"1") for key, value in table.schema.metadata.items()}
+        pq.write_table(table.replace_schema_metadata(stamp), path)
+    again, summary = prepared(tiny_task(), shapes, tmp_path)
+    assert (again.id, summary["processed"], again.split("train").rows([0, 1])) == (dataset.id, 0, expected)
+    assert len(again.first_test_originals(2)) == 2

@@ -81,6 +81,10 @@ def test_the_headers_frame_count_is_not_believed(stated):
     assert numbers(bytes(content)) == list(range(20))
 
 
+def test_a_recording_that_states_no_size():
+    assert numbers(movie(numbered(9), "webm", "libvpx-vp9", live="1")) == list(range(9))
+
+
 def test_a_late_start_and_a_single_frame():
     assert numbers(movie(numbered(5), "matroska", stamps=range(90, 95))) == [0, 1, 2, 3, 4]
     assert numbers(movie(numbered(1)), step=4) == [0]

@@ -26,7 +26,8 @@ _OPTIONS = {"format_whitelist": "mov,avi,matroska", "protocol_whitelist": "none"
 _MOST_EARLY_S = 1 / 60  # timestamps are rounded, and 29.97 frames a second drift against 30
 _USUAL_GAP_S = 1 / 30
 _TOO_LONG = f"it is longer than the limit of {MAX_SECONDS // 60} minutes; cut it into clips"
-_ZIP = b"PK\x03\x04"
+_TRUNCATED = "damaged video: it is truncated"
+_ZIP, _MATROSKA = b"PK\x03\x04", b"\x1aE\xdf\xa3"
 _ORIENTATIONS = {  # EXIF's, by the signs of a display matrix
     (-1, 0, 0, 1): 2,
     (-1, 0, 0, -1): 3,
@@ -51,7 +52,7 @@ class Frame(NamedTuple):
 def starts_like_video(head: bytes) -> bool:
     is_still = head[8:12] in (b"avif", b"heic", b"heix", b"mif1", b"M4A ")
     is_mov = head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide") and not is_still
-    return is_mov or head[8:12] == b"AVI " or head.startswith(b"\x1aE\xdf\xa3")
+    return is_mov or head[8:12] == b"AVI " or head.startswith(_MATROSKA)
 
 
 def read_frames(content: bytes, timeline: Timeline, size_for: Callable[[int, int], Size]) -> Iterator[Frame]:
@@ -89,6 +90,8 @@ def _from_container(
         )
         raise UnreadableImage(reason) from None
     with container:
+        if _stated_bytes(content[:128]) > len(content):
+            raise UnreadableImage(_TRUNCATED)
         covers = av.stream.Disposition.attached_pic
         if not (stream := next((one for one in container.streams.video if not one.disposition & covers), None)):
             raise UnreadableImage("the file holds no video")
@@ -111,6 +114,16 @@ def _from_container(
             raise UnreadableImage("the file holds no frame that can be decoded")
 
 
+def _stated_bytes(head: bytes) -> int:
+    """FFmpeg takes the end of a half-copied AVI or Matroska file for the video's. A recorder may state no size."""
+    if head.startswith(b"RIFF"):
+        return int.from_bytes(head[4:8], "little") % (2**32 - 1)
+    size = head.partition(b"\x18\x53\x80\x67")[2] if head.startswith(_MATROSKA) else b""
+    length = 9 - size[0].bit_length() if size else 0
+    unknown = (1 << 7 * length) - 1
+    return (int.from_bytes(size[:length]) & unknown) % (unknown or 1)
+
+
 def _timed(container: Any, stream: Any, check_time: Callable[[], None]) -> Iterator[tuple[float, Any]]:
     """The frames that really decode, with rising times."""
     gap, last = 1 / float(stream.guessed_rate or 1 / _USUAL_GAP_S), None
@@ -118,7 +131,7 @@ def _timed(container: Any, stream: Any, check_time: Callable[[], None]) -> Itera
     for packet in container.demux(stream):
         check_time()
         if packet.is_corrupt:
-            raise UnreadableImage("damaged video: it is truncated")
+            raise UnreadableImage(_TRUNCATED)
         for frame in packet.decode():
             stamp = frame.dts if is_avi else frame.pts
             stated = None if stamp is None else float(stamp * stream.time_base)

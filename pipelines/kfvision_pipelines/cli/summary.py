@@ -48,7 +48,8 @@ def commands_for_version(result: dict[str, Any], workspace: str) -> list[str]:
     model = result["model"]
     uri = f"models:/{model['name']}" + ("@champion" if result["gate"]["promoted"] else f"/{model['version']}")
     serve = shlex.join(["mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "--port", "5001"])
-    predict = command("predict", uri, *workspace_option(workspace), "photo.jpg")
+    example = "clip.mp4" if result.get("dataset", {}).get("task") == "video" else "photo.jpg"
+    predict = command("predict", uri, *workspace_option(workspace), example)
     if server_uri():
         return [predict, serve]
     setting = f"MLFLOW_TRACKING_URI={shlex.quote(tracking_uri(Workspace(open_store(workspace))))}"
