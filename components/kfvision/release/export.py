@@ -1,5 +1,6 @@
 """A bundle as one ONNX file, which is checked against the original before it is written."""
 
+import inspect
 import json
 import logging
 import warnings
@@ -23,7 +24,8 @@ def to_onnx(bundle: Bundle, source_size: tuple[int, int] = (480, 640)) -> tuple[
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("Export needs ONNX's packages. Install them: pip install onnx onnxruntime onnxscript")
     method = bundle.task.method(bundle.classes)
-    exportable = method.for_export(load_model(bundle, method), source_size)
+    arguments: Any = load_model(bundle, method), source_size
+    exportable = method.for_export(*arguments[: len(inspect.signature(method.for_export).parameters)])
     batches = [_images(count, exportable.image_shape) for count in (2, 1, 3)]
     with torch.no_grad():
         expected = [exportable.module.eval()(batch) for batch in batches]

@@ -216,7 +216,7 @@ class Method(ABC):
         return {name: mix.own_share * own[name] + (1 - mix.own_share) * theirs[name] for name in own}
 
     def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
-        """`source_size` is the height and width of the images that it will be used on."""
+        """`source_size` is the height and width of the images that it will be used on. It may be left out."""
         raise InputError(f"The task '{self.recipe.task}' cannot be exported. Give its Method a for_export.")
 
     @abstractmethod
