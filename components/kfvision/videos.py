@@ -82,7 +82,7 @@ def _from_container(
     import av
 
     try:
-        container = av.open(io.BytesIO(content), options=_OPTIONS, metadata_errors="ignore")
+        container: Any = av.open(io.BytesIO(content), options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
         is_known = starts_like_video(content[:16])
         reason = (

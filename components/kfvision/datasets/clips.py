@@ -36,7 +36,7 @@ def store_video(content: bytes, form: StoredForm) -> StoredClip:
             raise UnreadableImage("its frames would take more than the limit of 1 GiB; cut it into clips")
         rows.append(row)
     table = b"".join(rows)
-    geometry = Geometry(*frame.pixels.shape[:2], *frame.source_size, frames=len(rows))  # type: ignore[misc]
+    geometry = Geometry(frame.pixels.shape[0], frame.pixels.shape[1], *frame.source_size, frames=len(rows))
     return StoredClip(b"".join([_CHECK.pack(zlib.crc32(table)), table, *files]), geometry, _fingerprint(files))
 
 
@@ -58,5 +58,5 @@ def read_stored_frames(read: ReadPart, count: int, numbers: Sequence[int]) -> li
 def _fingerprint(files: Sequence[bytes]) -> bytes | None:
     """Of what changes between four frames, since the clips of one fixed camera all look alike."""
     chosen = (Image.fromarray(read_image(files[len(files) * eighth // 8])) for eighth in (1, 3, 5, 7))
-    small = np.stack([image.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR) for image in chosen])
+    small = np.array([image.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR) for image in chosen])
     return fingerprint(np.concatenate((small - small.mean(0) + 128).clip(0, 255).astype(np.uint8), 1))

@@ -24,7 +24,7 @@ def gather_frames(entries: list[Entry]) -> list[Entry]:
     """Beside video files, images are posters or thumbnails, and are left as they are."""
     if any(VIDEOS.has_suffix(entry.key) for entry in entries):
         return entries
-    folders, others = defaultdict(list), list[Entry]()
+    folders, others = defaultdict[str, list[Entry]](list), list[Entry]()
     for entry in entries:
         folder = posixpath.dirname(entry.key)
         (folders[folder] if folder and is_frame(entry.key) else others).append(entry)

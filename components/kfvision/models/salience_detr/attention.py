@@ -75,7 +75,7 @@ def sample_levels(maps: list[Tensor], places: Tensor, weights: Tensor) -> Tensor
         # With the queries last, the sum over the points adds whole rows.
         sampled = functional.grid_sample(by_head, at.transpose(1, 2), align_corners=False)
         total = total + (sampled * weight.transpose(1, 2).contiguous()[:, None]).sum(2)
-    return total.unflatten(0, (-1, heads)).flatten(1, 2).transpose(1, 2)
+    return total.unflatten(0, (-1, heads)).flatten(1, 2).transpose(1, 2)  # type: ignore[no-any-return]
 
 
 class Layer(nn.Module):

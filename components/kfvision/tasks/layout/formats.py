@@ -124,7 +124,7 @@ def _at_most(corners: list[Any], limit: int) -> list[Any]:
 
 def _apply_lists(source: Source, lists: dict[Entry, str], found: Found) -> None:
     """A line is a file's name, or a house and a panorama. Of several lists, the furthest from training wins."""
-    stems, splits = {stem_of(file.entry.key) for file in found.files}, {}
+    stems, splits = {stem_of(file.entry.key) for file in found.files}, dict[str | None, str]()
     for entry, split in sorted(lists.items(), key=lambda item: SPLITS.index(item[1])):
         lines = [
             line.strip('"').replace("\\", "/") for line in lines_of(read_text(source, entry)) if line[:1] not in "#"

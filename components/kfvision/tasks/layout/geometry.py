@@ -61,7 +61,7 @@ def room_of(corners: Floats) -> tuple[Floats, Floats]:
 
 def turned(floor: Floats, angle: float) -> Floats:
     """Each longitude grows by the angle."""
-    return floor @ np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    return np.asarray(floor @ [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
 
 
 def left_to_right(floor: Floats) -> Floats:

@@ -50,7 +50,7 @@ def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     entries = [source.label_file] if source.label_file else with_suffix(source, ".json")
     likely = read_each(source.store, lambda entry: _starts_like_coco(source, entry), entries)
     files = [
-        one for entry, is_likely in zip(entries, likely, strict=True) if is_likely and (one := _parse(source, entry))
+        got for entry, is_likely in zip(entries, likely, strict=True) if is_likely and (got := _parse(source, entry))
     ]
     files = [file for file in files if file.has_keypoints == wants_joints or not file.content["annotations"]] or files
     if any(file.split == "train" for file in files):  # a file beside them for all images holds nothing more

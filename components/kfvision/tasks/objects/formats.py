@@ -1,6 +1,7 @@
 """Tells by their content which annotations the data has."""
 
 import posixpath
+from collections.abc import Callable
 
 from kfvision.datasets.label_text import decode
 from kfvision.datasets.media import media_files, note_unlabelled
@@ -20,7 +21,7 @@ _OWN_FORMATS = {
 
 def find_annotations(source: Source, wants_joints: bool) -> Annotations:
     images, where = media_files(source), printable(source.store.uri)
-    readers = {
+    readers: dict[tuple[str, ...], Callable[[], Annotations | None]] = {
         (".json",): lambda: read_coco(source, images, wants_joints),
         (".xml",): lambda: read_voc(source, images),
         (".yaml", ".yml", ".txt"): lambda: read_yolo(source, images, wants_joints),

@@ -30,7 +30,7 @@ class Rules:
     @cached_property
     def reached(self) -> NDArray[np.int64]:
         """The bits of the lowest so many thresholds, in every band."""
-        return ((1 << np.arange(len(THRESHOLDS) + 1)) - 1) * self.first_bits.sum()
+        return np.asarray(((1 << np.arange(len(THRESHOLDS) + 1)) - 1) * self.first_bits.sum())
 
     def outside(self, areas: NDArray[np.float64]) -> NDArray[np.int64]:
         low, high = np.array(list(self.bands.values())).T

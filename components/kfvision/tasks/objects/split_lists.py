@@ -24,7 +24,7 @@ def find_lists(source: Source) -> dict[Entry, str]:
 
 def read_lists(source: Source, lists: Mapping[Entry, str], names: ListedNames, notes: list[str]) -> dict[Entry, str]:
     """An image in several lists is on the side furthest from training, which also takes val out of trainval."""
-    splits = {}
+    splits: dict[Entry, str] = {}
     for entry, split in sorted(lists.items(), key=lambda item: SPLITS.index(item[1])):
         lost = []
         for line in _listed(read_text(source, entry, _MAX_BYTES)):

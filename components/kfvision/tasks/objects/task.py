@@ -41,7 +41,7 @@ class ObjectTask(Task):
                 figures[f"ar_{name}"] = precision.mean(one.recalls(band, self.rules.most_detections) for one in classes)
             else:
                 for metric, thresholds in (("ap", slice(None)), ("ap50", _AT_50), ("ap75", _AT_75)):
-                    figures[metric] = precision.mean(curve[thresholds] for curve in curves)  # type: ignore[index]
+                    figures[metric] = precision.mean(curve[thresholds] for curve in curves)
         for name, most, at in self.recall_names:
             figures[name] = precision.mean(one.recalls(0, most)[at] for one in classes)
         return {name: figures[name] for name in self.metric_names}

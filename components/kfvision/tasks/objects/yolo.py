@@ -138,7 +138,7 @@ def _splits(
 ) -> dict[Entry, str]:
     """The settings may be from another machine, so a place is matched by as much of its end as is there."""
     in_folders: dict[Entry, str] = {}
-    named_lists, places = {}, dict[str, str]()
+    named_lists, places = dict[Entry, str](), dict[str, str]()
     for split, place in sorted(settings.places, key=lambda pair: SPLITS.index(pair[0])):
         if places.setdefault(place := posixpath.normpath(place.replace("\\", "/")), split) != split:
             notes.append(
