@@ -58,6 +58,9 @@ specs: install
 bench: install
 	$(BIN)/python benchmarks/loader.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/task_steps.py
+	$(BIN)/python benchmarks/workers.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/prepare.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/gate.py

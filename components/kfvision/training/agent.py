@@ -10,6 +10,9 @@ from typing import IO
 from kfvision import progress
 from kfvision.machine import usable_cores
 
+# glibc would hand each step's activations back to the kernel, and fault them in again in the next.
+MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
 
 class Agent:
     def __init__(
@@ -26,9 +29,7 @@ class Agent:
             "OMP_NUM_THREADS": str(max(1, usable_cores() // workers)),
             "PYTHONSAFEPATH": "1",  # a user's timm.py in the current folder is not timm
             "PYTHONUNBUFFERED": "1",
-            # glibc would hand each step's activations back to the kernel, and fault them in again in the next.
-            "MALLOC_MMAP_THRESHOLD_": str(2**30),
-            "MALLOC_TRIM_THRESHOLD_": str(2**32),
+            **MALLOC_SETTINGS,
             **defaults,
             # torchrun takes these for its options.
             **{name: value for name, value in os.environ.items() if not name.startswith("PET_")},
