@@ -74,7 +74,7 @@ def test_json_and_text_give_the_same_room_in_wall_order(tmp_path):
 
 def test_matterport_split_lists(tmp_path):
     files = {
-        "split/val.txt": b"house 1\r\n",
+        "split/mp3d_val.txt": b"house,1\r\n",
         "split/test.txt": b"house 2\nhouse gone\n",
         "split/train.txt": b"house 0\n",
     }
@@ -83,6 +83,8 @@ def test_matterport_split_lists(tmp_path):
     labels, summary = read(tmp_path, files)
     assert [labels[f"image/house_{seed}.png"]["split"] for seed in range(3)] == ["train", "val", "test"]
     assert "house gone" in summary["notes"][0]
+    with pytest.raises(InputError, match=r"test\.txt names none of the panoramas"):
+        read(tmp_path, {"split/test.txt": b"other 2\n"})
 
 
 GOOD = as_text(SQUARE, 1)
@@ -99,6 +101,9 @@ GOOD = as_text(SQUARE, 1)
         ("a.json", as_json(SQUARE, 1)[:-40], 1024, "not whole"),
         ("a.json", as_json(SQUARE, 1).replace(b"pointsIdx", b"other"), 1024, "pointsIdx"),
         ("a.txt", GOOD.replace(b"127.500", b"137.500", 1), 1024, "corner 1 are 10 px apart in x; level"),
+        ("a.json", as_json(SQUARE, 1).replace(b"3,\n     0", b"0,\n     3"), 1024, "no ring"),
+        ("a.json", as_json(SQUARE, 180), 1024, "check the units"),
+        ("a.txt", GOOD.replace(b"355.8", b"265.8", 1), 1024, "put the ceiling anywhere from 1.00"),
         ("a.txt", GOOD + b"5 100\n", 1024, "9 points, and each corner takes two"),
         ("a.txt", GOOD + b"5 x\n5 6", 1024, "line 9"),
         ("a.txt", b"0.1 0.3\n0.1 0.7\n" * 4, 1024, "in pixels of the image"),

@@ -15,8 +15,10 @@ from kfvision.errors import InputError
 from kfvision.loading.batch import assemble
 from kfvision.loading.plan import TrainingOrder
 from kfvision.release.bundle import Bundle
+from kfvision.release.given_boxes import from_file
 from kfvision.release.predictor import Predictor
 from kfvision.storage import open_store
+from kfvision.tasks import load_task
 from kfvision_pipelines.cli.model_commands import evaluate, predict
 from simulated_coco import by_pycocotools
 from support import kfvision_json, manifest, options, prepared, train_here
@@ -74,7 +76,9 @@ def test_keypoints_look_at_given_boxes_a_detectors_or_the_whole_image(figures, t
     for text, words in (
         ('{"0.jpg": []}', "no entries for .*1.jpg"),
         ('{"0.jpg": [[5, 5, 1, 9]]}', "is not a box"),
-        ("[", "neither"),
+        ("[", "is not JSON"),
+        ("3", "neither"),
+        ('{"0.jpg": [[0.1, 0.1, 0.5, 1]]}', "in pixels"),
     ):
         file.write_text(text)
         with pytest.raises(InputError, match=words):
@@ -131,3 +135,21 @@ def test_three_workers_validate_to_the_figures_of_pycocotools(tiny, kind, tmp_pa
         expected, abs=1e-6
     )
     assert training["workers"] == 3 and 0 < expected[0] < 1
+
+
+@pytest.mark.parametrize(("name", "first_trained"), [("resnet18", "layer2.0"), ("mobilenetv3_large_100", "blocks.2.0")])
+def test_two_frozen_stages_end_at_stride_four(name, first_trained):
+    with torch.device("meta"):
+        backbone = load_task("detect", [f"model.name={name}"]).method(["a"]).build_model().backbone
+    assert next(key for key, one in backbone.named_parameters() if one.requires_grad).startswith(first_trained)
+
+
+def test_a_backbone_that_starts_anew_trains_its_norms():
+    assert DETECT.task("model.backbone_bn=false").method(["a"]).build_model().backbone.bn1.weight.requires_grad
+
+
+def test_boxes_from_cocos_list_of_results(tmp_path):
+    results = [{"image_id": 42, "category_id": kind, "bbox": [1, 2, 30, 40], "score": 0.5} for kind in (1, 2)]
+    (tmp_path / "a.json").write_text(json.dumps(results))
+    find = from_file(str(tmp_path / "a.json"), ["person"])
+    assert [find(f"val/{number:012}.jpg", b"") for number in (42, 7)] == [[{"box": [1, 2, 31, 42], "score": 0.5}], []]

@@ -78,6 +78,29 @@ def test_ucf101_lists_by_fold(tmp_path):
         labels_of(tmp_path, files, "data.fold=3")
 
 
+def test_ucf101_lists_find_converted_videos_and_must_fit_their_folders(tmp_path):
+    files = frames_in("raw/A/v_A_g01_c01", 2) | frames_in("raw/v_B_g01_c01", 3) | frames_in("raw/A/v_A_g02_c01", 4)
+    files |= {"trainlist01.txt": b"A/v_A_g01_c01.avi 1\nB/v_B_g01_c01.avi 2", "testlist01.txt": b"A/v_A_g02_c01.avi"}
+    for data in ("", "trainlist01.txt"):
+        assert sorted(labels_of(tmp_path, files, data=data)[0].values()) == [
+            ("A", "test"),
+            ("A", "train"),
+            ("B", "train"),
+        ]
+    with pytest.raises(InputError, match="folders are not the numbered classes"):
+        labels_of(tmp_path, {"trainlist01.txt": b"A/v_A_g01_c01.avi 1\nA/v_A_g02_c01.avi 2"})
+
+
+def test_a_kinetics_csv_for_val_beside_class_folders_for_train(tmp_path):
+    files = {"train/a/1.mp4": clip(1), "train/b/2.mp4": clip(2), "val/x.mp4": clip(3)}
+    files["val.csv"] = b"label,youtube_id,time_start,time_end,coarse\nc,x,1e1,20,a"
+    assert sorted(labels_of(tmp_path, files, "data.label_column=coarse")[0].values()) == [
+        ("a", "test"),
+        ("a", "train"),
+        ("b", "train"),
+    ]
+
+
 def test_a_plain_table_a_file_without_a_suffix_and_a_poster(tmp_path):
     table = b"video,label,split\na.mov,x,train\nb,y,train\nc,x,test\n"
     files = {"labels.csv": table, "a.mov": clip(1), "b.mp4": clip(2), "c": clip(3), "posters/1.png": b""}

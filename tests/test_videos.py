@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from kfvision import videos
+from kfvision.frames import in_frame_order
 from kfvision.images import UnreadableImage
 from kfvision.release import decoded
 from kfvision.tasks import load_task
@@ -65,7 +66,7 @@ def test_other_rates_are_read_by_time(rate, expected):
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
 def test_a_rate_that_halves_midway(container):
     content = movie(numbered(68), container, stamps=[*range(45), *range(45, 90, 2)])
-    assert numbers(content) == [*range(45), *(45 + n // 2 for n in range(46))]
+    assert numbers(content) == [*range(45), *(45 + n // 2 for n in range(45))]
 
 
 def test_an_avi_with_a_missing_frame_holds_the_one_before():
@@ -81,12 +82,49 @@ def test_the_headers_frame_count_is_not_believed(stated):
     assert numbers(bytes(content)) == list(range(20))
 
 
+def test_a_pause_before_the_last_frame_counts_once():
+    assert numbers(movie(numbered(3), stamps=[0, 1, 50])) == [0, *[1] * 49, 2]
+
+
+@pytest.mark.parametrize(("container", "codec"), [("avi", "mpeg4"), ("webm", "libvpx-vp9"), ("matroska", "libx264")])
+def test_a_cut_between_key_frames_starts_at_the_next(container, codec):
+    whole = av.open(
+        io.BytesIO(
+            movie(
+                numbered(30),
+                container,
+                codec,
+                set_up=lambda one: one.codec_context.options.update(
+                    g="12", bf="0", sc_threshold="1000000000" if codec == "mpeg4" else "0"
+                ),
+            )
+        )
+    )
+    with av.open(file := io.BytesIO(), "w", container) as output:
+        stream = output.add_stream_from_template(whole.streams.video[0])
+        for packet in [packet for packet in whole.demux() if packet.size][3:]:
+            packet.stream = stream
+            output.mux(packet)
+    assert numbers(file.getvalue()) == list(range(12, 30))
+
+
+@pytest.mark.parametrize("names", [("1.jpg", "1.png"), ("cam1_1.png", "cam2_1.png"), ("a/1.png", "b/1.png")])
+def test_two_series_are_not_one_video(names):
+    with pytest.raises(UnreadableImage, match="not one series"):
+        in_frame_order(names)
+
+
+def test_frames_that_are_named_by_their_time():
+    for names in (["0.0.png", "0.25.png", "0.5.png", "10.0.png"], ["cam1_12-00-59.png", "cam1_12-01-00.png"]):
+        assert in_frame_order(reversed(names)) == names
+
+
 def test_a_recording_that_states_no_size():
     assert numbers(movie(numbered(9), "webm", "libvpx-vp9", live="1")) == list(range(9))
 
 
 def test_a_late_start_and_a_single_frame():
-    assert numbers(movie(numbered(5), "matroska", stamps=range(90, 95))) == [0, 1, 2, 3, 4]
+    assert numbers(movie(numbered(5), "matroska", stamps=range(108_000, 108_005))) == [0, 1, 2, 3, 4]
     assert numbers(movie(numbered(1)), step=4) == [0]
 
 
@@ -139,6 +177,15 @@ def cut_short(tmp_path):
     return (content := (tmp_path / "a.mp4").read_bytes())[: len(content) // 2]
 
 
+def zeroed(container, codec, start, end):
+    content = bytearray(
+        movie([np.array(texture(seed // 20)) + np.uint8(seed % 2) for seed in range(60)], container, codec)
+    )
+    place = slice(int(start * len(content)), int(end * len(content)))
+    content[place] = bytes(len(content[place]))
+    return bytes(content)
+
+
 def half_of(container, codec):
     content = movie([np.array(texture(seed)) for seed in range(20)], container, codec)
     return content[: len(content) // 2]
@@ -154,6 +201,8 @@ def half_of(container, codec):
         (cut_short, "damaged"),
         (lambda _: half_of("avi", "mpeg4"), "damaged"),
         (lambda _: half_of("matroska", "libx264"), "damaged"),
+        (lambda _: zeroed("matroska", "libx264", 0.5, 1), "damaged"),
+        (lambda _: zeroed("mp4", "libx264", 0.1, 0.15), "damaged"),
         (lambda _: sound_only(), "holds no video"),
         (lambda _: movie(numbered(2), "matroska", stamps=[0, 30 * 3600]), "30 minutes"),
         (lambda _: b"PK\x03\x04 and no more", "not a whole zip"),
@@ -181,7 +230,8 @@ def test_a_zip_of_frames_is_read_in_the_order_of_their_numbers():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for number, pixels in reversed(list(enumerate(numbered(12)))):
             archive.writestr(f"clip/f{number}.png", encoded(Image.fromarray(pixels)))
-        archive.writestr("__MACOSX/clip/._f1.png", b"junk")
+        for junk in ("__MACOSX/clip/._f1.png", "clip/Thumbs.db", "clip/cover.png"):
+            archive.writestr(junk, b"junk")
     assert numbers(file.getvalue(), step=2) == [0, 2, 4, 6, 8, 10]
 
 

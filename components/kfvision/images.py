@@ -9,6 +9,8 @@ from PIL import Image, UnidentifiedImageError
 
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
 
+# HEIC and JPEG XL cannot be read, but count as images so that they are reported rather than passed over.
+IMAGE_SUFFIXES = "jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|avif|p[pg]m|hei[cf]|jxl"
 MAX_PIXELS = 120_000_000
 MAX_FILE_BYTES = 512 * 2**20
 SNIFF_BYTES = 16

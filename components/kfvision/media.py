@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from kfvision.images import starts_like_image
-from kfvision.videos import starts_like_video
+from kfvision.images import IMAGE_SUFFIXES, starts_like_image
+from kfvision.videos import VIDEO_SUFFIXES, starts_like_video
 
 
 class Medium:
@@ -20,6 +20,5 @@ class Medium:
         return found.end() if found else None
 
 
-# The formats that cannot be read, from HEIC and MPEG on, count so that they are reported rather than passed over.
-IMAGES = Medium("image", "jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|avif|p[pg]m|hei[cf]|jxl", starts_like_image)
-VIDEOS = Medium("video", "mp4|m4v|mov|3gp|avi|mkv|webm|mpe?g|wmv|flv|m2?ts|ogv", starts_like_video)
+IMAGES = Medium("image", IMAGE_SUFFIXES, starts_like_image)
+VIDEOS = Medium("video", VIDEO_SUFFIXES, starts_like_video)

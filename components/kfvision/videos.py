@@ -3,28 +3,32 @@
 A video is read by its timestamps, at a fixed rate. A zip of images stands for a folder of frames.
 """
 
+import errno
 import io
 import re
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from itertools import count
+from collections.abc import Callable, Iterator
+from itertools import dropwhile, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from kfvision.frames import in_frame_order, is_frame
 from kfvision.images import MAX_PIXELS, Pixels, UnreadableImage, check_file_size, read_image, turn_upright
 
 Size = tuple[int, int]
 
+# Those from MPEG on cannot be read, but count as videos so that they are reported rather than passed over.
+VIDEO_SUFFIXES = "mp4|m4v|mov|3gp|avi|mkv|webm|mpe?g|wmv|flv|m2?ts|ogv"
 MAX_SECONDS = 1800
 MAX_DECODING_CPU_S = 900
 # A closed list: FFmpeg's playlists would open other files and addresses.
 _OPTIONS = {"format_whitelist": "mov,avi,matroska", "protocol_whitelist": "none"}
 _MOST_EARLY_S = 1 / 60  # timestamps are rounded, and 29.97 frames a second drift against 30
-_USUAL_GAP_S = 1 / 30
+_SLACK_S = 0.2
 _TOO_LONG = f"it is longer than the limit of {MAX_SECONDS // 60} minutes; cut it into clips"
 _TRUNCATED = "damaged video: it is truncated"
 _ZIP, _MATROSKA = b"PK\x03\x04", b"\x1aE\xdf\xa3"
@@ -71,11 +75,6 @@ def read_frames(content: bytes, timeline: Timeline, size_for: Callable[[int, int
     return (_from_zip if content.startswith(_ZIP) else _from_container)(content, timeline, size_for, check_time)
 
 
-def in_frame_order(names: Iterable[str]) -> list[str]:
-    """9.jpg comes before 10.jpg."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda number: number[0].zfill(24), name.lower()), name))
-
-
 def _from_container(
     content: bytes, timeline: Timeline, size_for: Callable[[int, int], Size], check_time: Callable[[], None]
 ) -> Iterator[Frame]:
@@ -93,13 +92,14 @@ def _from_container(
         if _stated_bytes(content[:128]) > len(content):
             raise UnreadableImage(_TRUNCATED)
         covers = av.stream.Disposition.attached_pic
-        if not (stream := next((one for one in container.streams.video if not one.disposition & covers), None)):
+        tracks = [one for one in (container.streams.best("video"), *container.streams.video) if one]
+        if not (stream := next((one for one in tracks if not one.disposition & covers), None)):
             raise UnreadableImage("the file holds no video")
         if stream.codec_context is None:
             raise UnreadableImage("its codec cannot be read; save it as H.264")
         if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
             raise UnreadableImage(f"its frames have more than the limit of {MAX_PIXELS:,} pixels")
-        if (container.duration or 0) / av.time_base > MAX_SECONDS:
+        if _stated_seconds(container, stream) > MAX_SECONDS:
             raise UnreadableImage(_TOO_LONG)
         stream.thread_count = 1  # files are decoded side by side
         shrink, last = None, (None, None)
@@ -109,6 +109,8 @@ def _from_container(
                 last = last if decoded is last[0] else (decoded, shrink(decoded))  # type: ignore[assignment]
                 yield last[1]  # type: ignore[misc]
         except av.FFmpegError as error:
+            if error.errno == errno.EOPNOTSUPP:
+                raise UnreadableImage("its colour space cannot be converted; save it as BT.709") from None
             raise UnreadableImage(f"damaged video: {error.strerror}") from None
         if shrink is None:
             raise UnreadableImage("the file holds no frame that can be decoded")
@@ -124,38 +126,55 @@ def _stated_bytes(head: bytes) -> int:
     return (int.from_bytes(size[:length]) & unknown) % (unknown or 1)
 
 
+def _stated_seconds(container: Any, stream: Any) -> float:
+    """Of the video track alone, since the sound may be longer. 0 if the file has none that can be believed."""
+    if container.format.name.startswith("mov"):
+        return float((stream.duration or 0) * stream.time_base)
+    if container.format.name == "avi":
+        return 0
+    whole = (container.duration or 0) / 1e6
+    if own := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        whole = min(whole, 3600 * int(own[1]) + 60 * int(own[2]) + float(own[3]))
+    return whole - float((stream.start_time or 0) * stream.time_base) if own or len(container.streams) == 1 else 0
+
+
 def _timed(container: Any, stream: Any, check_time: Callable[[], None]) -> Iterator[tuple[float, Any]]:
-    """The frames that really decode, with rising times."""
-    gap, last = 1 / float(stream.guessed_rate or 1 / _USUAL_GAP_S), None
+    """The frames that really decode, with seconds that rise from 0; then the end, with no frame."""
+    usual, start, last, lasts = 1 / float(stream.guessed_rate or 30), None, 0.0, 0.0
     is_avi = container.format.name == "avi"  # it has no times of display: FFmpeg guesses them in the order of decoding
-    for packet in container.demux(stream):
+    packets = container.demux(stream)
+    if stream.codec_context.name not in ("h264", "hevc"):  # the others make grey frames of a cut between key frames
+        packets = dropwhile(lambda packet: not packet.is_keyframe, packets)
+    for packet in packets:
         check_time()
         if packet.is_corrupt:
             raise UnreadableImage(_TRUNCATED)
         for frame in packet.decode():
             stamp = frame.dts if is_avi else frame.pts
-            stated = None if stamp is None else float(stamp * stream.time_base)
-            last = (stated or 0.0) if last is None else stated if stated is not None and stated > last else last + gap
+            stated = float((stamp or 0) * stream.time_base)
+            if start is None:
+                start = stated
+            else:
+                last = stated - start if stated - start > last else last + usual
+            if frame.is_corrupt:
+                raise UnreadableImage(f"damaged video: its frame at {last:.2f} s cannot be decoded whole")
+            lasts = float((frame.duration or 0) * stream.time_base) or usual
             yield last, frame
+    lost = (start or 0) - float((stream.start_time or 0) * stream.time_base)
+    if start is not None and lost + last + lasts < 0.9 * _stated_seconds(container, stream) - _SLACK_S:
+        raise UnreadableImage(f"{_TRUNCATED} at {last:.1f} s")
+    yield last + lasts, None
 
 
 def _at_ticks(timed: Iterator[tuple[float, Any]], period: float) -> Iterator[Any]:
-    """What a player shows at each tick. The last frame lasts as long as the one before it."""
-    if (first := next(timed, None)) is None:
-        return
-    (start, shown), since, gap, ticks = first, 0.0, _USUAL_GAP_S, count()
-    tick = next(ticks)
-    while shown is not None:
-        at, following = next(timed, (start + since + gap, None))
-        gap, since = at - start - since, at - start
-        if since > MAX_SECONDS + 1:
+    """What a player shows at each tick."""
+    tick = 0
+    for (since, shown), (until, _) in pairwise(timed):
+        if until > MAX_SECONDS + 1:
             raise UnreadableImage(_TOO_LONG)
-        while tick * period < since - min(gap / 2, _MOST_EARLY_S) - 1e-6:
+        while not tick or tick * period < until - min((until - since) / 2, _MOST_EARLY_S) - 1e-6:
             yield shown
-            tick = next(ticks)
-        shown = following
-    if not tick:
-        yield first[1]
+            tick += 1
 
 
 class _Shrinker:
@@ -182,7 +201,7 @@ def _from_zip(
 ) -> Iterator[Frame]:
     try:
         archive, source_size = zipfile.ZipFile(io.BytesIO(content)), None
-        names = in_frame_order(name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX|$)", name))
+        names = in_frame_order(filter(is_frame, archive.namelist()))
         if not names or len(names) / timeline.rate > MAX_SECONDS:
             raise UnreadableImage(_TOO_LONG if names else "the zip holds no frames")
         for number in range(0, len(names), timeline.step):

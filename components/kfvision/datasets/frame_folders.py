@@ -2,16 +2,14 @@
 
 import io
 import posixpath
-import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from kfvision.frames import in_frame_order, is_frame
 from kfvision.identity import content_id
-from kfvision.images import UnreadableImage
-from kfvision.media import IMAGES, VIDEOS
+from kfvision.media import VIDEOS
 from kfvision.storage import Entry
-from kfvision.videos import in_frame_order
 
 _MARK = "frames:"
 
@@ -31,11 +29,6 @@ def gather_frames(entries: list[Entry]) -> list[Entry]:
     return sorted([*others, *(folder_entry(folder, frames) for folder, frames in folders.items())])
 
 
-def is_frame(key: str) -> bool:
-    name = posixpath.basename(key)
-    return IMAGES.has_suffix(name) and not name.startswith(".") and bool(re.search(r"\d", name))
-
-
 def folder_entry(folder: str, frames: Sequence[Entry]) -> Entry:
     states = sorted((posixpath.basename(frame.key), frame.signature) for frame in frames)
     return Entry(folder, sum(frame.size for frame in frames), _MARK + content_id(states))
@@ -45,11 +38,7 @@ def zipped(frames: Iterable[Entry], read: Callable[[list[Entry]], Iterable[bytes
     """The bytes follow from the frames and their order alone, so a renamed folder keeps its key."""
     by_name = {posixpath.basename(frame.key): frame for frame in frames}
     names, file = in_frame_order(by_name), io.BytesIO()
-    patterns = {re.sub(r"\d+([-.]\d+)*", "0", posixpath.splitext(name.lower())[0]): name for name in reversed(names)}
-    if len(patterns) > 1:
-        first, second = sorted(patterns.values())[:2]
-        raise UnreadableImage(f"its frames are not one series ({first}, {second}); keep one in a folder")
     with zipfile.ZipFile(file, "w") as archive:
         for number, content in enumerate(read([by_name[name] for name in names])):
-            archive.writestr(zipfile.ZipInfo(str(number)), content)
+            archive.writestr(zipfile.ZipInfo(f"{number}.jpg"), content)
     return file.getvalue()

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 from kfvision.datasets.archive import Archive
 from kfvision.datasets.archive_index import is_archive
-from kfvision.datasets.frame_folders import folder_entry, gather_frames, is_frame, is_frame_folder, zipped
+from kfvision.datasets.frame_folders import folder_entry, gather_frames, is_frame_folder, zipped
 from kfvision.errors import InputError, SourceChanged, printable
+from kfvision.frames import is_frame
 from kfvision.identity import content_id
 from kfvision.images import UnreadableImage, check_file_size
 from kfvision.media import IMAGES, VIDEOS, Medium

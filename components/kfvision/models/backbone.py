@@ -36,10 +36,13 @@ def build_backbone(name: str, options: Mapping[str, Any], strides: Sequence[int]
 def freeze_stages(backbone: Any, stages: int) -> None:
     """The first is the stem, up to stride 2. Each further one halves the map again."""
     ends = [info["module"].replace(".", "_") for info in backbone.feature_info.info if info["reduction"] <= 2**stages]
-    names = [name.replace(".", "_") for name, _ in backbone.named_children()]
-    last = max((at for at, name in enumerate(names) if any(end.startswith(name) for end in ends[-1:])), default=-1)
-    for child in list(backbone.children())[: last + 1]:
-        child.requires_grad_(False)
+    modules = [(name.replace(".", "_") + "_", module) for name, module in backbone.named_modules()]
+    last = max(
+        (at for at, (name, _) in enumerate(modules) for end in ends[-1:] if name.startswith(f"{end}_")), default=-1
+    )
+    for _, module in modules[: last + 1]:
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False)
 
 
 def freeze_batch_norms(module: nn.Module) -> None:

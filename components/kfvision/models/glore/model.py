@@ -39,8 +39,9 @@ class GloRe(nn.Module):
 
 
 def _blocks_with_units(blocks: int) -> range:
-    """Every other one, and at most three."""
-    return range(0, blocks, max(2, -(-blocks // 3)))
+    """Every other one. A long stage has three, after a quarter, a half and three quarters of it."""
+    quarter = round(blocks / 4)
+    return range(0, blocks, 2) if blocks <= 6 else range(quarter - 1, 3 * quarter, quarter)
 
 
 def inflated_weights(source: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> dict[str, Tensor]:

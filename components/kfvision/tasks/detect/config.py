@@ -16,7 +16,7 @@ class DetectModel(ModelSection):
     frozen_stages: Annotated[int, Field(ge=0, le=5)] = Field(
         2, description="Of a pretrained backbone, these first stages are not trained. The stem is one."
     )
-    backbone_bn: bool = Field(False, description="Train the backbone's BatchNorms, as one that starts anew needs.")
+    backbone_bn: bool = Field(False, description="Train the BatchNorms of a pretrained backbone too.")
     width: Annotated[int, Field(gt=0, multiple_of=32)] = Field(256, description="Of a token.")
     heads: PositiveInt = Field(8, description="Of each attention.")
     hidden: PositiveInt = Field(2048, description="The width of the feed-forward networks.")

@@ -35,7 +35,7 @@ class DetectMethod(BackboneMethod):
 
     def build_model(self) -> nn.Module:
         section, backbone = self.recipe.model, self.backbone()
-        if not section.backbone_bn:
+        if section.pretrained and not section.backbone_bn:
             freeze_batch_norms(backbone)
         if section.pretrained:
             freeze_stages(backbone, section.frozen_stages)

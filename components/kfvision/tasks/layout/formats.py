@@ -7,24 +7,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from kfvision.datasets.label_text import decode
+from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.media import media_files, note_unlabelled
 from kfvision.datasets.source import Found, Label, LabelledFile, Source
-from kfvision.datasets.splits import SPLITS
+from kfvision.datasets.splits import split_named
 from kfvision.errors import InputError, printable
+from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.tasks.objects.annotations import (
     MAX_SMALL_FILE_BYTES,
     Malformed,
     lines_of,
+    note_unsplit,
     number,
     read_all,
     read_text,
     split_of_path,
-    stem_of,
     with_suffix,
 )
 from kfvision.tasks.objects.pairing import ImagesByStem
-from kfvision.tasks.objects.split_lists import find_lists
+from kfvision.tasks.objects.split_lists import find_lists, read_lists
 
 MAX_CORNERS = 1000
 _IMAGE_FOLDER = re.compile(r"(^|/)(imgs?|images?|rgb|panos?|panoramas?)/[^/]+$", re.IGNORECASE)
@@ -34,8 +36,9 @@ _STARTS_LIKE_CORNERS = re.compile(r"^\W*\d[\d.,e+-]*[ \t\xa0,;\"]+-?\d[\d.,e+-]*
 
 def find_layouts(source: Source) -> Found:
     """A panorama that has both is read from its JSON, which is not rounded to pixels."""
-    images, lists = media_files(source), find_lists(source)
+    images = media_files(source)
     by_stem, found, kinds = ImagesByStem(images), Found([], ""), dict[str, None]()
+    lists = _find_lists(source, by_stem)
     labelled_by: dict[Entry, Entry] = {}
     for suffix, kind, read in (
         (".json", "MatterportLayout JSON", _from_json),
@@ -67,7 +70,19 @@ def find_layouts(source: Source) -> Found:
         )
     found.layout = " and ".join(kinds)
     _apply_lists(source, lists, found)
+    note_unsplit(found)
     return note_unlabelled(found, images)
+
+
+def _find_lists(source: Source, by_stem: ImagesByStem) -> dict[Entry, str]:
+    """Such as mp3d_train.txt. The corners of test_1.png are no list."""
+    plain, lists = find_lists(source), {}
+    for entry in with_suffix(source, ".txt"):
+        if split := plain.get(entry) or split_named(posixpath.basename(entry.key)):
+            is_paired = bool(by_stem.nearest(entry.key))
+            signs = entry in plain, not is_paired, not _STARTS_LIKE_CORNERS.search(read_text(source, entry)[:200])
+            lists |= {entry: split} if sum(signs) >= 2 else {}
+    return lists
 
 
 def _panoramas_of(label_file: Entry, by_stem: ImagesByStem) -> Sequence[Entry]:
@@ -79,9 +94,9 @@ def _panoramas_of(label_file: Entry, by_stem: ImagesByStem) -> Sequence[Entry]:
 def _from_json(text: str, has_image: bool) -> Label | None:
     try:
         content = json.loads(text.strip("\x1a\0"))
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
         if has_image or "layoutPoints" in text:
-            raise Malformed("the JSON is not whole") from None
+            raise Malformed(f"the JSON is not whole ({error})") from None
         return None
     if not isinstance(content, dict) or not content.keys() & {"layoutPoints", "layoutWalls", "layoutHeight"}:
         return None
@@ -90,10 +105,13 @@ def _from_json(text: str, has_image: bool) -> Label | None:
         raise Malformed("cameraHeight must lie between 0 and layoutHeight")
     try:
         points = dict(enumerate(content["layoutPoints"]["points"]))
-        places: list[Any] = [points[wall["pointsIdx"][0]]["xyz"] for wall in content["layoutWalls"]["walls"]]
+        starts, ends = zip(*(map(int, wall["pointsIdx"]) for wall in content["layoutWalls"]["walls"]), strict=True)
+        places: list[Any] = [points[start]["xyz"] for start in starts]
         floor = [[number(x, "an x") / camera, -number(z, "a z") / camera] for x, _, z in places]
-    except (LookupError, TypeError, ValueError):
-        raise Malformed("each of layoutWalls.walls must name, in pointsIdx, a point that has xyz") from None
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise Malformed("each of layoutWalls.walls must name, in pointsIdx, two points that have xyz") from None
+    if ends != (*starts[1:], starts[0]):
+        raise Malformed("the walls are no ring: each must start at the point where the one before it ends")
     return {"floor": _at_most(floor, MAX_CORNERS), "ratio": height / camera - 1}
 
 
@@ -123,17 +141,12 @@ def _at_most(corners: list[Any], limit: int) -> list[Any]:
 
 
 def _apply_lists(source: Source, lists: dict[Entry, str], found: Found) -> None:
-    """A line is a file's name, or a house and a panorama. Of several lists, the furthest from training wins."""
-    stems, splits = {stem_of(file.entry.key) for file in found.files}, dict[str | None, str]()
-    for entry, split in sorted(lists.items(), key=lambda item: SPLITS.index(item[1])):
-        lines = [
-            line.strip('"').replace("\\", "/") for line in lines_of(read_text(source, entry)) if line[:1] not in "#"
-        ]
-        ways = ((stem_of(f"{line}.x"), stem_of(line), stem_of("_".join(line.split()) + ".x")) for line in lines)
-        named = [next((stem for stem in own if stem in stems), None) for own in ways]
-        splits |= dict.fromkeys(named, split)
-        if lost := [line for line, stem in zip(lines, named, strict=True) if stem is None]:
-            found.notes.append(
-                f"{printable(entry.key)} lists {len(lost):,} panoramas that cannot be used, such as {lost[0]}."
+    names = ListedNames([file.entry for file in found.files], IMAGES.has_suffix)
+    splits = read_lists(source, lists, names, found.notes)
+    for entry, split in lists.items():
+        if entry.size and found.files and split != "train" and not read_lists(source, {entry: split}, names, []):
+            raise InputError(
+                f"{printable(source.store.uri_of(entry.key))} names none of the panoramas, so its split is lost. "
+                "Write a file's name in each line, or move the list away."
             )
-    found.files = [one._replace(given_split=splits.get(stem_of(one.entry.key), one.given_split)) for one in found.files]
+    found.files = [one._replace(given_split=splits.get(one.entry, one.given_split)) for one in found.files]

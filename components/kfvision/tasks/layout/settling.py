@@ -11,7 +11,8 @@ from kfvision.tasks.layout.geometry import Floats, aspect_fault, left_to_right, 
 
 _USUAL_SIZE = 1024, 512  # the published text files are for this size, whatever their images have
 _MOST_LEAN = 0.005  # of the width
-_FURTHEST = 1000  # camera heights
+_NOTABLE_SPREAD, _MOST_SPREAD = 1.1, 1.5  # of the highest ceiling that a corner gives, over the lowest
+_FURTHEST, _HIGHEST = 1000, 50  # camera heights
 
 
 def settle(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
@@ -24,8 +25,10 @@ def settle(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
     )
     floor = np.array(floor).round(6)
     floor = floor[(floor != np.roll(floor, 1, 0)).any(1)]  # some tools repeat the first corner at the end
-    if len(floor) < 3 or max(abs(floor).max(), ratio) > _FURTHEST:
+    if len(floor) < 3 or abs(floor).max() > _FURTHEST:
         raise BadLabel(f"its room has no area, or reaches past the limit of {_FURTHEST:,} camera heights")
+    if ratio > _HIGHEST:
+        raise BadLabel(f"its ceiling is {ratio:.0f} camera heights up, and the limit is {_HIGHEST}; check the units")
     if not (room := shapely.Polygon(floor)).is_valid:
         raise BadLabel(
             "its floor polygon crosses itself; list the corners wall by wall", "polygons_that_cross_themselves"
@@ -49,6 +52,12 @@ def _from_points(points: list[list[float]], image: SourceImage, findings: Counte
         raise faults[0]
     _, is_scaled, floor, ratios = min(rooms, key=lambda room: room[:2])
     findings["corners_scaled_from_1024x512"] += is_scaled
+    if ratios[-1] > _MOST_SPREAD * ratios[0]:
+        raise BadLabel(
+            f"its corners put the ceiling anywhere from {ratios[0]:.2f} to {ratios[-1]:.2f} camera heights up; "
+            "check each y, and that they are for an image of this size"
+        )
+    findings["corners_that_disagree_on_the_ceiling"] += bool(ratios[-1] > _NOTABLE_SPREAD * ratios[0])
     return floor, ratios[len(ratios) // 4 : len(ratios) - len(ratios) // 4].mean()
 
 

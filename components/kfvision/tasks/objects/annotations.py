@@ -61,6 +61,23 @@ def extent(xs: Iterable[float], ys: Iterable[float]) -> list[float]:
     return [min(xs), min(ys), max(xs), max(ys)]
 
 
+def unturned(box: list[float], degrees: Any) -> list[float]:
+    """The extent of a box that CVAT has turned about its centre."""
+    if not (angle := math.radians(number(degrees or 0, "a rotation"))):
+        return box
+    cos, sin, width, height = abs(math.cos(angle)), abs(math.sin(angle)), box[2] - box[0], box[3] - box[1]
+    across, down = (cos * width + sin * height - width) / 2, (sin * width + cos * height - height) / 2
+    return [box[0] - across, box[1] - down, box[2] + across, box[3] + down]
+
+
+def note_unsplit(found: Found) -> None:
+    others = [file.entry.key for file in found.files if not file.given_split]
+    if others and any(file.given_split == "train" for file in found.files):
+        found.notes.append(
+            f"Images in none of the splits count as train: {len(others):,}, such as {printable(others[0])}."
+        )
+
+
 def split_of_path(path: str) -> str | None:
     """By the last part that names one."""
     return next(filter(None, map(split_named, reversed(path.split("/")))), None)

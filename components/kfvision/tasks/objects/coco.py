@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -25,14 +25,14 @@ from kfvision.tasks.objects.annotations import (
     number,
     read_text,
     split_of_path,
+    unturned,
     with_suffix,
 )
+from kfvision.tasks.objects.pairing import closest_to
 
 _MAX_BYTES = 2 * 2**30
 _HEAD_BYTES = 2**16
-_UPLOADED = re.compile(
-    r"(^|[/\\])(upload|images)[/\\]\d+[/\\][^/\\]+$"
-)  # Label Studio's export drops its project's number
+_ELSEWHERE = re.compile(r"^(/|\w+:)|(^|/)(upload|images)/\d+/[^/]+$")  # an absolute path, or Label Studio's own
 _KEYS = ('"images"', '"annotations"', '"categories"', '"licenses"')
 
 
@@ -40,6 +40,15 @@ class _File(NamedTuple):
     entry: Entry
     content: dict[str, Any]
     split: str | None
+
+    @property
+    def names_joints(self) -> bool:
+        listed = self.content.get("categories")
+        return isinstance(listed, list) and any(isinstance(one, dict) and one.get("keypoints") for one in listed)
+
+    @property
+    def image_names(self) -> set[str]:
+        return {str(image.get("file_name")) for image in self.content["images"]}
 
     @property
     def has_keypoints(self) -> bool:
@@ -52,7 +61,8 @@ def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     files = [
         got for entry, is_likely in zip(entries, likely, strict=True) if is_likely and (got := _parse(source, entry))
     ]
-    files = [file for file in files if file.has_keypoints == wants_joints or not file.content["annotations"]] or files
+    empty = [file for file in files if not file.content["annotations"]]
+    files = _of_the_right_kind([file for file in files if file.content["annotations"]], wants_joints) or files
     if any(file.split == "train" for file in files):  # a file beside them for all images holds nothing more
         folders = {posixpath.dirname(file.entry.key) for file in files if file.split}
         files = [file for file in files if file.split or posixpath.dirname(file.entry.key) not in folders]
@@ -60,7 +70,10 @@ def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
         return None
     found = Annotations([], "COCO JSON: " + ", ".join(printable(file.entry.key) for file in files[:4]))
     names, labelled_by = ListedNames(images, IMAGES.has_suffix), dict[tuple[Entry, str | None], Entry]()
-    for file in files:
+    found.notes += [
+        f"Ignored {printable(file.entry.key)}: it has no annotations." for file in empty if file not in files
+    ]
+    for file in sorted(files, key=lambda file: not file.names_joints):
         for one in _read_file(file, names, found, wants_joints, printable(source.store.uri_of(file.entry.key))):
             if (other := labelled_by.setdefault((one.entry, one.given_split), file.entry)) != file.entry:
                 raise InputError(
@@ -69,6 +82,15 @@ def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
                 )
             found.files.append(one)
     return found
+
+
+def _of_the_right_kind(files: list[_File], wants_joints: bool) -> list[_File]:
+    """COCO labels each image twice: once with all objects, and once with the persons' keypoints."""
+    right = [file for file in files if file.has_keypoints == wants_joints]
+    if wants_joints:
+        return right or files
+    taken = {(file.split, name) for file in right for name in file.image_names}
+    return [one for one in files if not one.has_keypoints or taken.isdisjoint((one.split, n) for n in one.image_names)]
 
 
 def _starts_like_coco(source: Source, entry: Entry) -> bool:
@@ -125,8 +147,18 @@ def _read_file(
             }
         )
     elif wants_joints and file.has_keypoints:
-        categories = _with_numbered_joints(categories, file.content["annotations"], found)
+        categories = _with_numbered_joints(categories, file.content["annotations"], found, where)
+    twice = []
     seen, labelled, base = set(), dict[Entry, LabelledFile](), posixpath.dirname(file.entry.key)
+    boxes = [
+        one["bbox"] for one in file.content["annotations"] if isinstance(one.get("bbox"), list) and any(one["bbox"])
+    ]
+    if boxes and all(isinstance(value, int | float) and value <= 1 for box in boxes for value in box):
+        raise InputError(f"{where}: every bbox lies between 0 and 1, and COCO's are in pixels. Export it again.")
+    stated = (
+        str(image.get("file_name") or image.get("coco_url")).replace("\\", "/") for image in file.content["images"]
+    )
+    namesakes = Counter(map(posixpath.basename, stated))
     for image in file.content["images"]:
         key, name = _id(image.get("id")), image.get("file_name") or image.get("coco_url")
         if not isinstance(name, str) or key in seen or image.get("id") is None:
@@ -134,8 +166,10 @@ def _read_file(
         seen.add(key)
         hint = file.split or split_of_path(posixpath.splitext(file.entry.key)[0])
         entries = names.find(name, base, hint) or names.find(unquote(name.partition("?d=")[2] or name), base, hint)
-        if not entries and _UPLOADED.search(name):
-            entries = names.find(posixpath.basename(name.replace("\\", "/")), base, hint)
+        path = name.replace("\\", "/")
+        if not entries and _ELSEWHERE.search(path) and namesakes[posixpath.basename(path)] == 1:
+            entries = names.find(posixpath.basename(path), base, hint)
+        entries = closest_to(file.entry.key, entries)
         try:
             if len(entries) != 1:
                 raise Malformed("several files have this name" if entries else "the file is not there")
@@ -146,9 +180,12 @@ def _read_file(
                 f"in {printable(file.entry.key)}, {error}"
             )
             continue
-        if earlier := labelled.get(entries[0]):  # listed twice: one set is kept
+        if earlier := labelled.get(entries[0]):
+            twice.append(printable(entries[0].key))
             objects = max(earlier.label["objects"], objects, key=len)
         labelled[entries[0]] = LabelledFile(entries[0], {"size": size, "objects": objects}, file.split)
+    if twice:
+        found.notes.append(f"Kept the larger set of boxes for images listed twice: {len(twice):,}, such as {twice[0]}.")
     if orphans := sum(len(by_image[key]) for key in by_image.keys() - seen):
         found.notes.append(
             f"Ignored annotations whose image_id is of no image in {printable(file.entry.key)}: {orphans:,}."
@@ -199,9 +236,18 @@ def _limbs(skeleton: Any, joints: list[str]) -> list[tuple[str, str]]:
     return [(names[first], names[second]) for first, second in pairs if first in names and second in names]
 
 
-def _with_numbered_joints(categories: _Categories, annotations: list[Any], found: Annotations) -> _Categories:
-    count = next(len(one["keypoints"]) // 3 for one in annotations if one.get("keypoints"))
-    found.joints = [str(joint) for joint in range(count)]
+def _with_numbered_joints(
+    categories: _Categories, annotations: list[Any], found: Annotations, where: str
+) -> _Categories:
+    """Or with the names from another file."""
+    count = next(
+        (len(points) // 3 for one in annotations if isinstance(points := one.get("keypoints"), list) and points), 0
+    )
+    found.joints = found.joints or [str(joint) for joint in range(count)]
+    if count != len(found.joints):
+        raise InputError(
+            f"{where} has {count} unnamed keypoints, and another file {len(found.joints)}. Name them in its categories."
+        )
     return {key: (name, found.joints) for key, (name, _) in categories.items()}
 
 
@@ -221,7 +267,9 @@ def _read_object(annotation: dict[str, Any], categories: _Categories, wants_join
         if not isinstance(box, list) or len(box) != 4:
             raise Malformed(f"{which} has no bbox of x, y, width and height")
         left, top, width, height = (number(value, f"the bbox of {which}") for value in box)
-        result["box"] = [left, top, left + width, top + height]
+        attributes = annotation.get("attributes")
+        rotation = attributes.get("rotation") if isinstance(attributes, dict) else 0
+        result["box"] = unturned([left, top, left + width, top + height], rotation)
     if annotation.get("area"):
         result["area"] = number(annotation["area"], f"the area of {which}")
     if flag(annotation.get("iscrowd")):

@@ -7,7 +7,7 @@ from kfvision.datasets.label_text import decode
 from kfvision.datasets.media import media_files, note_unlabelled
 from kfvision.datasets.source import Source
 from kfvision.errors import InputError, printable
-from kfvision.tasks.objects.annotations import Annotations, with_suffix
+from kfvision.tasks.objects.annotations import Annotations, note_unsplit, with_suffix
 from kfvision.tasks.objects.coco import read_coco
 from kfvision.tasks.objects.voc import read_voc
 from kfvision.tasks.objects.yolo import read_yolo
@@ -31,7 +31,7 @@ def find_annotations(source: Source, wants_joints: bool) -> Annotations:
     for suffixes, read in readers.items():
         if (not suffix or suffix in suffixes) and (found := read()):
             if (found.files or found.missing) and (found.joints or not wants_joints):
-                note_unlabelled(found, images)
+                note_unsplit(note_unlabelled(found, images))
                 return found
             unfit = found
     if unfit and wants_joints:

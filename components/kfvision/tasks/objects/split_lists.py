@@ -10,6 +10,7 @@ from kfvision.datasets.splits import SPLITS, split_named
 from kfvision.errors import printable
 from kfvision.storage import Entry
 from kfvision.tasks.objects.annotations import lines_of, read_text, with_suffix
+from kfvision.tasks.objects.pairing import closest_to
 
 _MAX_BYTES = 256 * 2**20
 _NAME = re.compile(r"(train|trainval|training|val|valid|validation|test|testing)(\d{4})?\.txt", re.IGNORECASE)
@@ -26,15 +27,18 @@ def read_lists(source: Source, lists: Mapping[Entry, str], names: ListedNames, n
     """An image in several lists is on the side furthest from training, which also takes val out of trainval."""
     splits: dict[Entry, str] = {}
     for entry, split in sorted(lists.items(), key=lambda item: SPLITS.index(item[1])):
-        lost = []
-        for line in _listed(read_text(source, entry, _MAX_BYTES)):
-            found = names.find(line, posixpath.dirname(entry.key)) or names.find(line.split()[0], "")
+        lost, base = [], posixpath.dirname(entry.key)
+        for line in (lines := list(_listed(read_text(source, entry, _MAX_BYTES)))):
+            words = [word.strip('"') for word in re.split(r"[\s,;]+", line)]  # MatterportLayout has a house and a room
+            found = names.find(line, base) or names.find("_".join(words), base) or names.find(words[0], "")
             if len(found) > 1:
-                found = names.find(line, posixpath.dirname(entry.key), split) or found
+                found = closest_to(entry.key, names.find(line, base, split) or found)
             splits |= dict.fromkeys(found, split)
             lost += [] if found else [line]
         if lost:
             notes.append(f"{printable(entry.key)} lists {len(lost):,} images that are not there, such as {lost[0]}.")
+        elif not lines:
+            notes.append(f"{printable(entry.key)} lists no image.")
     return splits
 
 

@@ -21,6 +21,7 @@ from kfvision.tasks.objects.annotations import (
     number,
     read_all,
     split_of_path,
+    unturned,
     with_suffix,
 )
 from kfvision.tasks.objects.pairing import ImagesByStem
@@ -39,9 +40,12 @@ def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
         ListedNames(images, IMAGES.has_suffix),
     )
     labelled_by: dict[Entry, Entry] = {}
-    for entry, content in zip(entries, read_all(source, entries), strict=True):
-        paired, shown = by_stem.nearest(entry.key), printable(entry.key)
-        if not _ROOT.search(decode(content[:4096], "", is_whole=False)) and not (paired and found.files):
+    contents = dict(zip(entries, read_all(source, entries), strict=True))
+    sound = {entry for entry, content in contents.items() if _ROOT.search(decode(content[:4096], "", is_whole=False))}
+    pairs = {entry: by_stem.nearest(entry.key) for entry in entries if sound}
+    for entry, paired in sorted(pairs.items(), key=lambda pair: len(pair[1]) != 1):  # a file's own name comes first
+        content, shown = contents[entry], printable(entry.key)
+        if entry not in sound and not paired:
             continue
         try:
             root = _parse(content)
@@ -51,7 +55,7 @@ def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
             if len(paired) != 1:
                 raise Malformed("several images have its name" if paired else "its image is not there")
             size = [number(_text(root, f"size/{side}") or 0, side) for side in ("width", "height")]
-            objects = [_read_object(one, _offsets(root)) for one in root.iterfind("object")]
+            objects = [_read_object(one, _offsets(root)) for one in root.iterfind(".//object")]
         except Malformed as error:
             found.missing[printable(paired[0].key) if len(paired) == 1 else shown] = f"in {shown}, {error}"
             continue
@@ -106,4 +110,6 @@ def _read_object(element: Element, offsets: tuple[int, int]) -> Object:
     ]
     # A box that was drawn from right to left has its corners swapped.
     box = [min(box[::2]), min(box[1::2]), max(box[::2]), max(box[1::2])]
+    attributes = {_text(one, "name"): _text(one, "value") for one in element.iterfind("attributes/attribute")}
+    box = unturned(box, attributes.get("rotation"))
     return {"label": name, "box": box} | ({"difficult": True} if flag(_text(element, "difficult")) else {})

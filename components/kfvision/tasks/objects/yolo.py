@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from kfvision.datasets.label_text import decode
@@ -19,6 +20,7 @@ from kfvision.tasks.objects.annotations import (
     lines_of,
     number,
     read_all,
+    read_text,
     split_of_path,
     with_suffix,
 )
@@ -32,6 +34,11 @@ _MOST_OVERSHOOT = 1.0  # a box may hang far out of the image; a value past this 
 
 def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
     by_stem, lists = ImagesByStem(images), find_lists(source)
+    lists = {  # an image may be called test.jpg
+        entry: split
+        for entry, split in lists.items()
+        if not (by_stem.nearest(entry.key) and _STARTS_LIKE_A_LABEL.search(read_text(source, entry)))
+    }
     entries = [one for one in with_suffix(source, ".txt") if not is_name_file(one) and one not in lists]
     paired = {entry: by_stem.nearest(entry.key) for entry in entries}
     folders = {posixpath.dirname(entry.key) for entry in entries if paired[entry]}
@@ -43,8 +50,8 @@ def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     if not any(_STARTS_LIKE_A_LABEL.search(text) for text in texts.values()):
         return None
     settings = read_settings(source)
-    if wants_joints and not settings.joints:
-        _count_joints(settings, list(texts.values()))
+    if not settings.joints:
+        _count_joints(settings, list(texts.values()), wants_joints)
     found = Annotations([], "YOLO text files" + (settings.origin and f", with {settings.origin}"))
     labels: dict[Entry, list[Object]] = {}
     for entry, text in texts.items():
@@ -70,15 +77,21 @@ def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     for image, objects in sorted(labels.items()):
         split = splits.get(image) or split_of_path(posixpath.dirname(image.key))
         found.files.append(LabelledFile(image, {"relative": True, "objects": objects}, split))
+    outlined = [one.key for one, text in texts.items() if any(len(_words(line)) > 6 for line in lines_of(text)[:1])]
+    if outlined and not settings.joints:
+        found.notes.append(f"Long lines, as in {printable(outlined[0])}, count as polygons. For poses, set kpt_shape.")
     _describe(found, settings, wants_joints)
     return found
 
 
-def _count_joints(settings: Settings, texts: list[str]) -> None:
-    """Without a kpt_shape, from the first line. Only a visibility tells joints from a polygon."""
-    first = next(line for text in texts for line in lines_of(text) if _STARTS_LIKE_A_LABEL.search(line))
-    if _has_visibilities(rest := _words(first)[5:]):
-        settings.joints = [str(joint) for joint in range(len(rest) // 3)]
+def _count_joints(settings: Settings, texts: list[str], wants_joints: bool) -> None:
+    """Without a kpt_shape, only visibilities tell joints from polygons, and those of one line may be a coincidence."""
+    rests = [rest for text in texts for line in lines_of(text) if len(rest := _words(line.partition("#")[0])[5:]) > 1]
+    fitting = Counter(len(rest) for rest in rests if _has_visibilities(rest)).most_common(1)
+    for length, count in fitting:
+        is_no_polygon = length % 2 or any(word.startswith("2") for rest in rests for word in rest[2::3])
+        if count > len(rests) / 2 and (wants_joints or is_no_polygon):
+            settings.joints = [str(joint) for joint in range(length // 3)]
 
 
 def _has_visibilities(words: list[str]) -> bool:
@@ -107,8 +120,8 @@ def _read_object(words: list[str], settings: Settings, wants_joints: bool) -> Ob
     if class_id < 0 or class_id % 1 or (settings.names and class_id not in settings.names):
         raise Malformed(f"{words[0]} is not a class of {settings.origin or 'YOLO, which counts from 0'}")
     step = settings.values_per_joint
-    is_pose = len(values) == 4 + step * len(settings.joints) if settings.joints else _has_visibilities(words[5:])
-    if wants_joints and settings.joints and not is_pose:
+    is_pose = bool(settings.joints) and len(values) == 4 + step * len(settings.joints)
+    if settings.joints and not is_pose and (wants_joints or len(values) > 5):
         raise Malformed(
             f"it has {len(words)} values, and {len(settings.joints)} joints take {5 + step * len(settings.joints)}"
         )
@@ -145,18 +158,29 @@ def _splits(
                 f"{settings.origin} gives {place} for both {places[place]} and {split}. It counts as the first."
             )
             continue
-        parts = [part for part in place.split("/") if part not in ("", ".", "..")]
-        for tail in ("/".join(parts[start:]) for start in range(len(parts))):
-            listed = [entry for entry in with_suffix(source, ".txt") if f"/{entry.key}".endswith(f"/{tail}")]
-            inside = [one for one in images if f"/{tail}/" in f"/{one.key}"]
-            if split != "train" and tail.count("/") < len(parts) - 1 and not listed and not split_of_path(tail):
-                break  # what is left of ../test/images would take in every split
+        listed, inside = _at_place(place, split, source, images)
+        trained = {one for one, own in in_folders.items() if own == "train"}
+        if (not listed and not inside) or (split != "train" and trained and trained <= set(inside)):
+            notes.append(f"{settings.origin} gives {place} for {split}, and that is not among the data.")
+        else:
             named_lists |= dict.fromkeys(listed, split)
             in_folders |= dict.fromkeys(inside, split)
-            if listed or inside:
-                break
     chosen = named_lists or ({} if in_folders else lists)
     return in_folders | read_lists(source, chosen, ListedNames(images, IMAGES.has_suffix), notes)
+
+
+def _at_place(place: str, split: str, source: Source, images: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """Its lists and its images. What is left of ../test/images must not take in train/images."""
+    parts = [part for part in place.split("/") if part not in ("", ".", "..")]
+    for start, tail in enumerate("/".join(parts[start:]) for start in range(len(parts))):
+        listed = [entry for entry in with_suffix(source, ".txt") if f"/{entry.key}".endswith(f"/{tail}")]
+        inside = [one for one in images if f"/{tail}/" in f"/{one.key}"]
+        if not split_of_path(tail):
+            allowed = (split, None) if split == "train" or not (start and split_of_path(place)) else (split,)
+            inside = [one for one in inside if split_of_path(posixpath.dirname(one.key)) in allowed]
+        if listed or inside:
+            return listed, inside
+    return [], []
 
 
 def _describe(found: Annotations, settings: Settings, wants_joints: bool) -> None:

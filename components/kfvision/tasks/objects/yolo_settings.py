@@ -3,9 +3,9 @@
 import json
 import posixpath
 import re
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from kfvision.datasets.source import Source
@@ -35,7 +35,9 @@ def is_name_file(entry: Entry) -> bool:
 def read_settings(source: Source) -> Settings:
     given = [entry for entry in [source.label_file] if entry and entry.key.lower().endswith((".yaml", ".yml"))]
     found = [one for entry in given or with_suffix(source, ".yaml", ".yml") if (one := _from_yaml(source, entry))]
-    found = found or [_from_lines(source, entry) for entry in source.entries if is_name_file(entry)]
+    if not (given and found) and all(one.names for one in found):
+        places = found[0].places if found else []
+        found += [replace(_from_lines(source, one), places=places) for one in source.entries if is_name_file(one)]
     found = found or [one for entry in with_suffix(source, "notes.json") if (one := _from_notes(source, entry))]
     for other in found[1:]:
         if (other.names, other.places) != (found[0].names, found[0].places):
@@ -48,17 +50,20 @@ def read_settings(source: Source) -> Settings:
 
 def _from_yaml(source: Source, entry: Entry) -> Settings | None:
     where = printable(source.store.uri_of(entry.key))
-    text = read_text(source, entry).replace("\xa0", " ")
+    text = "\n".join(line.rstrip() for line in read_text(source, entry).replace("\xa0", " ").splitlines())
     if not re.search(r"""(^|[{,])\s*["']?(names|kpt_shape)["']?\s*:""", text, re.MULTILINE | re.IGNORECASE):
         return None
-    content = parse_value("\n".join(line.rstrip() for line in text.splitlines()), where)
+    content = parse_value(text, where)
     content = {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
     try:
         settings = Settings(printable(entry.key), _numbered(content.get("names") or []))
         if shape := content.get("kpt_shape"):
             count, settings.values_per_joint = map(int, shape)
             named = content.get("kpt_names") or range(min(count, 1000))
-            named = next(iter(named.values())) if isinstance(named, dict) else named
+            if isinstance(named, dict):
+                named, *others = named.values()
+                if any(other != named for other in others):
+                    raise InputError(f"{where}: kpt_names differ between the classes. Export it as COCO keypoints.")
             settings.joints = [clean_name(str(name)) for name in named]
             settings.mirrored = [int(place) for place in content.get("flip_idx") or range(len(settings.joints))]
             is_whole = len(set(settings.joints)) == count and sorted(settings.mirrored) == list(range(count))
@@ -86,7 +91,14 @@ def _numbered(names: Any) -> dict[int, str]:
 
 
 def _from_lines(source: Source, entry: Entry) -> Settings:
-    lines: Sequence[str] = [line for line in lines_of(read_text(source, entry)) if line]
+    every = lines_of(read_text(source, entry))
+    places = [at for at, line in enumerate(every) if line]
+    if len({second - first for first, second in pairwise(places)}) > 1:
+        where = printable(source.store.uri_of(entry.key))
+        raise InputError(
+            f"{where} has a blank line among its names, which may stand for a class. Fill it, or remove it."
+        )
+    lines = [every[at] for at in places]
     return Settings(printable(entry.key), _numbered(lines))
 
 

@@ -14,14 +14,14 @@ from kfvision.errors import InputError, printable
 from kfvision.media import VIDEOS
 from kfvision.storage import Entry
 from kfvision.tasks.classify.columns import class_name
-from kfvision.tasks.objects.annotations import read_text, split_of_path, with_suffix
+from kfvision.tasks.objects.annotations import Malformed, number, read_text, split_of_path, with_suffix
 
 _MAX_BYTES = 256 * 2**20
-_UCF_LIST = re.compile(r"(train|test)list(\d+)\.txt", re.IGNORECASE)
-_UCF_GROUP = re.compile(r"(.*_g\d+)_c\d+")
+_UCF_LIST = re.compile(r"(train|val|test)list(\d+)\.txt", re.IGNORECASE)
+_UCF_GROUP = re.compile(r"(v_.*_g\d+)_c\d+")
 
 
-def read_kinetics(source: Source, videos: Sequence[Entry]) -> Found | None:
+def read_kinetics(source: Source, videos: Sequence[Entry], column: str | int | None) -> Found | None:
     """A clip is named by its YouTube id, with or without its seconds. Ids differ by case."""
     entries = [source.label_file] if source.label_file else with_suffix(source, ".csv", ".tsv")
     tables = {entry: rows for entry in entries if (rows := _kinetics_rows(source, entry))}
@@ -33,28 +33,36 @@ def read_kinetics(source: Source, videos: Sequence[Entry]) -> Found | None:
         name = posixpath.basename(video.key)
         by_name[posixpath.splitext(name)[0] if VIDEOS.has_suffix(name) else name].append(video)
     for entry, (heading, *rows) in tables.items():
+        headings = {str(at): column_key(name) for at, name in enumerate(heading.cells, 1)}
+        if (wanted := headings.get(str(column), column_key(str(column or "label")))) not in headings.values():
+            raise InputError(
+                f"data.label_column is '{column}', and {printable(entry.key)} has no such column. Name one."
+            )
         for row in rows:
             cells = dict(zip(map(column_key, heading.cells), row.cells, strict=False))
             where, youtube_id = f"{printable(entry.key)} lists it in line {row.line}", cells.get("youtube_id", "")
-            if not (label := class_name(cells.get("label", ""))):
+            if not (label := class_name(cells.get(wanted, ""))):
                 continue
             if len(row.cells) > len(heading.cells):
                 raise InputError(f"{printable(entry.key)}, line {row.line}, has too many cells. Quote its label.")
-            seconds = [re.match(r"\d{0,9}", cells.get(end, ""))[0].zfill(6) for end in ("time_start", "time_end")]  # type: ignore[index]
+            try:
+                seconds = [f"{int(number(cells.get(end), end)):06}" for end in ("time_start", "time_end")]
+            except Malformed as error:
+                found.missing[youtube_id] = f"{where}, but {error}"
+                continue
             name = "_".join([youtube_id, *seconds])
             stated = cells.get("split", "").lower().replace("validate", "val")
             split = split_named(stated) or split_of_path(entry.key.replace("validate", "val"))
             fitting = by_name.get(name) or by_name.get(youtube_id, [])
             fitting = [one for one in fitting if split_of_path(posixpath.dirname(one.key)) == split] or fitting
             if len(fitting) == 1:
-                given = None if source.label_file and not stated else split
-                found.files.append(LabelledFile(fitting[0], label, given, youtube_id))
+                found.files.append(LabelledFile(fitting[0], label, split, youtube_id))
             else:
                 found.missing[name] = (
                     f"{where}, but {'several videos have that name' if fitting else 'there is no such video'}"
                 )
     found.files = list(dict.fromkeys(found.files))
-    if len({file.given_split for file in found.files}) == 1:
+    if source.label_file and len({file.given_split for file in found.files}) == 1:
         found.files = [file._replace(given_split=None) for file in found.files]
     return found
 
@@ -72,11 +80,12 @@ def _kinetics_rows(source: Source, entry: Entry) -> list[Row] | None:
 
 
 def read_ucf101(source: Source, videos: Sequence[Entry], fold: int) -> Found | None:
-    """The class is the folder that a line names: the test lists have no numbers. Clips of one group share a scene."""
+    """The class is the folder that a line names: the test lists have no numbers."""
     named = ((entry, _UCF_LIST.fullmatch(posixpath.basename(entry.key))) for entry in source.entries)
     every = {entry: name for entry, name in named if name}
-    if not every or source.label_file:
+    if not every or (source.label_file and source.label_file not in every):
         return None
+    fold = int(every[source.label_file][2]) if source.label_file else fold
     lists = {entry: name[1].lower() for entry, name in every.items() if int(name[2]) == fold}
     if "train" not in lists.values():
         folds = ", ".join(sorted({name[2] for name in every.values()}))
@@ -84,18 +93,31 @@ def read_ucf101(source: Source, videos: Sequence[Entry], fold: int) -> Found | N
             f"{printable(source.store.uri)} has no trainlist{fold:02}.txt. Set data.fold to one of: {folds}."
         )
     found = Found([], "UCF101's lists: " + ", ".join(printable(entry.key) for entry in lists))
-    names = ListedNames(videos, VIDEOS.has_suffix)
+    names, numbered = ListedNames(videos, VIDEOS.has_suffix), set()
     for entry, split in lists.items():
-        for line, (path, *_) in read_rows(read_text(source, entry, _MAX_BYTES), LIST, entry.key, VIDEOS.end_of_name):
+        for line, (path, *rest) in read_rows(read_text(source, entry, _MAX_BYTES), LIST, entry.key, VIDEOS.end_of_name):
             if path.startswith("#"):
                 continue
             folder, name = posixpath.split(path.replace("\\", "/"))
-            fitting, group = names.find(path, ""), _UCF_GROUP.match(name)
+            stem, label = posixpath.splitext(name)[0], class_name(posixpath.basename(folder))
+            fitting = names.find(path, "") or names.find(f"{folder}/{stem}", "")  # it may have been converted
+            fitting = fitting or (names.find(stem, "") if _UCF_GROUP.match(stem) else [])
             if folder and len(fitting) == 1:
-                label = class_name(posixpath.basename(folder))
-                found.files.append(LabelledFile(fitting[0], label, split, group[1] if group else None))
+                found.files.append(LabelledFile(fitting[0], label, split))
+                numbered |= {(label, rest[-1])} if rest else set()
             else:
                 cause = "it names no class folder" if not folder else f"{len(fitting) or 'no'} videos have that name"
                 found.missing[path] = f"{printable(entry.key)} lists it in line {line}, but {cause}"
+    if any(len(set(side)) < len(numbered) for side in zip(*numbered, strict=True)):
+        raise InputError(
+            f"In {found.layout}, the folders are not the numbered classes. Rename the lists to train.txt and test.txt, "
+            "with a number in every line."
+        )
     found.files = list(dict.fromkeys(found.files))
     return found
+
+
+def with_ucf_group(file: LabelledFile) -> LabelledFile:
+    """The clips of a group were cut from one video."""
+    group = _UCF_GROUP.match(posixpath.basename(file.entry.key))
+    return file._replace(group=group[1]) if group and not file.group else file

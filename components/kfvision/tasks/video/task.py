@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 from PIL.Image import Image
 
-from kfvision.datasets.frame_folders import is_frame
 from kfvision.datasets.media import media_files, note_unlabelled
-from kfvision.datasets.source import Found, Label, Source
-from kfvision.errors import printable
+from kfvision.datasets.source import Found, Label, LabelledFile, Source
+from kfvision.errors import InputError, printable
+from kfvision.frames import is_frame
+from kfvision.storage import Entry
 from kfvision.tasks.classify import formats
+from kfvision.tasks.classify.class_folders import find_class_folders
 from kfvision.tasks.classify.task import RankingTask
 from kfvision.tasks.protocol import Method, Prediction
 from kfvision.tasks.video.config import VideoRecipe
 from kfvision.tasks.video.film_strip import film_strip
-from kfvision.tasks.video.published_lists import read_kinetics, read_ucf101
+from kfvision.tasks.video.published_lists import read_kinetics, read_ucf101, with_ucf_group
 from kfvision.videos import Timeline
 
 
@@ -25,8 +27,13 @@ class Video(RankingTask):
 
     def find_files(self, source: Source) -> Found:
         videos, data = media_files(source), self.recipe.data
-        listed = read_kinetics(source, videos) or read_ucf101(source, videos, data.fold)
+        listed = read_kinetics(source, videos, data.label_column) or read_ucf101(source, videos, data.fold)
+        if listed and {file.given_split for file in listed.files} <= {"val", "test"}:
+            listed.files += _trained_in_class_folders(
+                source, sorted(set(videos) - {file.entry for file in listed.files})
+            )
         found = note_unlabelled(listed, videos) if listed else formats.find_files(source, data.label_column)
+        found.files = list(map(with_ucf_group, found.files))
         if frames := [entry.key for entry in source.entries if is_frame(entry.key)]:
             found.notes.append(
                 f"Ignored images: {len(frames):,}, such as {printable(frames[0])}. "
@@ -47,3 +54,14 @@ class Video(RankingTask):
         from kfvision.tasks.video.method import VideoMethod
 
         return VideoMethod(self.recipe, classes)
+
+
+def _trained_in_class_folders(source: Source, videos: list[Entry]) -> list[LabelledFile]:
+    try:
+        return (
+            [one for one in find_class_folders(source, videos, "").files if one.given_split == "train"]
+            if videos
+            else []
+        )
+    except InputError:  # the snapshot says that there is nothing to train on
+        return []
