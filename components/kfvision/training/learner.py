@@ -149,8 +149,10 @@ class Learner:
 
 
 def _on_device(model: nn.Module, device: torch.device, memory_format: torch.memory_format) -> nn.Module:
-    """Module.to takes one format, and the five axes of a 3D convolution have their own."""
-    formats = {4: memory_format} | ({5: torch.channels_last_3d} if memory_format == torch.channels_last else {})
+    """Module.to takes one format. A 3D convolution has its own, and on a CPU it is slower with it."""
+    formats = {4: memory_format}
+    if memory_format == torch.channels_last and device.type == "cuda":
+        formats[5] = torch.channels_last_3d
     for parameter in model.to(device).parameters():
         if parameter.ndim in formats:
             parameter.data = parameter.data.to(memory_format=formats[parameter.ndim])

@@ -114,7 +114,7 @@ def _model_input(clips: Tensor, normalised: Normalisation, data: VideoData) -> T
         clips = clips - data.fade_still * clips.mean(1, keepdim=True)
     if data.levels == "clip":
         clips = clips * (clips.square().mean((1, 2, 3, 4), keepdim=True) + _LEAST_CONTRAST**2).rsqrt()
-    return clips.transpose(1, 2)
+    return clips.transpose(1, 2).contiguous() if clips.is_cpu else clips.transpose(1, 2)
 
 
 class _Probabilities(nn.Module):
