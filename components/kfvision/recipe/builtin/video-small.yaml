@@ -17,8 +17,8 @@ augment:
   hls: [0, 0, 0]
   noise: 0
 train:
-  epochs: 25
-  max_steps: 600
+  epochs: 15
+  max_steps: 400
   batch_size: 8
 optimizer:
   lr: 0.001
