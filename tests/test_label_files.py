@@ -125,7 +125,7 @@ def test_imagenets_lists_give_splits_and_classes_txt_gives_names(find):
 def test_class_folders_come_before_a_table_that_does_not_say_it_has_labels(find):
     files = dict.fromkeys(["cat/1.jpg", "dog/2.jpg"], b"")
     found = find(files | {"who.csv": "file,photographer\n1.jpg,ann\n2.jpg,bo\n", "LICENSE.txt": "cat/1.jpg CC-BY"})
-    assert set(labels(found).values()) == {"cat", "dog"} and found.notes[0].startswith("who.csv names images too")
+    assert set(labels(found).values()) == {"cat", "dog"} and found.notes[0].startswith("who.csv names files too")
     with pytest.raises(InputError, match=r"both labels\.csv and labels_old\.csv"):
         find(files | dict.fromkeys(["labels.csv", "labels_old.csv"], "file,label\n1.jpg,a\n"))
 

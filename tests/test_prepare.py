@@ -129,7 +129,7 @@ def test_bad_files_are_quarantined_up_to_the_limit(data, prepare):
     assert "truncated" in reasons["red/cut.jpg"] and "No such file" in reasons["green/gone.png"]
     assert prepare(data)[1] == summary | {"processed": 0}
     prepare(data, "data.max_bad=0.04")
-    with pytest.raises(InputError, match=r"5 of the 125 images .* data.max_bad is 0.039(?s:.*)red/cut.jpg"):
+    with pytest.raises(InputError, match=r"5 of the 125 files .* data.max_bad is 0.039(?s:.*)red/cut.jpg"):
         prepare(data, "data.max_bad=0.039")
     assert all((data / path).read_bytes() == content for path, content in bad.items())
 

@@ -133,7 +133,7 @@ def test_a_package_that_is_gone_or_is_another_model_is_not_promoted(dataset, mon
 def test_a_champion_that_another_workspace_puts_there_at_the_last_moment_is_met(dataset, monkeypatch):
     release(dataset, "late", *GOOD, "gate.policy=manual")
 
-    def meanwhile(registry, *_):
+    def meanwhile(_task, registry, *_):
         registry.set_alias("champion", registry.find(number="1"))
 
     monkeypatch.setattr(registering, "check_package", meanwhile)

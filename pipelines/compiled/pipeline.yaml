@@ -590,7 +590,7 @@ deploymentSpec:
           \ dataset, int(nodes), int(gpus_per_node), site))\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
-  description: Turn a folder of labelled images into a registered, servable model.
+  description: Turn a folder of labelled images or videos into a registered, servable model.
   name: kfvision
 root:
   dag:

@@ -23,7 +23,7 @@ def build_pipeline(retries: int = RETRIES) -> Any:
         nodes: int = 1,
         gpus_per_node: int = 1,
     ) -> None:
-        """Turn a folder of labelled images into a registered, servable model.
+        """Turn a folder of labelled images or videos into a registered, servable model.
 
         Args:
             data: The folder of labelled files, such as s3://bucket/photos.

@@ -52,7 +52,7 @@ def _print_version(wanted: bool) -> None:
 def kfvision(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Turn a folder of labelled images into a registered, servable model. To try it: kfvision run digits"""
+    """Turn a folder of labelled files into a registered, servable model. To try it: kfvision run digits"""
 
 
 @app.command()
