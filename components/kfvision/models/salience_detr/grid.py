@@ -38,8 +38,8 @@ def sine_code(values: Tensor, width: int) -> Tensor:
 
 
 def logit(shares: Tensor) -> Tensor:
-    shares = shares.clamp(0, 1)
-    return (shares.clamp(min=1e-3) / (1 - shares).clamp(min=1e-3)).log()
+    # One clamp on each side: ONNX's optimizer fuses two in a row, and breaks the graph where their input is shared.
+    return (shares.clamp(1e-3, 1.0) / (1 - shares).clamp(1e-3, 1.0)).log()
 
 
 @dataclass(frozen=True)

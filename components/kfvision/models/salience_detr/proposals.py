@@ -14,7 +14,7 @@ def choose_cells(scores: Tensor, grid: Grid, queries: int) -> Tensor:
     """The best that have no better neighbour left. Where those are too few, suppressed ones follow."""
     tokens = torch.arange(scores.shape[1], device=scores.device)
     # Cells without an anchor all have one score. They go last, in an order that rounding cannot change.
-    places = best(torch.where(grid.has_anchor, scores, -1e4 - tokens), _CANDIDATES_PER_QUERY * queries)
+    places = best(torch.where(grid.has_anchor, scores, -(tokens + 1e4)), _CANDIDATES_PER_QUERY * queries)
     rows, columns = grid.shapes[0]
     centres = take((grid.cells + grid.levels[:, None] * grid.cells.new_tensor([columns + 2, 0]))[None], places)
     merits = -tokens[: places.shape[1]].float().expand_as(places)

@@ -40,7 +40,7 @@ def kept_counts(size: Size, canvas: Size, level_shares: Sequence[float]) -> list
 def rank_tokens(logits: Tensor, grid: Grid, kept: Sequence[int]) -> Tensor:
     """The places of each level's best, joined, with the most salient first."""
     # No two cells of padding may tie, or their order would depend on the other images of the batch.
-    logits = torch.where(grid.is_padding, -1e4 - torch.arange(logits.shape[1], device=logits.device), logits)
+    logits = torch.where(grid.is_padding, -(torch.arange(logits.shape[1], device=logits.device) + 1e4), logits)
     starts = [sum(grid.counts[:level]) for level in range(len(kept))]
     levels = zip(logits.split(grid.counts, 1), kept, starts, strict=True)
     places = torch.cat([best(level, count) + start for level, count, start in levels], 1)
