@@ -165,7 +165,7 @@ def test_names_may_have_vowel_signs(tmp_path):
 def test_every_builtin_recipe_reads_back_from_its_own_text(name, tmp_path):
     recipe = load_task(name).recipe
     (tmp_path / "saved.yaml").write_text(recipe.to_yaml())
-    assert load_task(str(tmp_path / "saved.yaml")).recipe == recipe
+    assert repr(load_task(str(tmp_path / "saved.yaml")).recipe) == repr(recipe)  # 30 == 30.0, but their ids differ
 
 
 def test_class_names_in_a_saved_recipe_may_have_dots(tmp_path):
