@@ -16,6 +16,13 @@ from support import SHARED_DATA, kfvision_json, options
 pytestmark = [pytest.mark.long, pytest.mark.pretrained]
 
 
+def figures(*command):
+    """Also printed, for `pytest -rP`: docs/benchmarks.md quotes them."""
+    result = kfvision_json(*command)
+    print(result["metrics"], result["evaluation"])
+    return result
+
+
 def words(recipe, data, tmp_path, *overrides):
     return recipe, "--data", data, "--workspace", tmp_path / "ws", *options(*overrides)
 
@@ -27,16 +34,16 @@ def test_detect_small_overfits_eight_images(tmp_path):
         (folder := data / ("train" if at < 8 else "test")).mkdir(parents=True, exist_ok=True)
         for file in (image, bccd / f"Annotations/{image.stem}.xml"):
             shutil.copy(file, folder)
-    bundle = kfvision_json("train", *words("detect-small", data, tmp_path, "data.val_share=0", "select.step=last"))[
-        "training"
-    ]["bundle"]
-    scored = kfvision_json("evaluate", bundle, "--data", data / "train")
+    bundle = kfvision_json(
+        "train", *words("detect-small", data, tmp_path, "data.val_share=0", "select.step=last", "checkpoint.best_by=[]")
+    )["training"]["bundle"]
+    scored = figures("evaluate", bundle, "--data", data / "train")
     assert scored["metrics"]["ap50"] >= 0.9 and scored["evaluation"]["samples"] == 8
 
 
 @pytest.mark.shared_data
 def test_detect_small_learns_blood_cells(tmp_path):
-    assert kfvision_json("run", *words("detect-small", SHARED_DATA / "bccd", tmp_path))["metrics"]["ap50"] >= 0.7
+    assert figures("run", *words("detect-small", SHARED_DATA / "bccd", tmp_path))["metrics"]["ap50"] >= 0.7
 
 
 @pytest.mark.shared_data
@@ -44,9 +51,7 @@ def test_keypoints_small_fits_the_real_persons_that_it_trains_on(tmp_path):
     data = SHARED_DATA / "coco-tiny"
     bundle = kfvision_json("train", *words("keypoints-small", data, tmp_path, "data.val_share=0"))["training"]["bundle"]
     assert (
-        kfvision_json("evaluate", bundle, "--data", data / "annotations/person_keypoints_train2017.json")["metrics"][
-            "ap"
-        ]
+        figures("evaluate", bundle, "--data", data / "annotations/person_keypoints_train2017.json")["metrics"]["ap"]
         >= 0.8
     )
 
@@ -54,19 +59,17 @@ def test_keypoints_small_fits_the_real_persons_that_it_trains_on(tmp_path):
 @pytest.mark.parametrize("differ_by", ["facing", "colours"])
 def test_keypoints_small_tells_left_from_right_in_unseen_figures(tmp_path, differ_by):
     data = write_figures(tmp_path / "data", 1000, differ_by)
-    assert (
-        kfvision_json("run", *words("keypoints-small", data, tmp_path, "train.max_steps=200"))["metrics"]["ap"] >= 0.6
-    )
+    assert figures("run", *words("keypoints-small", data, tmp_path, "train.max_steps=200"))["metrics"]["ap"] >= 0.6
 
 
 @pytest.mark.shared_data
 def test_video_small_learns_actions_in_the_dark(tmp_path):
-    assert kfvision_json("run", *words("video-small", SHARED_DATA / "video", tmp_path))["metrics"]["top1"] >= 0.3
+    assert figures("run", *words("video-small", SHARED_DATA / "video", tmp_path))["metrics"]["top1"] >= 0.3
 
 
 def test_video_small_learns_the_direction_of_motion(tmp_path):
     data = write_motions(tmp_path / "data", 150)
-    assert kfvision_json("run", *words("video-small", data, tmp_path, "augment.flip=false"))["metrics"]["top1"] >= 0.95
+    assert figures("run", *words("video-small", data, tmp_path, "augment.flip=false"))["metrics"]["top1"] >= 0.95
 
 
 def mean_rooms_iou(dataset):
@@ -78,6 +81,6 @@ def mean_rooms_iou(dataset):
 
 
 def test_layout_small_measures_unseen_rooms(tmp_path):
-    result = kfvision_json("run", *words("layout-small", write_rooms(tmp_path / "data", 1000), tmp_path))
+    result = figures("run", *words("layout-small", write_rooms(tmp_path / "data", 1000), tmp_path))
     dataset = Dataset.open(str(tmp_path / "ws/datasets" / result["dataset"]["id"]))
     assert result["metrics"]["iou3d"] >= max(0.75, mean_rooms_iou(dataset) + 0.15)

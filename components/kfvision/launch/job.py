@@ -74,6 +74,6 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
 def _check_against_data(task: Task, dataset: Dataset, steps: int) -> None:
     recipe = task.recipe
     for key in Selection(task).keys_that_need_val() if not dataset.split_sizes["val"] else ():
-        raise InputError(f"{key} chooses by the val split, which is empty. Raise data.val_share, or add a val folder.")
+        raise InputError(f"{key} chooses by the val split, which is empty. Raise data.val_share, or change that key.")
     if (recipe.profile.start_step or 0) > steps:
         raise InputError(f"profile.start_step is {recipe.profile.start_step}, past the last step, {steps}. Lower it.")
