@@ -20,6 +20,7 @@ from kfvision.models.glore.reasoning import GlobalReasoning
 from kfvision.models.glore.trunks import flat_trunk, inflated_trunk
 from kfvision.tasks import load_task
 from kfvision.tasks.video.colours import shifted_hls
+from kfvision.tasks.video.motion import motion_maps
 from kfvision.training.optimizer import parameter_groups
 from kfvision.training.schedule import Schedule
 from kfvision.training.selection import Selection
@@ -203,6 +204,19 @@ def test_colour_shifts_are_those_of_colorsys():
             assert new == pytest.approx(
                 np.multiply(colorsys.hls_to_rgb(own[0] % 1, *own[1:].clip(0, 1)), 255), abs=0.01
             )
+
+
+def test_motion_maps_show_a_change_and_nothing_of_the_scene():
+    clip = torch.zeros(1, 2, 3, 6, 6)
+    clip[0, 1, :, 2, 3] = 12
+    # In grey, one pixel of 36 lies 18 from its mean, so the variance is 9. The blur shares it among nine pixels.
+    expected = torch.zeros(6, 6)
+    expected[1:4, 2:5] = (36 / (9 + 9) ** 0.5) ** 0.5 / 9
+    scene = torch.randint(200, (3, 6, 6), generator=torch.Generator().manual_seed(0))
+    for shown in (clip, (clip + scene).byte(), 255 - clip):
+        torch.testing.assert_close(motion_maps(shown), (expected - expected.mean()).expand(1, 1, 3, 6, 6))
+    with pytest.raises(InputError, match="two frames"):
+        load_task("video-small", ["data.clip_frames=1"])
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet26d"])

@@ -65,16 +65,12 @@ TINY_TASKS = {
     "video": Tiny(
         "video-small",
         (
-            "model.name=glore-resnet50",
-            "model.pretrained=false",
             "model.options.width=4",
             "model.dropout=0",
-            "model.flat_stages=0",
             "data.size=64",
             "data.clip_frames=4",
             "augment.hls=[9,9,9]",
             "augment.noise=9",
-            "optimizer.groups=null",
         ),
         lambda folder: write_motions(folder, 7, count=24, side=48),
         "label",

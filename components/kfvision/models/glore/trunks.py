@@ -1,6 +1,7 @@
 """The two kinds of trunk, each as a stem and four stages of blocks: the published one, and a timm ResNet, inflated."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -25,21 +26,23 @@ def _frames_seen(stage: int, block: int, flat_stages: int) -> int:
     return 3 if (stage == 0 or block % 2 == (stage == 3)) and stage + 1 >= flat_stages else 1
 
 
-def published_trunk(name: str, flat_stages: int, width: int = 64) -> Trunk:
+def published_trunk(name: str, flat_stages: int, width: int = 64, blocks: Sequence[int] = ()) -> Trunk:
+    if blocks and (len(blocks) != 4 or min(blocks) < 1):
+        raise ValueError("blocks must be four numbers above zero")
     stem = nn.Sequential(
         _convolution(3, width // 2, (1 if flat_stages else 3, 5, 5), (1, 2, 2)),
         *_activation(width // 2).values(),
         nn.MaxPool3d((1, 3, 3), (1, 2, 2), (0, 1, 1)),
     )
     stages, channels = list[list[nn.Module]](), width // 2
-    for stage, blocks in enumerate(PUBLISHED[name]):
+    for stage, count in enumerate(blocks or PUBLISHED[name]):
         stages.append([])
-        for block in range(blocks):
+        for block in range(count):
             across = 2 if stage and not block else 1
             stride = 2 if (stage, block) == _HALVES_TIME else 1, across, across
             stages[-1].append(_Block(channels, width << stage, _frames_seen(stage, block, flat_stages), stride))
             channels = 4 * width << stage
-    initialise(nn.ModuleList([stem, *(block for blocks in stages for block in blocks)]))
+    initialise(nn.ModuleList([stem, *(block for stage in stages for block in stage)]))
     return Trunk(stem, stages, [4 * width << stage for stage in range(4)], nn.Sequential(_activation(channels)))
 
 

@@ -1,26 +1,30 @@
-# The same with a ResNet-18 and small frames, led by what moves, on two CPU cores.
+# The published network, narrow and short, on small maps of what moves. For few clips and two CPU cores.
 extends: video
 model:
-  name: resnet18.a1_in1k
-  frozen_stages: 2
-  flat_stages: 2
+  name: glore-resnet50
+  pretrained: false
+  options: {width: 16, blocks: [1, 1, 1, 1]}
 data:
-  size: 96
-  frame_interval: 6
+  size: 48
+  stored_size: 64
+  encoding: raw  # in dark footage, JPEG's noise would look like motion
+  motion_only: true
+  frame_interval: 8
   test_clips: 3
   test_crops: 1
-  levels: clip
-  fade_still: 0.9
 augment:
   max_zoom: 1.3
   max_stretch: 1.1
   hls: [0, 0, 0]
   noise: 0
+loss:
+  label_smoothing: 0.2
 train:
-  epochs: 15
-  max_steps: 400
-  batch_size: 8
+  epochs: 45
+  max_steps: 600
 optimizer:
-  lr: 0.001
+  lr: 0.004
+  weight_decay: 0.3
+  groups: []
 checkpoint:
   every_steps: 100

@@ -1,11 +1,11 @@
 """The recipe keys of video classification."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from kfvision.recipe.schema import ModelSection, Recipe
-from kfvision.recipe.values import Section, Share
+from kfvision.recipe.values import Section
 from kfvision.tasks.classify.config import ClassifyData, ClassifyLoss
 
 _Stages = Annotated[int, Field(ge=0, le=5)]
@@ -28,10 +28,7 @@ class VideoData(ClassifyData):
     )
     test_clips: Annotated[int, Field(ge=1, le=32)] = Field(1, description="A prediction averages so many clips.")
     test_crops: Annotated[int, Field(ge=1, le=5)] = Field(1, description="And so many crops along their long side.")
-    fade_still: Share = Field(0, description="The share of a clip's mean frame that is subtracted, to show motion.")
-    levels: Literal["fixed", "clip"] = Field(
-        "fixed", description="`clip` brings each clip to one brightness and contrast, for dark footage."
-    )
+    motion_only: bool = Field(False, description="The model sees where frames change, and not what they show.")
     fold: Annotated[int, Field(ge=1, le=99)] = Field(1, description="Which of UCF101's pairs of lists is read.")
 
     @property
@@ -43,6 +40,8 @@ class VideoData(ClassifyData):
     def _clips_can_be_read(self) -> Self:
         if self.frame_interval % self.stored_step:
             raise ValueError("data.stored_interval must divide data.frame_interval. Change one")
+        if self.motion_only and self.clip_frames < 2:
+            raise ValueError("data.motion_only needs two frames to compare. Raise data.clip_frames")
         return self
 
 

@@ -22,10 +22,10 @@ from kfvision.tasks.classify.ranking import RankingMethod
 from kfvision.tasks.protocol import Exportable, Prediction
 from kfvision.tasks.video import colours, views
 from kfvision.tasks.video.config import VideoData, VideoRecipe
+from kfvision.tasks.video.motion import motion_maps
 
 _PUBLISHED_STATISTICS = [level / 255 for level in (124, 117, 104)], [1 / (0.0167 * 255)] * 3
 _CLIPS_AT_ONCE = 8
-_LEAST_CONTRAST = 0.02  # or the noise of a black clip would be blown up
 
 
 class VideoMethod(RankingMethod):
@@ -107,13 +107,7 @@ class VideoMethod(RankingMethod):
 
 
 def _model_input(clips: Tensor, normalised: Normalisation, data: VideoData) -> Tensor:
-    clips = normalised(clips)
-    if data.levels == "clip":
-        clips = clips - clips.mean((1, 3, 4), keepdim=True)
-    if data.fade_still:
-        clips = clips - data.fade_still * clips.mean(1, keepdim=True)
-    if data.levels == "clip":
-        clips = clips * (clips.square().mean((1, 2, 3, 4), keepdim=True) + _LEAST_CONTRAST**2).rsqrt()
+    clips = motion_maps(clips) if data.motion_only else normalised(clips)
     return clips.transpose(1, 2).contiguous() if clips.is_cpu else clips.transpose(1, 2)
 
 
