@@ -66,6 +66,7 @@ TINY_TASKS = {
         "video-small",
         (
             "model.options.width=4",
+            "model.options.blocks=[1,1,1,1]",
             "model.dropout=0",
             "data.size=64",
             "data.clip_frames=4",

@@ -15,11 +15,11 @@ class GloRe(nn.Module):
         self.units = nn.ModuleDict(
             {
                 f"{stage}_{block}": GlobalReasoning(trunk.channels[stage], averages)
-                for stage in (1, 2)
+                for stage in range(len(trunk.stages))[1:3]
                 for block in _blocks_with_units(len(trunk.stages[stage]))
             }
         )
-        self.ending, self.dropout, self.head = trunk.ending, nn.Dropout(dropout), nn.Linear(trunk.channels[3], classes)
+        self.ending, self.dropout, self.head = trunk.ending, nn.Dropout(dropout), nn.Linear(trunk.channels[-1], classes)
         nn.init.xavier_uniform_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 

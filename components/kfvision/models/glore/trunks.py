@@ -1,4 +1,4 @@
-"""The two kinds of trunk, each as a stem and four stages of blocks: the published one, and a timm ResNet, inflated."""
+"""The two kinds of trunk, each as a stem and stages of blocks: the published one, and a timm ResNet, inflated."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -27,8 +27,8 @@ def _frames_seen(stage: int, block: int, flat_stages: int) -> int:
 
 
 def published_trunk(name: str, flat_stages: int, width: int = 64, blocks: Sequence[int] = ()) -> Trunk:
-    if blocks and (len(blocks) != 4 or min(blocks) < 1):
-        raise ValueError("blocks must be four numbers above zero")
+    if len(blocks) > 4 or min(blocks, default=1) < 1:
+        raise ValueError("blocks must be up to four numbers above zero")
     stem = nn.Sequential(
         _convolution(3, width // 2, (1 if flat_stages else 3, 5, 5), (1, 2, 2)),
         *_activation(width // 2).values(),
@@ -43,7 +43,9 @@ def published_trunk(name: str, flat_stages: int, width: int = 64, blocks: Sequen
             stages[-1].append(_Block(channels, width << stage, _frames_seen(stage, block, flat_stages), stride))
             channels = 4 * width << stage
     initialise(nn.ModuleList([stem, *(block for stage in stages for block in stage)]))
-    return Trunk(stem, stages, [4 * width << stage for stage in range(4)], nn.Sequential(_activation(channels)))
+    return Trunk(
+        stem, stages, [4 * width << stage for stage in range(len(stages))], nn.Sequential(_activation(channels))
+    )
 
 
 class _Block(nn.Module):

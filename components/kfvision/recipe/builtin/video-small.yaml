@@ -3,10 +3,10 @@ extends: video
 model:
   name: glore-resnet50
   pretrained: false
-  options: {width: 16, blocks: [1, 1, 1, 1]}
+  options: {width: 16, blocks: [1, 1]}  # a deeper one learns the recordings by heart
 data:
-  size: 48
-  stored_size: 64
+  size: 32
+  stored_size: 48
   encoding: raw  # in dark footage, JPEG's noise would look like motion
   motion_only: true
   frame_interval: 8
