@@ -27,5 +27,11 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def may_have_accelerator() -> bool:
+    """By the device files of NVIDIA, AMD, Ascend and WSL."""
+    names = "nvidia*", "kfd", "davinci*", "dxg"
+    return sys.platform != "linux" or any(any(Path("/dev").glob(name)) for name in names)
+
+
 def has_dali() -> bool:
     return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None

@@ -23,6 +23,7 @@ from kfvision.workspace import Workspace, end_run
 from kfvision_pipelines import events
 from kfvision_pipelines.runtime import as_parameter
 from kfvision_pipelines.signals import handling_stop
+from kfvision_pipelines.step_server import StepServer
 
 _STEP_ENVIRONMENT = {
     events.ENABLING_VARIABLE: "1",
@@ -132,10 +133,25 @@ def _process_set_up_for_kfp(output: _StepOutput) -> Iterator[None]:
     os.environ.update(_STEP_ENVIRONMENT)
     logging.disable(logging.CRITICAL)
     try:
-        with contextlib.redirect_stdout(output), warnings.catch_warnings(action="ignore"):
+        with contextlib.redirect_stdout(output), warnings.catch_warnings(action="ignore"), _forking_steps(executable):
             yield
     finally:
         logging.disable(logging.NOTSET)
         sys.executable = executable
         os.environ.clear()
         os.environ.update(environment)
+
+
+@contextlib.contextmanager
+def _forking_steps(python: str) -> Iterator[None]:
+    """KFP has no public way to do this. A release that lacks the function starts each step anew, which is slower."""
+    from kfp.local import subprocess_task_handler as handler
+
+    if sys.platform != "linux" or not (run_anew := getattr(handler, "run_local_subprocess", None)):
+        yield
+        return
+    with contextlib.closing(StepServer(python, run_anew)) as handler.run_local_subprocess:
+        try:
+            yield
+        finally:
+            handler.run_local_subprocess = run_anew

@@ -1,0 +1,118 @@
+"""Forks the steps of a local run from one process, which imports torch and MLflow once for all of them.
+
+The runner starts `python -m kfvision_pipelines.step_server`, and writes each step as a line of its standard input.
+"""
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from kfvision.machine import may_have_accelerator
+from kfvision.tracking.client import set_quiet_defaults
+from kfvision_pipelines import events
+
+_LIBRARIES = ("kfp.dsl.executor_main", "kfvision_pipelines.runtime", "mlflow.store.tracking.sqlalchemy_store")
+_HAS_WORK = signal.SIGUSR1  # a run with nothing to do needs no torch
+_SHELL = ["sh", "-ec"]  # KFP's command: these, a script that saves a component's source, the source, its arguments
+
+
+class StepServer:
+    """Stands in for the function with which kfp.local runs a command."""
+
+    def __init__(self, python: str, run_anew: Callable[..., int]) -> None:
+        self._run_anew, self._has_passed = run_anew, False
+        self._process = subprocess.Popen(
+            [python, "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"_KFP_RUNTIME": "true"},
+            text=True,
+            errors="backslashreplace",
+        )
+
+    def __call__(self, full_command: list[str], **options: Any) -> int:
+        # Until a step has passed, none waits for the imports: wrong input is to be refused at once.
+        if self._has_passed and full_command[:2] == _SHELL and not any(options.values()) and not self._has_ended():
+            return self._run_forked(full_command[3:])
+        exit_status = self._run_anew(full_command=full_command, **options)
+        self._has_passed |= exit_status == 0
+        return exit_status
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(BrokenPipeError), self._process:
+            pass
+
+    def _has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def _run_forked(self, words: list[str]) -> int:
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps(words), file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if (event := events.parse(line)) and event["kind"] == "exited":
+                return int(event["exit_status"])
+            if event and event["kind"] == "Progress":
+                self._process.send_signal(_HAS_WORK)
+            print(line, end="")
+        self._process.wait()
+        return 1
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the step's and the runner's to handle
+    signal.signal(_HAS_WORK, _import_timm)
+    set_quiet_defaults()
+    for name in _LIBRARIES:
+        import_module(name)
+    for line in sys.stdin:
+        source, *arguments = json.loads(line)
+        with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
+            (module := Path(scratch, "ephemeral_component.py")).write_text(source, "utf-8")
+            if (step := os.fork()) == 0:
+                os._exit(_run_step(["--component_module_path", str(module), *arguments]))
+            exit_status = os.waitstatus_to_exitcode(os.waitpid(step, 0)[1])
+        events.send("exited", exit_status=exit_status)
+
+
+def _import_timm(*_: object) -> None:
+    signal.signal(_HAS_WORK, signal.SIG_IGN)
+    if not may_have_accelerator():  # timm would start CUDA, which a forked process cannot use then
+        with suppress(Exception):  # the step that needs it will say why
+            import_module("timm")
+
+
+def _run_step(arguments: list[str]) -> int:
+    from kfp.dsl.executor_main import executor_main
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(_HAS_WORK, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sys.argv[1:] = arguments
+    atexit._clear()  # those are the server's, and one would remove the step's source
+    try:
+        executor_main()
+    except SystemExit as end:
+        return end.code if isinstance(end.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    finally:
+        atexit._run_exitfuncs()
+    return 0
+
+
+if __name__ == "__main__":
+    _serve()
