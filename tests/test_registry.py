@@ -17,8 +17,10 @@ from kfvision.steps.prepare import prepare
 from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
+from kfvision.tracking import database
 from kfvision.tracking.client import connect
 from kfvision.tracking.runs import TrainingRun
+from kfvision.workspace import Workspace
 from releasing import GOOD, POOR, champion_and_count, release, verdict_on
 from support import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
 
@@ -171,3 +173,16 @@ def test_a_run_takes_any_metric_names_and_parameters_and_a_changed_value(dataset
         assert [point.step for point in client.get_metric_history(run.id, "loss")] == [1, 2]
     assert len(logged.metrics) == len(names) + 1 and logged.params["workers"] == "2"
     assert logged.params["classes"].startswith('["class 0", "class 1"')
+
+
+def test_workspaces_share_only_the_empty_database_and_a_damaged_copy_is_built_again(tmp_path, monkeypatch):
+    with connect(Workspace.create(str(tmp_path / "first"))) as client:
+        client.create_registered_model("pets")
+    empty, builds = database.empty_database(), []
+    monkeypatch.setattr(database, "_build", lambda: builds.append(1) or empty)
+    for number in range(2):
+        with connect(Workspace.create(str(tmp_path / str(number)))) as client:
+            assert not client.search_registered_models() and len(builds) == number
+        (cached,) = (database.cache_folder() / "mlflow").iterdir()
+        cached.write_bytes(cached.read_bytes()[:-100])
+    assert database.empty_database() == empty

@@ -2,13 +2,12 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from kfvision.errors import InputError, KfvisionError, without_secrets
+from kfvision.tracking.database import empty_database, sqlite_uri
 from kfvision.tracking.relocation import point_at
 from kfvision.workspace import Workspace
 
@@ -31,7 +30,7 @@ def server_uri() -> str | None:
 
 def tracking_uri(workspace: Workspace) -> str:
     check_has_somewhere_to_track(workspace)
-    return server_uri() or _sqlite_uri(workspace, _DATABASE)
+    return server_uri() or sqlite_uri(workspace.mlflow().local_path(_DATABASE))
 
 
 def has_registry(workspace: Workspace) -> bool:
@@ -79,21 +78,7 @@ def follow_workspace(workspace: Workspace) -> None:
 
 
 def _create_database(workspace: Workspace) -> None:
-    """Made under another name first: MLflow takes seconds to build its tables, and cannot open half of them."""
-    from mlflow.store.db.utils import _initialize_tables, create_sqlalchemy_engine
-
-    store, draft = workspace.mlflow(), f"{_DATABASE}.partial"
+    store = workspace.mlflow()
     with store.lock("create.lock"):
-        if store.exists(_DATABASE):
-            return
-        store.delete(draft)
-        store.delete(f"{draft}-journal")
-        engine = create_sqlalchemy_engine(_sqlite_uri(workspace, draft))
-        _initialize_tables(engine)
-        engine.dispose()
-        store.local_path(draft).replace(store.local_path(_DATABASE))
-
-
-def _sqlite_uri(workspace: Workspace, name: str) -> str:
-    path = str(workspace.mlflow().local_path(name))
-    return "sqlite:///" + re.sub(r"[%?]", lambda match: quote(match[0]), path)
+        if not store.exists(_DATABASE):
+            store.write(_DATABASE, empty_database())
