@@ -76,7 +76,7 @@ def find_layouts(source: Source) -> Found:
 
 def _find_lists(source: Source, by_stem: ImagesByStem) -> dict[Entry, str]:
     """Such as mp3d_train.txt. The corners of test_1.png are no list."""
-    plain, lists = find_lists(source), {}
+    plain, lists = find_lists(source), dict[Entry, str]()
     for entry in with_suffix(source, ".txt"):
         if split := plain.get(entry) or split_named(posixpath.basename(entry.key)):
             is_paired = bool(by_stem.nearest(entry.key))
