@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.long, pytest.mark.pretrained]
 
 
 def figures(*command):
-    """Also printed, for `pytest -rP`: docs/benchmarks.md quotes them."""
+    """Also printed, for `pytest -s`: docs/benchmarks.md quotes them."""
     result = kfvision_json(*command)
     print(result["metrics"], result["evaluation"])
     return result
