@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,7 +31,7 @@ class StepServer:
     """Stands in for the function with which kfp.local runs a command."""
 
     def __init__(self, python: str, run_anew: Callable[..., int]) -> None:
-        self._run_anew, self._has_passed = run_anew, False
+        self._run_anew, self._has_passed, self._turn = run_anew, False, threading.Lock()
         self._process = subprocess.Popen(
             [python, "-m", __name__],
             stdin=subprocess.PIPE,
@@ -44,7 +45,8 @@ class StepServer:
     def __call__(self, full_command: list[str], **options: Any) -> int:
         # Until a step has passed, none waits for the imports: wrong input is to be refused at once.
         if self._has_passed and full_command[:2] == _SHELL and not any(options.values()) and not self._has_ended():
-            return self._run_forked(full_command[3:])
+            with self._turn:  # kfp.local runs a loop's items in threads
+                return self._run_forked(full_command[3:])
         exit_status = self._run_anew(full_command=full_command, **options)
         self._has_passed |= exit_status == 0
         return exit_status
@@ -105,7 +107,10 @@ def _run_step(arguments: list[str]) -> int:
     try:
         executor_main()
     except SystemExit as end:
-        return end.code if isinstance(end.code, int) else 1
+        if not isinstance(end.code, int | None):
+            print(end.code, file=sys.stderr)
+            return 1
+        return end.code or 0
     except BaseException:
         traceback.print_exc()
         return 1
