@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 
 import pytest
@@ -11,7 +12,16 @@ from kfvision_pipelines.step_server import StepServer
 
 def command(body):
     source = f"import os, sys\ndef step():\n    {body}\n"
-    return ["sh", "-ec", "", source, "--executor_input", json.dumps({}), "--function_to_execute", "step"]
+    return [
+        "sh",
+        "-ec",
+        "",
+        source,
+        "--executor_input",
+        json.dumps({"outputs": {"outputFile": os.devnull}}),
+        "--function_to_execute",
+        "step",
+    ]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="steps are forked on Linux only")
