@@ -3,7 +3,7 @@
     python benchmarks/task_steps.py [TASK...]
 
 Each side has a process of its own, since allocator settings and peak memory belong to one. They take turns.
-The data is generated, and the batches are loaded first: the time for that gives the share that waits for data.
+Both use our loader on generated data, and the precision that `auto` picks.
 """
 
 import multiprocessing
@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -38,7 +39,7 @@ from scenes import write_scenes
 from stick_figures import write_figures
 from support import prepared, start_run, texture
 
-STEPS, ROUNDS = 3, 5
+STEPS, ROUNDS = 4, 5
 
 
 def write_photos(folder: Path) -> Path:
@@ -68,7 +69,9 @@ def plain_step(run: Run) -> Callable[[Batch], object]:
     def step(batch: Batch) -> None:
         optimizer.zero_grad()
         batch, counts = replace(batch, images=batch.images.contiguous()), run.method.counts(batch)
-        sum(total / (counts[name] or 1) for name, total in run.method.losses(model, batch).items()).backward()
+        with torch.autocast("cpu", enabled=run.choices.precision == "bf16"):
+            losses = run.method.losses(model, batch)
+        sum(total / (counts[name] or 1) for name, total in losses.items()).backward()
         if section.clip_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), section.clip_norm)
         optimizer.step()
@@ -77,21 +80,28 @@ def plain_step(run: Run) -> Callable[[Batch], object]:
 
 
 def serve(name: str, dataset_uri: str, is_plain: bool, orders: Connection) -> None:
-    run = start_run(load_task(f"{name}-small"), Dataset.open(dataset_uri))
+    run = start_run(load_task(f"{name}-small", ["train.epochs=200"]), Dataset.open(dataset_uri))
     step = plain_step(run) if is_plain else lambda batch: run.learner.step(1, [batch], run.method.counts(batch), 1e-4)
+
+    def timed(steps: int) -> tuple[float, float]:
+        started, waited = time.perf_counter(), 0.0
+        for _ in range(steps):
+            inputs, seconds = run.next_inputs()
+            step(inputs.pieces[0])
+            waited += seconds
+        return time.perf_counter() - started, waited
+
     while orders.recv():
-        batches, waits = zip(
-            *((inputs.pieces[0], s) for inputs, s in (run.next_inputs() for _ in range(STEPS))), strict=True
-        )
-        started = time.perf_counter()
-        for batch in batches:
-            step(batch)
-        orders.send((time.perf_counter() - started, sum(waits)))
+        orders.send(timed(STEPS)[0])
     peak = peak_resident_bytes()
-    with FlopCounterMode(display=False) as counter:
-        for batch in batches:
-            step(batch)
-    orders.send((peak, counter.get_total_flops()))
+    if is_plain:
+        with FlopCounterMode(display=False) as counter:
+            timed(STEPS)
+        orders.send((peak, counter.get_total_flops()))
+    else:
+        timed(STEPS)  # these were loaded during the peer's turn
+        seconds, waited = timed(3 * STEPS)
+        orders.send((peak, waited / seconds))
 
 
 def row(name: str, scratch: Path, peak_flops: float) -> str:
@@ -100,23 +110,23 @@ def row(name: str, scratch: Path, peak_flops: float) -> str:
         ours, theirs = multiprocessing.Pipe()
         with patch.dict(os.environ, {} if is_plain else MALLOC_SETTINGS):
             multiprocessing.get_context("spawn").Process(
-                target=serve, args=(name, dataset.store.uri, is_plain, theirs)
+                target=serve, args=(name, dataset.store.uri, is_plain, theirs), daemon=True
             ).start()
         theirs.close()
         ours.send(True)
         ours.recv()  # it warms up
         sides.append(ours)
 
-    def ask(side: Connection, goes_on: bool) -> tuple[float, float]:
+    def ask(side: Connection, goes_on: bool) -> Any:
         side.send(goes_on)
         return side.recv()
 
     rounds = [[ask(side, True) for side in sides] for _ in range(ROUNDS)]
-    (plain_bytes, flops), (our_bytes, _) = (ask(side, False) for side in sides)
-    ratios = [plain[0] / ours[0] for plain, ours in rounds]
-    seconds, waited = (statistics.median(column) for column in zip(*(ours for _, ours in rounds), strict=True))
+    (plain_bytes, flops), (our_bytes, waiting) = (ask(side, False) for side in sides)
+    ratios = [plain / ours for plain, ours in rounds]
+    seconds = statistics.median(ours for _, ours in rounds)
     speed = f"{seconds / STEPS:.2f} | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    shares = f"{flops / rounds[-1][1][0] / peak_flops:.0%} | {waited / (seconds + waited):.1%}"
+    shares = f"{flops / seconds / peak_flops:.0%} | {waiting:.1%}"
     return f"| {name}-small | {speed} | {shares} | {our_bytes / 2**20:,.0f} | {our_bytes / plain_bytes:.2f} |"
 
 
