@@ -56,6 +56,8 @@ specs: install
 	$(BIN)/python docs/recipe_keys.py > docs/recipe-keys.md
 
 bench: install
+	$(BIN)/python benchmarks/time_to_accuracy.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/loader.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/task_steps.py

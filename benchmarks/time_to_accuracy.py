@@ -1,0 +1,112 @@
+"""From raw photos to a trained model: `kfvision train classify-small` against plain_fine_tuning.py.
+
+    python benchmarks/time_to_accuracy.py [FOLDER_OF_CLASS_FOLDERS]
+
+Each side is a whole command, on the same training files and starting weights, with a new seed in each round. Ours
+starts in an empty workspace, prepares all files and validates. Scoring comes after the clock has stopped.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from commands import KFVISION, Measured, class_folders, measure
+from kfvision.datasets.manifest import Dataset
+from kfvision.devices import has_bf16
+from kfvision.launch.starting_point import pretrained_weights
+from kfvision.models.normalisation import IMAGENET_STATISTICS
+from kfvision.steps.evaluate import evaluate
+from kfvision.tasks import load_task
+from measuring import processor
+from photos import prepared
+
+ROUNDS = 3
+TASK = load_task("classify-small")
+RECIPE: Any = TASK.recipe
+STAGES = ["conv1", "bn1", "layer1", "layer2", "layer3", "layer4"]
+PEERS = {
+    "plain script, all layers": {
+        "side": 160,
+        "epochs": 2,
+        "batch_size": 32,
+        "lr": 0.002,
+        "min_area": 0.35,
+        "frozen": [],
+    },
+    "plain script, our settings": {
+        "side": RECIPE.data.size,
+        "epochs": int(RECIPE.train.epochs),
+        "batch_size": RECIPE.train.batch_size,
+        "lr": RECIPE.optimizer.lr,
+        "min_area": RECIPE.augment.min_area,
+        "frozen": STAGES[: -RECIPE.model.trained_stages],
+    },
+}
+
+
+def lay_out(data: Path, scratch: Path) -> dict[str, Any]:
+    """Links to the files of our splits, and the settings that all peers share."""
+    dataset = prepared(TASK, scratch, data)
+    for split, size in dataset.split_sizes.items():
+        for path in dataset.paths(split, range(size)):
+            (scratch / split / path).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / split / path).symlink_to(data / path)
+    start = pretrained_weights(TASK, dataset.workspace)
+    return {
+        "model": RECIPE.model.name,
+        "weights": str(dataset.workspace.weights().local_path(start.key)),
+        "statistics": IMAGENET_STATISTICS,
+        "bf16": has_bf16(torch.device("cpu")),
+        "train": str(scratch / "train"),
+        "result": str(scratch / "result.pt"),
+    }
+
+
+def by_peer(settings: dict[str, Any], scratch: Path, split: str = "test") -> tuple[Measured, float]:
+    (scratch / "settings.json").write_text(json.dumps(settings))
+    done = measure(sys.executable, Path(__file__).with_name("plain_fine_tuning.py"), scratch / "settings.json")
+    cutting = [transforms.Resize(int(settings["side"] / 0.875)), transforms.CenterCrop(settings["side"])]
+    ending = [transforms.ToTensor(), transforms.Normalize(*IMAGENET_STATISTICS)]
+    photos = ImageFolder(scratch / split, transforms.Compose(cutting + ending))
+    model = timm.create_model(settings["model"], num_classes=len(photos.classes)).eval()
+    model.load_state_dict(torch.load(settings["result"], weights_only=True))
+    with torch.no_grad():
+        right = sum(int((model(images).argmax(1) == classes).sum()) for images, classes in DataLoader(photos, 32))
+    return done, right / len(photos)
+
+
+def by_us(data: Path, workspace: Path, seed: int) -> tuple[Measured, float]:
+    words = "train", "classify-small", "--data", data, "--workspace", workspace, f"-otrain.seed={seed}", "--json"
+    result = json.loads((done := measure(KFVISION, *words)).output)
+    dataset = Dataset.open(str(workspace / "datasets" / result["dataset"]["id"]))
+    return done, evaluate(result["training"]["bundle"], dataset.store.uri).summary["metrics"]["top1"]
+
+
+def main(data: Path, scratch: Path) -> None:
+    shared, runs = lay_out(data, scratch), {name: [] for name in (*PEERS, "kfvision")}
+    for seed in range(ROUNDS):
+        for name, settings in PEERS.items():
+            runs[name].append(by_peer(shared | settings | {"seed": seed}, scratch))
+        runs["kfvision"].append(by_us(data, scratch / f"workspace-{seed}", seed))
+    print(f"{processor()}\n\n| | seconds | times sooner | test top-1, by seed | peak MiB |\n|---|" + "---:|" * 4)
+    for name, own in runs.items():
+        ratios = [
+            peer.seconds / done.seconds for (peer, _), (done, _) in zip(runs[next(iter(PEERS))], own, strict=True)
+        ]
+        seconds, peak = statistics.median(done.seconds for done, _ in own), max(done.peak_mib for done, _ in own)
+        sooner = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {name} | {seconds:.0f} | {sooner} | {', '.join(f'{top1:.3f}' for _, top1 in own)} | {peak:,.0f} |")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(class_folders(), Path(folder))
