@@ -71,9 +71,13 @@ def test_missing_rights_keys_and_volumes_are_named_by_the_first_step(site):
 
 
 def test_a_missing_crd_and_an_old_trainer_are_named(site):
+    def established():  # `kubectl wait` fails on a CRD so new that its conditions are null
+        status = json.loads(site.kubectl("get", "crd", "trainjobs.trainer.kubeflow.org", "-o", "json"))["status"]
+        return any(one["type"] == "Established" and one["status"] == "True" for one in status.get("conditions") or [])
+
     def install_crd(content):
         subprocess.run(["kubectl", "create", "-f", "-"], input=content, check=True)
-        site.kubectl("wait", "--for=condition=Established", "crd/trainjobs.trainer.kubeflow.org")
+        wait_for(established, 60)
 
     def doctor_says(text):
         return text in kfvision("doctor", "--namespace", site.namespace, "--as", "pipeline-runner", status=2).stdout
