@@ -23,7 +23,7 @@ def difference(ours, theirs):
     return np.abs(np.asarray(ours, int) - np.asarray(theirs, int))
 
 
-@pytest.mark.parametrize("decoder", ["pillow", DALI])
+@pytest.mark.parametrize("decoder", ["pillow", "draft", DALI])
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_each_exif_orientation_is_applied_once(decoder, format):
     files = []
@@ -38,7 +38,7 @@ def test_each_exif_orientation_is_applied_once(decoder, format):
         assert shrunk.source_size == (upright.height, upright.width)
 
 
-@pytest.mark.parametrize("decoder", ["pillow", DALI])
+@pytest.mark.parametrize("decoder", ["pillow", "draft", DALI])
 @pytest.mark.parametrize(
     ("content", "colour"),
     [
@@ -59,6 +59,19 @@ def test_colours_come_out_right(decoder, content, colour):
         assert difference(pixels, np.broadcast_to(colour, (16, 16, 3))).max() <= 2
 
 
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("size", [(301, 203), (643, 481), (1001, 1503)])
+def test_a_draft_is_the_same_picture_in_the_same_place(size, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture = texture(2, 90, 90).resize(size)  # no detail finer than a stored pixel, which the two blur differently
+    content = encoded(picture, "JPEG", quality=95, exif=exif)
+    (draft,), (full,) = shrink("draft", [content], 90), shrink("pillow", [content], 90)
+    assert draft[1:] == full[1:]
+    apart = difference(draft.pixels, full.pixels).mean()
+    assert 0 < apart < 2 and 3 * apart < difference(draft.pixels[:, 1:], full.pixels[:, :-1]).mean()
+
+
 def test_a_16_bit_ramp_is_scaled_and_not_clipped():
     ramp = Image.fromarray(np.arange(65536, dtype=np.uint16).reshape(256, 256))
     assert len(np.unique(read_image(encoded(ramp)))) == 256
@@ -70,7 +83,7 @@ def png_claiming(width, height):
     return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
 
 
-@pytest.mark.parametrize("decoder", ["pillow", DALI])
+@pytest.mark.parametrize("decoder", ["pillow", "draft", DALI])
 def test_bad_files_are_refused_one_by_one_and_quietly(decoder, capfd):
     good, png = encoded(texture(0), "JPEG"), encoded(texture(0))
     bad = [

@@ -14,6 +14,7 @@ from urllib.parse import quote
 from kfvision import progress, webhook
 from kfvision.cluster.api import Api, is_in_pod
 from kfvision.errors import InputError, KfvisionError, Stopped, printable
+from kfvision.interpreter import spare_full_collections
 from kfvision.recipe.layers import split_overrides
 from kfvision.storage import BUCKET_SCHEMES, QUOTED
 from kfvision_pipelines import events
@@ -31,6 +32,7 @@ _REWRITTEN_BY_KFP = re.compile(r"python3|kfp-workspace|\{\{")
 @contextmanager
 def step() -> Iterator["Site | None"]:
     """Take on the chart's settings in a pod, report progress, and end an explained failure with its message alone."""
+    spare_full_collections()
     site = None
     try:
         with stop_as_exception(), ExitStack() as stack:

@@ -18,6 +18,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from kfvision.interpreter import spare_full_collections
 from kfvision.machine import may_have_accelerator
 from kfvision.tracking.client import set_quiet_defaults
 from kfvision_pipelines import events
@@ -76,6 +77,7 @@ class StepServer:
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the step's and the runner's to handle
     signal.signal(_HAS_WORK, _import_timm)
+    spare_full_collections()
     set_quiet_defaults()
     for name in _LIBRARIES:
         import_module(name)

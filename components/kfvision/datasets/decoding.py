@@ -58,13 +58,13 @@ class Decoder:
             half = len(batch) // 2
             return self._shrink_with_dali(files, batch[:half]) | self._shrink_with_dali(files, batch[half:])
         return {
-            position: Shrunk(
-                turn_upright(pixels, orientation), (width, height) if orientation >= 5 else (height, width), orientation
-            )
+            position: _upright(pixels, height, width, orientation)
             for (position, height, width, orientation), pixels in zip(batch, images, strict=True)
         }
 
     def _shrink_with_pillow(self, content: bytes) -> Shrunk | UnreadableImage:
+        if self._form.decoder == "draft" and (shrunk := self._shrink_draft(content)):
+            return shrunk
         try:
             pixels, orientation = read_oriented(content)
         except UnreadableImage as error:
@@ -73,6 +73,26 @@ class Decoder:
         height, width = self._form.size_for(*source_size)
         image = Image.fromarray(pixels).resize((width, height), _PILLOW_FILTERS[self._form.interpolation])
         return Shrunk(np.asarray(image), source_size, orientation)
+
+    def _shrink_draft(self, content: bytes) -> Shrunk | None:
+        """None for all but a sound RGB JPEG."""
+        try:
+            image = open_header(content)
+            if image.format not in ("JPEG", "MPO") or image.mode != "RGB":
+                return None
+            source = image.height, image.width, exif_orientation(image)
+            height, width = self._form.size_for(image.height, image.width)
+            _, extent = image.draft(None, (width, height)) or (None, None)  # it may end inside the last pixel
+            shrunk = image.resize((width, height), _PILLOW_FILTERS[self._form.interpolation], extent)
+        except Exception:  # a full decoding will say what is wrong
+            return None
+        return _upright(np.asarray(shrunk), *source)
+
+
+def _upright(pixels: Pixels, height: int, width: int, orientation: int) -> Shrunk:
+    """The height and width are the source's, as it is stored."""
+    source_size = (width, height) if orientation >= 5 else (height, width)
+    return Shrunk(turn_upright(pixels, orientation), source_size, orientation)
 
 
 def _dali_batches(files: Sequence[bytes]) -> list[list[_Header]]:

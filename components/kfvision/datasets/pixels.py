@@ -23,7 +23,7 @@ class StoredForm:
     long_side: int
     interpolation: Interpolation
     encoding: Literal["compressed", "raw"]
-    decoder: Literal["dali", "pillow", "pyav"]  # their resizes differ by a grey level here and there
+    decoder: Literal["dali", "pillow", "draft", "pyav"]  # their pixels differ a little
     frame_rate: float = 0  # these two are a video's `Timeline`
     frame_step: int = 0
 

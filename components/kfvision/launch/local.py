@@ -1,6 +1,8 @@
 """A training's workers on this machine, under one torchrun agent."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from kfvision.errors import KfvisionError, Stopped
@@ -12,11 +14,22 @@ from kfvision.training.folder import Failure, TrainingFolder
 from kfvision.training.pulse import DEAD
 
 _LOG = "workers.log"
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+@contextmanager
+def waiting_agent(workers: int) -> Iterator[Agent]:
+    """For a `LocalGroup`'s first attempt. It imports torch while the caller prepares the data."""
+    agent = Agent(workers, _LOOPBACK)
+    try:
+        yield agent
+    finally:
+        agent.end(grace_s=0)
 
 
 class LocalGroup:
-    def __init__(self, folder: TrainingFolder, workers: int, grace_s: float) -> None:
-        self._folder, self._workers, self._grace_s = folder, workers, grace_s
+    def __init__(self, folder: TrainingFolder, workers: int, grace_s: float, waiting: Agent | None = None) -> None:
+        self._folder, self._workers, self._grace_s, self._waiting = folder, workers, grace_s, waiting
         self._agent: Agent | None = None
 
     def __enter__(self) -> Self:
@@ -29,14 +42,15 @@ class LocalGroup:
     def start(self) -> int:
         self._folder.clear_reports()
         self._folder.set_state("starting")
-        with (self._logs.folder / _LOG).open("ab") as log:
-            self._agent = Agent(self._folder.store.uri, self._workers, *self._rendezvous(), log)
+        (log := self._logs.folder / _LOG).touch()
+        options, variables = self._rendezvous()
+        self._agent, self._waiting = self._waiting or Agent(self._workers, variables), None
+        self._agent.start(self._folder.store.uri, options, log)
         return self._workers
 
     def _rendezvous(self) -> tuple[list[str], dict[str, str]]:
         """torchrun's options, and the variables that the user's own replace."""
-        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-        return ["--standalone", "--local-addr=127.0.0.1"], loopback
+        return ["--standalone", "--local-addr=127.0.0.1"], _LOOPBACK
 
     def has_ended(self) -> bool:
         return self._agent is None or self._agent.has_ended(within_s=self._folder.status_interval_s / 2)

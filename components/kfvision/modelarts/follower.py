@@ -46,7 +46,9 @@ def _start(folder: TrainingFolder, topology: Topology, link: Link, order: dict[s
         folder.checkpoints.delete(entry.key)
     if order["checkpoint"]:
         link.receive_file(folder.checkpoints, *order["checkpoint"])
-    return Agent(folder.store.uri, topology.workers_per_node, topology.torchrun_options(), {}, log=None)
+    agent = Agent(topology.workers_per_node, {})
+    agent.start(folder.store.uri, topology.torchrun_options())
+    return agent
 
 
 def _leave(order: dict[str, Any]) -> None:

@@ -33,8 +33,10 @@ class DataSection(Section):
     size: Side = Field(224, description="The side of the model's input, in pixels.")
     interpolation: Interpolation = Field("bilinear", description="The filter of every resize.")
     loader: Literal["auto", "dali", "torch"] = Field("auto", description="`auto`: DALI on a GPU, torch on a CPU.")
-    decoder: Literal["auto", "dali", "pillow"] = Field(
-        "auto", description="What decodes and shrinks the files in prepare. `auto`: DALI where it is installed."
+    decoder: Literal["auto", "dali", "pillow", "draft"] = Field(
+        "auto",
+        description="What decodes and shrinks the files in prepare. `auto`: DALI where it is installed. `draft`: "
+        "Pillow, which decodes a JPEG at a half, a quarter or an eighth of its size where that is large enough.",
     )
     encoding: Literal["compressed", "raw"] = Field(
         "compressed", description="How shards hold pixels. `raw` loads faster and takes about nine times the space."

@@ -126,7 +126,7 @@ def _stored_form(task: Task) -> StoredForm:
     for key, value in (("data.loader", settings.loader), ("data.decoder", settings.decoder)):
         if value == "dali" and not has_dali():
             raise InputError(f"{key} is 'dali', but DALI is not installed (it runs on Linux only). Set {key}=auto.")
-    return task.stored_form(with_dali=settings.decoder != "pillow" and has_dali())
+    return task.stored_form(with_dali=has_dali())
 
 
 def _write_example(task: Task, workspace_uri: str) -> str:

@@ -103,7 +103,8 @@ class Task(ABC):
         shared = *self.stored_sides(), self.recipe.data.interpolation, self.recipe.data.encoding
         if timeline := self.timeline():
             return StoredForm(*shared, "pyav", *timeline)
-        return StoredForm(*shared, "dali" if with_dali else "pillow")
+        decoder = self.recipe.data.decoder
+        return StoredForm(*shared, decoder if decoder != "auto" else "dali" if with_dali else "pillow")
 
     def count_items(self, labels: Iterable[Label]) -> Sequence[int] | None:
         """How often each training image comes in an epoch, as `Sample.item` 0, 1 and so on. None: once."""

@@ -1,11 +1,13 @@
 """Starts and ends torchrun's agent as a child of this process, which needs no torch."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import IO
+from contextlib import suppress
+from pathlib import Path
 
 from kfvision import progress
 from kfvision.machine import usable_cores
@@ -15,16 +17,11 @@ MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_
 
 
 class Agent:
-    def __init__(
-        self,
-        training_uri: str,
-        workers: int,
-        options: Sequence[str],
-        defaults: Mapping[str, str],
-        log: IO[bytes] | None,
-    ) -> None:
-        """`options` are torchrun's, and `defaults` the variables that the user's own replace."""
-        command = [sys.executable, "-m", "kfvision.training.node", training_uri, f"--parent={os.getpid()}"]
+    """Its process imports torch at once, and then waits for `start`."""
+
+    def __init__(self, workers: int, defaults: Mapping[str, str]) -> None:
+        """`defaults` are variables, which the user's own replace."""
+        self._workers = workers
         environment = {
             "OMP_NUM_THREADS": str(max(1, usable_cores() // workers)),
             "PYTHONSAFEPATH": "1",  # a user's timm.py in the current folder is not timm
@@ -35,13 +32,18 @@ class Agent:
             **{name: value for name, value in os.environ.items() if not name.startswith("PET_")},
         }
         self._process = subprocess.Popen(
-            [*command, f"--nproc-per-node={workers}", *options],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            [sys.executable, "-m", "kfvision.training.node", f"--parent={os.getpid()}"],
+            stdin=subprocess.PIPE,
             env=environment,
             start_new_session=True,
         )
+
+    def start(self, training_uri: str, options: Sequence[str], log: Path | None = None) -> None:
+        """`options` are torchrun's. Without `log`, it writes where this process does."""
+        assert self._process.stdin
+        options = [f"--nproc-per-node={self._workers}", *options]
+        with suppress(BrokenPipeError), self._process.stdin as pipe:  # `has_ended` tells of an agent that died
+            pipe.write(json.dumps({"training": training_uri, "options": options, "log": log and str(log)}).encode())
 
     def has_ended(self, within_s: float) -> bool:
         try:
@@ -60,3 +62,5 @@ class Agent:
             self._process.wait()
             if grace_s:
                 progress.note(f"The workers had not saved within {grace_s:g} s (faults.grace_s), and were killed.")
+        if self._process.stdin:
+            self._process.stdin.close()

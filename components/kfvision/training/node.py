@@ -1,35 +1,36 @@
-"""torchrun's agent on one node: `python -m kfvision.training.node TRAINING_URI [torchrun's options]`.
+"""torchrun's agent on one node. `Agent` starts it, and gives it its order on standard input.
 
 Without an accelerator the workers are forked from it, so torch and timm are imported once and not by each of them.
 With one they are spawned: importing those libraries starts CUDA, which a forked process then cannot use.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import signal
 import sys
 import time
+from contextlib import suppress
+from typing import Any
 
+from kfvision.interpreter import spare_full_collections
 from kfvision.training.lifeline import exit_with_parent
 from kfvision.training.pulse import DEAD
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("training")
-    parser.add_argument("--parent", type=int, help="end when this process, the parent, ends")
-    arguments, torchrun_options = parser.parse_known_args()
-    if arguments.parent:
-        exit_with_parent(arguments.parent)
+    parser.add_argument("--parent", type=int, required=True, help="end when this process, the parent, ends")
+    exit_with_parent(parser.parse_args().parent)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _pass_on)
+    spare_full_collections()
+    with suppress(Exception):  # it fails again below, where the log has it
+        _import_libraries()
+    order = _take_order()
+    start_method = _import_libraries()
 
-    from kfvision import devices
-
-    start_method = "fork" if sys.platform == "linux" and not devices.has_accelerator() else "spawn"
-    if start_method == "fork":
-        import timm  # noqa: F401
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -40,16 +41,36 @@ def main() -> int:
     # torchrun's own handler of SIGTERM kills the workers at a second signal, or after 30 s, in the middle of a save.
     ours = ["--signals-to-handle=SIGQUIT", f"--start-method={start_method}"]
     try:
-        torchrun.main([*torchrun_options, *ours, "--run-path", worker.__file__, arguments.training])
+        torchrun.main([*order["options"], *ours, "--run-path", worker.__file__, order["training"]])
     except ChildFailedError as error:
         for rank, end in error.failures.items():
             if end.exitcode < 0:
                 hint = " If memory ran out, raise train.accumulate." if end.exitcode == -signal.SIGKILL else ""
                 failure = Failure(f"Worker {rank} was killed by {end.signal_name()}.{hint}", may_pass=True)
                 report = Report(rank, end.pid, time.time(), DEAD, 0, failure)
-                TrainingFolder(open_store(arguments.training)).write_report(report)
+                TrainingFolder(open_store(order["training"])).write_report(report)
         return 1
     return 0
+
+
+def _import_libraries() -> str:
+    """Gives the way to start workers."""
+    from kfvision import devices
+
+    if sys.platform != "linux" or devices.has_accelerator():
+        return "spawn"
+    import timm  # noqa: F401
+
+    return "fork"
+
+
+def _take_order() -> Any:
+    order = json.load(sys.stdin)
+    if order["log"]:
+        log = os.open(order["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log, stream.fileno())
+    return order
 
 
 def _pass_on(number: int, _: object) -> None:

@@ -65,7 +65,8 @@ class Pod:
             *("--rdzv-backend=c10d", f"--rdzv-endpoint={f'[{host}]' if ':' in host else host}:{RENDEZVOUS_PORT}"),
             f"--rdzv-conf=is_host={int(place == 0)},read_timeout=300",
         ]
-        self._agent = agent = Agent(self._folder.store.uri, self._workers, options, {}, log=None)
+        self._agent = agent = Agent(self._workers, {})
+        agent.start(self._folder.store.uri, options)
         while not agent.has_ended(_POLL_S):
             latest = self._listen()
             if self._is_terminated or self._is_orphan():

@@ -7,6 +7,7 @@ import typer
 
 from kfvision import __version__
 from kfvision.errors import InputError
+from kfvision.interpreter import spare_full_collections
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 from kfvision_pipelines.cli.options import (
     BoxFile,
@@ -327,5 +328,6 @@ def doctor(
 
 
 def main() -> None:
+    spare_full_collections()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="kfvision")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kfvision import progress, webhook
@@ -72,11 +73,18 @@ def prepare(request: Request) -> tuple[dict[str, Any], str]:
 
 
 def train(request: Request) -> tuple[dict[str, Any], str]:
+    from kfvision.launch.local import LocalGroup, waiting_agent
     from kfvision.steps.train import train
 
     task = request.checked_task()
-    with _prepared(task, request, for_training=True) as (dataset_uri, result), request.saying_how_to_resume(task):
-        result |= train(task, dataset_uri, request.nodes, request.procs).summary
+    workers = count_workers(task, request.nodes, request.procs)
+    with (
+        waiting_agent(workers) as agent,
+        _prepared(task, request, for_training=True) as (dataset_uri, result),
+        request.saying_how_to_resume(task),
+    ):
+        group_for = partial(LocalGroup, workers=workers, grace_s=task.recipe.faults.grace_s, waiting=agent)
+        result |= train(task, dataset_uri, request.nodes, request.procs, group_for=group_for).summary
     attempt = ["-o", f"train.attempt={task.recipe.train.attempt}"] if request.fresh else []
     return result, summary.closing(result, [summary.command("run", *request.arguments(), *attempt)])
 
