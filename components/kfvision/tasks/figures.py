@@ -1,7 +1,16 @@
-"""A task's figures as they can be stored."""
+"""A task's figures, of which some may not exist and are NaN."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def mean_of_known(values: Iterable[Any]) -> float:
+    """Of numbers or arrays, without the NaNs. NaN if there is nothing else."""
+    every = np.array(list(values), float)
+    return float(np.nanmean(every)) if np.isfinite(every).any() else math.nan
 
 
 def finite_figures(figures: Mapping[str, float]) -> dict[str, float]:

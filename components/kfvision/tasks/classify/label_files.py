@@ -17,6 +17,8 @@ from kfvision.images import UnreadableImage
 from kfvision.storage import Entry
 from kfvision.tasks.classify.class_list import CLASS_LISTS, name_classes
 from kfvision.tasks.classify.columns import LABEL_NAMES, Listed, class_name, label_headings, read_listed
+from kfvision.tasks.labels.paths import split_of_path
+from kfvision.tasks.labels.reading import read_head
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list")
 
@@ -88,7 +90,7 @@ class LabelFiles:
     def _candidate(self, entry: Entry, is_so_named: bool) -> Candidate | None:
         name = posixpath.basename(entry.key).lower()
         try:
-            head = decode(bytes(self._source.store.read_range(entry.key, 0, _HEAD_BYTES)), "", is_whole=False)
+            head = read_head(self._source, entry, _HEAD_BYTES)
             table = self._open(entry, head[: head.rfind("\n")] if entry.size > _HEAD_BYTES else head)
         except OSError:
             table = None
@@ -165,5 +167,4 @@ class LabelFiles:
         return open_table(text, where, lambda cell: self._names.find(cell, base), self._source.medium.end_of_name)
 
     def _split_by_name(self, entry: Entry) -> str | None:
-        names = entry.key[len(self._root) :].split("/")
-        return next(filter(None, map(split_named, reversed(names))), None)
+        return split_of_path(entry.key[len(self._root) :])

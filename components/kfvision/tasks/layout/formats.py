@@ -14,19 +14,18 @@ from kfvision.datasets.splits import split_named
 from kfvision.errors import InputError, printable
 from kfvision.media import IMAGES
 from kfvision.storage import Entry
-from kfvision.tasks.objects.annotations import (
+from kfvision.tasks.labels.pairing import ImagesByStem
+from kfvision.tasks.labels.paths import split_of_folder
+from kfvision.tasks.labels.reading import (
     MAX_SMALL_FILE_BYTES,
     Malformed,
     lines_of,
-    note_unsplit,
     number,
     read_all,
     read_text,
-    split_of_path,
     with_suffix,
 )
-from kfvision.tasks.objects.pairing import ImagesByStem
-from kfvision.tasks.objects.split_lists import find_lists, read_lists
+from kfvision.tasks.labels.split_lists import find_lists, give_splits, note_unsplit, read_lists
 
 MAX_CORNERS = 1000
 _IMAGE_FOLDER = re.compile(r"(^|/)(imgs?|images?|rgb|panos?|panoramas?)/[^/]+$", re.IGNORECASE)
@@ -55,12 +54,10 @@ def find_layouts(source: Source) -> Found:
                     continue
                 if len(paired) != 1 or earlier:
                     raise Malformed("its name fits several images or labels" if paired else "its image is not there")
-                split = split_of_path(posixpath.dirname(paired[0].key)) or split_of_path(posixpath.dirname(entry.key))
-                found.files.append(LabelledFile(paired[0], label, split))
+                found.files.append(LabelledFile(paired[0], label, split_of_folder(paired[0]) or split_of_folder(entry)))
             except Malformed as error:
-                found.missing[printable(paired[0].key) if len(paired) == 1 and not earlier else shown] = (
-                    f"in {shown}, {error}"
-                )
+                lost = printable(paired[0].key) if len(paired) == 1 and not earlier else shown
+                found.missing[lost] = f"in {shown}, {error}"
             kinds[kind] = None
             labelled_by |= {paired[0]: entry} if len(paired) == 1 else {}
     if not kinds:
@@ -149,4 +146,4 @@ def _apply_lists(source: Source, lists: dict[Entry, str], found: Found) -> None:
                 f"{printable(source.store.uri_of(entry.key))} names none of the panoramas, so its split is lost. "
                 "Write a file's name in each line, or move the list away."
             )
-    found.files = [one._replace(given_split=splits.get(one.entry, one.given_split)) for one in found.files]
+    give_splits(found, splits)

@@ -9,10 +9,10 @@ from PIL import Image
 
 from kfvision.datasets.source import Label
 from kfvision.images import read_image
+from kfvision.tasks.figures import mean_of_known
 from kfvision.tasks.layout import formats, metric, settling
 from kfvision.tasks.layout.config import LayoutRecipe
 from kfvision.tasks.layout.drawing import layout_picture
-from kfvision.tasks.objects.precision import mean
 from kfvision.tasks.protocol import Method, Prediction, Task
 
 
@@ -31,7 +31,7 @@ class Layout(Task):
         return max(labels, key=lambda label: len(label["floor"]))
 
     def metrics(self, scores: pa.Table) -> dict[str, float]:
-        return {name: mean(scores[name].to_numpy()) for name in self.metric_names}
+        return {name: mean_of_known(scores[name].to_numpy()) for name in self.metric_names}
 
     def merits(self, scores: pa.Table) -> Sequence[float]:
         return list(scores["iou3d"].to_pylist())

@@ -8,27 +8,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from kfvision.datasets.label_text import decode
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import LabelledFile, Source
 from kfvision.errors import InputError, printable
 from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.storage.parallel import read_each
-from kfvision.tasks.objects.annotations import (
-    Annotations,
-    Malformed,
-    Object,
-    clean_name,
-    extent,
-    flag,
-    number,
-    read_text,
-    split_of_path,
-    unturned,
-    with_suffix,
-)
-from kfvision.tasks.objects.pairing import closest_to
+from kfvision.tasks.labels.paths import closest_to, split_of_path
+from kfvision.tasks.labels.reading import Malformed, number, read_head, read_text, with_suffix
+from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, extent, flag, unturned
 
 _MAX_BYTES = 2 * 2**30
 _HEAD_BYTES = 2**16
@@ -94,7 +82,7 @@ def _of_the_right_kind(files: list[_File], wants_joints: bool) -> list[_File]:
 
 
 def _starts_like_coco(source: Source, entry: Entry) -> bool:
-    head = decode(bytes(source.store.read_range(entry.key, 0, _HEAD_BYTES)), "", is_whole=False)
+    head = read_head(source, entry, _HEAD_BYTES)
     return not head.lstrip().startswith("[") and any(key in head for key in _KEYS)
 
 

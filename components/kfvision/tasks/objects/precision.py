@@ -1,7 +1,6 @@
 """COCO's average precision and recall from rows of matches, with each image taken any number of times."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,12 +71,6 @@ def by_class(scores: pa.Table) -> list[ClassMatches]:
     parts = zip(numbers, unpack("detections", DETECTION), unpack("truths", TRUTH), strict=False)
     classes = (ClassMatches(name, *found, *truths) for name, found, truths in parts)
     return [one for one in classes if len(one.rows_of_truths(0))]
-
-
-def mean(values: Iterable[Any]) -> float:
-    """Of those that exist."""
-    every = np.array(list(values), float)
-    return float(np.nanmean(every)) if np.isfinite(every).any() else math.nan
 
 
 def resampled_ap(scores: pa.Table, weights: NDArray[Any]) -> NDArray[np.float64]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kfvision.datasets.source import Label
 from kfvision.errors import InputError
+from kfvision.tasks.figures import mean_of_known
 from kfvision.tasks.objects import precision, settling
 from kfvision.tasks.objects.annotations import Annotations
 from kfvision.tasks.objects.matching import Rules
@@ -37,13 +38,13 @@ class ObjectTask(Task):
         for band, name in enumerate(self.rules.bands):
             curves = [one.precisions(band, once) for one in classes]
             if band:
-                figures[f"ap_{name}"] = precision.mean(curves)
-                figures[f"ar_{name}"] = precision.mean(one.recalls(band, self.rules.most_detections) for one in classes)
+                figures[f"ap_{name}"] = mean_of_known(curves)
+                figures[f"ar_{name}"] = mean_of_known(one.recalls(band, self.rules.most_detections) for one in classes)
             else:
                 for metric, thresholds in (("ap", slice(None)), ("ap50", _AT_50), ("ap75", _AT_75)):
-                    figures[metric] = precision.mean(curve[thresholds] for curve in curves)
+                    figures[metric] = mean_of_known(curve[thresholds] for curve in curves)
         for name, most, at in self.recall_names:
-            figures[name] = precision.mean(one.recalls(0, most)[at] for one in classes)
+            figures[name] = mean_of_known(one.recalls(0, most)[at] for one in classes)
         return {name: figures[name] for name in self.metric_names}
 
     def resampled(self, scores: pa.Table, weights: NDArray[Any]) -> NDArray[np.float64]:

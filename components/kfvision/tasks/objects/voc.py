@@ -11,21 +11,11 @@ from kfvision.datasets.source import LabelledFile, Source
 from kfvision.errors import InputError, printable
 from kfvision.media import IMAGES
 from kfvision.storage import Entry
-from kfvision.tasks.objects.annotations import (
-    MAX_SMALL_FILE_BYTES,
-    Annotations,
-    Malformed,
-    Object,
-    clean_name,
-    flag,
-    number,
-    read_all,
-    split_of_path,
-    unturned,
-    with_suffix,
-)
-from kfvision.tasks.objects.pairing import ImagesByStem
-from kfvision.tasks.objects.split_lists import find_lists, read_lists
+from kfvision.tasks.labels.pairing import ImagesByStem
+from kfvision.tasks.labels.paths import split_of_folder
+from kfvision.tasks.labels.reading import MAX_SMALL_FILE_BYTES, Malformed, number, read_all, with_suffix
+from kfvision.tasks.labels.split_lists import find_lists, give_splits, read_lists
+from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, flag, unturned
 
 _ROOT = re.compile(r"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
 _DECLARATION = re.compile(r"<\?xml[^>]*>")
@@ -34,11 +24,8 @@ _ENCODING = re.compile(rb"<\?xml[^>]*encoding=.([\w-]+)")
 
 def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
     entries = [entry for entry in with_suffix(source, ".xml") if entry.size <= MAX_SMALL_FILE_BYTES]
-    found, by_stem, names = (
-        Annotations([], "Pascal VOC XML"),
-        ImagesByStem(images),
-        ListedNames(images, IMAGES.has_suffix),
-    )
+    found = Annotations([], "Pascal VOC XML")
+    by_stem, names = ImagesByStem(images), ListedNames(images, IMAGES.has_suffix)
     labelled_by: dict[Entry, Entry] = {}
     contents = dict(zip(entries, read_all(source, entries), strict=True))
     sound = {entry for entry, content in contents.items() if _ROOT.search(decode(content[:4096], "", is_whole=False))}
@@ -50,7 +37,7 @@ def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
         try:
             root = _parse(content)
             if len(paired) != 1 and (name := _text(root, "filename")):  # a renamed pair keeps the old name inside
-                stated = names.find(name, posixpath.dirname(entry.key), split_of_path(posixpath.dirname(entry.key)))
+                stated = names.find(name, posixpath.dirname(entry.key), split_of_folder(entry))
                 paired = [one for one in paired if one in stated] or paired or stated
             if len(paired) != 1:
                 raise Malformed("several images have its name" if paired else "its image is not there")
@@ -62,11 +49,10 @@ def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
         if (other := labelled_by.setdefault(paired[0], entry)) != entry:
             found.missing[shown] = f"{printable(other.key)} labels {printable(paired[0].key)} too"
         else:
-            split = split_of_path(posixpath.dirname(paired[0].key)) or split_of_path(posixpath.dirname(entry.key))
+            split = split_of_folder(paired[0]) or split_of_folder(entry)
             found.files.append(LabelledFile(paired[0], {"size": size, "objects": objects}, split))
     if found.files:
-        splits = read_lists(source, find_lists(source), names, found.notes)
-        found.files = [one._replace(given_split=splits.get(one.entry, one.given_split)) for one in found.files]
+        give_splits(found, read_lists(source, find_lists(source), names, found.notes))
     return found if found.files or found.missing else None
 
 

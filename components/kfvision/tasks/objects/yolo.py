@@ -12,20 +12,11 @@ from kfvision.datasets.splits import SPLITS
 from kfvision.errors import InputError, printable
 from kfvision.media import IMAGES
 from kfvision.storage import Entry
-from kfvision.tasks.objects.annotations import (
-    Annotations,
-    Malformed,
-    Object,
-    extent,
-    lines_of,
-    number,
-    read_all,
-    read_text,
-    split_of_path,
-    with_suffix,
-)
-from kfvision.tasks.objects.pairing import ImagesByStem
-from kfvision.tasks.objects.split_lists import find_lists, read_lists
+from kfvision.tasks.labels.pairing import ImagesByStem
+from kfvision.tasks.labels.paths import split_of_folder, split_of_path
+from kfvision.tasks.labels.reading import Malformed, lines_of, number, read_all, read_text, with_suffix
+from kfvision.tasks.labels.split_lists import find_lists, read_lists
+from kfvision.tasks.objects.annotations import Annotations, Object, extent
 from kfvision.tasks.objects.yolo_settings import Settings, is_name_file, read_settings
 
 _STARTS_LIKE_A_LABEL = re.compile(r"^\W*\d+(\.0*)?([\s,;]+-?[\d.,]+(e-?\d+)?){4}", re.MULTILINE | re.IGNORECASE)
@@ -75,7 +66,7 @@ def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     labels |= {one: [] for one in images if one not in named and posixpath.dirname(one.key) in labelled}
     splits = _splits(source, settings, lists, images, found.notes)
     for image, objects in sorted(labels.items()):
-        split = splits.get(image) or split_of_path(posixpath.dirname(image.key))
+        split = splits.get(image) or split_of_folder(image)
         found.files.append(LabelledFile(image, {"relative": True, "objects": objects}, split))
     outlined = [one.key for one, text in texts.items() if any(len(_words(line)) > 6 for line in lines_of(text)[:1])]
     if outlined and not settings.joints:
@@ -177,7 +168,7 @@ def _at_place(place: str, split: str, source: Source, images: Sequence[Entry]) -
         inside = [one for one in images if f"/{tail}/" in f"/{one.key}"]
         if not split_of_path(tail):
             allowed = (split, None) if split == "train" or not (start and split_of_path(place)) else (split,)
-            inside = [one for one in inside if split_of_path(posixpath.dirname(one.key)) in allowed]
+            inside = [one for one in inside if split_of_folder(one) in allowed]
         if listed or inside:
             return listed, inside
     return [], []

@@ -12,7 +12,8 @@ from kfvision.datasets.source import Source
 from kfvision.errors import InputError, printable
 from kfvision.recipe.yaml_text import parse_value
 from kfvision.storage import Entry
-from kfvision.tasks.objects.annotations import clean_name, lines_of, read_text, with_suffix
+from kfvision.tasks.labels.reading import lines_of, read_text, with_suffix
+from kfvision.tasks.objects.annotations import clean_name
 
 _NAME_FILES = re.compile(r"(classes|labels|names)\.txt|.*\.(names|labels)", re.IGNORECASE)
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}

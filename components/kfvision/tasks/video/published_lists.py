@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kfvision.datasets.label_table import column_key
-from kfvision.datasets.label_text import LIST, Row, decode, read_rows
+from kfvision.datasets.label_text import LIST, Row, read_rows
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import Found, LabelledFile, Source
 from kfvision.datasets.splits import split_named
@@ -14,9 +14,9 @@ from kfvision.errors import InputError, printable
 from kfvision.media import VIDEOS
 from kfvision.storage import Entry
 from kfvision.tasks.classify.columns import class_name
-from kfvision.tasks.objects.annotations import Malformed, number, read_text, split_of_path, with_suffix
+from kfvision.tasks.labels.paths import split_of_folder, split_of_path
+from kfvision.tasks.labels.reading import MAX_LIST_BYTES, Malformed, number, read_head, read_text, with_suffix
 
-_MAX_BYTES = 256 * 2**20
 _UCF_LIST = re.compile(r"(train|val|test)list(\d+)\.txt", re.IGNORECASE)
 _UCF_GROUP = re.compile(r"(v_.*_g\d+)_c\d+")
 
@@ -54,7 +54,7 @@ def read_kinetics(source: Source, videos: Sequence[Entry], column: str | int | N
             stated = cells.get("split", "").lower().replace("validate", "val")
             split = split_named(stated) or split_of_path(entry.key.replace("validate", "val"))
             fitting = by_name.get(name) or by_name.get(youtube_id, [])
-            fitting = [one for one in fitting if split_of_path(posixpath.dirname(one.key)) == split] or fitting
+            fitting = [one for one in fitting if split_of_folder(one) == split] or fitting
             if len(fitting) == 1:
                 found.files.append(LabelledFile(fitting[0], label, split, youtube_id))
             else:
@@ -68,10 +68,10 @@ def read_kinetics(source: Source, videos: Sequence[Entry], column: str | int | N
 
 
 def _kinetics_rows(source: Source, entry: Entry) -> list[Row] | None:
-    head = decode(bytes(source.store.read_range(entry.key, 0, 2**12)), "", is_whole=False)
+    head = read_head(source, entry, 2**12)
     if not re.search("youtube.id", head, re.IGNORECASE):
         return None
-    text, where = read_text(source, entry, _MAX_BYTES), printable(source.store.uri_of(entry.key))
+    text, where = read_text(source, entry, MAX_LIST_BYTES), printable(source.store.uri_of(entry.key))
     rows = list(read_rows(text, max(",;\t|", key=head.count), where, VIDEOS.end_of_name))
     for at, row in enumerate(rows[:5]):
         if {"label", "youtube_id", "time_start", "time_end"} <= set(map(column_key, row.cells)):
@@ -95,7 +95,8 @@ def read_ucf101(source: Source, videos: Sequence[Entry], fold: int) -> Found | N
     found = Found([], "UCF101's lists: " + ", ".join(printable(entry.key) for entry in lists))
     names, numbered = ListedNames(videos, VIDEOS.has_suffix), set()
     for entry, split in lists.items():
-        for line, (path, *rest) in read_rows(read_text(source, entry, _MAX_BYTES), LIST, entry.key, VIDEOS.end_of_name):
+        text = read_text(source, entry, MAX_LIST_BYTES)
+        for line, (path, *rest) in read_rows(text, LIST, entry.key, VIDEOS.end_of_name):
             if path.startswith("#"):
                 continue
             folder, name = posixpath.split(path.replace("\\", "/"))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import unquote
 
 from kfvision.storage import Entry
-from kfvision.tasks.objects.annotations import split_of_path, stem_of
+from kfvision.tasks.labels.paths import split_of_folder, split_of_path, stem_of
 
 
 class ImagesByStem:
@@ -30,7 +30,7 @@ class ImagesByStem:
             ]
         )
         split = split_of_path(folder)
-        found = [one for one in found if not split or split_of_path(posixpath.dirname(one.key)) in (split, None)]
+        found = [one for one in found if not split or split_of_folder(one) in (split, None)]
         found = [one for one in found if not self._is_a_neighbours(posixpath.dirname(one.key), folder)]
         if len(found) < 2:
             return found
@@ -52,9 +52,3 @@ class ImagesByStem:
             if theirs[at] not in ours and name not in theirs
         )
         return any(folder in self._folders and folder != label_folder for folder in swapped)
-
-
-def closest_to(key: str, entries: Sequence[Entry]) -> Sequence[Entry]:
-    """Those in the most of its folders, for data that holds several datasets."""
-    depths = [len(posixpath.commonprefix([key.split("/")[:-1], entry.key.split("/")[:-1]])) for entry in entries]
-    return [entry for entry, depth in zip(entries, depths, strict=True) if depth == max(depths)]

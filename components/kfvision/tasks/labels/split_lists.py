@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable, Mapping
 
 from kfvision.datasets.listed_names import ListedNames
-from kfvision.datasets.source import Source
+from kfvision.datasets.source import Found, Source
 from kfvision.datasets.splits import SPLITS, split_named
 from kfvision.errors import printable
 from kfvision.storage import Entry
-from kfvision.tasks.objects.annotations import lines_of, read_text, with_suffix
-from kfvision.tasks.objects.pairing import closest_to
+from kfvision.tasks.labels.paths import closest_to
+from kfvision.tasks.labels.reading import MAX_LIST_BYTES, lines_of, read_text, with_suffix
 
-_MAX_BYTES = 256 * 2**20
 _NAME = re.compile(r"(train|trainval|training|val|valid|validation|test|testing)(\d{4})?\.txt", re.IGNORECASE)
 
 
@@ -28,7 +27,7 @@ def read_lists(source: Source, lists: Mapping[Entry, str], names: ListedNames, n
     splits: dict[Entry, str] = {}
     for entry, split in sorted(lists.items(), key=lambda item: SPLITS.index(item[1])):
         lost, base = [], posixpath.dirname(entry.key)
-        for line in (lines := list(_listed(read_text(source, entry, _MAX_BYTES)))):
+        for line in (lines := list(_listed(read_text(source, entry, MAX_LIST_BYTES)))):
             words = [word.strip('"') for word in re.split(r"[\s,;]+", line)]  # MatterportLayout has a house and a room
             found = names.find(line, base) or names.find("_".join(words), base) or names.find(words[0], "")
             if len(found) > 1:
@@ -40,6 +39,19 @@ def read_lists(source: Source, lists: Mapping[Entry, str], names: ListedNames, n
         elif not lines:
             notes.append(f"{printable(entry.key)} lists no image.")
     return splits
+
+
+def give_splits(found: Found, splits: Mapping[Entry, str]) -> None:
+    """A list overrules a folder."""
+    found.files = [one._replace(given_split=splits.get(one.entry, one.given_split)) for one in found.files]
+
+
+def note_unsplit(found: Found) -> None:
+    others = [file.entry.key for file in found.files if not file.given_split]
+    if others and any(file.given_split == "train" for file in found.files):
+        found.notes.append(
+            f"Images in none of the splits count as train: {len(others):,}, such as {printable(others[0])}."
+        )
 
 
 def _listed(text: str) -> Iterable[str]:

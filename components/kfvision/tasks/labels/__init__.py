@@ -1,0 +1,1 @@
+"""What the readers of label files share, whatever their task."""
