@@ -1,11 +1,10 @@
 """COCO's JSON, for instances and for keypoints."""
 
-import json
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 from kfvision.datasets.listed_names import ListedNames
@@ -13,54 +12,23 @@ from kfvision.datasets.source import LabelledFile, Source
 from kfvision.errors import InputError, printable
 from kfvision.media import IMAGES
 from kfvision.storage import Entry
-from kfvision.storage.parallel import read_each
 from kfvision.tasks.labels.paths import closest_to, split_of_path
-from kfvision.tasks.labels.reading import Malformed, number, read_head, read_text, with_suffix
-from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, extent, flag, unturned
+from kfvision.tasks.labels.reading import Malformed, number
+from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, flag, unturned
+from kfvision.tasks.objects.coco_files import CocoFile, choose_files
 
-_MAX_BYTES = 2 * 2**30
-_HEAD_BYTES = 2**16
 _ELSEWHERE = re.compile(r"^(/|\w+:)|(^|/)(upload|images)/\d+/[^/]+$")  # an absolute path, or Label Studio's own
-_KEYS = ('"images"', '"annotations"', '"categories"', '"licenses"')
 
 
-class _File(NamedTuple):
-    entry: Entry
-    content: dict[str, Any]
-    split: str | None
-
-    @property
-    def names_joints(self) -> bool:
-        listed = self.content.get("categories")
-        return isinstance(listed, list) and any(isinstance(one, dict) and one.get("keypoints") for one in listed)
-
-    @property
-    def image_names(self) -> set[str]:
-        return {str(image.get("file_name")) for image in self.content["images"]}
-
-    @property
-    def has_keypoints(self) -> bool:
-        return any(one.get("keypoints") for one in self.content["annotations"])
+_Categories = dict[str, tuple[str, list[str]]]  # by id: the name, and the names of the joints
 
 
 def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
-    entries = [source.label_file] if source.label_file else with_suffix(source, ".json")
-    likely = read_each(source.store, lambda entry: _starts_like_coco(source, entry), entries)
-    files = [
-        got for entry, is_likely in zip(entries, likely, strict=True) if is_likely and (got := _parse(source, entry))
-    ]
-    empty = [file for file in files if not file.content["annotations"]]
-    files = _of_the_right_kind([file for file in files if file.content["annotations"]], wants_joints) or files
-    if any(file.split == "train" for file in files):  # a file beside them for all images holds nothing more
-        folders = {posixpath.dirname(file.entry.key) for file in files if file.split}
-        files = [file for file in files if file.split or posixpath.dirname(file.entry.key) not in folders]
+    files, notes = choose_files(source, wants_joints)
     if not files:
         return None
-    found = Annotations([], "COCO JSON: " + ", ".join(printable(file.entry.key) for file in files[:4]))
+    found = Annotations([], "COCO JSON: " + ", ".join(printable(file.entry.key) for file in files[:4]), notes)
     names, labelled_by = ListedNames(images, IMAGES.has_suffix), dict[tuple[Entry, str | None], Entry]()
-    found.notes += [
-        f"Ignored {printable(file.entry.key)}: it has no annotations." for file in empty if file not in files
-    ]
     for file in sorted(files, key=lambda file: not file.names_joints):
         for one in _read_file(file, names, found, wants_joints, printable(source.store.uri_of(file.entry.key))):
             if (other := labelled_by.setdefault((one.entry, one.given_split), file.entry)) != file.entry:
@@ -72,101 +40,40 @@ def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     return found
 
 
-def _of_the_right_kind(files: list[_File], wants_joints: bool) -> list[_File]:
-    """COCO labels each image twice: once with all objects, and once with the persons' keypoints."""
-    right = [file for file in files if file.has_keypoints == wants_joints]
-    if wants_joints:
-        return right or files
-    taken = {(file.split, name) for file in right for name in file.image_names}
-    return [one for one in files if not one.has_keypoints or taken.isdisjoint((one.split, n) for n in one.image_names)]
-
-
-def _starts_like_coco(source: Source, entry: Entry) -> bool:
-    head = read_head(source, entry, _HEAD_BYTES)
-    return not head.lstrip().startswith("[") and any(key in head for key in _KEYS)
-
-
-def _parse(source: Source, entry: Entry) -> _File | None:
-    """None for other kinds of JSON, such as captions."""
-    try:
-        content = json.loads(read_text(source, entry, _MAX_BYTES).strip("\x1a\0"), object_hook=_without_mask)
-    except (ValueError, RecursionError) as error:
-        where = printable(source.store.uri_of(entry.key))
-        raise InputError(f"{where} is not whole JSON ({error}). Export it again, or move it away.") from None
-    parts = [content.get(key) if isinstance(content, dict) else None for key in ("images", "annotations")]
-    if not all(isinstance(part, list) and all(isinstance(one, dict) for one in part) for part in parts):
-        return None
-    if parts[1] and not any("bbox" in one or "keypoints" in one for one in parts[1]):
-        return None
-    return _File(entry, content, None if source.label_file else split_of_path(posixpath.splitext(entry.key)[0]))
-
-
-def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
-    """Masks take most of the memory. Only a missing box needs one."""
-    polygons = record.pop("segmentation", None)
-    if polygons and not record.get("bbox") and isinstance(polygons, list):
-        try:
-            points = [float(value) for polygon in polygons for value in polygon]
-            left, top, right, bottom = extent(points[::2], points[1::2])
-            record["bbox"] = [left, top, right - left, bottom - top]
-        except (TypeError, ValueError):
-            pass
-    return record
-
-
 def _id(value: Any) -> str:
     return str(value).removesuffix(".0")
 
 
 def _read_file(
-    file: _File, names: ListedNames, found: Annotations, wants_joints: bool, where: str
+    file: CocoFile, names: ListedNames, found: Annotations, wants_joints: bool, where: str
 ) -> list[LabelledFile]:
-    categories, by_image = (
-        _read_categories(file.content.get("categories"), found, wants_joints, where),
-        defaultdict(list),
-    )
-    for annotation in file.content["annotations"]:
-        by_image[_id(annotation.get("image_id"))].append(annotation)
-    if wants_joints and any(joints for _, joints in categories.values()):  # other categories may have only boxes
-        by_image.update(
-            {
-                key: [one for one in every if categories.get(_id(one.get("category_id")), ("", ["?"]))[1]]
-                for key, every in by_image.items()
-            }
-        )
+    annotations, images, shown = file.content["annotations"], file.content["images"], printable(file.entry.key)
+    categories = _read_categories(file.content.get("categories"), found, wants_joints, where)
+    if wants_joints and any(joints for _, joints in categories.values()):
+        with_boxes_alone = {key for key, (_, joints) in categories.items() if not joints}
+        annotations = [one for one in annotations if _id(one.get("category_id")) not in with_boxes_alone]
     elif wants_joints and file.has_keypoints:
-        categories = _with_numbered_joints(categories, file.content["annotations"], found, where)
-    twice = []
-    seen, labelled, base = set(), dict[Entry, LabelledFile](), posixpath.dirname(file.entry.key)
-    boxes = [
-        one["bbox"] for one in file.content["annotations"] if isinstance(one.get("bbox"), list) and any(one["bbox"])
-    ]
-    if boxes and all(isinstance(value, int | float) and value <= 1 for box in boxes for value in box):
-        raise InputError(f"{where}: every bbox lies between 0 and 1, and COCO's are in pixels. Export it again.")
-    stated = (
-        str(image.get("file_name") or image.get("coco_url")).replace("\\", "/") for image in file.content["images"]
-    )
-    namesakes = Counter(map(posixpath.basename, stated))
-    for image in file.content["images"]:
-        key, name = _id(image.get("id")), image.get("file_name") or image.get("coco_url")
+        categories = _with_numbered_joints(categories, annotations, found, where)
+    _check_is_in_pixels(file, where)
+    by_image = defaultdict(list)
+    for annotation in annotations:
+        by_image[_id(annotation.get("image_id"))].append(annotation)
+
+    seen, twice, labelled = set(), [], dict[Entry, LabelledFile]()
+    namesakes = Counter(posixpath.basename(str(_stated_name(image)).replace("\\", "/")) for image in images)
+    for image in images:
+        key, name = _id(image.get("id")), _stated_name(image)
         if not isinstance(name, str) or key in seen or image.get("id") is None:
             raise InputError(f"{where}: the image with id {key} lacks a file_name or an id of its own. Correct it.")
         seen.add(key)
-        hint = file.split or split_of_path(posixpath.splitext(file.entry.key)[0])
-        entries = names.find(name, base, hint) or names.find(unquote(name.partition("?d=")[2] or name), base, hint)
-        path = name.replace("\\", "/")
-        if not entries and _ELSEWHERE.search(path) and namesakes[posixpath.basename(path)] == 1:
-            entries = names.find(posixpath.basename(path), base, hint)
-        entries = closest_to(file.entry.key, entries)
+        entries = _find_image(name, file, names, namesakes)
         try:
             if len(entries) != 1:
                 raise Malformed("several files have this name" if entries else "the file is not there")
             objects = [_read_object(one, categories, wants_joints) for one in by_image.get(key, ())]
             size = [number(image.get(side) or 0, f"its {side}") for side in ("width", "height")]
         except Malformed as error:
-            found.missing[printable(entries[0].key if len(entries) == 1 else name)] = (
-                f"in {printable(file.entry.key)}, {error}"
-            )
+            found.missing[printable(entries[0].key if len(entries) == 1 else name)] = f"in {shown}, {error}"
             continue
         if earlier := labelled.get(entries[0]):
             twice.append(printable(entries[0].key))
@@ -175,13 +82,28 @@ def _read_file(
     if twice:
         found.notes.append(f"Kept the larger set of boxes for images listed twice: {len(twice):,}, such as {twice[0]}.")
     if orphans := sum(len(by_image[key]) for key in by_image.keys() - seen):
-        found.notes.append(
-            f"Ignored annotations whose image_id is of no image in {printable(file.entry.key)}: {orphans:,}."
-        )
+        found.notes.append(f"Ignored annotations whose image_id is of no image in {shown}: {orphans:,}.")
     return list(labelled.values())
 
 
-_Categories = dict[str, tuple[str, list[str]]]  # by id: the name, and the names of the joints
+def _check_is_in_pixels(file: CocoFile, where: str) -> None:
+    boxes = [box for one in file.content["annotations"] if isinstance(box := one.get("bbox"), list) and any(box)]
+    if boxes and all(isinstance(value, int | float) and value <= 1 for box in boxes for value in box):
+        raise InputError(f"{where}: every bbox lies between 0 and 1, and COCO's are in pixels. Export it again.")
+
+
+def _stated_name(image: dict[str, Any]) -> Any:
+    return image.get("file_name") or image.get("coco_url")
+
+
+def _find_image(name: str, file: CocoFile, names: ListedNames, namesakes: Counter[str]) -> Sequence[Entry]:
+    """All that fit equally well. Another machine's path is matched by its last part, if no other image has that."""
+    base, path = posixpath.dirname(file.entry.key), name.replace("\\", "/")
+    split = file.split or split_of_path(posixpath.splitext(file.entry.key)[0])
+    entries = names.find(name, base, split) or names.find(unquote(name.partition("?d=")[2] or name), base, split)
+    if not entries and _ELSEWHERE.search(path) and namesakes[posixpath.basename(path)] == 1:
+        entries = names.find(posixpath.basename(path), base, split)
+    return closest_to(file.entry.key, entries)
 
 
 def _read_categories(listed: Any, found: Annotations, wants_joints: bool, where: str) -> _Categories:
@@ -227,7 +149,7 @@ def _limbs(skeleton: Any, joints: list[str]) -> list[tuple[str, str]]:
 def _with_numbered_joints(
     categories: _Categories, annotations: list[Any], found: Annotations, where: str
 ) -> _Categories:
-    """Or with the names from another file."""
+    """For a file that names no joints: they take the names from another file, or else their numbers."""
     count = next(
         (len(points) // 3 for one in annotations if isinstance(points := one.get("keypoints"), list) and points), 0
     )

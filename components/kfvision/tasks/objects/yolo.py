@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from kfvision.datasets.label_text import decode
 from kfvision.datasets.listed_names import ListedNames
@@ -24,46 +24,37 @@ _MOST_OVERSHOOT = 1.0  # a box may hang far out of the image; a value past this 
 
 
 def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
-    by_stem, lists = ImagesByStem(images), find_lists(source)
+    by_stem = ImagesByStem(images)
     lists = {  # an image may be called test.jpg
         entry: split
-        for entry, split in lists.items()
+        for entry, split in find_lists(source).items()
         if not (by_stem.nearest(entry.key) and _STARTS_LIKE_A_LABEL.search(read_text(source, entry)))
     }
     entries = [one for one in with_suffix(source, ".txt") if not is_name_file(one) and one not in lists]
     paired = {entry: by_stem.nearest(entry.key) for entry in entries}
-    folders = {posixpath.dirname(entry.key) for entry in entries if paired[entry]}
-    entries = [entry for entry in entries if posixpath.dirname(entry.key) in folders]
-    texts = {
-        entry: decode(content, "", is_whole=False)
-        for entry, content in zip(entries, read_all(source, entries), strict=True)
-    }
+    texts = _read_label_folders(source, paired)
     if not any(_STARTS_LIKE_A_LABEL.search(text) for text in texts.values()):
         return None
     settings = read_settings(source)
-    if not settings.joints:
-        _count_joints(settings, list(texts.values()), wants_joints)
+    settings.joints = settings.joints or _guess_joints(texts.values(), wants_joints)
     found = Annotations([], "YOLO text files" + (settings.origin and f", with {settings.origin}"))
     labels: dict[Entry, list[Object]] = {}
     for entry, text in texts.items():
         shown, own = printable(entry.key), paired[entry]
         if not own and not _STARTS_LIKE_A_LABEL.search(text):
             continue
+        is_paired = len(own) == 1 and own[0] not in labels
         try:
-            if len(own) != 1 or own[0] in labels:
+            if not is_paired:
                 raise Malformed("its name fits several images or label files" if own else "its image is not there")
             labels[own[0]] = _read_lines(text, settings, wants_joints)
         except Malformed as error:
-            found.missing[printable(own[0].key) if len(own) == 1 and own[0] not in labels else shown] = (
-                f"in {shown}, {error}"
-            )
+            found.missing[printable(own[0].key) if is_paired else shown] = f"in {shown}, {error}"
 
     # By YOLO's rule, an image with no label file shows nothing. A folder with none at all is just not labelled.
-    named, labelled = (
-        {image for own in paired.values() for image in own},
-        {posixpath.dirname(one.key) for one in labels},
-    )
-    labels |= {one: [] for one in images if one not in named and posixpath.dirname(one.key) in labelled}
+    named = {image for own in paired.values() for image in own}
+    labelled_folders = {posixpath.dirname(one.key) for one in labels}
+    labels |= {one: [] for one in images if one not in named and posixpath.dirname(one.key) in labelled_folders}
     splits = _splits(source, settings, lists, images, found.notes)
     for image, objects in sorted(labels.items()):
         split = splits.get(image) or split_of_folder(image)
@@ -71,18 +62,27 @@ def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     outlined = [one.key for one, text in texts.items() if any(len(_words(line)) > 6 for line in lines_of(text)[:1])]
     if outlined and not settings.joints:
         found.notes.append(f"Long lines, as in {printable(outlined[0])}, count as polygons. For poses, set kpt_shape.")
-    _describe(found, settings, wants_joints)
+    _add_classes_and_joints(found, settings, wants_joints)
     return found
 
 
-def _count_joints(settings: Settings, texts: list[str], wants_joints: bool) -> None:
+def _read_label_folders(source: Source, paired: Mapping[Entry, Sequence[Entry]]) -> dict[Entry, str]:
+    """The text files of each folder in which at least one has an image."""
+    folders = {posixpath.dirname(entry.key) for entry, own in paired.items() if own}
+    entries = [entry for entry in paired if posixpath.dirname(entry.key) in folders]
+    contents = zip(entries, read_all(source, entries), strict=True)
+    return {entry: decode(content, "", is_whole=False) for entry, content in contents}
+
+
+def _guess_joints(texts: Iterable[str], wants_joints: bool) -> list[str]:
     """Without a kpt_shape, only visibilities tell joints from polygons, and those of one line may be a coincidence."""
     rests = [rest for text in texts for line in lines_of(text) if len(rest := _words(line.partition("#")[0])[5:]) > 1]
     fitting = Counter(len(rest) for rest in rests if _has_visibilities(rest)).most_common(1)
     for length, count in fitting:
         is_no_polygon = length % 2 or any(word.startswith("2") for rest in rests for word in rest[2::3])
         if count > len(rests) / 2 and (wants_joints or is_no_polygon):
-            settings.joints = [str(joint) for joint in range(length // 3)]
+            return [str(joint) for joint in range(length // 3)]
+    return []
 
 
 def _has_visibilities(words: list[str]) -> bool:
@@ -174,7 +174,7 @@ def _at_place(place: str, split: str, source: Source, images: Sequence[Entry]) -
     return [], []
 
 
-def _describe(found: Annotations, settings: Settings, wants_joints: bool) -> None:
+def _add_classes_and_joints(found: Annotations, settings: Settings, wants_joints: bool) -> None:
     if not settings.names:
         found.notes.append("No data.yaml or classes.txt names the classes, so their numbers are their names.")
     used = {one["label"] for file in found.files for one in file.label["objects"]}

@@ -84,10 +84,9 @@ def _from_yaml(source: Source, entry: Entry) -> Settings | None:
 
 
 def _numbered(names: Any) -> dict[int, str]:
-    pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    pairs = list(names.items() if isinstance(names, dict) else enumerate(names))
     if isinstance(names, str) or not all(isinstance(name, str) and name.strip() for _, name in pairs):
         raise ValueError
-    pairs = names.items() if isinstance(names, dict) else enumerate(names)
     return {int(number): clean_name(name) for number, name in pairs}
 
 

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kfvision.datasets.label_table import column_key
 from kfvision.datasets.label_text import LIST, Row, read_rows
@@ -32,39 +32,44 @@ def read_kinetics(source: Source, videos: Sequence[Entry], column: str | int | N
     for video in videos:
         name = posixpath.basename(video.key)
         by_name[posixpath.splitext(name)[0] if VIDEOS.has_suffix(name) else name].append(video)
-    for entry, (heading, *rows) in tables.items():
-        headings = {str(at): column_key(name) for at, name in enumerate(heading.cells, 1)}
-        if (wanted := headings.get(str(column), column_key(str(column or "label")))) not in headings.values():
-            raise InputError(
-                f"data.label_column is '{column}', and {printable(entry.key)} has no such column. Name one."
-            )
-        for row in rows:
-            cells = dict(zip(map(column_key, heading.cells), row.cells, strict=False))
-            where, youtube_id = f"{printable(entry.key)} lists it in line {row.line}", cells.get("youtube_id", "")
-            if not (label := class_name(cells.get(wanted, ""))):
-                continue
-            if len(row.cells) > len(heading.cells):
-                raise InputError(f"{printable(entry.key)}, line {row.line}, has too many cells. Quote its label.")
-            try:
-                seconds = [f"{int(number(cells.get(end), end)):06}" for end in ("time_start", "time_end")]
-            except Malformed as error:
-                found.missing[youtube_id] = f"{where}, but {error}"
-                continue
-            name = "_".join([youtube_id, *seconds])
-            stated = cells.get("split", "").lower().replace("validate", "val")
-            split = split_named(stated) or split_of_path(entry.key.replace("validate", "val"))
-            fitting = by_name.get(name) or by_name.get(youtube_id, [])
-            fitting = [one for one in fitting if split_of_folder(one) == split] or fitting
-            if len(fitting) == 1:
-                found.files.append(LabelledFile(fitting[0], label, split, youtube_id))
-            else:
-                found.missing[name] = (
-                    f"{where}, but {'several videos have that name' if fitting else 'there is no such video'}"
-                )
+    for entry, rows in tables.items():
+        _add_clips(found, entry, rows, by_name, column)
     found.files = list(dict.fromkeys(found.files))
     if source.label_file and len({file.given_split for file in found.files}) == 1:
         found.files = [file._replace(given_split=None) for file in found.files]
     return found
+
+
+def _add_clips(
+    found: Found, table: Entry, rows: list[Row], by_name: Mapping[str, list[Entry]], column: str | int | None
+) -> None:
+    """The first row is the heading."""
+    shown, headings = printable(table.key), [column_key(name) for name in rows[0].cells]
+    by_number = {str(at): name for at, name in enumerate(headings, 1)}
+    if (wanted := by_number.get(str(column), column_key(str(column or "label")))) not in headings:
+        raise InputError(f"data.label_column is '{column}', and {shown} has no such column. Name one.")
+    for row in rows[1:]:
+        cells = dict(zip(headings, row.cells, strict=False))
+        where, youtube_id = f"{shown} lists it in line {row.line}", cells.get("youtube_id", "")
+        if not (label := class_name(cells.get(wanted, ""))):
+            continue
+        if len(row.cells) > len(headings):
+            raise InputError(f"{shown}, line {row.line}, has too many cells. Quote its label.")
+        try:
+            seconds = [f"{int(number(cells.get(end), end)):06}" for end in ("time_start", "time_end")]
+        except Malformed as error:
+            found.missing[youtube_id] = f"{where}, but {error}"
+            continue
+        name = "_".join([youtube_id, *seconds])
+        stated = cells.get("split", "").lower().replace("validate", "val")
+        split = split_named(stated) or split_of_path(table.key.replace("validate", "val"))
+        fitting = by_name.get(name) or by_name.get(youtube_id, [])
+        fitting = [one for one in fitting if split_of_folder(one) == split] or fitting
+        if len(fitting) == 1:
+            found.files.append(LabelledFile(fitting[0], label, split, youtube_id))
+        else:
+            cause = "several videos have that name" if fitting else "there is no such video"
+            found.missing[name] = f"{where}, but {cause}"
 
 
 def _kinetics_rows(source: Source, entry: Entry) -> list[Row] | None:
