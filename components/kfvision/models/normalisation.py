@@ -14,7 +14,7 @@ class Normalisation:
         self._constants: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, images: Tensor) -> Tensor:
-        """uint8 (batch, 3, height, width) to float."""
+        """From levels of 0 to 255, as (..., 3, height, width), to float. A float32 input is overwritten."""
         if images.device not in self._constants:
             mean, std = (torch.tensor(values, device=images.device).view(3, 1, 1) for values in (self.mean, self.std))
             self._constants[images.device] = 1 / (255 * std), -mean / std

@@ -48,7 +48,7 @@ def from_file(uri: str, classes: Sequence[str]) -> FindBoxes:
             listed = _persons_by_file(listed)
         elif "predictions" in listed:
             if offered := sorted({box["label"] for one in listed["predictions"] for box in one["boxes"]}):
-                _shared_classes(offered, classes)
+                _shared_classes(offered, classes)  # raises if there are none
             listed = {one["path"]: _likely(one["boxes"], classes) for one in listed["predictions"]}
         by_path = {path.replace("\\", "/"): checked_boxes(boxes, f"{uri}, {path}") for path, boxes in listed.items()}
     except json.JSONDecodeError as error:

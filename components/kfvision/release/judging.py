@@ -10,7 +10,7 @@ from kfvision.datasets.manifest import Dataset
 from kfvision.release.bundle import Bundle
 from kfvision.release.comparison import Comparison, compare
 from kfvision.release.limits import broken_limits
-from kfvision.release.policy import Decision, judge
+from kfvision.release.policy import Decision, Outcome, judge
 from kfvision.release.promotion import rollback_note, rolled_back_on
 from kfvision.release.registry import Registry, Version
 from kfvision.release.scoring import Scores, read_scores, score_test_split
@@ -42,16 +42,13 @@ def _earlier_verdict(candidate: Candidate, version: Version, champion: Version |
     if tags.get("gate.settings") != candidate.settings_id or (tags["gate.outcome"] == "promoted" and not champion):
         return None
     earlier = "It was promoted before." if "promoted.at" in tags else tags["gate.reason"]
-    outcome = "held" if tags["gate.outcome"] == "held" else "rejected"
-    return Verdict(outcome, f"{this}, which is not the champion. {earlier}", number, reused=True)  # type: ignore[arg-type]
+    outcome: Outcome = "held" if tags["gate.outcome"] == "held" else "rejected"
+    return Verdict(outcome, f"{this}, which is not the champion. {earlier}", number, reused=True)
 
 
 def _judge(candidate: Candidate, bundle: Bundle, registry: Registry, champion: Version | None) -> Verdict:
-    gate, dataset, scores = (
-        candidate.gate,
-        Dataset.open(candidate.dataset_uri),
-        read_scores(open_store(candidate.scores_uri)),
-    )
+    gate, dataset = candidate.gate, Dataset.open(candidate.dataset_uri)
+    scores = read_scores(open_store(candidate.scores_uri))
     broken = " ".join(broken_limits(gate, bundle, bundle.task.metrics(scores.table), dataset))
     refusal = Decision("rejected", broken) if broken else None
     if champion is None:

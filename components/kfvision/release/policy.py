@@ -48,9 +48,10 @@ def judge(gate: GateSection, comparison: Comparison, changes: Changes | None, ch
 
 
 def _by_class(gate: GateSection, comparison: Comparison) -> Decision | None:
-    for name, figures in comparison.classes.items() if gate.max_class_drop is not None else ():
-        is_judged = figures["samples"] >= _SAMPLES_TO_JUDGE_A_CLASS
-        if is_judged and figures["champion"] - figures["challenger"] > (gate.max_class_drop or 0) + _ROUNDING:
+    for name, figures in comparison.classes.items():
+        if gate.max_class_drop is None or figures["samples"] < _SAMPLES_TO_JUDGE_A_CLASS:
+            continue
+        if figures["champion"] - figures["challenger"] > gate.max_class_drop + _ROUNDING:
             fall = f"from {figures['champion']:.3f} to {figures['challenger']:.3f}"
             return Decision("rejected", f"'{name}' falls {fall}, and gate.max_class_drop is {gate.max_class_drop:g}.")
     for name, value in comparison.new_classes.items():

@@ -47,9 +47,9 @@ class DetectMethod(BackboneMethod):
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
         view = views.random_view(sample, self.recipe.data, self.recipe.augment, random)
         objects = [one for one in sample.label["objects"] if "crowd" not in one]
-        boxes, is_left = views.boxes_in_view(np.array([one["box"] for one in objects]), sample, view)
+        boxes, is_in_view = views.boxes_in_view(np.array([one["box"] for one in objects]), sample, view)
         classes = np.array([self._class_numbers[one["label"]] for one in objects], np.int64)
-        return SamplePlan((view,), {"boxes": boxes, "classes": classes[is_left]})
+        return SamplePlan((view,), {"boxes": boxes, "classes": classes[is_in_view]})
 
     def fit_to_batch(self, plan: SamplePlan, whole: Sequence[SamplePlan], random: Random) -> SamplePlan:
         """Padding and the number of noisy queries follow from the whole batch, so they are the same on any workers."""

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from kfvision.datasets.source import Found, Label, Source
 from kfvision.tasks.detect import metric
 from kfvision.tasks.detect.config import DetectRecipe
-from kfvision.tasks.objects.drawing import TRUTH, Canvas, colour_of
+from kfvision.tasks.objects.drawing import LABEL_COLOUR, Canvas, colour_of
 from kfvision.tasks.objects.formats import find_annotations
 from kfvision.tasks.objects.matching import CONFIDENT
 from kfvision.tasks.objects.task import ObjectTask
@@ -36,7 +36,7 @@ class Detect(ObjectTask):
 
     def find_files(self, source: Source) -> Found:
         found = find_annotations(source, wants_joints=False)
-        found.defined = {"category_ids": self.used_category_ids(found)}
+        found.defined = {"category_ids": found.used_category_ids()}
         return found
 
     def classes_in(self, label: Label) -> Sequence[str]:
@@ -49,8 +49,10 @@ class Detect(ObjectTask):
         return None if self.recipe.data.train_on_empty else [int(bool(self.classes_in(label))) for label in labels]
 
     def batch_groups(self, source_sizes: Callable[[], NDArray[Any]]) -> NDArray[np.int64] | None:
+        if not self.recipe.data.group_by_aspect:
+            return None
         heights, widths = source_sizes().T
-        return np.searchsorted(_ASPECT_EDGES, widths / heights, "right") if self.recipe.data.group_by_aspect else None
+        return np.searchsorted(_ASPECT_EDGES, widths / heights, "right")
 
     def describe(self, prediction: Prediction) -> str:
         counts = Counter(one["label"] for one in prediction["boxes"] if one["score"] >= CONFIDENT)
@@ -59,7 +61,7 @@ class Detect(ObjectTask):
     def draw(self, image: Image, prediction: Prediction, label: Label) -> None:
         canvas = Canvas(image)
         for one in label["objects"] if label else ():
-            canvas.box(one["box"], TRUTH)
+            canvas.box(one["box"], LABEL_COLOUR)
         for one in reversed(prediction["boxes"]):
             if one["score"] >= CONFIDENT:
                 canvas.box(one["box"], colour_of(one["label"]), f"{one['label']} {one['score']:.2f}")

@@ -52,5 +52,5 @@ def boxes_in_view(
     centres, sides = shares.mean(1), shares[:, 1] - shares[:, 0]
     if view.flip:
         centres[:, 0] = 1 - centres[:, 0]
-    is_left = (sides * view.size[::-1] > 0.01).all(1)
-    return np.concatenate([centres, sides], 1)[is_left].astype(np.float32), is_left
+    is_in_view = (sides * view.size[::-1] > 0.01).all(1)
+    return np.concatenate([centres, sides], 1)[is_in_view].astype(np.float32), is_in_view

@@ -22,8 +22,8 @@ from kfvision.tasks.keypoints.skeleton import model_sigmas, posed
 from kfvision.tasks.protocol import Exportable, Prediction
 
 _CROPS_AT_ONCE = 32
-_SURE_JOINT = 0.2
-_SAME_POSE = 0.9
+_SURE_JOINT = 0.2  # the score from which a joint counts in its person's
+_SAME_POSE = 0.9  # the OKS past which two persons are one
 
 
 class KeypointsMethod(BackboneMethod):
@@ -60,8 +60,8 @@ class KeypointsMethod(BackboneMethod):
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         maps, section = model(self.normalised(batch.images)), self.recipe.loss
         wanted = heatmaps.gaussians(batch.targets["points"], maps.shape[2:], section.sigma, section.exact_peaks)
-        counts = batch.targets["is_labelled"] & (wanted.amax((2, 3)) > 0)
-        return {"heatmaps": ((maps - wanted).square().mean((2, 3)) * counts).sum() / 2}
+        is_counted = batch.targets["is_labelled"] & (wanted.amax((2, 3)) > 0)
+        return {"heatmaps": ((maps - wanted).square().mean((2, 3)) * is_counted).sum() / 2}
 
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
         finder, pieces = self._finder(model), batch.images.split(_CROPS_AT_ONCE) if len(batch.images) else ()
@@ -107,7 +107,8 @@ class KeypointsMethod(BackboneMethod):
             rivals = [other for other in kept if persons[other][0]["label"] == one["label"]]
             distances = ((points[rivals, :, :2] - points[at, :, :2]) ** 2).sum(2)
             alike = similarities(distances, (areas[rivals, None] + area) / 2, list(self._sigmas.values())).mean(1)
-            kept += [] if (alike > _SAME_POSE).any() else [at]
+            if not (alike > _SAME_POSE).any():
+                kept.append(at)
         return [persons[at][0] for at in kept]
 
 

@@ -21,7 +21,8 @@ def similarities(squared_distances: NDArray[np.float64], areas: Any, sigmas: Any
     return np.asarray(np.exp(-squared_distances / (2 * np.asarray(sigmas)) ** 2 / (areas + np.spacing(1)) / 2))
 
 
-def score(prediction: Prediction, label: Label, unlabelled_sigmas: dict[str, float]) -> dict[str, Any]:
+def score(prediction: Prediction, label: Label, model_sigmas: dict[str, float]) -> dict[str, Any]:
+    """A label's joints carry their own sigmas. `model_sigmas` serve only for a person who has no labelled joint."""
     persons, objects = prediction["persons"], label["objects"]
     names = list(persons[0]["joints"]) if persons else []
     points = np.array([[one["joints"][name][:2] for name in names] for one in persons], float).reshape(
@@ -29,7 +30,7 @@ def score(prediction: Prediction, label: Label, unlabelled_sigmas: dict[str, flo
     )
     spans = np.ptp(points, axis=1).prod(1) if persons else np.zeros(0)
     areas, is_crowd = np.array(list(map(_area, objects)), float), ["crowd" in one for one in objects]
-    overlaps = _overlaps(points, names, objects, areas, [unlabelled_sigmas[name] for name in names])
+    overlaps = _overlaps(points, names, objects, areas, [model_sigmas[name] for name in names])
     found = Detections([one["label"] for one in persons], np.array([one["score"] for one in persons], float), spans)
     is_ignored = ["crowd" in one or not one["joints"] for one in objects]
     return match(found, Truths([one["label"] for one in objects], areas, is_crowd, is_ignored), overlaps, RULES)

@@ -73,11 +73,8 @@ def _names(found: Annotations, data: KeypointsData, where: str) -> list[str]:
     is_numbered = own == [str(joint) for joint in range(len(own))]
     if not wanted:
         coco_pairs = [(str(joint), str(joint + 1)) for joint in range(1, len(COCO_SIGMAS), 2)]
-        return (
-            list(COCO_SIGMAS)
-            if is_numbered and len(own) == len(COCO_SIGMAS) and found.flip_pairs == coco_pairs
-            else own
-        )
+        is_cocos = is_numbered and len(own) == len(COCO_SIGMAS) and found.flip_pairs == coco_pairs
+        return list(COCO_SIGMAS) if is_cocos else own
     if set(wanted) == set(own):
         return own
     if not is_numbered or not len(own) == len(wanted) == len(set(wanted)):

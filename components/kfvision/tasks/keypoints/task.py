@@ -11,9 +11,9 @@ from kfvision.errors import printable
 from kfvision.tasks.keypoints import metric
 from kfvision.tasks.keypoints.config import KeypointsRecipe
 from kfvision.tasks.keypoints.skeleton import define_skeleton, model_sigmas, posed
-from kfvision.tasks.objects.drawing import TRUTH, Canvas
+from kfvision.tasks.objects.drawing import LABEL_COLOUR, Canvas
 from kfvision.tasks.objects.formats import find_annotations
-from kfvision.tasks.objects.matching import CONFIDENT
+from kfvision.tasks.objects.matching import AT_50, AT_75, CONFIDENT
 from kfvision.tasks.objects.task import ObjectTask
 from kfvision.tasks.protocol import Method, Prediction
 
@@ -25,7 +25,7 @@ class Keypoints(ObjectTask):
     recipe_type = KeypointsRecipe
     metric_names = ("ap", "ap50", "ap75", "ap_medium", "ap_large", "ar", "ar50", "ar75", "ar_medium", "ar_large")
     rules = metric.RULES
-    recall_names = ("ar", _MOST, slice(None)), ("ar50", _MOST, 0), ("ar75", _MOST, 5)
+    recall_names = ("ar", _MOST, slice(None)), ("ar50", _MOST, AT_50), ("ar75", _MOST, AT_75)
     takes_boxes = True
 
     agree = staticmethod(metric.agree)
@@ -33,7 +33,7 @@ class Keypoints(ObjectTask):
     def find_files(self, source: Source) -> Found:
         found = find_annotations(source, wants_joints=True)
         skeleton = define_skeleton(found, self.recipe.data, printable(source.store.uri))
-        found.defined = skeleton | {"category_ids": self.used_category_ids(found)}
+        found.defined = skeleton | {"category_ids": found.used_category_ids()}
         return found
 
     def classes_in(self, label: Label) -> Sequence[str]:
@@ -57,7 +57,7 @@ class Keypoints(ObjectTask):
     def draw(self, image: Image, prediction: Prediction, label: Label) -> None:
         canvas, limbs = Canvas(image), self.recipe.data.limbs
         for one in posed(label) if label else ():
-            canvas.skeleton(one["joints"], limbs, TRUTH)
+            canvas.skeleton(one["joints"], limbs, LABEL_COLOUR)
         for one in prediction["persons"]:
             if label or one["score"] >= CONFIDENT:
                 canvas.skeleton({name: at for name, at in one["joints"].items() if at[2] > CONFIDENT / 2}, limbs, None)

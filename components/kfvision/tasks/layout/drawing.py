@@ -5,15 +5,15 @@ from PIL import Image, ImageDraw
 
 from kfvision.tasks.layout.geometry import corners_of, depths_of, rows_of
 from kfvision.tasks.layout.metric import Room
-from kfvision.tasks.objects.drawing import TRUTH
+from kfvision.tasks.objects.drawing import LABEL_COLOUR
 
-_PREDICTED = "lime"
+_PREDICTION_COLOUR = "lime"
 _COLUMNS = 1024
 _MOST_DRAWN_CORNERS = 40
 
 
 def layout_picture(panorama: Image.Image, prediction: Room | None, label: Room | None) -> Image.Image:
-    rooms = {colour: room for colour, room in ((TRUTH, label), (_PREDICTED, prediction)) if room}
+    rooms = {colour: room for colour, room in ((LABEL_COLOUR, label), (_PREDICTION_COLOUR, prediction)) if room}
     width, height = panorama.size
     draw = ImageDraw.Draw(picture := Image.new("RGB", (width + height, height), "#222"))
     picture.paste(panorama)

@@ -57,7 +57,7 @@ class LayoutMethod(BackboneMethod):
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
         outputs = map(_Measurer(model, self.normalised), batch.images.split(_AT_ONCE))
         rooms = (room for depths, ratios in outputs for room in zip(depths.tolist(), ratios.tolist(), strict=True))
-        return [self._room(np.array(one[0]), one[1], sample) for one, sample in zip(rooms, batch.samples, strict=True)]
+        return [self._room(*room, sample) for room, sample in zip(rooms, batch.samples, strict=True)]
 
     def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
         data = self.recipe.data
@@ -67,8 +67,9 @@ class LayoutMethod(BackboneMethod):
     def _views(self, sample: Sample) -> tuple[View]:
         return (View(Region(0, 0, *sample.size), (self.recipe.data.size, 2 * self.recipe.data.size)),)
 
-    def _room(self, depths: geometry.Floats, ratio: float, sample: Sample) -> Prediction:
-        depths, ratio = np.nan_to_num(depths, nan=_NEAREST, posinf=_NEAREST), ratio if np.isfinite(ratio) else _NEAREST
+    def _room(self, predicted_depths: list[float], ratio: float, sample: Sample) -> Prediction:
+        depths = np.nan_to_num(predicted_depths, nan=_NEAREST, posinf=_NEAREST)
+        ratio = ratio if np.isfinite(ratio) else _NEAREST
         floor, (height, width) = fit_walls(geometry.floor_of(depths), self.recipe.model.walls), sample.source_size
         return {
             "corners": (geometry.corners_of(floor, ratio) * (width, height, height) - 0.5).round(2).tolist(),

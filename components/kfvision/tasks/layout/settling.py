@@ -18,11 +18,10 @@ _FURTHEST, _HIGHEST = 1000, 50  # camera heights
 def settle(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
     if fault := aspect_fault(image.height, image.width):
         raise BadLabel(fault, "images_that_are_no_panoramas")
-    if len(label.get("floor", label.get("points"))) < (3 if "floor" in label else 6):
+    has_floor = "floor" in label  # else it has two `points` for each corner, in pixels
+    if (len(label["floor"]) if has_floor else len(label["points"]) // 2) < 3:
         raise BadLabel("its room has fewer than three corners")
-    floor, ratio = (
-        (label["floor"], label["ratio"]) if "floor" in label else _from_points(label["points"], image, findings)
-    )
+    floor, ratio = (label["floor"], label["ratio"]) if has_floor else _from_points(label["points"], image, findings)
     floor = np.array(floor).round(6)
     floor = floor[(floor != np.roll(floor, 1, 0)).any(1)]  # some tools repeat the first corner at the end
     if len(floor) < 3 or abs(floor).max() > _FURTHEST:

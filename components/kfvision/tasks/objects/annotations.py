@@ -25,6 +25,10 @@ class Annotations(Found):
     flip_pairs: list[tuple[str, str]] | None = None
     sigmas: dict[str, float] = field(default_factory=dict)
 
+    def used_category_ids(self) -> dict[str, int]:
+        used = {one["label"] for file in self.files for one in file.label["objects"]}
+        return {name: self.category_ids[name] for name in sorted(used & self.category_ids.keys())}
+
 
 def flag(value: Any) -> bool:
     return str(value).strip().lower() in ("1", "1.0", "true", "yes")

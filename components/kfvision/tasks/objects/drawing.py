@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 Colour = str | tuple[int, ...]
 
-TRUTH = "white"
+LABEL_COLOUR = "white"
 
 
 def colour_of(name: str) -> Colour:
@@ -43,4 +43,4 @@ class Canvas:
             self._draw.circle((x, y), self._width(colour), colour or colour_of(name))
 
     def _width(self, colour: Colour | None) -> int:
-        return self._unit if colour == TRUTH else self._unit + max(1, self._unit // 2)
+        return self._unit if colour == LABEL_COLOUR else self._unit + max(1, self._unit // 2)

@@ -13,7 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
+AT_50, AT_75 = 0, 5  # places in THRESHOLDS
 CONFIDENT = 0.3  # the score from which a detection is drawn, and counts in an image's merit
+
+# A row of scores holds arrays of these. `hits` and `ignored` have a bit for each band and threshold.
+DETECTION = np.dtype([("class", "<i4"), ("rank", "<i4"), ("score", "<f8"), ("hits", "<i8"), ("ignored", "<i8")])
+TRUTH = np.dtype([("class", "<i4"), ("ignored", "<i8")])
 
 _BAND = (1 << len(THRESHOLDS)) - 1
 
@@ -74,10 +79,6 @@ def match(found: Detections, truths: Truths, overlaps: NDArray[np.float64], rule
         "truths": counted.tobytes(),
         "merit": _merit(detections, counted),
     }
-
-
-DETECTION = np.dtype([("class", "<i4"), ("rank", "<i4"), ("score", "<f8"), ("hits", "<i8"), ("ignored", "<i8")])
-TRUTH = np.dtype([("class", "<i4"), ("ignored", "<i8")])
 
 
 def _greedy(

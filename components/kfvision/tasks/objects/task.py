@@ -11,16 +11,13 @@ from kfvision.datasets.source import Label
 from kfvision.errors import InputError
 from kfvision.tasks.figures import mean_of_known
 from kfvision.tasks.objects import precision, settling
-from kfvision.tasks.objects.annotations import Annotations
-from kfvision.tasks.objects.matching import Rules
+from kfvision.tasks.objects.matching import AT_50, AT_75, Rules
 from kfvision.tasks.protocol import Task
-
-_AT_50, _AT_75 = 0, 5
 
 
 class ObjectTask(Task):
     rules: ClassVar[Rules]
-    recall_names: ClassVar[tuple[tuple[str, int, int | slice], ...]]  # with the most detections, and the thresholds
+    recall_names: ClassVar[tuple[tuple[str, int, int | slice], ...]]  # each with its most detections and its thresholds
     class_metric = "ap50"
 
     settle_label = staticmethod(settling.settle)
@@ -41,7 +38,7 @@ class ObjectTask(Task):
                 figures[f"ap_{name}"] = mean_of_known(curves)
                 figures[f"ar_{name}"] = mean_of_known(one.recalls(band, self.rules.most_detections) for one in classes)
             else:
-                for metric, thresholds in (("ap", slice(None)), ("ap50", _AT_50), ("ap75", _AT_75)):
+                for metric, thresholds in (("ap", slice(None)), ("ap50", AT_50), ("ap75", AT_75)):
                     figures[metric] = mean_of_known(curve[thresholds] for curve in curves)
         for name, most, at in self.recall_names:
             figures[name] = mean_of_known(one.recalls(0, most)[at] for one in classes)
@@ -58,9 +55,5 @@ class ObjectTask(Task):
         for one in precision.by_class(scores):
             curve, rows = one.precisions(0, once)[:, 0], one.rows_of_truths(0)
             counts = {"samples": len(np.unique(rows)), "objects": len(rows)}
-            figures[one.name] = {**counts, "ap": float(curve.mean()), "ap50": float(curve[_AT_50])}
+            figures[one.name] = {**counts, "ap": float(curve.mean()), "ap50": float(curve[AT_50])}
         return figures
-
-    def used_category_ids(self, found: Annotations) -> dict[str, int]:
-        used = {one["label"] for file in found.files for one in file.label["objects"]}
-        return {name: found.category_ids[name] for name in sorted(used & found.category_ids.keys())}

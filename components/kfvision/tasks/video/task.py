@@ -57,11 +57,9 @@ class Video(RankingTask):
 
 
 def _trained_in_class_folders(source: Source, videos: list[Entry]) -> list[LabelledFile]:
+    if not videos:
+        return []
     try:
-        return (
-            [one for one in find_class_folders(source, videos, "").files if one.given_split == "train"]
-            if videos
-            else []
-        )
+        return [one for one in find_class_folders(source, videos, "").files if one.given_split == "train"]
     except InputError:  # the snapshot says that there is nothing to train on
         return []
