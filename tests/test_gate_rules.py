@@ -11,6 +11,7 @@ from kfvision.datasets.changes import Changes
 from kfvision.release.bootstrap import paired_bootstrap
 from kfvision.release.comparison import compare
 from kfvision.release.policy import judge
+from kfvision.tasks import load_task
 from simulated_scores import simulated_pair
 from support import tiny_task
 
@@ -100,6 +101,22 @@ def test_samples_that_either_trained_on_are_left_out():
 )
 def test_a_new_class_must_reach_its_floor_and_cost_the_others_little(ours, new, expected):
     assert re.match(expected, decision(LABELS + "cccc", ours, missing() + "aaaa", new=new))
+
+
+def test_an_old_class_is_compared_on_the_same_images_when_a_new_one_shares_some():
+    task, a, new = load_task("detect"), {"label": "a", "box": [0, 0, 9, 9]}, {"label": "new", "box": [20, 20, 29, 29]}
+    images = [([a], [a])] * 20 + [([new], [a, new])] * 20  # both miss the 'a' beside a 'new'
+
+    def scores(known):
+        found = ({"boxes": [box | {"score": 0.9} for box in boxes if box["label"] in known]} for boxes, _ in images)
+        rows = (task.score(one, {"objects": objects}) for one, (_, objects) in zip(found, images, strict=True))
+        return pa.Table.from_pylist([row | {"key": bytes([number])} for number, row in enumerate(rows)])
+
+    known = {"a", "new"}, {"a"}
+    classes = {bytes([number]): task.classes_in({"objects": objects}) for number, (_, objects) in enumerate(images)}
+    comparison = compare(task, *map(scores, known), set(), known, classes, 0.95)
+    assert comparison.classes == {"a": {"samples": 20, "challenger": 1, "champion": 1}}
+    assert comparison.new_classes == {"new": 1}
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ class Comparison:
     confidence: float
     samples: int  # of the classes that both know
     paired: Paired | None  # None without samples
-    classes: dict[str, dict[str, float]]  # `samples`, `challenger` and `champion`
+    classes: dict[str, dict[str, float]]  # `samples`, `challenger` and `champion`, on those samples
     new_classes: dict[str, float | None]  # None with too few test samples
     lost_classes: list[str]  # the champion knows them, and the challenger does not
 
@@ -45,13 +45,14 @@ def compare(
     fair = (set(challenger["key"].to_pylist()) & set(champion["key"].to_pylist())) - trained_keys
     shared = {key for key in fair if new_classes.isdisjoint(classes_of[key])}
     ours, theirs = (_rows(scores, shared) for scores in (challenger, champion))
-    our_classes, their_classes = _by_class(task, _rows(challenger, fair)), _by_class(task, theirs)
+    our_classes, their_classes = _by_class(task, ours), _by_class(task, theirs)
     classes = {
         name: {"samples": samples, "challenger": our_classes[name][0], "champion": value}
         for name, (value, samples) in their_classes.items()
         if name in our_classes
     }
-    judged = {name: value for name, (value, samples) in our_classes.items() if samples >= FEWEST_OF_A_NEW_CLASS}
+    with_new = _by_class(task, _rows(challenger, fair)) if new_classes else {}
+    judged = {name: value for name, (value, samples) in with_new.items() if samples >= FEWEST_OF_A_NEW_CLASS}
     return Comparison(
         task.main_metric,
         confidence,
