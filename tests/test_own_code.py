@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -69,6 +70,12 @@ def test_its_model_carries_the_code_and_a_change_to_it_is_noticed(home, result, 
     assert json.loads(done.stdout)["predictions"][0]["spot"] == pytest.approx(json.loads(served.stdout)[0]["spot"])
     assert "The code of spots:Spots has changed" in done.stderr
     assert "cannot be imported" in kfvision("predict", model, picture, status=2, cwd=tmp_path).stderr
+
+
+def test_it_draws_a_prediction_that_has_no_label(home):
+    task = runpy.run_path(str(home / "spots.py"))["Spots"](None)
+    picture = task.picture((home / "pictures/0.png").read_bytes(), {"spot": [20, 30]}, None)
+    assert picture.getpixel((20, 30)) == (255, 0, 0)
 
 
 def test_the_source_of_a_users_package_is_part_of_the_id(new_dataset, tmp_path, monkeypatch):
