@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pyarrow as pa
 import pytest
 from sklearn.metrics import precision_recall_fscore_support, top_k_accuracy_score
 
+from kfvision.reports.gallery import worst_samples
 from support import tiny_task
 
 
@@ -17,6 +20,17 @@ def test_metrics_equal_scikit_learns():
     expected = precision_recall_fscore_support(labels, logits.argmax(1), zero_division=0)
     for name, column in zip(("precision", "recall", "f1", "samples"), expected, strict=True):
         assert [figures[name] for figures in task.class_metrics(scores).values()] == pytest.approx(column)
+
+
+def test_the_gallery_leads_with_the_most_confident_mistake_and_shows_no_hit(new_dataset):
+    task, dataset = tiny_task(), new_dataset()
+    right, unsure, sure = dataset.first_test_originals(3)
+    rows = []
+    for original, label, score in ((right, right.label, 0.4), (unsure, "other", 0.5), (sure, "other", 0.9)):
+        prediction = {"label": label, "score": score, "top5": []}
+        ours = {"key": original.key, "path": original.path, "prediction": json.dumps(prediction)}
+        rows.append(task.score(prediction, original.label) | ours)
+    assert [one.path for one in worst_samples(task, pa.Table.from_pylist(rows), dataset)] == [sure.path, unsure.path]
 
 
 def test_the_confusion_matrix_is_scikit_learns_and_joins_the_classes_that_do_not_fit():

@@ -23,10 +23,9 @@ class Picture(NamedTuple):
 
 
 def worst_samples(task: Task, scores: pa.Table, dataset: Dataset) -> list[Picture]:
-    """By their merits, and then the most confident first. A full score is not shown."""
-    sure = scores["score"].to_pylist() if "score" in scores.column_names else [0] * len(scores)
-    merits = ((merit, -(sure[row] or 0), row) for row, merit in enumerate(task.merits(scores)))
-    rows = [row for merit, _, row in heapq.nsmallest(_PICTURES, merits) if merit != 1]
+    """The least merit first. A faultless one is not shown."""
+    merits = ((merit, row) for row, merit in enumerate(task.merits(scores)))
+    rows = [row for merit, row in heapq.nsmallest(_PICTURES, merits) if merit != 1]
     worst = scores.select(["key", "path", "prediction"]).take(pa.array(rows, pa.int64())).to_pylist()
     originals = {original.key: original for original in dataset.test_originals({row["key"] for row in worst})}
     pictures = []

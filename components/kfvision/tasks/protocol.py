@@ -129,7 +129,7 @@ class Task(ABC):
         return None
 
     def merits(self, scores: pa.Table) -> Sequence[float]:
-        """How well each sample went, for the report. 1 is faultless."""
+        """How well each sample went, for the report, which shows the lowest. 1 is faultless."""
         return [self.metrics(scores.slice(row, 1))[self.main_metric] for row in range(len(scores))]
 
     def agree(self, ours: Prediction, theirs: Prediction) -> bool | None:

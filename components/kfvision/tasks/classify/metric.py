@@ -23,6 +23,12 @@ def metrics(scores: pa.Table) -> dict[str, float]:
     return {name: float(scores[name].to_numpy().mean()) for name in ("top1", "top5")}
 
 
+def merits(scores: pa.Table) -> list[float]:
+    """The surer a mistake, the worse."""
+    rows = zip(scores["top1"].to_pylist(), scores["score"].to_pylist(), strict=True)
+    return [1 if is_right else -score for is_right, score in rows]
+
+
 def confusions(scores: pa.Table) -> list[tuple[str, str]]:
     return list(zip(scores["label"].to_pylist(), scores["predicted"].to_pylist(), strict=True))
 

@@ -17,6 +17,7 @@ class RankingTask(Task):
 
     score = staticmethod(metric.score)
     metrics = staticmethod(metric.metrics)
+    merits = staticmethod(metric.merits)
     class_metrics = staticmethod(metric.class_metrics)
     confusions = staticmethod(metric.confusions)
 
