@@ -52,7 +52,7 @@ class Detect(ObjectTask):
         if not self.recipe.data.group_by_aspect:
             return None
         heights, widths = source_sizes().T
-        return np.searchsorted(_ASPECT_EDGES, widths / heights, "right")
+        return np.asarray(np.searchsorted(_ASPECT_EDGES, widths / heights, "right"))
 
     def describe(self, prediction: Prediction) -> str:
         counts = Counter(one["label"] for one in prediction["boxes"] if one["score"] >= CONFIDENT)
