@@ -3,10 +3,10 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kfvision.datasets.label_table import column_key
-from kfvision.datasets.label_text import LIST, Row, decode, read_rows
+from kfvision.datasets.label_text import LIST, Row, read_rows
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import Found, LabelledFile, Source
 from kfvision.datasets.splits import split_named
@@ -14,9 +14,9 @@ from kfvision.errors import InputError, printable
 from kfvision.media import VIDEOS
 from kfvision.storage import Entry
 from kfvision.tasks.classify.columns import class_name
-from kfvision.tasks.objects.annotations import Malformed, number, read_text, split_of_path, with_suffix
+from kfvision.tasks.labels.paths import split_of_folder, split_of_path
+from kfvision.tasks.labels.reading import MAX_LIST_BYTES, Malformed, number, read_head, read_text, with_suffix
 
-_MAX_BYTES = 256 * 2**20
 _UCF_LIST = re.compile(r"(train|val|test)list(\d+)\.txt", re.IGNORECASE)
 _UCF_GROUP = re.compile(r"(v_.*_g\d+)_c\d+")
 
@@ -32,46 +32,51 @@ def read_kinetics(source: Source, videos: Sequence[Entry], column: str | int | N
     for video in videos:
         name = posixpath.basename(video.key)
         by_name[posixpath.splitext(name)[0] if VIDEOS.has_suffix(name) else name].append(video)
-    for entry, (heading, *rows) in tables.items():
-        headings = {str(at): column_key(name) for at, name in enumerate(heading.cells, 1)}
-        if (wanted := headings.get(str(column), column_key(str(column or "label")))) not in headings.values():
-            raise InputError(
-                f"data.label_column is '{column}', and {printable(entry.key)} has no such column. Name one."
-            )
-        for row in rows:
-            cells = dict(zip(map(column_key, heading.cells), row.cells, strict=False))
-            where, youtube_id = f"{printable(entry.key)} lists it in line {row.line}", cells.get("youtube_id", "")
-            if not (label := class_name(cells.get(wanted, ""))):
-                continue
-            if len(row.cells) > len(heading.cells):
-                raise InputError(f"{printable(entry.key)}, line {row.line}, has too many cells. Quote its label.")
-            try:
-                seconds = [f"{int(number(cells.get(end), end)):06}" for end in ("time_start", "time_end")]
-            except Malformed as error:
-                found.missing[youtube_id] = f"{where}, but {error}"
-                continue
-            name = "_".join([youtube_id, *seconds])
-            stated = cells.get("split", "").lower().replace("validate", "val")
-            split = split_named(stated) or split_of_path(entry.key.replace("validate", "val"))
-            fitting = by_name.get(name) or by_name.get(youtube_id, [])
-            fitting = [one for one in fitting if split_of_path(posixpath.dirname(one.key)) == split] or fitting
-            if len(fitting) == 1:
-                found.files.append(LabelledFile(fitting[0], label, split, youtube_id))
-            else:
-                found.missing[name] = (
-                    f"{where}, but {'several videos have that name' if fitting else 'there is no such video'}"
-                )
+    for entry, rows in tables.items():
+        _add_clips(found, entry, rows, by_name, column)
     found.files = list(dict.fromkeys(found.files))
     if source.label_file and len({file.given_split for file in found.files}) == 1:
         found.files = [file._replace(given_split=None) for file in found.files]
     return found
 
 
+def _add_clips(
+    found: Found, table: Entry, rows: list[Row], by_name: Mapping[str, list[Entry]], column: str | int | None
+) -> None:
+    """The first row is the heading."""
+    shown, headings = printable(table.key), [column_key(name) for name in rows[0].cells]
+    by_number = {str(at): name for at, name in enumerate(headings, 1)}
+    if (wanted := by_number.get(str(column), column_key(str(column or "label")))) not in headings:
+        raise InputError(f"data.label_column is '{column}', and {shown} has no such column. Name one.")
+    for row in rows[1:]:
+        cells = dict(zip(headings, row.cells, strict=False))
+        where, youtube_id = f"{shown} lists it in line {row.line}", cells.get("youtube_id", "")
+        if not (label := class_name(cells.get(wanted, ""))):
+            continue
+        if len(row.cells) > len(headings):
+            raise InputError(f"{shown}, line {row.line}, has too many cells. Quote its label.")
+        try:
+            seconds = [f"{int(number(cells.get(end), end)):06}" for end in ("time_start", "time_end")]
+        except Malformed as error:
+            found.missing[youtube_id] = f"{where}, but {error}"
+            continue
+        name = "_".join([youtube_id, *seconds])
+        stated = cells.get("split", "").lower().replace("validate", "val")
+        split = split_named(stated) or split_of_path(table.key.replace("validate", "val"))
+        fitting = by_name.get(name) or by_name.get(youtube_id, [])
+        fitting = [one for one in fitting if split_of_folder(one) == split] or fitting
+        if len(fitting) == 1:
+            found.files.append(LabelledFile(fitting[0], label, split, youtube_id))
+        else:
+            cause = "several videos have that name" if fitting else "there is no such video"
+            found.missing[name] = f"{where}, but {cause}"
+
+
 def _kinetics_rows(source: Source, entry: Entry) -> list[Row] | None:
-    head = decode(bytes(source.store.read_range(entry.key, 0, 2**12)), "", is_whole=False)
+    head = read_head(source, entry, 2**12)
     if not re.search("youtube.id", head, re.IGNORECASE):
         return None
-    text, where = read_text(source, entry, _MAX_BYTES), printable(source.store.uri_of(entry.key))
+    text, where = read_text(source, entry, MAX_LIST_BYTES), printable(source.store.uri_of(entry.key))
     rows = list(read_rows(text, max(",;\t|", key=head.count), where, VIDEOS.end_of_name))
     for at, row in enumerate(rows[:5]):
         if {"label", "youtube_id", "time_start", "time_end"} <= set(map(column_key, row.cells)):
@@ -95,7 +100,8 @@ def read_ucf101(source: Source, videos: Sequence[Entry], fold: int) -> Found | N
     found = Found([], "UCF101's lists: " + ", ".join(printable(entry.key) for entry in lists))
     names, numbered = ListedNames(videos, VIDEOS.has_suffix), set()
     for entry, split in lists.items():
-        for line, (path, *rest) in read_rows(read_text(source, entry, _MAX_BYTES), LIST, entry.key, VIDEOS.end_of_name):
+        text = read_text(source, entry, MAX_LIST_BYTES)
+        for line, (path, *rest) in read_rows(text, LIST, entry.key, VIDEOS.end_of_name):
             if path.startswith("#"):
                 continue
             folder, name = posixpath.split(path.replace("\\", "/"))
