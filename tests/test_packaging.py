@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from support import REPOSITORY, environment_without_kfvision, kfvision_json
+from support import REPOSITORY, environment_without_kfvision, kfvision_json, options
+from tiny_tasks import TINY_TASKS
 
 pytestmark = pytest.mark.packaging
 
@@ -39,3 +40,23 @@ def test_it_runs_digits_from_outside_the_checkout(source, tmp_path):
     assert "my venv" in call(python, "-c", "import kfvision; print(kfvision.__file__)", cwd=tmp_path)
     result = kfvision_json("run", "digits", program=python.with_name("kfvision"), cwd=tmp_path)
     assert result["metrics"]["top1"] >= 0.96 and result["model"]["version"] == 1
+
+
+@pytest.fixture(scope="module", params=[wheel, git_url])
+def installed(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    python = environment_without_kfvision(folder / "venv")
+    install = "install", "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"
+    call(python, "-m", "pip", *install, request.param(folder / "source"))
+    assert str(folder) in call(python, "-c", "import kfvision; print(kfvision.__file__)", cwd=folder)
+    return python.with_name("kfvision")
+
+
+@pytest.mark.long
+@pytest.mark.pretrained
+@pytest.mark.parametrize("task", TINY_TASKS)
+def test_it_runs_a_small_recipe_from_outside_the_checkout(installed, task, tmp_path):
+    data, briefly = TINY_TASKS[task].write(tmp_path / "data"), options("train.max_steps=2", "train.batch_size=4")
+    result = kfvision_json("run", f"{task}-small", "--data", data, *briefly, program=installed, cwd=tmp_path)
+    assert result["model"] == {"name": f"{task}-small", "version": 1, "reused": False}
+    assert result["training"]["steps"] == 2 and result["gate"]["promoted"]
