@@ -35,7 +35,7 @@ def submit(
         experiment_id = client.create_experiment(experiment, namespace=namespace).experiment_id
         run_id = client.run_pipeline(experiment_id, title, params=parameters, **pipeline).run_id
     url = f"{address}/#/runs/details/{run_id}"
-    state = "PENDING"
+    state, wait = "PENDING", wait or asks_verdict
     if wait:
         progress.note(f"Submitted the run {url}")
         state = _wait(server, run_id, url)

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from kfvision_pipelines.cli.options import (
+from kfvision_pipelines.cli.running import execute
+from kfvision_pipelines.cli.verbs.options import (
     Data,
     Experiment,
     Gpus,
@@ -19,7 +20,6 @@ from kfvision_pipelines.cli.options import (
     SiteWorkspace,
     Token,
 )
-from kfvision_pipelines.cli.running import execute
 from kfvision_pipelines.kfp_server import Server
 
 schedule_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Retrain on a schedule, in Kubeflow.")
