@@ -62,7 +62,7 @@ def test_prepare_names_the_next_command(shapes, tmp_path):
 
 
 def test_fresh_gives_a_new_attempt():
-    from kfvision_pipelines.cli.pipeline_commands import Request
+    from kfvision_pipelines.cli.request import Request
 
     usual, fresh = (Request("digits", None, "ws", "", [], fresh=flag).checked_task().recipe for flag in (False, True))
     assert usual.train.attempt == 0 < fresh.train.attempt

@@ -8,7 +8,7 @@ from kfp_api import KfpApi
 from kfvision.errors import InputError
 from kfvision_pipelines import cron
 from kfvision_pipelines.cli import schedule_commands
-from kfvision_pipelines.cli.pipeline_commands import Request
+from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.cli.submit_command import submit
 from kfvision_pipelines.kfp_server import Server
 from kfvision_pipelines.upload import set_schedule, upload

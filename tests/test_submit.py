@@ -11,7 +11,7 @@ from kfp_api import KfpApi
 from kfvision.errors import InputError, KfvisionError, Unavailable
 from kfvision.recipe.layers import split_overrides
 from kfvision.tasks import load_task
-from kfvision_pipelines.cli.pipeline_commands import Request
+from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.cli.submit_command import submit
 from kfvision_pipelines.kfp_server import Server
 from kfvision_pipelines.upload import upload

@@ -27,7 +27,6 @@ class Server:
     namespace: str = ""
     token: str = field(default="", repr=False)
 
-    @property
     def address(self) -> str:
         address = self.host or os.environ.get("KF_PIPELINES_ENDPOINT") or (IN_CLUSTER if is_in_pod() else "")
         if not address.startswith(("http://", "https://")):
@@ -43,7 +42,7 @@ class Server:
         from kfp_server_api import ApiException
         from urllib3.exceptions import HTTPError
 
-        address, token_file = self.address, os.environ.get("KF_PIPELINES_SA_TOKEN_PATH") or _NOTEBOOK_TOKEN
+        address, token_file = self.address(), os.environ.get("KF_PIPELINES_SA_TOKEN_PATH") or _NOTEBOOK_TOKEN
         # The pod's token goes to no host that is typed in. It is read for each request, as it is renewed.
         uses_file = not self.token and not self.host and Path(token_file).is_file()
         logging.disable(logging.CRITICAL)

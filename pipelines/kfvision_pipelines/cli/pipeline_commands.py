@@ -1,56 +1,15 @@
 """`run`, and `prepare` and `train`, which call the pipeline's first steps directly."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from kfvision import progress, webhook
-from kfvision.errors import InputError, KfvisionError, Stopped
-from kfvision.launch.job import count_workers
-from kfvision.tasks import load_task
+from kfvision import webhook
+from kfvision.errors import KfvisionError
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import end_run
 from kfvision_pipelines.cli import summary
-
-
-@dataclass(frozen=True)
-class Request:
-    recipe: str
-    data: str | None
-    workspace: str
-    name: str
-    overrides: list[str]
-    nodes: int = 1
-    procs: int = 1
-    fresh: bool = False
-
-    def checked_task(self) -> Task:
-        if self.data == "":  # an unset shell variable must not fall back to a recipe's example data
-            raise InputError("--data is empty. Name the folder of labelled files.")
-        attempt = [f"train.attempt={time.time_ns() // 1_000_000}"] if self.fresh else []
-        task = load_task(self.recipe, [*self.overrides, *attempt], self.name)
-        count_workers(task, self.nodes, self.procs)
-        if attempt:
-            progress.note(f"To resume or reuse this training, give -o {attempt[0]} in place of --fresh.")
-        return task
-
-    @contextmanager
-    def saying_how_to_resume(self, task: Task) -> Iterator[None]:
-        try:
-            yield
-        except Stopped as stop:
-            if not self.fresh:
-                raise
-            how = f"this command with -o train.attempt={task.recipe.train.attempt} in place of --fresh"
-            raise Stopped(stop.exit_status - 128, how) from None
-
-    def arguments(self) -> list[str]:
-        """These words make another command work on the same data and training."""
-        words = [self.recipe, *(["--data", self.data] if self.data else []), *summary.workspace_option(self.workspace)]
-        words += ["--name", self.name] if self.name else []
-        return words + [word for override in self.overrides for word in ("-o", override)]
+from kfvision_pipelines.cli.request import Request
 
 
 def run(request: Request) -> tuple[dict[str, Any], str]:
@@ -67,8 +26,9 @@ def run(request: Request) -> tuple[dict[str, Any], str]:
 
 
 def prepare(request: Request) -> tuple[dict[str, Any], str]:
-    with _prepared(request.checked_task(), request, for_training=False) as (_, result):
-        return result, summary.closing(result, [summary.command("run", *request.arguments())])
+    task = request.checked_task()
+    with _prepared(task, request, for_training=False) as (_, result):
+        return result, summary.closing(result, [summary.command("run", *request.arguments(task))])
 
 
 def train(request: Request) -> tuple[dict[str, Any], str]:
@@ -77,8 +37,7 @@ def train(request: Request) -> tuple[dict[str, Any], str]:
     task = request.checked_task()
     with _prepared(task, request, for_training=True) as (dataset_uri, result), request.saying_how_to_resume(task):
         result |= train(task, dataset_uri, request.nodes, request.procs).summary
-    attempt = ["-o", f"train.attempt={task.recipe.train.attempt}"] if request.fresh else []
-    return result, summary.closing(result, [summary.command("run", *request.arguments(), *attempt)])
+    return result, summary.closing(result, [summary.command("run", *request.arguments(task))])
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kfvision_pipelines.cli.pipeline_commands import Request
+from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.cli.submit_command import checked_parameters
 from kfvision_pipelines.cron import five_fields
 from kfvision_pipelines.kfp_server import Server, pipeline_to_run
@@ -10,7 +10,8 @@ from kfvision_pipelines.schedules import Schedules, describe
 
 
 def create(request: Request, cron: str, server: Server, experiment: str, image: str) -> tuple[dict[str, Any], str]:
-    cron, _ = five_fields(cron), server.address
+    cron = five_fields(cron)
+    server.address()  # a missing --host is named before the recipe's slow checks
     name, parameters = checked_parameters(request)
     with server.connect() as (client, namespace), pipeline_to_run(client, namespace, image) as pipeline:
         return _shown([Schedules(client, namespace).set(name, cron, parameters, pipeline, experiment)])

@@ -16,7 +16,7 @@ from kfvision.tasks.protocol import Task
 from kfvision.tracking.client import connect, server_uri
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
-from kfvision_pipelines.cli.pipeline_commands import Request
+from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.kfp_server import Server, pipeline_to_run
 
 _POLL_S = 5
@@ -29,7 +29,8 @@ def submit(
 ) -> tuple[dict[str, Any], str]:
     if asks_verdict and not server_uri():
         raise InputError("--require-promotion reads the verdict from MLflow. Set MLFLOW_TRACKING_URI to the cluster's.")
-    address, (name, parameters) = server.address, checked_parameters(request)
+    address = server.address()
+    name, parameters = checked_parameters(request)
     title = f"{name} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
     with server.connect() as (client, namespace), pipeline_to_run(client, namespace, image) as pipeline:
         experiment_id = client.create_experiment(experiment, namespace=namespace).experiment_id
@@ -50,7 +51,8 @@ def checked_parameters(request: Request) -> tuple[str, dict[str, Any]]:
     """The model's name, and the pipeline's parameters."""
     from kfvision.training.preflight import check_parts
 
-    parameters = _parameters(request, task := request.checked_task())
+    task = request.checked_task()
+    parameters = _parameters(request, task)
     check_floors_are_metrics(task)
     check_parts(task)
     return task.recipe.name, parameters
@@ -65,7 +67,7 @@ def _parameters(request: Request, task: Task) -> dict[str, Any]:
         if uri and not uri.startswith((*BUCKET_SCHEMES, "/")):
             raise InputError(f"{option} is '{uri}', which pods cannot read. Give s3://…, or a path on a chart's claim.")
     is_in_reach = request.recipe in builtin_recipes() or request.recipe.startswith(BUCKET_SCHEMES)
-    overrides = [*request.overrides, *([f"train.attempt={task.recipe.train.attempt}"] if request.fresh else [])]
+    overrides = [*request.overrides, *request.same_attempt(task)]
     # A file on this machine travels as its text.
     own_text = json.dumps(task.recipe.model_dump(mode="json", exclude_defaults=True), ensure_ascii=False)
     return {

@@ -81,10 +81,11 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Check the recipe, and start a run on Kubeflow."""
-    from kfvision_pipelines.cli import pipeline_commands, submit_command
+    from kfvision_pipelines.cli import submit_command
+    from kfvision_pipelines.cli.request import Request
     from kfvision_pipelines.kfp_server import Server
 
-    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
+    request = Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
     server = Server(host, namespace, token)
     execute(
         lambda: submit_command.submit(request, server, experiment, image, wait, require_promotion),

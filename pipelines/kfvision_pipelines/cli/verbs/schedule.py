@@ -45,9 +45,10 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Create a model's schedule, or replace the one that it has."""
-    from kfvision_pipelines.cli import pipeline_commands, schedule_commands
+    from kfvision_pipelines.cli import schedule_commands
+    from kfvision_pipelines.cli.request import Request
 
-    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs)
+    request = Request(recipe, data, workspace, name, overrides or [], nodes, procs)
     execute(lambda: schedule_commands.create(request, cron, Server(host, namespace, token), experiment, image), as_json)
 
 

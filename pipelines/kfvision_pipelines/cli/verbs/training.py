@@ -34,8 +34,9 @@ def run(
 ) -> None:
     """Run the whole pipeline on this machine."""
     from kfvision_pipelines.cli import pipeline_commands
+    from kfvision_pipelines.cli.request import Request
 
-    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
+    request = Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
     execute(lambda: pipeline_commands.run(request), as_json, require_promotion)
 
 
@@ -49,8 +50,9 @@ def prepare(
 ) -> None:
     """Check the data and write it into shards."""
     from kfvision_pipelines.cli import pipeline_commands
+    from kfvision_pipelines.cli.request import Request
 
-    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [])
+    request = Request(recipe, data, workspace, name, overrides or [])
     execute(lambda: pipeline_commands.prepare(request), as_json)
 
 
@@ -67,8 +69,9 @@ def train(
 ) -> None:
     """Prepare and train, without evaluating or registering."""
     from kfvision_pipelines.cli import pipeline_commands
+    from kfvision_pipelines.cli.request import Request
 
-    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
+    request = Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
     execute(lambda: pipeline_commands.train(request), as_json)
 
 
