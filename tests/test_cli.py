@@ -1,6 +1,9 @@
 import pytest
 
 from kfvision.errors import Stopped
+from kfvision.media import IMAGES, VIDEOS
+from kfvision_pipelines.cli import summary
+from kfvision_pipelines.cli.request import Request
 from support import kfvision, kfvision_json, options, python_says, write_shapes
 
 
@@ -61,9 +64,13 @@ def test_prepare_names_the_next_command(shapes, tmp_path):
     assert done.stdout.splitlines()[-1] == f"  kfvision run classify --data {shapes} --workspace 'my ws'"
 
 
-def test_fresh_gives_a_new_attempt():
-    from kfvision_pipelines.cli.request import Request
+@pytest.mark.parametrize(("medium", "example"), [(IMAGES, "photo.jpg"), (VIDEOS, "clip.mp4")])
+def test_the_suggested_prediction_suits_a_task_of_the_users_own(medium, example):
+    result = {"dataset": {"task": "mine:Task"}, "model": {"name": "m", "version": 1}, "gate": {"promoted": True}}
+    assert summary.commands_for_version(result, "ws", medium)[0].endswith(f" --workspace ws {example}")
 
+
+def test_fresh_gives_a_new_attempt():
     usual, fresh = (Request("digits", None, "ws", "", [], fresh=flag).checked_task().recipe for flag in (False, True))
     assert usual.train.attempt == 0 < fresh.train.attempt
     request = Request("digits", None, "ws", "", [], fresh=True)
@@ -72,6 +79,8 @@ def test_fresh_gives_a_new_attempt():
         request.saying_how_to_resume(request.checked_task()),
     ):
         raise Stopped
+    task = request.checked_task()
+    assert request.arguments(task)[-2:] == ["-o", f"train.attempt={task.recipe.train.attempt}"]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def run(request: Request) -> tuple[dict[str, Any], str]:
     except KfvisionError as error:
         webhook.notify("failed", f"{task.recipe.name}: {error}", model=task.recipe.name, run="")
         raise
-    return result, summary.closing(result, summary.commands_for_version(result, request.workspace))
+    return result, summary.closing(result, summary.commands_for_version(result, request.workspace, task.medium))
 
 
 def prepare(request: Request) -> tuple[dict[str, Any], str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kfvision.media import VIDEOS, Medium
 from kfvision.release.policy import HEADLINES
 from kfvision.storage import open_store
 from kfvision.tracking.client import server_uri, tracking_uri
@@ -44,11 +45,11 @@ def workspace_option(workspace: str) -> list[str]:
     return [] if workspace == DEFAULT_WORKSPACE else ["--workspace", workspace]
 
 
-def commands_for_version(result: dict[str, Any], workspace: str) -> list[str]:
+def commands_for_version(result: dict[str, Any], workspace: str, medium: Medium) -> list[str]:
     model = result["model"]
     uri = f"models:/{model['name']}" + ("@champion" if result["gate"]["promoted"] else f"/{model['version']}")
     serve = shlex.join(["mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "--port", "5001"])
-    example = "clip.mp4" if result.get("dataset", {}).get("task") == "video" else "photo.jpg"
+    example = "clip.mp4" if medium is VIDEOS else "photo.jpg"
     predict = command("predict", uri, *workspace_option(workspace), example)
     if server_uri():
         return [predict, serve]
@@ -69,14 +70,14 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if training := result.get("training"):
         speed = f"at {training['samples_per_second']:,.0f} samples/s on {training['workers']} x {training['device']}"
         yield "Training", f"{training['steps']:,} steps " + ("reused; nothing trained" if training["reused"] else speed)
-        if (selected := training["selected"]) != {"step": training["steps"], "weights": "raw"} or training[
-            "stopped_early"
-        ]:
+        selected, last = training["selected"], {"step": training["steps"], "weights": "raw"}
+        if selected != last or training["stopped_early"]:
             early = "; stopped early" if training["stopped_early"] else ""
             yield "Selected", f"the {selected['weights']} weights of step {selected['step']:,}{early}"
         if "model" not in result:
             if val := dict(training["val_metrics"]):
-                yield "Val", _figures(val, val.pop("samples"))
+                samples = val.pop("samples")
+                yield "Val", _figures(val, samples)
             yield "Bundle", training["bundle"]
     if "metrics" in result:
         yield "Test" if dataset else "Scores", _figures(result["metrics"], result["evaluation"]["samples"])
