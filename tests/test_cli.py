@@ -86,7 +86,7 @@ def test_fresh_gives_a_new_attempt():
 @pytest.mark.parametrize(
     ("modules", "heavy"),
     [
-        ("kfvision_pipelines.cli.main", "torch mlflow kfp pyarrow numpy pydantic rich"),
+        ("kfvision_pipelines.cli.main", "torch mlflow kfp pyarrow numpy pydantic rich yaml"),
         ("kfvision_pipelines.pipeline", "torch mlflow pyarrow"),
         (
             ", ".join(f"kfvision.steps.{name}" for name in ("snapshot", "prepare", "train", "register")),

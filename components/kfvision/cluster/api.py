@@ -6,8 +6,6 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from kfvision.errors import InputError, Unavailable
 
 Object = dict[str, Any]
@@ -57,6 +55,7 @@ def own_namespace() -> str:
 class Api:
     def __init__(self, namespace: str = "", as_account: str = "") -> None:
         """By the pod's own account, or else by the kubeconfig."""
+        import yaml
         from kubernetes import client, config
 
         settings = client.Configuration()
