@@ -1,6 +1,7 @@
 """Where each kind of result lives."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 
 from kfvision import progress
 from kfvision.errors import InputError, KfvisionError
@@ -52,8 +53,11 @@ class Workspace:
     def claim(self, result: Store) -> None:
         """Call this before looking at what the result builds on. Then gc has either seen the claim, or finished."""
         show_life(result)
-        with self.store.lock("gc.lock", on_wait=lambda: progress.note("Waiting for the workspace's lock.")):
+        with self.gc_lock():
             pass
+
+    def gc_lock(self) -> AbstractContextManager[Callable[[], None]]:
+        return self.store.lock("gc.lock", on_wait=lambda: progress.note("Waiting for the workspace's lock."))
 
     def example(self, name: str) -> Store:
         return self.store.child(f"examples/{name}")

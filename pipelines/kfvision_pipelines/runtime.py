@@ -76,8 +76,9 @@ def task_of(recipe: str, overrides: str = "", name: str = "") -> "Task":
 
 
 def workspace_of(parameter: str, site: "Site | None") -> str:
-    workspace = parameter.strip() if site else parameter
-    workspace = workspace or (site and site.settings.workspace) or os.environ.get("KFVISION_WORKSPACE") or ""
+    from kfvision.cluster.site import default_workspace
+
+    workspace = (parameter.strip() if site else parameter) or default_workspace(site)
     if not workspace:
         default = "the chart sets none" if site else "KFVISION_WORKSPACE is not set"
         raise InputError(
@@ -103,9 +104,10 @@ def hand_on(result: "StepResult") -> str:
 
 def as_parameter(uri: str) -> str:
     """An address that KFP would rewrite, or that is not UTF-8, travels with percent escapes."""
-    scheme, path = (
-        uri.replace("://", f"{QUOTED}://", 1).split("://", 1) if uri.startswith(BUCKET_SCHEMES) else ("file", uri)
-    )
     if not uri.startswith(("/", *BUCKET_SCHEMES)) or not (_REWRITTEN_BY_KFP.search(uri) or printable(uri) != uri):
         return uri
+    if uri.startswith(BUCKET_SCHEMES):
+        scheme, path = uri.replace("://", f"{QUOTED}://", 1).split("://", 1)
+    else:
+        scheme, path = "file", uri
     return f"{scheme}://" + _REWRITTEN_BY_KFP.sub(lambda m: f"%{ord(m[0][0]):02X}{m[0][1:]}", quote(os.fsencode(path)))

@@ -10,18 +10,15 @@
       {{- $_ := set $resources (printf "resource%s%s" (title $what) $suffix) (toString $amount) }}
     {{- end }}
   {{- end }}
+  {{- $pod := get $compiled.platformSpec.platforms.kubernetes.deploymentSpec.executors $label }}
   {{- if and (eq $name "evaluate") $.Values.evaluate.gpus }}
     {{- $_ := set $resources "accelerator" (dict "resourceType" $.Values.gpuResource "resourceCount" (toString $.Values.evaluate.gpus)) }}
-  {{- end }}
-  {{- $_ := set $executor.container "resources" $resources }}
-  {{- $_ := set $executor.container "image" (include "kfvision.image" $) }}
-
-  {{- $pod := get $compiled.platformSpec.platforms.kubernetes.deploymentSpec.executors $label }}
-  {{- $_ := set $pod "imagePullPolicy" $.Values.image.pullPolicy }}
-  {{- if and (eq $name "evaluate") $.Values.evaluate.gpus }}
     {{- with $.Values.worker.nodeSelector }}{{ $_ := set $pod "nodeSelector" (dict "labels" .) }}{{ end }}
     {{- with $.Values.worker.tolerations }}{{ $_ := set $pod "tolerations" . }}{{ end }}
   {{- end }}
+  {{- $_ := set $executor.container "resources" $resources }}
+  {{- $_ := set $executor.container "image" (include "kfvision.image" $) }}
+  {{- $_ := set $pod "imagePullPolicy" $.Values.image.pullPolicy }}
   {{- range $.Values.image.pullSecrets }}
     {{- $secret := dict "secretName" . "secretNameParameter" (dict "runtimeValue" (dict "constant" .)) }}
     {{- $_ := set $pod "imagePullSecret" (append ($pod.imagePullSecret | default list) $secret) }}

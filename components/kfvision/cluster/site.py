@@ -113,3 +113,8 @@ class Site:
         """That of the step, so that it and its workers are of one release."""
         own = (container["image"] for container in self._own_pod["spec"]["containers"] if container["name"] == "main")
         return self.settings.worker_image or next(own, self.settings.pod_template["spec"]["containers"][0]["image"])
+
+
+def default_workspace(site: Site | None) -> str:
+    """For a step or a check that is given none. It may be empty."""
+    return (site and site.settings.workspace) or os.environ.get("KFVISION_WORKSPACE") or ""

@@ -33,8 +33,9 @@ def collect(workspace_uri: str, keep_days: float, dry_run: bool = False) -> Coll
     if not keep_days >= 0:
         raise InputError(f"--keep-days is {keep_days}. Give 0 or more.")
     read_record(store, MARKER, "workspace")
-    with store.lock("gc.lock", on_wait=lambda: progress.note("Waiting for the workspace's lock.")) as check_is_held:
-        return _Collector(Inventory(Workspace(store)), keep_days * DAY_S, dry_run, check_is_held).run()
+    workspace = Workspace(store)
+    with workspace.gc_lock() as check_is_held:
+        return _Collector(Inventory(workspace), keep_days * DAY_S, dry_run, check_is_held).run()
 
 
 class _Collector:
@@ -71,12 +72,8 @@ class _Collector:
         offsets = read_offsets(datasets)
         self._delete_old("datasets", items, needs.datasets)
         for pool in self._inventory.items("shards"):
-            old = {
-                key
-                for key, file in pool.files.items()
-                if max(0, self._inventory.now - file.modified_at) >= self._keep_s
-            }
-            sweep = sweep_pool(pool, offsets, old.__contains__, None if needs.unfinished else datasets, self._dry_run)
+            old = [key for key, file in pool.files.items() if self._inventory.age_s(file) >= self._keep_s]
+            sweep = sweep_pool(pool, old, offsets, None if needs.unfinished else datasets, self._dry_run)
             self._delete("shards", pool, sweep.keys, less_bytes=sweep.rewritten_bytes)
 
     def _collect_weights(self, needs: Needs) -> None:

@@ -38,8 +38,11 @@ class Inventory:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, clock = workspace, workspace.store.child(".clock")
         clock.write("now", b"")  # this machine's own may be off
-        self.now = max(file.modified_at for file in clock.walk_dated())
+        self._now = max(file.modified_at for file in clock.walk_dated())
         clock.delete("now")
+
+    def age_s(self, file: Dated) -> float:
+        return max(0, self._now - file.modified_at)
 
     def items(self, folder: str) -> list[Item]:
         parent = self.workspace.store.child(folder)
@@ -47,7 +50,7 @@ class Inventory:
         for file in parent.walk_dated():
             grouped[file.key.partition("/")[0]][file.key] = file
         return [
-            Item(parent, name, files, max(0, self.now - max(file.modified_at for file in files.values())))
+            Item(parent, name, files, min(map(self.age_s, files.values())))
             for name, files in sorted(grouped.items())
             if _OUR_NAME.fullmatch(name)
         ]

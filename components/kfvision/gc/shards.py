@@ -1,7 +1,7 @@
 """Deletes shards that no kept dataset reads, and rewrites those of which little is read."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kfvision.datasets.manifest import Dataset
@@ -27,26 +27,24 @@ def read_offsets(datasets: Sequence[Dataset]) -> dict[tuple[str, str], set[int]]
 
 def sweep_pool(
     pool: Item,
+    old_keys: Sequence[str],
     offsets: dict[tuple[str, str], set[int]],
-    is_old: Callable[[str], bool],
     datasets: Sequence[Dataset] | None,
     dry_run: bool,
 ) -> Sweep:
     """Without `datasets`, nothing is rewritten. Their manifests name the new shards before any old one goes."""
     is_read = any(name == pool.name for name, _ in offsets)
     keys, sparse, rewritten_bytes = [], {}, 0
-    for key in filter(is_old, sorted(pool.files)):
+    for key in sorted(old_keys):
         stem = key.partition("/")[2].rpartition(".")[0]
         read = offsets.get((pool.name, f"{stem}.tar"))
         holds_only_refusals = key.endswith(".parquet") and not pool.has(f"{stem}.tar")
         if not read and not (is_read and holds_only_refusals):
             keys.append(key)
         elif read and datasets and key.endswith(".tar") and pool.has(f"{stem}.parquet"):
-            held = {
-                key: one for key, one in read_index(pool.store, f"{stem}.parquet").items() if isinstance(one, Stored)
-            }
+            held = _stored_in(pool, f"{stem}.parquet")
             if len(read) < _WORTH_REWRITING * len(held):
-                sparse[stem] = {key: one for key, one in held.items() if one.position.offset in read}
+                sparse[stem] = {sample: one for sample, one in held.items() if one.position.offset in read}
                 rewritten_bytes += pool.files[key].size * len(read) // len(held)
     if sparse and datasets and not dry_run:
         moves = _rewrite(pool, sparse)
@@ -61,6 +59,11 @@ def sweep_pool(
     )
 
 
+def _stored_in(pool: Item, index_name: str) -> dict[bytes, Stored]:
+    """Without the refusals."""
+    return {key: one for key, one in read_index(pool.store, index_name).items() if isinstance(one, Stored)}
+
+
 def _rewrite(pool: Item, sparse: dict[str, dict[bytes, Stored]]) -> dict[tuple[str, int], Position]:
     """Gives the new positions, by the old shard and offset."""
     reader, done = ShardReader(pool.store, caches=False), set[bytes]()
@@ -72,10 +75,5 @@ def _rewrite(pool: Item, sparse: dict[str, dict[bytes, Stored]]) -> dict[tuple[s
                 fresh.items(), reader.members([one.position for one in fresh.values()]), strict=True
             ):
                 writer.add(key, suffix, content, one.sizes, one.fingerprint)
-    new = {
-        key: one
-        for name in writer.written
-        for key, one in read_index(pool.store, name).items()
-        if isinstance(one, Stored)
-    }
+    new = {key: one for name in writer.written for key, one in _stored_in(pool, name).items()}
     return {one.position[:2]: new[key].position for kept in sparse.values() for key, one in kept.items()}

@@ -1,6 +1,5 @@
 """`compile` and `doctor`."""
 
-import os
 from typing import Any
 
 from kfvision.errors import InputError
@@ -35,7 +34,7 @@ def compile_to(target: str, image: str, output: str, cron: str, data: str, recip
 def doctor(namespace: str, account: str, workspace: str, data: str) -> tuple[dict[str, Any], str]:
     from kfvision.cluster.api import Api
     from kfvision.cluster.doctor import attempt, be_impatient, run_checks
-    from kfvision.cluster.site import Site
+    from kfvision.cluster.site import Site, default_workspace
 
     site: Site | None = None
 
@@ -47,7 +46,7 @@ def doctor(namespace: str, account: str, workspace: str, data: str) -> tuple[dic
 
     checks = [attempt("chart", read_chart)]
     be_impatient()
-    workspace = workspace or (site and site.settings.workspace) or os.environ.get("KFVISION_WORKSPACE") or ""
+    workspace = workspace or default_workspace(site)
     if site or workspace:
         checks += run_checks(site, workspace, data)
     text = "\n".join(f"{'ok' if ok else 'FAILED':<8}{name:<11}{message}" for name, ok, message in checks)
