@@ -42,14 +42,18 @@ class Outbox:
                 sent, sent_at = saved, time.monotonic()
                 try:
                     # In two rounds: a checkpoint that is rotated away in mid-copy must not take the last one with it.
-                    for delete in (False, True):
-                        if not delete or set(saved[-1:]) <= set(saved_steps(self._copy.child("checkpoints"))):
-                            sync(self._folder.store.uri, self._copy.uri, delete=delete, exclude=(*_LOCAL_ONLY, _RESULT))
+                    _copy_without_result(self._folder.store, self._copy, delete=False)
+                    if set(saved[-1:]) <= set(saved_steps(TrainingFolder(self._copy).checkpoints)):
+                        _copy_without_result(self._folder.store, self._copy, delete=True)
                 except KfvisionError as error:
                     sys.stderr.write(f"{error}\nThe results are sent again later.\n")
 
 
-def _copy_whole(source: Store, target: Store, delete: bool) -> None:
+def _copy_without_result(source: Store, target: Store, delete: bool) -> None:
     sync(source.uri, target.uri, delete=delete, exclude=(*_LOCAL_ONLY, _RESULT))
+
+
+def _copy_whole(source: Store, target: Store, delete: bool) -> None:
+    _copy_without_result(source, target, delete)
     if source.exists("result.json"):
         target.write("result.json", source.read("result.json"))

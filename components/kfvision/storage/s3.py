@@ -103,13 +103,11 @@ class S3Store:
             raise ObjectChanged(f"{self.uri_of(entry.key)} changed while it was read. Try again.")
         return reply.body
 
-    def chunks(self, entry: Entry, start: int = 0) -> Iterator[bytes]:
-        step = PART_BYTES
-
+    def chunks(self, entry: Entry) -> Iterator[bytes]:
         def read(offset: int) -> bytes:
-            return self.read_part(entry, offset, min(step, entry.size - offset))
+            return self.read_part(entry, offset, min(PART_BYTES, entry.size - offset))
 
-        return in_order(read, range(start, entry.size, step), PARTS_AT_ONCE)
+        return in_order(read, range(0, entry.size, PART_BYTES), PARTS_AT_ONCE)
 
     @contextmanager
     def reading(self, key: str) -> Iterator[Path]:

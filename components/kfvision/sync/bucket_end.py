@@ -12,7 +12,8 @@ from kfvision.storage.s3 import S3Store, entry_of, etag_in
 from kfvision.storage.s3_bucket import ObjectArchived, ObjectChanged
 from kfvision.storage.s3_multipart import Upload
 from kfvision.sync.checksums import SHA256_HEADER, Expected, Mismatch
-from kfvision.sync.ends import End, FileFault, Large, SourceChanged
+from kfvision.sync.ends import End, FileChanged, FileFault, LargeCopy
+from kfvision.sync.selection import folders_above
 
 _UPLOADING = "upload:"
 _MOST_KEY_BYTES = 1024
@@ -25,7 +26,9 @@ class BucketEnd:
     def list(self, as_target: bool) -> dict[str, Entry]:
         """Some writers mark a folder with an empty object of its name, without the slash."""
         entries = {entry.key: entry for entry in self._store.walk()}
-        folders = {key[:at] for key in {key[: key.rfind("/") + 1] for key in entries} for at in _slashes(key)}
+        folders = {
+            above for folder in {key[: key.rfind("/") + 1] for key in entries} for above in folders_above(folder)
+        }
         return {key: entry for key, entry in entries.items() if entry.size or key not in folders}
 
     def entry(self, key: str) -> Entry:
@@ -35,7 +38,7 @@ class BucketEnd:
         with _reading():
             reply = self._store.request("GET", entry.key)
         if entry_of(entry.key, len(reply.body), reply.headers["etag"]) != entry:
-            raise SourceChanged
+            raise FileChanged
         return reply.body, self._with_part_size(entry, Expected.from_headers(reply.headers))
 
     def read_part(self, entry: Entry, offset: int, length: int) -> bytes:
@@ -63,7 +66,7 @@ class BucketEnd:
         reply = self._store.request("PUT", key, {SHA256_HEADER: sha256}, content)
         return entry_of(key, len(content), reply.headers["etag"]).signature
 
-    def write_large(self, key: str, source: End, entry: Entry, large: Large) -> str:
+    def write_large(self, key: str, source: End, entry: Entry, large: LargeCopy) -> str:
         self._check_name(key)
         mark = {SHA256_HEADER: large.sha256} if large.sha256 else {"x-amz-meta-upload": content_id(entry)}
         (began_with, state), upload = large.index.get(key), None
@@ -77,7 +80,7 @@ class BucketEnd:
         try:
             etags = upload.send(entry.size, partial(source.read_part, entry), large.on_part)
             large.finish()
-        except (Mismatch, SourceChanged, FileFault):
+        except (Mismatch, FileChanged, FileFault):
             upload.abort()
             raise
         large.index.forget(key)  # from here on, it must never be aborted
@@ -101,15 +104,11 @@ class BucketEnd:
             raise FileFault(f"a bucket takes only names of up to {_MOST_KEY_BYTES} bytes of UTF-8. Rename it")
 
 
-def _slashes(key: str) -> list[int]:
-    return [at for at, character in enumerate(key) if character == "/"]
-
-
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, ObjectChanged):
-        raise SourceChanged from None
+        raise FileChanged from None
     except ObjectArchived:
         raise FileFault("it is in the archive tier. Restore it, or exclude it") from None

@@ -12,7 +12,7 @@ class FileFault(Exception):
     """One file cannot be copied, and the others can. The message has the cause and the remedy."""
 
 
-class SourceChanged(Exception):
+class FileChanged(Exception):
     """The file is no longer as it was listed."""
 
 
@@ -37,13 +37,13 @@ class End(Protocol):
     def write(self, key: str, content: bytes, sha256: str) -> str:
         """Gives the new signature."""
 
-    def write_large(self, key: str, source: "End", entry: Entry, large: "Large") -> str:
+    def write_large(self, key: str, source: "End", entry: Entry, large: "LargeCopy") -> str:
         """It goes on from an earlier try, and gives the file its name only once `large.finish` has passed."""
 
     def delete(self, entry: Entry) -> None: ...
 
 
-class Large:
+class LargeCopy:
     """One try at copying a large file."""
 
     def __init__(self, expected: Expected, check: Check, index: Index, advance: Callable[[int], None]) -> None:

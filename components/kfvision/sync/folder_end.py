@@ -15,7 +15,7 @@ from kfvision.storage import Entry
 from kfvision.storage.folder import FolderStore
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, in_order
 from kfvision.sync.checksums import Expected, Mismatch
-from kfvision.sync.ends import End, FileFault, Large, SourceChanged
+from kfvision.sync.ends import End, FileChanged, FileFault, LargeCopy
 
 _BUFFER_BYTES = 2**13  # naming it saves a system call for each file
 _NAME_FAULTS = {
@@ -49,14 +49,14 @@ class FolderEnd:
     def read(self, entry: Entry) -> tuple[bytes, Expected]:
         with _reading():
             if (content := self._store.read_listed(entry)) is None:
-                raise SourceChanged
+                raise FileChanged
         return content, Expected(hashlib.sha256(content).hexdigest())
 
     def read_part(self, entry: Entry, offset: int, length: int) -> bytes:
         with _reading(), self._store.local_path(entry.key).open("rb", buffering=0) as file:
             content = os.pread(file.fileno(), length, offset)
             if self.entry(entry.key) != entry:
-                raise SourceChanged
+                raise FileChanged
         return content
 
     def expected(self, entry: Entry) -> Expected:
@@ -73,7 +73,7 @@ class FolderEnd:
             file.write(content)
         return self.entry(key).signature
 
-    def write_large(self, key: str, source: End, entry: Entry, large: Large) -> str:
+    def write_large(self, key: str, source: End, entry: Entry, large: LargeCopy) -> str:
         def read(offset: int) -> bytes:
             return source.read_part(entry, offset, min(PART_BYTES, entry.size - offset))
 
@@ -121,7 +121,7 @@ class FolderEnd:
                 with open(draft, mode, _BUFFER_BYTES, opener=_open_no_link) as file:
                     yield file
                 _give_name(draft, self._store.uri_of(key))
-            except (Mismatch, SourceChanged, OSError):
+            except (Mismatch, FileChanged, OSError):
                 Path(draft).unlink(missing_ok=True)
                 raise
         except OSError as error:
@@ -157,6 +157,6 @@ def _reading() -> Iterator[None]:
     except FileNotFoundError as error:
         if Path(error.filename or "").is_symlink():
             raise FileFault("it is a link to nothing. Remove it, or exclude it") from None
-        raise SourceChanged from None
+        raise FileChanged from None
     except OSError as error:
         raise FileFault(f"it cannot be read: {error.strerror}. Allow reading, or exclude it") from None

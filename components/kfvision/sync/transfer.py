@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 from kfvision.storage import Entry
 from kfvision.storage.parallel import PART_BYTES
 from kfvision.sync.checksums import Check, Mismatch
-from kfvision.sync.ends import End, FileFault, Large, SourceChanged
+from kfvision.sync.ends import End, FileChanged, FileFault, LargeCopy
 from kfvision.sync.index import Index
 from kfvision.sync.selection import is_plain
 
 _TRIES = 4
+_MOST_SMALL_BYTES = 2 * PART_BYTES  # such a file is copied in one piece
 
 
 class Pending(NamedTuple):
@@ -21,7 +22,7 @@ class Pending(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        return self.entry.size > 2 * PART_BYTES
+        return self.entry.size > _MOST_SMALL_BYTES
 
 
 Outcome = Literal["unchanged", "copied", "unverified", "vanished"] | FileFault
@@ -48,7 +49,7 @@ class Transfer:
                 return "copied" if self.dry_run else self._copy(pending._replace(entry=entry), earlier_read, advance)
             except Mismatch as mismatch:
                 earlier_read, fault = mismatch.sha256, "its content does not match its checksum. Upload it again"
-            except SourceChanged:
+            except FileChanged:
                 present, fault = None, "it keeps changing. Sync again when it is written"
                 try:
                     entry = self.source.entry(entry.key)
@@ -61,7 +62,7 @@ class Transfer:
     def _is_same(self, entry: Entry, present: Entry) -> bool:
         if entry.size != present.size or not present.signature:
             return False
-        is_small = entry.size <= 2 * PART_BYTES  # a larger object's ETag is seldom an MD5
+        is_small = entry.size <= _MOST_SMALL_BYTES  # a larger object's ETag is seldom an MD5
         if self.has_bucket and is_small and self.source.md5(entry) == self.target.md5(present):
             return True
         trusts_marks = [
@@ -74,7 +75,7 @@ class Transfer:
         entry, key, _ = pending
         if pending.is_large:
             expected = self.source.expected(entry)
-            large = Large(expected, Check(expected, earlier_read), self.index, advance)
+            large = LargeCopy(expected, Check(expected, earlier_read), self.index, advance)
             signature, is_verified = self.target.write_large(key, self.source, entry, large), large.is_verified
         else:
             content, expected = self.source.read(entry)

@@ -16,7 +16,7 @@ from kfvision.sync.ends import End, FileFault
 from kfvision.sync.folder_end import FolderEnd
 from kfvision.sync.index import Index
 from kfvision.sync.overlap import check_apart, check_links
-from kfvision.sync.selection import Selection, is_plain
+from kfvision.sync.selection import Selection, folders_above, is_plain
 from kfvision.sync.transfer import Outcome, Pending, Transfer
 
 _NAMED_FAULTS = 10
@@ -70,8 +70,10 @@ def _sync(
     with Index.open(pair_id, read_only=dry_run) as index:
         if listed := sender.list(as_target=False):
             check_apart(origin, goal)
-            for name in sorted(set(required) - listed.keys()):
-                raise InputError(f"file_list has '{name}', and {origin.uri} has no such file. Give paths below it.")
+            if missing := set(required) - listed.keys():
+                raise InputError(
+                    f"file_list has '{min(missing)}', and {origin.uri} has no such file. Give paths below it."
+                )
             wanted = {key: entry for key, entry in listed.items() if selection.has(key)}
             present = receiver.list(as_target=True)
             if not wanted:
@@ -83,8 +85,8 @@ def _sync(
         if goal.is_local and not dry_run:
             _make_folder(goal.local_path(""))
 
-        extra = {key: entry for key, entry in present.items() if delete and key not in wanted and selection.has(key)}
-        extra = {key: entry for key, entry in sorted(extra.items()) if is_plain(key)}
+        unwanted = sorted(present.keys() - wanted.keys()) if delete else []
+        extra = {key: present[key] for key in unwanted if selection.has(key) and is_plain(key)}
         check_links(origin, goal, wanted if extra else ())
         result = SyncResult(deleted=[printable(key) for key in extra])
         cleared = [] if dry_run else _in_the_way(extra, {key for key, entry in wanted.items() if entry.signature})
@@ -135,13 +137,8 @@ def _one_file(origin: Store, goal: Store, goal_is_folder: bool, delete: bool) ->
 
 def _in_the_way(extra: dict[str, Entry], wanted: set[str]) -> list[str]:
     """Where a file has become a folder, or the reverse."""
-
-    def parents(key: str) -> Iterator[str]:
-        while key := key.rpartition("/")[0]:
-            yield key
-
-    folders = {parent for key in wanted for parent in parents(key)} if extra else set()
-    return [key for key in extra if key in folders or any(parent in wanted for parent in parents(key))]
+    folders = {parent for key in wanted for parent in folders_above(key)} if extra else set()
+    return [key for key in extra if key in folders or any(parent in wanted for parent in folders_above(key))]
 
 
 def _copy(
