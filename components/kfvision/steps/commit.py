@@ -94,7 +94,8 @@ def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
         if present and not present & trained:
             raise InputError(
                 f"In {where}, the {split} split's classes ({', '.join(sorted(present)[:5])}) are none of those in "
-                f"train ({', '.join(sorted(trained)[:5])}). Name them alike, or move an unlabelled folder away."
+                f"train ({', '.join(sorted(trained)[:5])}). Name them alike, or move an unlabelled folder away. "
+                "If the split was carved from very few files, add more."
             )
     if untrained := sorted(counts.keys() - trained):
         progress.note(f"These classes have no training sample, and cannot be learnt: {', '.join(untrained[:10])}.")

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from kfvision_pipelines.cli.options import (
+from kfvision_pipelines.cli.running import execute
+from kfvision_pipelines.cli.verbs.options import (
     Data,
     Experiment,
     Gpus,
@@ -19,7 +20,6 @@ from kfvision_pipelines.cli.options import (
     SiteWorkspace,
     Token,
 )
-from kfvision_pipelines.cli.running import execute
 from kfvision_pipelines.kfp_server import Server
 
 schedule_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Retrain on a schedule, in Kubeflow.")
@@ -45,9 +45,10 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Create a model's schedule, or replace the one that it has."""
-    from kfvision_pipelines.cli import pipeline_commands, schedule_commands
+    from kfvision_pipelines.cli import schedule_commands
+    from kfvision_pipelines.cli.request import Request
 
-    request = pipeline_commands.Request(recipe, data, workspace, name, overrides or [], nodes, procs)
+    request = Request(recipe, data, workspace, name, overrides or [], nodes, procs)
     execute(lambda: schedule_commands.create(request, cron, Server(host, namespace, token), experiment, image), as_json)
 
 
