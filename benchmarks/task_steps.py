@@ -62,7 +62,7 @@ def plain_step(run: Run) -> Callable[[Batch], object]:
     model, section = run.method.build_model(), run.task.recipe.optimizer
     model.load_state_dict(run.learner.model.state_dict())
     run.learner.model.to("meta")  # or the peer's memory would count a second model
-    for name in frozen_layers(model, False):
+    for name in frozen_layers(model, run.task.recipe.model):
         model.get_submodule(name).eval()
     optimizer = getattr(torch.optim, section.name)([one for one in model.parameters() if one.requires_grad], 1e-4)
 

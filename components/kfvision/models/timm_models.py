@@ -38,6 +38,10 @@ def input_statistics(name: str) -> tuple[Sequence[float], Sequence[float]]:
     return list(config.mean) * repeats, list(config.std) * repeats
 
 
+def has_fixed_size(name: str) -> bool:
+    return bool(_config(name).fixed_input_size)
+
+
 def fetch_published(name: str, weights: Store) -> str:
     repository = _config(name).hf_hub_id
     if not repository:
@@ -57,7 +61,7 @@ def from_file(path: Path) -> dict[str, Any]:
 def create(name: str, side: int, options: Mapping[str, Any], **arguments: Any) -> nn.Module:
     if taken := sorted(key for key in options if key.startswith(("pretrained", "checkpoint_path"))):
         raise InputError(f"model.options.{taken[0]} would load weights past kfvision. Use model.pretrained.")
-    size: dict[str, Any] = {"img_size": side} if _config(name).fixed_input_size else {}
+    size: dict[str, Any] = {"img_size": side} if has_fixed_size(name) else {}
     return timm.create_model(name, **(size | dict(options)), **arguments)
 
 

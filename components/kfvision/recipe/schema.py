@@ -27,6 +27,9 @@ class ModelSection(Section):
     freeze: Names = Field((), description="Patterns of layers that are not trained.")
     unfreeze: Names = Field((), description="Patterns of layers that are trained after all.")
     freeze_bn: bool = Field(False, description="Keep every BatchNorm's weights and statistics as they start.")
+    keep_bn_statistics: bool = Field(
+        False, description="Of a pretrained model, keep every BatchNorm's statistics, but train its weights."
+    )
 
 
 class DataSection(Section):

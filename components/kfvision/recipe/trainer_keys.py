@@ -1,6 +1,7 @@
 """The sections of a recipe that steer the trainer, the same for every task."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -9,16 +10,28 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    WrapValidator,
     model_validator,
 )
 
 from kfvision.recipe.values import Names, Options, Section, Share, as_list
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
+OWN_SCHEDULES = ("cosine", "constant", "step")
+
+
+def _number_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
+    try:
+        return check(value)
+    except ValidationError:  # it would list each side of the union
+        raise ValueError("it must be a number above 0, or auto") from None
 
 
 class TrainSection(Section):
-    epochs: PositiveFloat = Field(10, description="The training's length; may be a fraction.")
+    epochs: Annotated[PositiveFloat | Literal["auto"], WrapValidator(_number_or_auto)] = Field(
+        10, description="The training's length; may be a fraction. `auto`: one epoch, but at least 50 steps."
+    )
     epoch_share: Annotated[float, Field(gt=0, le=1)] = Field(
         1, description="The share of the training split that counts as an epoch, in every key."
     )
@@ -68,6 +81,8 @@ class OptimizerSection(Section):
     groups: Annotated[tuple[ParameterGroup, ...], BeforeValidator(as_list)] = Field(
         (), description="A list of `{match, lr_scale, weight_decay}`. A parameter is in the first that matches it."
     )
+    norm_lr_scale: PositiveFloat = Field(1, description="A factor on the rate of normalisation layers.")
+    head_lr_scale: PositiveFloat = Field(1, description="A factor on the rate of the model's last layer.")
     clip_norm: PositiveFloat | None = Field(None, description="The most that the norm of all gradients may be.")
 
 
@@ -87,7 +102,7 @@ class ScheduleSection(Section):
 
     @model_validator(mode="after")
     def _keys_fit_the_name(self) -> Self:
-        is_ours = self.name in ("cosine", "constant", "step")
+        is_ours = self.name in OWN_SCHEDULES
         if (self.name == "step") != bool(self.milestones):
             raise ValueError("schedule.name=step and schedule.milestones go together. Set both, or neither")
         if is_ours and self.options:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from kfvision.recipe.schema import ModelSection
 from kfvision.training.world import World
 
 
@@ -14,8 +15,9 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
 
-def frozen_layers(model: nn.Module, all_frozen: bool) -> list[str]:
-    """The BatchNorms that keep their statistics, as they keep their weights."""
+def frozen_layers(model: nn.Module, section: ModelSection) -> list[str]:
+    """The BatchNorms that keep their statistics. Those that keep their weights always do."""
+    all_frozen = section.freeze_bn or (section.keep_bn_statistics and section.pretrained)
     return [
         name
         for name, module in model.named_modules()

@@ -30,7 +30,7 @@ class Learner:
     def __init__(self, method: Method, model: nn.Module, choices: Choices, world: World) -> None:
         self._method, self._choices, self._world, self._recipe = method, choices, world, method.recipe
         train, ema = self._recipe.train, self._recipe.ema
-        self._frozen_layers = frozen_layers(model, self._recipe.model.freeze_bn)
+        self._frozen_layers = frozen_layers(model, self._recipe.model)
         self.infinite_constants = infinite_tensors(model)
         self._statistics: AbstractContextManager[Any] = nullcontext()
         if train.sync_bn and world.size > 1 and world.device.type == "cpu":

@@ -48,16 +48,19 @@ def parameter_groups(section: OptimizerSection, model: nn.Module) -> list[dict[s
         for name in matching(parameters, group.match, f"optimizer.groups.{number}.match"):
             group_of.setdefault(name, group)
 
+    head = next(reversed(parameters), "").rpartition(".")[0]
     members: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in parameters.items():
         if not parameter.requires_grad:
             continue
         own = group_of.get(name)
         decay = section.weight_decay if own is None or own.weight_decay is None else own.weight_decay
-        is_norm = _is_norm(model.get_submodule(name.rpartition(".")[0]))
+        layer = name.rpartition(".")[0]
+        is_norm = _is_norm(model.get_submodule(layer))
         if (name.endswith("bias") and not section.decay_biases) or (is_norm and not section.decay_norms):
             decay = 0
-        members[own.lr_scale if own else 1, decay].append(parameter)
+        scale = section.norm_lr_scale if is_norm else section.head_lr_scale if layer == head else 1
+        members[own.lr_scale if own else scale, decay].append(parameter)
     return [{"params": found, "lr_scale": scale, "weight_decay": decay} for (scale, decay), found in members.items()]
 
 

@@ -7,12 +7,11 @@ import torch
 from torch.optim import lr_scheduler
 
 from kfvision.errors import InputError
+from kfvision.recipe.trainer_keys import OWN_SCHEDULES
 from kfvision.training.by_name import OPTION_ERRORS, call_with_options, find_class
 from kfvision.training.history import Validated
 from kfvision.training.selection import Selection
 from kfvision.training.timetable import Timetable
-
-_OURS = ("cosine", "constant", "step")
 
 
 class Schedule:
@@ -22,7 +21,7 @@ class Schedule:
         lengths = [length for length in (timetable.steps_in(section.warmup_epochs), section.warmup_steps) if length]
         self._warmup = min(*lengths, self._steps // 2) if lengths else 0
         self._milestones = [timetable.steps_in(milestone, section.unit) for milestone in section.milestones]
-        self._torch = None if section.name in _OURS else _TorchSchedule(timetable, selection)
+        self._torch = None if section.name in OWN_SCHEDULES else _TorchSchedule(timetable, selection)
 
     def lr(self, step: int, validations: Sequence[Validated] = ()) -> float:
         """Steps count from 1, and may not go back."""
@@ -40,7 +39,7 @@ class Schedule:
 def check_whole_schedule(timetable: Timetable, selection: Selection) -> None:
     """torch's schedulers meet some of their faults only on the way."""
     name = timetable.recipe.schedule.name
-    if name in _OURS:
+    if name in OWN_SCHEDULES:
         return
     schedule = Schedule(timetable, selection)
     for step in range(1, timetable.steps + 1):
@@ -58,7 +57,7 @@ class _TorchSchedule:
         section, peak = timetable.recipe.schedule, timetable.recipe.optimizer.lr
         self._timetable, self._selection, self._unit, self._ticks = timetable, selection, section.unit, 0
         self._optimizer = torch.optim.SGD([torch.zeros(1)], peak)
-        kind = find_class(lr_scheduler, lr_scheduler.LRScheduler, section.name, "schedule.name", also=_OURS)
+        kind = find_class(lr_scheduler, lr_scheduler.LRScheduler, section.name, "schedule.name", also=OWN_SCHEDULES)
         if section.options.get("cycle_momentum"):
             raise InputError("schedule.options.cycle_momentum: a schedule sets only the rate. Set it to false.")
         milestones = section.options.get("milestones", [])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kfvision.recipe.schema import Recipe
 
+_LEAST_AUTO_STEPS = 50
 _DIGITS = 6  # 0.1 * 30 epochs must be 3, and not a hair more
 
 
@@ -15,7 +16,8 @@ class Timetable:
 
     @property
     def steps(self) -> int:
-        steps = max(1, self.steps_in(self.recipe.train.epochs))
+        epochs = self.recipe.train.epochs
+        steps = max(_LEAST_AUTO_STEPS, self.steps_in(1)) if epochs == "auto" else max(1, self.steps_in(epochs))
         return min(steps, self.recipe.train.max_steps or steps)
 
     def steps_in(self, count: float, unit: str = "epochs") -> int:

@@ -3,14 +3,22 @@ extends: classify
 model:
   name: resnet18.a1_in1k
   trained_stages: 2
+  keep_bn_statistics: true
 data:
   size: 160
+  decoder: draft
+augment:
+  size_share: 0.8  # a random crop enlarges objects, so the model also suits the larger size of prediction
 train:
-  epochs: 4
+  epochs: auto
   batch_size: 32
 optimizer:
-  lr: 0.002
+  lr: 0.001
+  momentum: 0.7  # so few steps cannot wait for more
+  norm_lr_scale: 10
+  head_lr_scale: 10
 schedule:
-  warmup_epochs: 0.5
+  warmup_epochs: 0
+  warmup_steps: 7
 checkpoint:
   every_steps: 100

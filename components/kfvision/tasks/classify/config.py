@@ -41,6 +41,9 @@ class Augment(Section):
     min_area: Annotated[float, Field(gt=0, le=1)] = Field(0.08, description="The least share of the area in a crop.")
     max_aspect: Annotated[float, Field(ge=1)] = Field(4 / 3, description="The most that a crop is wider or taller.")
     flip: bool = Field(True, description="Mirror half of the crops.")
+    size_share: Annotated[float, Field(ge=0.25, le=1)] = Field(
+        1, description="The side of training crops, as a share of `data.size`, for timm models that take any size."
+    )
 
 
 class ClassifyLoss(LossSection):

@@ -7,7 +7,14 @@ from kfvision.loading.plan import Region, View
 from kfvision.tasks.classify.config import Augment
 
 _ATTEMPTS = 10
+_STRIDE = 32
 _MAX_RESIZED_ASPECT = 16
+
+
+def training_side(side: int, share: float) -> int:
+    """A multiple of 32 stays one, since many models need that."""
+    unit = 1 if side % _STRIDE else _STRIDE
+    return max(1, round(side * share / unit)) * unit
 
 
 def random_view(image_size: tuple[int, int], side: int, augment: Augment, random: Random) -> View:

@@ -17,7 +17,7 @@ from kfvision.models import timm_models
 from kfvision.models.normalisation import IMAGENET_STATISTICS, Normalisation
 from kfvision.storage import Store
 from kfvision.tasks.classify.config import ClassifyRecipe
-from kfvision.tasks.classify.crops import centre_view, random_view
+from kfvision.tasks.classify.crops import centre_view, random_view, training_side
 from kfvision.tasks.classify.ranking import RankingMethod
 from kfvision.tasks.protocol import Exportable, Prediction
 
@@ -32,6 +32,8 @@ class ClassifyMethod(RankingMethod):
         self._name = timm_models.full_name(model.name) if self._is_timm else model.name
         mean, std = timm_models.input_statistics(self._name) if self._is_timm else IMAGENET_STATISTICS
         self._normalised = Normalisation(model.mean or mean, model.std or std)
+        takes_any_size = self._is_timm and not timm_models.has_fixed_size(self._name)
+        self._training_side = training_side(recipe.data.size, recipe.augment.size_share if takes_any_size else 1)
 
     def resolve_model(self) -> dict[str, Any]:
         model, side = self.build_model().eval(), self.recipe.data.size
@@ -66,7 +68,7 @@ class ClassifyMethod(RankingMethod):
         return model
 
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
-        view = random_view(sample.size, self.recipe.data.size, self.recipe.augment, random)
+        view = random_view(sample.size, self._training_side, self.recipe.augment, random)
         return SamplePlan((view,), self.class_target(sample.label))
 
     def plan_inference(self, sample: Sample) -> SamplePlan:
