@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 from kfvision.datasets.pixels import StoredForm
@@ -31,7 +32,7 @@ class _Header(NamedTuple):
 
 class Decoder:
     def __init__(self, form: StoredForm, threads: Executor, thread_count: int) -> None:
-        self._form, self._threads = form, threads
+        self._form, self._threads, self._filter = form, threads, _PILLOW_FILTERS[form.interpolation]
         self._dali = None
         if form.decoder == "dali":
             from kfvision.datasets.dali_decoding import DaliShrinker
@@ -71,22 +72,27 @@ class Decoder:
             return error
         source_size = pixels.shape[0], pixels.shape[1]
         height, width = self._form.size_for(*source_size)
-        image = Image.fromarray(pixels).resize((width, height), _PILLOW_FILTERS[self._form.interpolation])
+        image = Image.fromarray(pixels).resize((width, height), self._filter)
         return Shrunk(np.asarray(image), source_size, orientation)
 
     def _shrink_draft(self, content: bytes) -> Shrunk | None:
-        """None for all but a sound RGB JPEG."""
+        """None for all but a sound RGB JPEG of more than one block."""
         try:
             image = open_header(content)
-            if image.format not in ("JPEG", "MPO") or image.mode != "RGB":
+            if image.format not in ("JPEG", "MPO") or image.mode != "RGB" or min(image.size) <= 8:
                 return None
-            source = image.height, image.width, exif_orientation(image)
             height, width = self._form.size_for(image.height, image.width)
-            _, extent = image.draft(None, (width, height)) or (None, None)  # it may end inside the last pixel
-            shrunk = image.resize((width, height), _PILLOW_FILTERS[self._form.interpolation], extent)
-        except Exception:  # a full decoding will say what is wrong
+            draft = simplejpeg.decode_jpeg(content, "RGBX", min_height=height, min_width=width)
+        except (UnreadableImage, ValueError):  # a full decoding will say what is wrong
             return None
-        return _upright(np.asarray(shrunk), *source)
+        # libjpeg scales by eighths and rounds up, so the picture may end inside the last pixel.
+        scale = (
+            min(8 * side // whole for side, whole in zip(draft.shape, (image.height, image.width), strict=False)) / 8
+        )
+        extent = 0, 0, min(image.width * scale, draft.shape[1]), min(image.height * scale, draft.shape[0])
+        shrunk = Image.frombuffer("RGBX", draft.shape[1::-1], draft).resize((width, height), self._filter, extent)
+        pixels = np.frombuffer(shrunk.tobytes("raw", "RGB"), np.uint8).reshape(height, width, 3)
+        return _upright(pixels, image.height, image.width, exif_orientation(image))
 
 
 def _upright(pixels: Pixels, height: int, width: int, orientation: int) -> Shrunk:

@@ -1,5 +1,6 @@
 """Finds pictures that were resized or saved again, by a perceptual hash. The time grows as that of a sort."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from kfvision.images import Pixels
 _SIDE, _FREQUENCIES = 32, 16
 _COSINES = np.cos(np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) * np.pi / _SIDE).astype(np.float32)
 _GREY = np.array([0.299, 0.587, 0.114], np.float32)
+_MEAN = np.full(_SIDE**2, 1 / _SIDE**2, np.float32)
 _FLAT = 2.0  # grey levels; the hash of a blank picture is noise
 
 _MOST_BITS_APART, _MOST_LEVELS_APART, _MOST_SHAPE_APART = 32, 6, 3
@@ -22,12 +24,15 @@ def fingerprint(pixels: Pixels) -> bytes | None:
     height, width, _ = pixels.shape
     if min(height, width) < _SIDE // 2:
         return None
-    small = np.asarray(Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR), np.float32)
+    picture = Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=1.5)
+    small = np.asarray(picture, np.float32)
     if (grey := small @ _GREY).std() < _FLAT:
         return None
     spectrum = _COSINES @ grey @ _COSINES.T
-    colour, shape = small.reshape(-1, 3).mean(0), np.clip(128 + 50 * np.log(width / height), 0, 255)
-    return np.packbits(spectrum > np.median(spectrum)).tobytes() + bytes([*map(round, colour), round(shape)])
+    colour = (_MEAN @ small.reshape(-1, 3)).tolist()
+    shape = min(255, max(0, 128 + 50 * math.log(width / height)))
+    lower_median = np.sort(spectrum, axis=None)[spectrum.size // 2 - 1]
+    return np.packbits(spectrum > lower_median).tobytes() + bytes([*map(round, colour), round(shape)])
 
 
 def similar_pairs(fingerprints: Sequence[bytes]) -> NDArray[np.int64]:

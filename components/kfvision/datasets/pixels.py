@@ -52,6 +52,10 @@ class StoredForm:
         if height * width <= _LOSSLESS_UP_TO_PIXELS and not self.is_video:
             Image.fromarray(pixels).save(file, "PNG", compress_level=1)
             return "png", file.getvalue()
+        if self.decoder == "draft":
+            from simplejpeg import encode_jpeg  # a served model has this module, but not that library
+
+            return "jpg", encode_jpeg(np.ascontiguousarray(pixels), _JPEG_QUALITY, colorsubsampling="420")
         Image.fromarray(pixels).save(file, "JPEG", quality=_JPEG_QUALITY)
         return "jpg", file.getvalue()
 

@@ -39,7 +39,7 @@ class DataSection(Section):
     decoder: Literal["auto", "dali", "pillow", "draft"] = Field(
         "auto",
         description="What decodes and shrinks the files in prepare. `auto`: DALI where it is installed. `draft`: "
-        "Pillow, which decodes a JPEG at a half, a quarter or an eighth of its size where that is large enough.",
+        "libjpeg-turbo, which shrinks a JPEG as it decodes it, and Pillow.",
     )
     encoding: Literal["compressed", "raw"] = Field(
         "compressed", description="How shards hold pixels. `raw` loads faster and takes about nine times the space."

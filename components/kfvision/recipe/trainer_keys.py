@@ -18,7 +18,7 @@ from pydantic import (
 from kfvision.recipe.values import Names, Options, Section, Share, as_list
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
-OWN_SCHEDULES = ("cosine", "constant", "step")
+OWN_SCHEDULES = ("cosine", "linear", "constant", "step")
 
 
 def _number_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
@@ -87,7 +87,9 @@ class OptimizerSection(Section):
 
 
 class ScheduleSection(Section):
-    name: str = Field("cosine", description="`cosine`, `constant`, `step`, or a class in `torch.optim.lr_scheduler`.")
+    name: str = Field(
+        "cosine", description="`cosine`, `linear`, `constant`, `step`, or a class in `torch.optim.lr_scheduler`."
+    )
     milestones: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_list)] = Field(
         (), description="For `step`: where the rate is multiplied by gamma."
     )

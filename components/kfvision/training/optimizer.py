@@ -9,6 +9,7 @@ from torch import nn
 
 from kfvision.devices import has_fused_optimizers
 from kfvision.errors import InputError
+from kfvision.models.layers import is_norm, last_layer
 from kfvision.recipe.trainer_keys import OptimizerSection, ParameterGroup
 from kfvision.training.by_name import call_with_options, find_class
 from kfvision.training.patterns import matching
@@ -48,22 +49,16 @@ def parameter_groups(section: OptimizerSection, model: nn.Module) -> list[dict[s
         for name in matching(parameters, group.match, f"optimizer.groups.{number}.match"):
             group_of.setdefault(name, group)
 
-    head = next(reversed(parameters), "").rpartition(".")[0]
+    head = last_layer(model)
     members: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in parameters.items():
         if not parameter.requires_grad:
             continue
         own = group_of.get(name)
         decay = section.weight_decay if own is None or own.weight_decay is None else own.weight_decay
-        layer = name.rpartition(".")[0]
-        is_norm = _is_norm(model.get_submodule(layer))
-        if (name.endswith("bias") and not section.decay_biases) or (is_norm and not section.decay_norms):
+        layer = model.get_submodule(name.rpartition(".")[0])
+        if (name.endswith("bias") and not section.decay_biases) or (is_norm(layer) and not section.decay_norms):
             decay = 0
-        scale = section.norm_lr_scale if is_norm else section.head_lr_scale if layer == head else 1
+        scale = section.norm_lr_scale if is_norm(layer) else section.head_lr_scale if layer is head else 1
         members[own.lr_scale if own else scale, decay].append(parameter)
     return [{"params": found, "lr_scale": scale, "weight_decay": decay} for (scale, decay), found in members.items()]
-
-
-def _is_norm(module: nn.Module) -> bool:
-    """By its class and not its name in the model. torch's and timm's norms share no base class."""
-    return any("Norm" in kind.__name__ and "Conv" not in kind.__name__ for kind in type(module).__mro__)

@@ -31,8 +31,11 @@ class Schedule:
         return rate
 
     def _factor(self, step: int) -> float:
+        done, length = max(0, step - 1 - self._warmup), self._steps - self._warmup
         if self._section.name == "cosine":
-            return (1 + math.cos(math.pi * max(0, step - 1 - self._warmup) / (self._steps - self._warmup))) / 2
+            return (1 + math.cos(math.pi * done / length)) / 2
+        if self._section.name == "linear":
+            return 1 - done / length
         return self._section.gamma ** sum(step > milestone for milestone in self._milestones)
 
 

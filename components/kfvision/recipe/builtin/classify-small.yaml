@@ -4,6 +4,7 @@ model:
   name: resnet18.a1_in1k
   trained_stages: 2
   keep_bn_statistics: true
+  zero_head: true
 data:
   size: 160
   decoder: draft
@@ -18,6 +19,7 @@ optimizer:
   norm_lr_scale: 10
   head_lr_scale: 10
 schedule:
+  name: linear
   warmup_epochs: 0
   warmup_steps: 7
 checkpoint:

@@ -17,6 +17,7 @@ class ClassifyModel(ModelSection):
     trained_stages: NonNegativeInt | None = Field(
         None, description="Of a pretrained model, train only the head and this many last stages. Empty: all."
     )
+    zero_head: bool = Field(False, description="Of a pretrained model, start a new last layer at zero, not at random.")
     mean: tuple[Share, Share, Share] | None = Field(None, description="RGB mean, from 0 to 1. Empty: timm's.")
     std: tuple[Spread, Spread, Spread] | None = Field(
         None, description="RGB standard deviation, on that scale. Empty: timm's."

@@ -14,6 +14,7 @@ from kfvision.errors import InputError
 from kfvision.loading.batch import Batch
 from kfvision.loading.plan import SamplePlan
 from kfvision.models import timm_models
+from kfvision.models.layers import last_layer
 from kfvision.models.normalisation import IMAGENET_STATISTICS, Normalisation
 from kfvision.storage import Store
 from kfvision.tasks.classify.config import ClassifyRecipe
@@ -65,6 +66,9 @@ class ClassifyMethod(RankingMethod):
             raise InputError(f"model.name is '{self._name}', which gives no torch module. Name one that does.")
         if section.pretrained and section.trained_stages is not None:
             timm_models.freeze_all_but(model, section.trained_stages)
+        if section.pretrained and section.zero_head:
+            for parameter in last_layer(model).parameters(recurse=False):
+                nn.init.zeros_(parameter)
         return model
 
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
