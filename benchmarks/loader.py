@@ -1,4 +1,4 @@
-"""Images per CPU-second from prepared shards, against torchvision's ImageFolder with Pillow.
+"""Images per CPU-second from prepared shards, against ImageFolder with Pillow and DALI's own file reader.
 
     python benchmarks/loader.py [FOLDER_OF_CLASS_FOLDERS]
 
@@ -47,6 +47,19 @@ def peer_batches(folder: Path) -> Iterator[torch.Tensor]:
     return (images for images, _ in DataLoader(dataset, BATCH_SIZE, sampler=sampler))
 
 
+def dali_batches(folder: Path) -> Iterator[torch.Tensor]:
+    """DALI's own ImageNet pipeline, which decodes only the crop."""
+    from nvidia.dali import Pipeline, fn
+
+    pipeline = Pipeline(BATCH_SIZE, num_threads=1, device_id=None, prefetch_queue_depth=1)
+    with pipeline:
+        files, _ = fn.readers.file(file_root=str(folder), random_shuffle=True, initial_fill=BATCH_SIZE)
+        images = fn.resize(fn.decoders.image_random_crop(files), size=(SIDE, SIDE))
+        pipeline.set_outputs(fn.flip(images, horizontal=fn.random.coin_flip()))
+    while True:
+        yield torch.from_numpy(pipeline.run()[0].as_array()).permute(0, 3, 1, 2)
+
+
 def our_batches(task: Task, dataset: Dataset, loader: LoaderName) -> Iterator[torch.Tensor]:
     split, method = dataset.split("train"), task.method(dataset.classes)
     order = TrainingOrder(len(split), BATCH_SIZE, seed=0)
@@ -68,6 +81,8 @@ def main(scratch: Path) -> None:
     torch.set_num_threads(1)
     lay_out_photos(scratch)
     rivals = {"ImageFolder, original files": peer_batches(scratch / "data/train")}
+    if has_dali():
+        rivals["DALI's file reader, original files"] = dali_batches(scratch / "data/train")
     for encoding, label in (("compressed", "JPEG shards"), ("raw", "raw shards")):
         overrides = [f"data.size={SIDE}", "augment.min_area=0.08", "data.val_share=0", f"data.encoding={encoding}"]
         task = load_task("classify", overrides)
@@ -79,7 +94,8 @@ def main(scratch: Path) -> None:
         if has_dali():
             rivals[f"DALI loader, {label}"] = our_batches(task, dataset, "dali")
     print(f"{dataset.split_sizes['train']} photos, {processor()}, torch {torch.__version__}\n")
-    compare({name: images_per_cpu_second(batches) for name, batches in rivals.items()}, ROUNDS, "images per CPU-second")
+    measures = {name: images_per_cpu_second(batches) for name, batches in rivals.items()}
+    compare(measures, ROUNDS, "images per CPU-second", peers=2 if has_dali() else 1)
 
 
 if __name__ == "__main__":

@@ -6,15 +6,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 
-def compare(rivals: Mapping[str, Callable[[], float]], rounds: int, unit: str) -> None:
-    """Each rival gives its figure. Prints a Markdown table of medians, and of ratios to the first rival."""
+def compare(rivals: Mapping[str, Callable[[], float]], rounds: int, unit: str, peers: int = 1) -> None:
+    """Each rival gives its figure. Prints a Markdown table of medians, and of ratios to the peer.
+
+    That is the one with the highest figure among the first `peers` rivals.
+    """
     rates: dict[str, list[float]] = {name: [] for name in rivals}
     for round_number in range(rounds + 1):
         for name, measure in rivals.items():
             rate = measure()
             if round_number:  # the first round warms up
                 rates[name].append(rate)
-    peer = next(iter(rates.values()))
+    peer = max(list(rates.values())[:peers], key=statistics.median)
     print(f"| | {unit} | ratio | range over {rounds} rounds |\n|---|---:|---:|---:|")
     for name, measured in rates.items():
         ratios = [ours / theirs for ours, theirs in zip(measured, peer, strict=True)]

@@ -16,6 +16,7 @@ from pathlib import Path
 import av
 import torch
 
+from kfvision.images import Pixels
 from kfvision.loading.feed import Feed
 from kfvision.loading.plan import Planned, Region, TrainingOrder, plan_step
 from kfvision.loading.views import cut_view, stack_padded
@@ -37,7 +38,7 @@ def clips_per_cpu_second(batches: Iterator[torch.Tensor]) -> Callable[[], float]
     return measure
 
 
-def by_pyav(path: Path, planned: Planned, seconds_per_frame: float) -> Iterator[torch.Tensor]:
+def by_pyav(path: Path, planned: Planned, seconds_per_frame: float) -> Iterator[Pixels]:
     views = list(planned.plan.views)
     scale = planned.row.sample.source_size[0] / planned.row.sample.size[0]
     crop = Region(*(int(value * scale) for value in views[0].crop))
@@ -47,7 +48,7 @@ def by_pyav(path: Path, planned: Planned, seconds_per_frame: float) -> Iterator[
         container.seek(int(views[0].frame * seconds_per_frame / stream.time_base), stream=stream)
         for frame in container.decode(stream):
             while views and frame.time >= views[0].frame * seconds_per_frame - 0.01:
-                pixels = torch.from_numpy(frame.to_ndarray(format="rgb24", threads=1)).permute(2, 0, 1)
+                pixels = frame.to_ndarray(format="rgb24", threads=1)
                 yield cut_view(pixels, views.pop(0)._replace(crop=crop), "bilinear")
             if not views:
                 return

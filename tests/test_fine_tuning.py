@@ -1,9 +1,12 @@
+from random import Random
+
 import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
 
 import small_net
+from kfvision.datasets.manifest import Sample
 from kfvision.errors import InputError
 from kfvision.release.bundle import Bundle
 from kfvision.training.checkpoint_files import key_of
@@ -66,6 +69,30 @@ def test_frozen_batchnorm_stays_so_through_validation_and_precise_bn(new_dataset
     run = train_here(task, new_dataset())
     assert changed(run, load_file(weights)) == {"stem.0.weight", "body.0.weight", "head.weight", "head.bias"}
     assert run.folder.read_result()["trained_parameters"] == 216 + 1152 + 51
+
+
+def test_kept_statistics_leave_the_norms_weights_to_learn_and_need_a_pretrained_model(new_dataset, weights):
+    keys = SMALL_NET, "model.keep_bn_statistics=true"
+    names = changed(train_here(tiny_task(*keys, f"model.pretrained={weights}"), new_dataset()), load_file(weights))
+    assert {"stem.1.weight", "body.1.bias"} <= names and not any("running" in name for name in names)
+    assert train_here(tiny_task(*keys), new_dataset()).learner.model.stem[1].running_mean.any()
+
+
+@pytest.mark.parametrize("reset", [True, False])
+def test_only_a_new_head_starts_at_zero(new_dataset, weights, reset):
+    keys = SMALL_NET, f"model.pretrained={weights}", "model.zero_head=true", *(["model.reset=head"] if reset else [])
+    head = start_run(tiny_task(*keys), new_dataset()).learner.model.head.weight
+    assert torch.equal(head, load_file(weights)["head.weight"] * (not reset))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "side"), [("test_resnet", 160, 128), ("test_resnet", 50, 40), ("test_vit", 160, 160)]
+)
+def test_training_crops_are_smaller_only_for_a_model_that_takes_any_size(name, size, side):
+    method = tiny_task(f"model.name={name}", f"data.size={size}", "augment.size_share=0.8").method(["a", "b"])
+    sample = Sample("a", (200, 300), (200, 300))
+    assert method.plan_training(sample, Random(0)).views[0].size == (side, side)
+    assert method.plan_inference(sample).views[0].size == (size, size)
 
 
 def test_what_did_not_load_is_listed_and_the_place_of_a_file_is_no_part_of_the_id(new_dataset, weights, tmp_path):

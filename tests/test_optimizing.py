@@ -84,6 +84,18 @@ def test_groups_scale_the_rate_and_the_first_match_wins(new_dataset):
     assert_ends_at(train_here(task, new_dataset()), plain_loop(start_run(task, new_dataset()), by_hand)[-1])
 
 
+def test_norms_and_the_head_have_rates_of_their_own_unless_a_group_names_them(new_dataset):
+    scales = "optimizer.norm_lr_scale=2", "optimizer.head_lr_scale=4", "optimizer.groups=[{match: stem}]"
+    task = tiny_task(*SGD, *scales)
+
+    def by_hand(model):
+        plain = {"params": [*model.stem.parameters(), model.body[0].weight]}
+        faster = {"params": model.body[1].parameters(), "lr": 0.1}, {"params": model.head.parameters(), "lr": 0.2}
+        return torch.optim.SGD([plain, *faster], 0.05, 0.9)
+
+    assert_ends_at(train_here(task, new_dataset()), plain_loop(start_run(task, new_dataset()), by_hand)[-1])
+
+
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_efficientnet_gn"])
 def test_no_decay_on_biases_and_norms_as_timm_has_it(name):
     model, section = (

@@ -61,7 +61,8 @@ class Feed:
         if not ahead:
             yield from map(load, items)
             return
-        with ThreadPoolExecutor(1, initializer=make_current, initargs=(self.device,)) as thread:
+        torch.get_num_threads()  # it fixes the caller's number, which would else follow the thread's
+        with ThreadPoolExecutor(1, initializer=self._become_loading_thread) as thread:
             pending: deque[Future[R]] = deque()
             for item in items:
                 pending.append(thread.submit(load, item))
@@ -69,3 +70,8 @@ class Feed:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
+
+    def _become_loading_thread(self) -> None:
+        make_current(self.device)
+        if self.device.type == "cpu":
+            torch.set_num_threads(1)  # for this thread: a second team of them would fight the step's

@@ -33,25 +33,24 @@ class TorchLoader:
         self._pool = _pool(processes) if processes > 1 else None
 
     def load(self, planned: Sequence[Planned]) -> Tensor:
-        orders = read_pictures(self._split, planned)
+        pictures = read_pictures(self._split, planned)
         if self._pool is None:
-            return self._load(orders)
-        share = max(_LEAST_SHARE, math.ceil(len(orders) / self._processes))
-        shares = (orders[at : at + share] for at in range(0, len(orders), share))
+            return self._load(pictures)
+        share = max(_LEAST_SHARE, math.ceil(len(pictures) / self._processes))
+        shares = (pictures[at : at + share] for at in range(0, len(pictures), share))
         return join_padded(list(self._pool.map(self._load, shares)), self._pins)
 
 
-def _load(interpolation: Interpolation, orders: Sequence[Picture]) -> Tensor:
+def _load(interpolation: Interpolation, pictures: Sequence[Picture]) -> Tensor:
     cut = []
-    for file, raw_size, views in orders:
+    for file, raw_size, views in pictures:
         if raw_size:
             pixels = raw_pixels(file, raw_size)
         elif file.startswith(b"\xff\xd8"):
             pixels = simplejpeg.decode_jpeg(file)  # Pillow's pixels, in three fifths of its time
         else:
             pixels = read_image(bytes(file))
-        image = torch.from_numpy(pixels).permute(2, 0, 1)
-        cut += [cut_view(image, view, interpolation) for view in views]
+        cut += [cut_view(pixels, view, interpolation) for view in views]
     return stack_padded(cut)
 
 

@@ -2,42 +2,43 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
+from kfvision.images import Pixels
 from kfvision.loading.plan import Region, View, Warp
 from kfvision.recipe.schema import Interpolation
 
 
-def cut_view(image: Tensor, view: View, interpolation: Interpolation) -> Tensor:
-    """uint8 (3, height, width) in and out. With antialiasing, torch's uint8 resize follows Pillow's."""
-    images = _region(image[None], view.crop)
-    if images.shape[2:] != view.resize:
-        # With each pixel's channels side by side, the resize and the flip take their vectorised paths.
-        images = images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-        images = interpolate(images, view.resize, mode=interpolation, antialias=True)
+def cut_view(pixels: Pixels, view: View, interpolation: Interpolation) -> Pixels:
+    """With antialiasing, torch's uint8 resize follows Pillow's. NumPy slices in a tenth of torch's time."""
+    pixels = _region(pixels, view.crop)
+    if pixels.shape[:2] != view.resize:
+        pixels = _as_pixels(interpolate(_as_batch(pixels), view.resize, mode=interpolation, antialias=True))
     if view.window:
-        images = _region(images, view.window)
-    images = images.flip(-1) if view.flip else images
-    return (_warped(images, view.warp) if view.warp else images)[0]
+        pixels = _region(pixels, view.window)
+    if view.flip:
+        pixels = _as_pixels(_as_batch(pixels).flip(-1))
+    return _as_pixels(_warped(_as_batch(pixels), view.warp)) if view.warp else pixels
 
 
-def stack_padded(images: Sequence[Tensor]) -> Tensor:
-    """The batch is channels-last, as the images are."""
-    height, width = (max(image.shape[axis] for image in images) if images else 1 for axis in (1, 2))
-    batch = torch.empty(len(images), 3, height, width, dtype=torch.uint8, memory_format=torch.channels_last)
-    if any(image.shape != batch.shape[1:] for image in images):
+def stack_padded(images: Sequence[Pixels]) -> Tensor:
+    """uint8 (images, 3, height, width), channels-last as the images are."""
+    height, width = (max(image.shape[axis] for image in images) if images else 1 for axis in (0, 1))
+    batch = torch.empty(len(images), height, width, 3, dtype=torch.uint8)
+    if any(image.shape[:2] != (height, width) for image in images):
         batch.zero_()
-    for place, image in zip(batch, images, strict=True):
-        place[:, : image.shape[1], : image.shape[2]] = image
-    return batch
+    for place, image in zip(batch.numpy(), images, strict=True):
+        place[: image.shape[0], : image.shape[1]] = image
+    return batch.permute(0, 3, 1, 2)
 
 
 def join_padded(batches: Sequence[Tensor], pins: bool) -> Tensor:
     """With `pins`, in memory from which a GPU copies by itself."""
     if len({batch.shape[1:] for batch in batches}) > 1:
-        return stack_padded([image for batch in batches for image in batch])
+        return stack_padded([image for batch in batches for image in batch.permute(0, 2, 3, 1).numpy()])
     shape = sum(map(len, batches)), *batches[0].shape[2:], 3
     joined = torch.empty(shape, dtype=torch.uint8, pin_memory=pins)
     return torch.cat([batch.permute(0, 2, 3, 1) for batch in batches], out=joined).permute(0, 3, 1, 2)
@@ -47,9 +48,19 @@ def _warped(images: Tensor, warp: Warp) -> Tensor:
     matrix = torch.tensor(warp.to_input) * (2 / torch.tensor([[images.shape[3]], [images.shape[2]]]))
     ys, xs = (torch.arange(side) + 0.5 for side in warp.size)
     places = xs[:, None] * matrix[:, 0] + (ys[:, None, None] * matrix[:, 1] + matrix[:, 2] - 1)
-    return grid_sample(images.float(), places[None], align_corners=False).round_().to(torch.uint8)
+    warped = grid_sample(images.float(), places[None], align_corners=False)
+    return warped.round_().to(torch.uint8, memory_format=torch.channels_last)
 
 
-def _region(image: Tensor, region: Region) -> Tensor:
+def _region(pixels: Pixels, region: Region) -> Pixels:
     top, left, height, width = region
-    return image[..., top : top + height, left : left + width]
+    return pixels[top : top + height, left : left + width]
+
+
+def _as_batch(pixels: Pixels) -> Tensor:
+    """With each pixel's channels side by side, the resize and the flip take their vectorised paths."""
+    return torch.from_numpy(np.ascontiguousarray(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
+
+
+def _as_pixels(batch: Tensor) -> Pixels:
+    return batch.numpy()[0].transpose(1, 2, 0)  # type: ignore[no-any-return]

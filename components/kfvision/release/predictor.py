@@ -2,18 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from kfvision import progress
 from kfvision.datasets.manifest import Box, Sample
 from kfvision.devices import choose_device
 from kfvision.errors import InputError
-from kfvision.images import UnreadableImage
+from kfvision.images import Pixels, UnreadableImage
 from kfvision.loading.batch import assemble
 from kfvision.loading.plan import SamplePlan
 from kfvision.loading.views import cut_view, stack_padded
@@ -31,7 +29,7 @@ _IMAGES_AT_ONCE, _VIDEOS_AT_ONCE = 32, 4
 class _Input(NamedTuple):
     sample: Sample
     plan: SamplePlan
-    views: list[Tensor]
+    views: list[Pixels]
 
 
 def load_model(bundle: Bundle, method: Method) -> torch.nn.Module:
@@ -77,10 +75,8 @@ class Predictor:
             pixels = frames({view.frame for view in plan.views})
         except UnreadableImage as error:
             return error
-        images = (torch.from_numpy(pixels[view.frame]).permute(2, 0, 1) for view in plan.views)
-        return _Input(
-            sample, plan, list(map(partial(cut_view, interpolation=self._form.interpolation), images, plan.views))
-        )
+        views = [cut_view(pixels[view.frame], view, self._form.interpolation) for view in plan.views]
+        return _Input(sample, plan, views)
 
     def _run(self, inputs: list[_Input]) -> list[Prediction]:
         if not inputs:

@@ -147,8 +147,6 @@ class Run:
         groups = self.task.batch_groups(split.source_sizes)
         order = TrainingOrder(len(split), recipe.train.batch_size, recipe.train.seed, groups)
         slots = order.slots(self.world.rank, self.world.size)
-        # On a CPU the step already uses every core, and loading beside it would only get in its way.
-        ahead = 0 if self.world.device.type == "cpu" and split.is_local else _BATCHES_AHEAD
         return StepFeed(
             self._feed(split),
             split,
@@ -157,7 +155,7 @@ class Run:
             recipe.train.accumulate,
             self.method.plan_training,
             recipe.mix,
-            ahead,
+            _BATCHES_AHEAD,
             self.method.fit_to_batch if self.method.reads_whole_batch else None,
         )
 
