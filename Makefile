@@ -53,12 +53,15 @@ lint: install
 
 specs: install
 	$(BIN)/python -m kfvision_pipelines.specs .
+	$(BIN)/python -m kfvision.launch.checked_recipes
 	$(BIN)/python docs/recipe_keys.py > docs/recipe-keys.md
 
 bench: install
 	$(BIN)/python benchmarks/time_to_accuracy.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/loader.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/stored_size.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/on_paper.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/task_steps.py
 	$(BIN)/python benchmarks/workers.py $(if $(DATA),"$(DATA)")

@@ -30,11 +30,11 @@ from photos import lay_out_photos, prepared
 SIDE, BATCH_SIZE, BATCHES, ROUNDS = 176, 50, 20, 7
 
 
-def images_per_cpu_second(batches: Iterator[torch.Tensor]) -> Callable[[], float]:
+def images_per_cpu_second(batches: Iterator[torch.Tensor], side: int = SIDE) -> Callable[[], float]:
     def measure() -> float:
         started = time.process_time()
         for images in itertools.islice(batches, BATCHES):
-            assert images.shape == (BATCH_SIZE, 3, SIDE, SIDE) and images.dtype == torch.uint8
+            assert images.shape == (BATCH_SIZE, 3, side, side) and images.dtype == torch.uint8
         return BATCHES * BATCH_SIZE / (time.process_time() - started)
 
     return measure

@@ -6,16 +6,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 
-def compare(rivals: Mapping[str, Callable[[], float]], rounds: int, unit: str, peers: int = 1) -> None:
+def compare(
+    rivals: Mapping[str, Callable[[], float]], rounds: int, unit: str, peers: int = 1, warms_up: bool = True
+) -> None:
     """Each rival gives its figure. Prints a Markdown table of medians, and of ratios to the peer.
 
     That is the one with the highest figure among the first `peers` rivals.
     """
     rates: dict[str, list[float]] = {name: [] for name in rivals}
-    for round_number in range(rounds + 1):
+    for round_number in range(0 if warms_up else 1, rounds + 1):
         for name, measure in rivals.items():
             rate = measure()
-            if round_number:  # the first round warms up
+            if round_number:
                 rates[name].append(rate)
     peer = max(list(rates.values())[:peers], key=statistics.median)
     print(f"| | {unit} | ratio | range over {rounds} rounds |\n|---|---:|---:|---:|")

@@ -29,10 +29,15 @@ model = timm.create_model(
     num_classes=len(photos.classes),
 ).to(memory_format=torch.channels_last)
 for name in settings["frozen"]:
-    model.get_submodule(name).requires_grad_(False).eval()
-optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
-steps = settings["epochs"] * len(batches)
-schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings["lr"], steps, pct_start=0.15)
+    model.get_submodule(name).requires_grad_(False)
+model.train(not settings["keeps_statistics"])
+if settings["zero_head"]:
+    model.fc.weight.data.zero_(), model.fc.bias.data.zero_()
+slow = [one for one in model.parameters() if one.ndim == 4]
+quick = [one for one in model.parameters() if one.ndim < 4]  # the norms and the head
+optimizer = torch.optim.AdamW([{"params": slow}, {"params": quick}], weight_decay=0.05, fused=True)
+rates, steps = [settings["lr"], settings["lr"] * settings["quick_scale"]], settings["epochs"] * len(batches)
+schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, steps, pct_start=0.15, **settings["cycle"])
 
 for _ in range(settings["epochs"]):
     for images, classes in batches:

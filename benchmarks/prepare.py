@@ -42,7 +42,7 @@ def rival(data: Path, *words: object) -> Callable[[], float]:
 if __name__ == "__main__":
     data = class_folders()
     rivals = {"Pillow pool": rival(data, sys.executable, "-c", PEER, data)}
-    for decoder in ("dali", "pillow"):
+    for decoder in ("draft", "dali", "pillow"):
         words = "prepare", "classify-small", "--data", data, f"-odata.decoder={decoder}", "--workspace"
         rivals[f"kfvision, {decoder}"] = rival(data, KFVISION, *words)
     compare(rivals, 3, "images per CPU-second")

@@ -12,7 +12,7 @@ from random import Random
 import timm
 import torch
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.devices import has_bf16
 from kfvision.loading.batch import assemble
 from kfvision.machine import usable_cores

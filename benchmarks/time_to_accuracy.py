@@ -26,6 +26,7 @@ from kfvision.launch.starting_point import pretrained_weights
 from kfvision.models.normalisation import IMAGENET_STATISTICS
 from kfvision.steps.evaluate import evaluate
 from kfvision.tasks import load_task
+from kfvision.tasks.classify.crops import training_side
 from measuring import processor
 from photos import prepared
 
@@ -36,19 +37,30 @@ STAGES = ["conv1", "bn1", "layer1", "layer2", "layer3", "layer4"]
 PEERS = {
     "plain script, all layers": {
         "side": 160,
+        "test_side": 160,
         "epochs": 2,
         "batch_size": 32,
         "lr": 0.002,
         "min_area": 0.35,
         "frozen": [],
+        "keeps_statistics": False,
+        "zero_head": False,
+        "quick_scale": 1,
+        "cycle": {},
     },
     "plain script, our settings": {
-        "side": RECIPE.data.size,
-        "epochs": int(RECIPE.train.epochs),
+        "side": training_side(RECIPE.data.size, RECIPE.augment.size_share),
+        "test_side": RECIPE.data.size,
+        "epochs": 1,
         "batch_size": RECIPE.train.batch_size,
         "lr": RECIPE.optimizer.lr,
         "min_area": RECIPE.augment.min_area,
         "frozen": STAGES[: -RECIPE.model.trained_stages],
+        "keeps_statistics": RECIPE.model.keep_bn_statistics,
+        "zero_head": RECIPE.model.zero_head,
+        "quick_scale": RECIPE.optimizer.norm_lr_scale,
+        "cycle": {"anneal_strategy": "linear"}
+        | dict.fromkeys(("base_momentum", "max_momentum"), RECIPE.optimizer.momentum),
     },
 }
 
@@ -74,7 +86,7 @@ def lay_out(data: Path, scratch: Path) -> dict[str, Any]:
 def by_peer(settings: dict[str, Any], scratch: Path, split: str = "test") -> tuple[Measured, float]:
     (scratch / "settings.json").write_text(json.dumps(settings))
     done = measure(sys.executable, Path(__file__).with_name("plain_fine_tuning.py"), scratch / "settings.json")
-    cutting = [transforms.Resize(int(settings["side"] / 0.875)), transforms.CenterCrop(settings["side"])]
+    cutting = [transforms.Resize(int(settings["test_side"] / 0.875)), transforms.CenterCrop(settings["test_side"])]
     ending = [transforms.ToTensor(), transforms.Normalize(*IMAGENET_STATISTICS)]
     photos = ImageFolder(scratch / split, transforms.Compose(cutting + ending))
     model = timm.create_model(settings["model"], num_classes=len(photos.classes)).eval()
@@ -84,9 +96,9 @@ def by_peer(settings: dict[str, Any], scratch: Path, split: str = "test") -> tup
     return done, right / len(photos)
 
 
-def by_us(data: Path, workspace: Path, seed: int) -> tuple[Measured, float]:
+def by_us(data: Path, workspace: Path, seed: int, *overrides: str) -> tuple[Measured, float]:
     words = "train", "classify-small", "--data", data, "--workspace", workspace, f"-otrain.seed={seed}", "--json"
-    result = json.loads((done := measure(KFVISION, *words)).output)
+    result = json.loads((done := measure(KFVISION, *words, *(f"-o{one}" for one in overrides))).output)
     dataset = Dataset.open(str(workspace / "datasets" / result["dataset"]["id"]))
     return done, evaluate(result["training"]["bundle"], dataset.store.uri).summary["metrics"]["top1"]
 

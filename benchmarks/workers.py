@@ -1,36 +1,45 @@
-"""Two workers of one thread each against one, on the same global batch, by the training's own clock.
+"""Two workers of one thread each against one, on the same global batch.
 
-python benchmarks/workers.py [FOLDER_OF_CLASS_FOLDERS]
+    python benchmarks/workers.py [FOLDER_OF_CLASS_FOLDERS]
+
+A figure is the median of the training's own curve, which leaves out its start. The last row is the machine's ceiling:
+two trainings of one worker at the same time, which exchange nothing.
 """
 
 import json
+import statistics
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from commands import KFVISION, class_folders, measure
+from kfvision.storage import open_store
+from kfvision.training.curves import read_curves
+from kfvision.training.folder import TrainingFolder
 from measuring import compare
+
+SETTINGS = "train.max_steps=24", "log.every_steps=3", "data.val_share=0"
 
 
 def samples_per_second(workspace: str, workers: int) -> float:
-    words = (
-        "train",
-        "classify-small",
-        "--data",
-        class_folders(),
-        "--workspace",
-        workspace,
-        "--procs",
-        workers,
-        "--fresh",
-    )
-    done = measure(KFVISION, *words, "--json", "-otrain.max_steps=20", "-odata.val_share=0", OMP_NUM_THREADS="1")
-    return json.loads(done.output)["training"]["samples_per_second"]
+    words = "train", "classify-small", "--data", class_folders(), "--workspace", workspace, "--procs", workers
+    done = measure(KFVISION, *words, "--fresh", "--json", *(f"-o{one}" for one in SETTINGS), OMP_NUM_THREADS="1")
+    print(f"peak: {done.peak_mib:.0f} MiB", file=sys.stderr)
+    folder = TrainingFolder(open_store(json.loads(done.output)["training"]["bundle"]).parent())
+    return statistics.median(point["samples_per_second"] for point in read_curves(folder.curves))
+
+
+def side_by_side(scratch: str) -> float:
+    with ThreadPoolExecutor(2) as threads:
+        return sum(threads.map(samples_per_second, (f"{scratch}/a", f"{scratch}/b"), (1, 1)))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        compare(
-            {f"{count} x 1 thread": partial(samples_per_second, folder, count) for count in (1, 2)},
-            2,
-            "samples per second",
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        rivals = {
+            "one worker": partial(samples_per_second, f"{scratch}/a", 1),
+            "two workers": partial(samples_per_second, f"{scratch}/b", 2),
+            "two separate trainings": partial(side_by_side, scratch),
+        }
+        compare(rivals, 3, "samples per second", warms_up=False)

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import small_net
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.errors import InputError
 from kfvision.release.bundle import Bundle
 from kfvision.training.checkpoint_files import key_of

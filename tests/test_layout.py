@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.errors import InputError
 from kfvision.images import UnreadableImage
 from kfvision.loading.feed import Feed

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.loading.feed import Feed
 from kfvision.loading.plan import Planned
 from kfvision.tasks import load_task

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.errors import InputError
 from kfvision.loading.batch import assemble
 from kfvision.loading.plan import TrainingOrder

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.loading.batch import assemble
 from kfvision.tasks import load_task
 from kfvision.tasks.keypoints.skeleton import COCO_SIGMAS

@@ -101,6 +101,7 @@ def test_curves_tensorboard_the_trace_and_the_benchmark_log(new_dataset):
 
 def test_the_wait_for_data_is_measured(new_dataset, monkeypatch):
     """On a clock that moves only while a step loads (1 s) or learns (3 s)."""
+    monkeypatch.setattr("kfvision.training.run._BATCHES_AHEAD", 0)
     run, clock = start_run(tiny_task(SMALL_NET), new_dataset()), [0.0]
 
     def taking(seconds, function):

@@ -11,7 +11,7 @@ import timm
 import torch
 from PIL import Image
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.errors import InputError
 from kfvision.loading.feed import Feed
 from kfvision.loading.plan import Planned, Region

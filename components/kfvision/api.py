@@ -1,6 +1,6 @@
 """The names that users' own code is written against. Everything else in this package is internal."""
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.datasets.settling import BadLabel
 from kfvision.datasets.source import Found, LabelledFile, Source
 from kfvision.errors import InputError, KfvisionError

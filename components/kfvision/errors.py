@@ -28,6 +28,11 @@ class SourceChanged(KfvisionError):
         )
 
 
+def error_of(exit_status: int, message: str) -> KfvisionError:
+    """The error that another process ended with."""
+    return (InputError if exit_status == InputError.exit_status else KfvisionError)(message)
+
+
 class Stopped(BaseException):
     """A signal asked us to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from kfvision import progress
-from kfvision.errors import InputError, KfvisionError, Stopped, without_secrets
+from kfvision.errors import KfvisionError, Stopped, error_of, without_secrets
 from kfvision.storage import open_store
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import Workspace, end_run
@@ -94,8 +94,7 @@ class _StepOutput(io.TextIOBase):
 
     def explain(self, error: RuntimeError, workspace: Workspace) -> BaseException:
         if self._failure and self._failure["exit_status"] < 128:  # before a stop: the last save may have failed
-            is_input = self._failure["exit_status"] == InputError.exit_status
-            return (InputError if is_input else KfvisionError)(self._failure["message"])
+            return error_of(self._failure["exit_status"], self._failure["message"])
         if self._stop_signal:
             return Stopped(self._stop_signal)
         if self._failure:

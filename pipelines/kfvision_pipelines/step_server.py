@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,7 +25,7 @@ from kfvision.tracking.client import set_quiet_defaults
 from kfvision_pipelines import events
 
 _LIBRARIES = ("kfp.dsl.executor_main", "kfvision_pipelines.runtime", "mlflow.store.tracking.sqlalchemy_store")
-_HAS_WORK = signal.SIGUSR1  # a run with nothing to do needs no torch
+_IDLE_STEP_S = 1  # a step with nothing to do takes less, and such a run needs no torch
 _SHELL = ["sh", "-ec"]  # KFP's command: these, a script that saves a component's source, the source, its arguments
 
 
@@ -67,8 +68,6 @@ class StepServer:
         for line in self._process.stdout:
             if (event := events.parse(line)) and event["kind"] == "exited":
                 return int(event["exit_status"])
-            if event and event["kind"] == "Progress":
-                self._process.send_signal(_HAS_WORK)
             print(line, end="")
         self._process.wait()
         return 1
@@ -76,7 +75,6 @@ class StepServer:
 
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the step's and the runner's to handle
-    signal.signal(_HAS_WORK, _import_timm)
     spare_full_collections()
     set_quiet_defaults()
     for name in _LIBRARIES:
@@ -87,12 +85,22 @@ def _serve() -> None:
             (module := Path(scratch, "ephemeral_component.py")).write_text(source, "utf-8")
             if (step := os.fork()) == 0:
                 os._exit(_run_step(["--component_module_path", str(module), *arguments]))
+            if "train" in arguments and _has_work(step):
+                _import_timm()  # for the later steps, while this one waits for its workers
             exit_status = os.waitstatus_to_exitcode(os.waitpid(step, 0)[1])
         events.send("exited", exit_status=exit_status)
 
 
-def _import_timm(*_: object) -> None:
-    signal.signal(_HAS_WORK, signal.SIG_IGN)
+def _has_work(step: int) -> bool:
+    deadline = time.monotonic() + _IDLE_STEP_S
+    while not os.waitid(os.P_PID, step, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(0.02)
+    return False
+
+
+def _import_timm() -> None:
     if not may_have_accelerator():  # timm would start CUDA, which a forked process cannot use then
         with suppress(Exception):  # the step that needs it will say why
             import_module("timm")
@@ -102,7 +110,6 @@ def _run_step(arguments: list[str]) -> int:
     from kfp.dsl.executor_main import executor_main
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(_HAS_WORK, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.argv[1:] = arguments
     atexit._clear()  # those are the server's, and one would remove the step's source

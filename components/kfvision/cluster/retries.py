@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kfvision.cluster.api import Object
-from kfvision.errors import InputError, KfvisionError, Unavailable
+from kfvision.errors import KfvisionError, Unavailable, error_of
 from kfvision.storage import Store
 from kfvision.storage.formats import read_record, write_record
 
@@ -15,7 +15,7 @@ def giving_up_once(training: Store, workflow: Object | None) -> Iterator[None]:
     key = f"cluster/gave-up-{workflow['uid'] if workflow else 'alone'}.json"
     if os.environ.get("KFP_RETRY_INDEX", "0") != "0" and training.exists(key):
         record = read_record(training, key, "training")
-        raise (InputError if record["exit_status"] == InputError.exit_status else KfvisionError)(record["message"])
+        raise error_of(record["exit_status"], record["message"])
     training.delete(key)  # a person who retries the run starts at 0 again
     try:
         yield

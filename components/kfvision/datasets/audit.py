@@ -46,7 +46,7 @@ def select_samples(
         path, stored = printable(file.entry.key), pool[key] if key else refusal
         if not key or not isinstance(stored, Stored):
             audit.quarantined.append({"path": path, "reason": str(stored)})
-        elif isinstance(label := settler.settle(file.label, SourceImage(*stored.sizes[2:5]), path), BadLabel):
+        elif isinstance(label := settler.settle(file.label, _source_of(stored), path), BadLabel):
             audit.quarantined.append({"path": path, "reason": str(label)})
         else:
             copies[key].append(Kept(key, label, rule.split_of(key, file.given_split, file.group), path))
@@ -83,3 +83,7 @@ def _report_similar(samples: Sequence[Kept], pool: Mapping[bytes, Stored | str],
         audit.near_duplicates.append({"path": path, "same_as": first.path, "same_label": not is_conflict})
         if is_leak:
             audit.leaks.append({"path": path, "same_as": first.path, "near": True})
+
+
+def _source_of(stored: Stored) -> SourceImage:
+    return SourceImage(stored.sizes.source_height, stored.sizes.source_width, stored.sizes.orientation)

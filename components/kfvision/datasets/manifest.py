@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from kfvision.datasets.audit import Kept
-from kfvision.datasets.clips import read_stored_frames
 from kfvision.datasets.pixels import StoredForm
+from kfvision.datasets.samples import Split
 from kfvision.datasets.shards import ORIGINALS, Position, ShardReader, Stored
 from kfvision.datasets.source import Label
 from kfvision.datasets.splits import SPLITS
@@ -41,89 +39,11 @@ _SCHEMA = pa.schema(
 )
 
 
-Box = dict[str, Any]  # `box` as x1, y1, x2, y2 in the source's pixels, and perhaps a `label` and a `score`
-
-
-class Sample(NamedTuple):
-    """All that a task is told about one sample."""
-
-    label: Label  # None in prediction
-    size: tuple[int, int]  # height and width of the pixels that a plan cuts from
-    source_size: tuple[int, int]  # those of the upright source file, in which labels and predictions are given
-    item: int = 0  # in training, which of its items this is: see `Task.count_items`
-    boxes: Sequence[Box] | None = None  # in inference, where to look: see `Task.takes_boxes`
-    frames: int = 1  # of a video: those that `View.frame` counts
-
-
-class Row(NamedTuple):
-    number: int  # within its split
-    sample: Sample
-    position: Position
-
-
 class Original(NamedTuple):
     key: bytes
     label: Label
     path: str
     content: bytes
-
-
-class Split:
-    """One split's samples in the order of their keys. Rows stay in Arrow's memory until they are asked for."""
-
-    def __init__(self, table: pa.Table, pool: Store, form: StoredForm) -> None:
-        self.is_raw, self.is_video = form.encoding == "raw", form.is_video
-        self.is_local = pool.is_local
-        self._pool, self._reader = pool, ShardReader(pool)
-        self._table = table.drop_columns("key").combine_chunks()
-        self.keys = key_array(table["key"])
-        self._verified = np.zeros(len(table), bool)
-        self._item_starts: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return len(self.keys) if self._item_starts is None else int(self._item_starts[-1])
-
-    def list_items(self, counts: Sequence[int]) -> None:
-        """From now on, each row has so many places. Its number and key stay."""
-        self._item_starts = np.cumsum([0, *counts])
-
-    def source_sizes(self) -> np.ndarray:
-        """The height and width at each place."""
-        sizes = np.stack([self._table[name].to_numpy() for name in ("source_height", "source_width")], 1)
-        return sizes if self._item_starts is None else sizes.repeat(np.diff(self._item_starts), 0)
-
-    def rows(self, places: Sequence[int]) -> list[Row]:
-        if self._item_starts is None:
-            return self._numbered(places)
-        rows = self._numbered((np.searchsorted(self._item_starts, places, "right") - 1).tolist())
-        items = (place - int(self._item_starts[row.number]) for place, row in zip(places, rows, strict=True))
-        return [row._replace(sample=row.sample._replace(item=item)) for row, item in zip(rows, items, strict=True)]
-
-    def _numbered(self, numbers: Sequence[int]) -> list[Row]:
-        columns, rows = self._table.take(pa.array(numbers, pa.int64())).to_pydict().values(), []
-        for number, label, shard, offset, length, crc32, *sizes in zip(numbers, *columns, strict=True):
-            frames = sizes[4] if self.is_video else 1
-            sample = Sample(json.loads(label), (sizes[0], sizes[1]), (sizes[2], sizes[3]), frames=frames)
-            rows.append(Row(number, sample, Position(shard, offset, length, crc32)))
-        return rows
-
-    def read_frames(self, wanted: Iterable[tuple[Row, Sequence[int]]]) -> list[list[bytearray]]:
-        """The stored image files of these frames of each video."""
-
-        def read(one: tuple[Row, Sequence[int]]) -> list[bytearray]:
-            row, numbers = one
-            return read_stored_frames(partial(self._reader.read_part, row.position), row.sample.frames, numbers)
-
-        return read_each(self._pool, read, wanted)
-
-    def read(self, rows: Iterable[Row]) -> list[bytearray]:
-        """The stored image files. On a local disk, only the first read of each is verified."""
-        return read_each(self._pool, self._read, rows)
-
-    def _read(self, row: Row) -> bytearray:
-        content = self._reader.read(row.position, verify=not (self.is_local and self._verified[row.number]))
-        self._verified[row.number] = True
-        return content
 
 
 class Dataset:
@@ -221,19 +141,10 @@ class Dataset:
             for split in splits:
                 first = sum(self.split_sizes[earlier] for earlier in SPLITS[: SPLITS.index(split)])
                 count = self.split_sizes[split]
-                groups = [at for at in range(len(sizes)) if starts[at] < first + count and starts[at + 1] > first] or [
-                    0
-                ]
+                groups = [at for at in range(len(sizes)) if starts[at] < first + count and starts[at + 1] > first]
+                groups = groups or [0]  # an empty split still has its columns
                 tables.append(file.read_row_groups(groups, columns).slice(first - starts[groups[0]], count))
         return tables
-
-
-def key_array(keys: pa.ChunkedArray) -> np.ndarray:
-    """A column of keys as a (count, 32) array of bytes."""
-    flat = keys.combine_chunks()
-    if not len(flat):
-        return np.zeros((0, 32), np.uint8)
-    return np.frombuffer(flat.buffers()[1], np.uint8, 32 * len(flat), 32 * flat.offset).reshape(-1, 32)
 
 
 def dataset_id(task: str, form: StoredForm, samples: Sequence[Kept], defined: Mapping[str, Any]) -> str:
@@ -262,7 +173,8 @@ def write_dataset(
         stored, original = pixels[key], originals[key] if split == "test" else None
         assert isinstance(stored, Stored)
         original_position = original.position if isinstance(original, Stored) else (None,) * len(_POSITION)
-        values = (key, json.dumps(label), split, path, *stored.position, *stored.sizes[:4], *original_position)
+        sizes = (getattr(stored.sizes, name) for name in _SIZES)
+        values = (key, json.dumps(label), split, path, *stored.position, *sizes, *original_position)
         for column, value in zip(columns, (*values, stored.sizes.frames), strict=True):
             column.append(value)
     write_table(store, "manifest.parquet", "dataset", pa.table(columns, schema=_SCHEMA))

@@ -4,9 +4,11 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from kfvision import progress, user_code
+from kfvision import progress
 from kfvision.identity import content_id
+from kfvision.launch.checked_recipes import known_answer, question_of
 from kfvision.launch.weight_sources import copy_weights
+from kfvision.models.hub import fetch_weights
 from kfvision.release.limits import check_floors_are_metrics
 from kfvision.release.registry import Registry
 from kfvision.storage import Store
@@ -32,17 +34,13 @@ def is_moving(pretrained: bool | str) -> bool:
 
 
 def resolved_model(task: Task, workspace: Workspace) -> dict[str, Any]:
-    recipe, keys = task.recipe, task.recipe.result_keys()
-    optimizer = {name: value for name, value in keys.get("optimizer", {}).items() if name != "lr"}
-    checked = (recipe.task, keys["model"], recipe.data.size, optimizer, keys.get("schedule"), recipe.train.compile)
-
     def check() -> dict[str, Any]:
         from kfvision.training.preflight import check_parts
 
         return check_parts(task)
 
-    resolved = once(workspace.weights(), (checked, user_code.source_sha256(recipe.import_paths())), check)
-    return recipe.model.model_dump(mode="json") | resolved
+    resolved = known_answer(task) or once(workspace.weights(), question_of(task), check)
+    return task.recipe.model.model_dump(mode="json") | resolved
 
 
 def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | None:
@@ -52,10 +50,13 @@ def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | No
     if not pretrained:
         return None
 
+    name = resolved_model(task, workspace)["name"]
+
     def fetch() -> dict[str, Any]:
+        if known_answer(task):
+            return {"key": fetch_weights(f"timm/{name}", store)}
         return {"key": task.method(["a", "b"]).fetch_published(store)}
 
-    name = resolved_model(task, workspace)["name"]
     key = once(store, ("published", task.recipe.task, name), fetch)["key"]
     if not store.exists(key):
         key = fetch()["key"]

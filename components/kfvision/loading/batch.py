@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.loading.plan import SamplePlan
 
 

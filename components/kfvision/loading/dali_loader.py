@@ -10,8 +10,8 @@ from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
 
 from kfvision.datasets.dali_decoding import DALI_FILTERS
-from kfvision.datasets.manifest import Split
 from kfvision.datasets.pixels import raw_pixels
+from kfvision.datasets.samples import Split
 from kfvision.loading.pictures import Picture, read_pictures
 from kfvision.loading.plan import Planned, View
 from kfvision.loading.views import stack_padded

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from kfvision.datasets.manifest import Split
+from kfvision.datasets.samples import Split
 from kfvision.devices import make_current
 from kfvision.loading.batch import Batch, assemble, to_device
 from kfvision.loading.plan import Planned

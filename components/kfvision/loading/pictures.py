@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kfvision.datasets.manifest import Split
+from kfvision.datasets.samples import Split
 from kfvision.loading.plan import Planned, View
 
 

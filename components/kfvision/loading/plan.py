@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kfvision.datasets.manifest import Row, Sample, Split
+from kfvision.datasets.samples import Row, Sample, Split
 
 
 class Region(NamedTuple):

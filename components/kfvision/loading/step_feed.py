@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from kfvision.datasets.manifest import Split
+from kfvision.datasets.samples import Split
 from kfvision.errors import InputError
 from kfvision.loading.batch import Batch, Mix, to_device
 from kfvision.loading.feed import Feed, Loaded

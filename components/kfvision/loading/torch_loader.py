@@ -14,8 +14,8 @@ import simplejpeg
 import torch
 from torch import Tensor
 
-from kfvision.datasets.manifest import Split
 from kfvision.datasets.pixels import raw_pixels
+from kfvision.datasets.samples import Split
 from kfvision.images import read_image
 from kfvision.loading.pictures import Picture, read_pictures
 from kfvision.loading.plan import Planned

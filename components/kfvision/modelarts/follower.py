@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kfvision import progress
-from kfvision.errors import InputError, KfvisionError, Stopped
+from kfvision.errors import Stopped, error_of
 from kfvision.modelarts.link import Link
 from kfvision.modelarts.topology import Topology
 from kfvision.training.agent import Agent
@@ -55,5 +55,4 @@ def _leave(order: dict[str, Any]) -> None:
     if order["exit_status"] > 128:
         raise Stopped(order["exit_status"] - 128)
     if order["error"] is not None:
-        kind = InputError if order["exit_status"] == InputError.exit_status else KfvisionError
-        raise kind(f"The first node failed: {order['error']}")
+        raise error_of(order["exit_status"], f"The first node failed: {order['error']}")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from kfvision.datasets.manifest import Sample
 from kfvision.datasets.pixels import StoredForm
+from kfvision.datasets.samples import Sample
 from kfvision.images import Pixels, read_image
 
 _KEPT_BYTES = 128 * 2**20

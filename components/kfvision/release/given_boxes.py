@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kfvision.datasets.label_text import decode
-from kfvision.datasets.manifest import Box
+from kfvision.datasets.samples import Box
 from kfvision.errors import InputError
 from kfvision.images import UnreadableImage
 from kfvision.release.bundle import Bundle

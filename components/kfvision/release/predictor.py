@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kfvision import progress
-from kfvision.datasets.manifest import Box, Sample
+from kfvision.datasets.samples import Box, Sample
 from kfvision.devices import choose_device
 from kfvision.errors import InputError
 from kfvision.images import Pixels, UnreadableImage

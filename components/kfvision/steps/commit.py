@@ -1,27 +1,23 @@
 """Ends prepare: audits the files of a snapshot and writes the dataset's manifest."""
 
 import time
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 from kfvision import progress
-from kfvision.datasets.audit import Audit, Kept, select_samples
+from kfvision.datasets.audit import Audit, select_samples
 from kfvision.datasets.ingest import Holdings
 from kfvision.datasets.manifest import Dataset, dataset_id, write_dataset
 from kfvision.datasets.settling import describe_findings
 from kfvision.datasets.snapshot import Snapshot
 from kfvision.datasets.source import check_bad_share
-from kfvision.datasets.splits import SPLITS
 from kfvision.errors import InputError, printable
 from kfvision.release.retraining import weigh_changes
 from kfvision.steps import StepResult
 from kfvision.storage.formats import read_record, write_record
 from kfvision.tasks import task_from_record
-from kfvision.tasks.protocol import Task
+from kfvision.tasks.census import describe_splits
 from kfvision.workspace import end_run
-
-_NOTABLE_IMBALANCE = 10
 
 
 def commit(snapshot_uri: str) -> StepResult:
@@ -64,54 +60,12 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
     samples, audit = select_samples(files, held.pixels, snapshot.split_rule, task.merge_labels, task.settle_label)
     check_bad_share(audit.quarantined, len(files), task.recipe.data.max_bad, snapshot.source_uri)
     _report(audit)
-    facts = _describe(task, samples, printable(snapshot.source_uri))
+    facts = describe_splits(task, samples, printable(snapshot.source_uri))
     defined = snapshot.facts.get("defined", {})
     facts |= {"id": dataset_id(task.recipe.task, snapshot.form, samples, defined), "task": task.recipe.task}
     facts |= {"defined": defined}
     write_dataset(workspace.dataset(facts["id"]), facts, snapshot.form, samples, held.pixels, held.originals)
     return {**facts, "processed": decoded, **asdict(audit), **snapshot.facts}
-
-
-def _describe(task: Task, samples: list[Kept], where: str) -> dict[str, Any]:
-    """The classes and the sizes of the splits, which must allow a training."""
-    sizes = Counter(sample.split for sample in samples)
-    for split, remedy in (("train", "Add some"), ("test", "Add some or a test folder, or raise data.test_share")):
-        if not sizes[split]:
-            raise InputError(f"Of the {len(samples)} usable files in {where}, none is left for {split}. {remedy}.")
-    by_split = {
-        split: Counter(name for sample in samples if sample.split == split for name in task.classes_in(sample.label))
-        for split in SPLITS
-    }
-    counts, trained = sum(by_split.values(), Counter[str]()), by_split["train"].keys()
-    task.check_classes(sorted(trained), f"The training split of {where}")
-    for split in ("test", "val"):
-        present = by_split[split].keys()
-        if trained and not present and split == "test":
-            raise InputError(
-                f"In {where}, nothing is labelled in the {sizes[split]} test images, so no model can be scored. "
-                "Label them, move them away, or raise data.test_share."
-            )
-        if present and not present & trained:
-            raise InputError(
-                f"In {where}, the {split} split's classes ({', '.join(sorted(present)[:5])}) are none of those in "
-                f"train ({', '.join(sorted(trained)[:5])}). Name them alike, or move an unlabelled folder away. "
-                "If the split was carved from very few files, add more."
-            )
-    if untrained := sorted(counts.keys() - trained):
-        progress.note(f"These classes have no training sample, and cannot be learnt: {', '.join(untrained[:10])}.")
-    ranked = by_split["train"].most_common()
-    imbalance = ranked[0][1] / ranked[-1][1] if ranked else 1.0
-    if imbalance >= _NOTABLE_IMBALANCE:
-        progress.note(
-            "The classes are uneven: for training, '{}' has {:,} and '{}' {:,}.".format(*ranked[0], *ranked[-1])
-        )
-    return {
-        "classes": sorted(counts),
-        "splits": {split: sizes[split] for split in SPLITS},
-        "class_counts": dict(sorted(counts.items())),
-        "class_splits": {name: {split: by_split[split][name] for split in SPLITS} for name in sorted(counts)},
-        "imbalance": round(imbalance, 2),
-    }
 
 
 def _report(audit: Audit) -> None:

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor, nn
 
-    from kfvision.datasets.manifest import Box, Sample
     from kfvision.datasets.pixels import StoredForm
+    from kfvision.datasets.samples import Box, Sample
     from kfvision.datasets.settling import SourceImage
     from kfvision.datasets.source import Found, Label, Source
     from kfvision.loading.batch import Batch, Mix

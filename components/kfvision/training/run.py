@@ -6,7 +6,8 @@ from dataclasses import asdict, replace
 
 import torch
 
-from kfvision.datasets.manifest import Dataset, Split
+from kfvision.datasets.manifest import Dataset
+from kfvision.datasets.samples import Split
 from kfvision.errors import KfvisionError
 from kfvision.loading.feed import Feed
 from kfvision.loading.plan import TrainingOrder

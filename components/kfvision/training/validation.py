@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from kfvision.datasets.manifest import Split
+from kfvision.datasets.samples import Split
 from kfvision.errors import Stopped
 from kfvision.loading.feed import Feed
 from kfvision.loading.plan import Planned, evaluation_batches

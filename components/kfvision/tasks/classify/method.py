@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kfvision import user_code
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.errors import InputError
 from kfvision.loading.batch import Batch
 from kfvision.loading.plan import SamplePlan

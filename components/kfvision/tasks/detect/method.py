@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.loading.batch import Batch
 from kfvision.loading.plan import SamplePlan
 from kfvision.models.backbone import freeze_batch_norms, freeze_stages

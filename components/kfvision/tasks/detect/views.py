@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.loading.plan import Region, View
 from kfvision.tasks.detect.config import Augment, DetectData
 

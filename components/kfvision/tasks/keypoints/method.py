@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from kfvision.datasets.manifest import Box, Sample
+from kfvision.datasets.samples import Box, Sample
 from kfvision.loading.batch import Batch
 from kfvision.loading.plan import SamplePlan
 from kfvision.models.fastpose import FastPose

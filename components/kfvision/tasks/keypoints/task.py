@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from kfvision.datasets.manifest import Box
+from kfvision.datasets.samples import Box
 from kfvision.datasets.source import Found, Label, Source
 from kfvision.errors import printable
 from kfvision.tasks.keypoints import metric

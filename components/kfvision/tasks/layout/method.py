@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 from torch import Tensor, nn
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.images import UnreadableImage
 from kfvision.loading.batch import Batch
 from kfvision.loading.plan import Region, SamplePlan, View

@@ -3,7 +3,7 @@
 import math
 from random import Random
 
-from kfvision.datasets.manifest import Sample
+from kfvision.datasets.samples import Sample
 from kfvision.loading.plan import Region, View
 from kfvision.tasks.classify.crops import centre_view
 from kfvision.tasks.video.config import Augment, VideoData
