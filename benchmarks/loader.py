@@ -21,7 +21,7 @@ from torchvision.datasets import ImageFolder
 from kfvision.datasets.manifest import Dataset
 from kfvision.loading.feed import Feed, LoaderName
 from kfvision.loading.plan import TrainingOrder, plan_step
-from kfvision.machine import has_dali
+from kfvision.machine import has_dali, peak_resident_bytes
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from measuring import compare, processor
@@ -96,6 +96,7 @@ def main(scratch: Path) -> None:
     print(f"{dataset.split_sizes['train']} photos, {processor()}, torch {torch.__version__}\n")
     measures = {name: images_per_cpu_second(batches) for name, batches in rivals.items()}
     compare(measures, ROUNDS, "images per CPU-second", peers=2 if has_dali() else 1)
+    print(f"The peak of this process, which holds all of them, is {peak_resident_bytes() / 2**20:,.0f} MiB.\n")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ from scenes import write_scenes
 from stick_figures import write_figures
 from support import prepared, start_run, texture
 
-STEPS, ROUNDS = 4, 5
+STEPS, ROUNDS = 4, 9
 
 
 def write_photos(folder: Path) -> Path:

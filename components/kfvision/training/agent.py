@@ -12,8 +12,12 @@ from pathlib import Path
 from kfvision import progress
 from kfvision.machine import usable_cores
 
-# glibc would hand each step's activations back to the kernel, and fault them in again in the next.
-MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+MALLOC_SETTINGS = {
+    # glibc would hand each step's activations back to the kernel, and fault them in again in the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages
+}
 
 
 class Agent:
