@@ -1,9 +1,10 @@
 """Runs a whole command, and measures it with its children."""
 
+import json
 import os
 import subprocess
 import sys
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,16 +19,25 @@ class Measured(NamedTuple):
     peak_mib: float  # of its largest process
 
 
-def measure(*words: object, **environment: str) -> Measured:
-    started = time.perf_counter()
-    with subprocess.Popen(
-        list(map(str, words)), stdout=subprocess.PIPE, text=True, env=os.environ | environment
-    ) as child:
-        output = child.stdout.read()
-        _, child.returncode, used = os.wait4(child.pid, 0)
-    if child.returncode:
+# A process's peak starts at its parent's, so a small one stands between a benchmark and the command.
+_BETWEEN = """
+import json, os, subprocess, sys, time
+words, cores = json.loads(sys.argv[1])
+if cores:
+    os.sched_setaffinity(0, cores)
+started, child = time.perf_counter(), subprocess.Popen(words, stdout=subprocess.PIPE, text=True)
+output, (_, status, used) = child.stdout.read(), os.wait4(child.pid, 0)
+print(json.dumps([output, time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))
+sys.exit(bool(status))
+"""
+
+
+def measure(*words: object, cores: Sequence[int] = (), **environment: str) -> Measured:
+    command = [sys.executable, "-c", _BETWEEN, json.dumps([list(map(str, words)), cores])]
+    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | environment)
+    if done.returncode:
         sys.exit(f"{words[0]} failed.")
-    return Measured(output, time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)
+    return Measured(*json.loads(done.stdout))
 
 
 def class_folders() -> Path:

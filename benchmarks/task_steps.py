@@ -101,7 +101,9 @@ def serve(name: str, dataset_uri: str, is_plain: bool, orders: Connection) -> No
     else:
         timed(STEPS)  # these were loaded during the peer's turn
         seconds, waited = timed(3 * STEPS)
-        orders.send((peak, waited / seconds))
+        started = time.perf_counter()
+        list(replace(run.step_feed, ahead=0).inputs(range(1, 3 * STEPS + 1)))
+        orders.send((peak, waited / seconds, (time.perf_counter() - started) / seconds))
 
 
 def row(name: str, scratch: Path, peak_flops: float) -> str:
@@ -122,11 +124,11 @@ def row(name: str, scratch: Path, peak_flops: float) -> str:
         return side.recv()
 
     rounds = [[ask(side, True) for side in sides] for _ in range(ROUNDS)]
-    (plain_bytes, flops), (our_bytes, waiting) = (ask(side, False) for side in sides)
+    (plain_bytes, flops), (our_bytes, waiting, loading) = (ask(side, False) for side in sides)
     ratios = [plain / ours for plain, ours in rounds]
     seconds = statistics.median(ours for _, ours in rounds)
     speed = f"{seconds / STEPS:.2f} | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    shares = f"{flops / seconds / peak_flops:.0%} | {waiting:.1%}"
+    shares = f"{flops / seconds / peak_flops:.0%} | {waiting:.1%} | {loading:.1%}"
     return f"| {name}-small | {speed} | {shares} | {our_bytes / 2**20:,.0f} | {our_bytes / plain_bytes:.2f} |"
 
 
@@ -143,7 +145,8 @@ def peak_flops() -> float:
 if __name__ == "__main__":
     peak = peak_flops()
     print(f"{usable_cores()} cores of {processor()}, with a peak of {peak / 1e9:.0f} GFLOP/s\n")
-    print("| | seconds | speed ratio | of the peak | waiting for data | peak MiB | memory ratio |\n|---|" + "---:|" * 6)
+    print("| | seconds | speed ratio | of the peak | waiting for data | loading alone | peak MiB | memory ratio |")
+    print("|---|" + "---:|" * 7)
     with tempfile.TemporaryDirectory() as folder:
         for task in sys.argv[1:] or DATA:
             print(row(task, Path(folder), peak), flush=True)

@@ -109,14 +109,20 @@ def main(data: Path, scratch: Path) -> None:
         for name, settings in PEERS.items():
             runs[name].append(by_peer(shared | settings | {"seed": seed}, scratch))
         runs["kfvision"].append(by_us(data, scratch / f"workspace-{seed}", seed))
-    print(f"{processor()}\n\n| | seconds | times sooner | test top-1, by seed | peak MiB |\n|---|" + "---:|" * 4)
+    print(
+        f"{processor()}\n\n| | seconds | times sooner | test top-1: mean, and by seed | peak MiB |\n|---|" + "---:|" * 4
+    )
     for name, own in runs.items():
         ratios = [
             peer.seconds / done.seconds for (peer, _), (done, _) in zip(runs[next(iter(PEERS))], own, strict=True)
         ]
         seconds, peak = statistics.median(done.seconds for done, _ in own), max(done.peak_mib for done, _ in own)
         sooner = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {seconds:.0f} | {sooner} | {', '.join(f'{top1:.3f}' for _, top1 in own)} | {peak:,.0f} |")
+        scores = f"{statistics.mean(top1 for _, top1 in own):.3f} ({', '.join(f'{top1:.3f}' for _, top1 in own)})"
+        print(f"| {name} | {seconds:.0f} | {sooner} | {scores} | {peak:,.0f} |")
+    gaps = [ours - theirs for (_, ours), (_, theirs) in zip(runs["kfvision"], runs[next(iter(PEERS))], strict=True)]
+    if (gap := statistics.mean(gaps)) < 0:
+        print(f"\nkfvision does not reach the first row's top-1: it is {-gap:.3f} short.")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ two trainings of one worker at the same time, which exchange nothing.
 """
 
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -20,11 +21,14 @@ from kfvision.training.folder import TrainingFolder
 from measuring import compare
 
 SETTINGS = "train.max_steps=24", "log.every_steps=3", "data.val_share=0"
+CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
-def samples_per_second(workspace: str, workers: int) -> float:
-    words = "train", "classify-small", "--data", class_folders(), "--workspace", workspace, "--procs", workers
-    done = measure(KFVISION, *words, "--fresh", "--json", *(f"-o{one}" for one in SETTINGS), OMP_NUM_THREADS="1")
+def samples_per_second(workspace: str, cores: list[int]) -> float:
+    """A core for each worker, so that a lone one cannot load on an idle core."""
+    words = "train", "classify-small", "--data", class_folders(), "--workspace", workspace, "--procs", len(cores)
+    options = "--fresh", "--json", *(f"-o{one}" for one in SETTINGS)
+    done = measure(KFVISION, *words, *options, cores=cores, OMP_NUM_THREADS="1")
     print(f"peak: {done.peak_mib:.0f} MiB", file=sys.stderr)
     folder = TrainingFolder(open_store(json.loads(done.output)["training"]["bundle"]).parent())
     return statistics.median(point["samples_per_second"] for point in read_curves(folder.curves))
@@ -32,14 +36,14 @@ def samples_per_second(workspace: str, workers: int) -> float:
 
 def side_by_side(scratch: str) -> float:
     with ThreadPoolExecutor(2) as threads:
-        return sum(threads.map(samples_per_second, (f"{scratch}/a", f"{scratch}/b"), (1, 1)))
+        return sum(threads.map(samples_per_second, (f"{scratch}/a", f"{scratch}/b"), (CORES[:1], CORES[1:])))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         rivals = {
-            "one worker": partial(samples_per_second, f"{scratch}/a", 1),
-            "two workers": partial(samples_per_second, f"{scratch}/b", 2),
+            "one worker": partial(samples_per_second, f"{scratch}/a", CORES[:1]),
+            "two workers": partial(samples_per_second, f"{scratch}/b", CORES),
             "two separate trainings": partial(side_by_side, scratch),
         }
         compare(rivals, 3, "samples per second", warms_up=False)

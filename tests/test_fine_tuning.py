@@ -95,6 +95,12 @@ def test_training_crops_are_smaller_only_for_a_model_that_takes_any_size(name, s
     assert method.plan_inference(sample).views[0].size == (size, size)
 
 
+def test_a_model_that_cannot_take_the_smaller_crops_is_refused_before_any_work():
+    task = tiny_task("model.name=halonet26t", "data.size=256", "augment.size_share=0.8")
+    with pytest.raises(InputError, match=r"crops of 192 px.*augment\.size_share=1"):
+        task.method(["a", "b"]).resolve_model()
+
+
 def test_what_did_not_load_is_listed_and_the_place_of_a_file_is_no_part_of_the_id(new_dataset, weights, tmp_path):
     dataset, tensors = new_dataset(), load_file(weights) | {"extra": torch.zeros(1), "body.0.weight": torch.zeros(2)}
     for name in ("a", "b"):

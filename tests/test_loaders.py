@@ -106,3 +106,16 @@ def test_batches_arrive_on_the_gpu_as_bytes(dataset, loader):
         assert (
             ours.images.cpu().float() - theirs.images.float()
         ).abs().mean() < 3  # nvJPEG upsamples colour its own way
+
+
+def test_the_thread_that_loads_ahead_takes_one_core_and_leaves_the_step_its_own(new_dataset):
+    feed, before = (
+        Feed(new_dataset().split("train"), "torch", "bilinear", torch.device("cpu"), 1),
+        torch.get_num_threads(),
+    )
+    torch.set_num_threads(2)
+    try:
+        counts = [(own, torch.get_num_threads()) for own in feed.map_ahead(lambda _: torch.get_num_threads(), "ab", 1)]
+    finally:
+        torch.set_num_threads(before)
+    assert counts == [(1, 2), (1, 2)]

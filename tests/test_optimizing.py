@@ -84,8 +84,12 @@ def test_groups_scale_the_rate_and_the_first_match_wins(new_dataset):
     assert_ends_at(train_here(task, new_dataset()), plain_loop(start_run(task, new_dataset()), by_hand)[-1])
 
 
-def test_norms_and_the_head_have_rates_of_their_own_unless_a_group_names_them(new_dataset):
-    scales = "optimizer.norm_lr_scale=2", "optimizer.head_lr_scale=4", "optimizer.groups=[{match: stem}]"
+def test_norms_and_the_head_have_rates_of_their_own_times_their_groups(new_dataset):
+    scales = (
+        "optimizer.norm_lr_scale=2",
+        "optimizer.head_lr_scale=4",
+        "optimizer.groups=[{match: stem.1, lr_scale: 0.5}]",
+    )
     task = tiny_task(*SGD, *scales)
 
     def by_hand(model):

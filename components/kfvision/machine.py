@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def cache_folder() -> Path:
 
 
 def peak_resident_bytes() -> int:
+    with suppress(OSError, IndexError):  # Linux's rusage would count the peak of the process that started this one
+        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

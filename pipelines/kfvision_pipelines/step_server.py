@@ -25,7 +25,6 @@ from kfvision.tracking.client import set_quiet_defaults
 from kfvision_pipelines import events
 
 _LIBRARIES = ("kfp.dsl.executor_main", "kfvision_pipelines.runtime", "mlflow.store.tracking.sqlalchemy_store")
-_IDLE_STEP_S = 1  # a step with nothing to do takes less, and such a run needs no torch
 _SHELL = ["sh", "-ec"]  # KFP's command: these, a script that saves a component's source, the source, its arguments
 
 
@@ -85,18 +84,19 @@ def _serve() -> None:
             (module := Path(scratch, "ephemeral_component.py")).write_text(source, "utf-8")
             if (step := os.fork()) == 0:
                 os._exit(_run_step(["--component_module_path", str(module), *arguments]))
-            if "train" in arguments and _has_work(step):
+            if "train" in arguments and _starts_workers(step):
                 _import_timm()  # for the later steps, while this one waits for its workers
             exit_status = os.waitstatus_to_exitcode(os.waitpid(step, 0)[1])
         events.send("exited", exit_status=exit_status)
 
 
-def _has_work(step: int) -> bool:
-    deadline = time.monotonic() + _IDLE_STEP_S
-    while not os.waitid(os.P_PID, step, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-        if time.monotonic() > deadline:
-            return True
-        time.sleep(0.02)
+def _starts_workers(step: int) -> bool:
+    """It waits for that or for the step's end. A run with nothing to train needs no torch."""
+    with suppress(OSError):
+        while not os.waitid(os.P_PID, step, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if Path(f"/proc/{step}/task/{step}/children").read_text():
+                return True
+            time.sleep(0.02)
     return False
 
 

@@ -21,7 +21,7 @@ def question_of(task: Task) -> object:
     recipe, keys = task.recipe, task.recipe.result_keys()
     optimizer = {name: value for name, value in keys.get("optimizer", {}).items() if name != "lr"}
     checked = (recipe.task, keys["model"], recipe.data.size, optimizer, keys.get("schedule"), recipe.train.compile)
-    return checked, user_code.source_sha256(recipe.import_paths())
+    return checked, keys.get("augment"), user_code.source_sha256(recipe.import_paths())
 
 
 def known_answer(task: Task) -> dict[str, Any] | None:

@@ -61,8 +61,10 @@ class Feed:
         if not ahead:
             yield from map(load, items)
             return
-        torch.get_num_threads()  # it fixes the caller's number, which would else follow the thread's
+        step_threads = torch.get_num_threads()
         with ThreadPoolExecutor(1, initializer=self._become_loading_thread) as thread:
+            thread.submit(int).result()
+            torch.set_num_threads(step_threads)  # the thread's number also became the default for later ones
             pending: deque[Future[R]] = deque()
             for item in items:
                 pending.append(thread.submit(load, item))
@@ -74,4 +76,5 @@ class Feed:
     def _become_loading_thread(self) -> None:
         make_current(self.device)
         if self.device.type == "cpu":
+            torch.get_num_threads()  # a thread takes the default at its first use of torch, so that comes first
             torch.set_num_threads(1)  # for this thread: a second team of them would fight the step's

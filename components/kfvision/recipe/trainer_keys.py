@@ -30,7 +30,7 @@ def _number_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
 
 class TrainSection(Section):
     epochs: Annotated[PositiveFloat | Literal["auto"], WrapValidator(_number_or_auto)] = Field(
-        10, description="The training's length; may be a fraction. `auto`: one epoch, but at least 50 steps."
+        10, description="The training's length; may be a fraction. `auto`: one epoch, stretched to at least 50 steps."
     )
     epoch_share: Annotated[float, Field(gt=0, le=1)] = Field(
         1, description="The share of the training split that counts as an epoch, in every key."

@@ -38,12 +38,13 @@ class Agent:
         self._process = subprocess.Popen(
             [sys.executable, "-m", "kfvision.training.node", f"--parent={os.getpid()}"],
             stdin=subprocess.PIPE,
+            stdout=2,  # standard output may be promised to --json
             env=environment,
             start_new_session=True,
         )
 
     def start(self, training_uri: str, options: Sequence[str], log: Path | None = None) -> None:
-        """`options` are torchrun's. Without `log`, it writes where this process does."""
+        """`options` are torchrun's. Without `log`, it writes to this process's standard error."""
         assert self._process.stdin
         options = [f"--nproc-per-node={self._workers}", *options]
         with suppress(BrokenPipeError), self._process.stdin as pipe:  # `has_ended` tells of an agent that died

@@ -11,7 +11,6 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from typing import Any
 
 from kfvision.interpreter import spare_full_collections
@@ -26,10 +25,10 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _pass_on)
     spare_full_collections()
-    with suppress(Exception):  # it fails again below, where the log has it
-        _import_libraries()
-    order = _take_order()
-    start_method = _import_libraries()
+    try:
+        start_method = _import_libraries()
+    finally:  # so that the log has the traceback of a failed import
+        order = _take_order()
 
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

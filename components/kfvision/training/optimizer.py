@@ -60,5 +60,5 @@ def parameter_groups(section: OptimizerSection, model: nn.Module) -> list[dict[s
         if (name.endswith("bias") and not section.decay_biases) or (is_norm(layer) and not section.decay_norms):
             decay = 0
         scale = section.norm_lr_scale if is_norm(layer) else section.head_lr_scale if layer is head else 1
-        members[own.lr_scale if own else scale, decay].append(parameter)
+        members[scale * (own.lr_scale if own else 1), decay].append(parameter)
     return [{"params": found, "lr_scale": scale, "weight_decay": decay} for (scale, decay), found in members.items()]

@@ -17,7 +17,7 @@ class Timetable:
     @property
     def steps(self) -> int:
         epochs = self.recipe.train.epochs
-        steps = max(_LEAST_AUTO_STEPS, self.steps_in(1)) if epochs == "auto" else max(1, self.steps_in(epochs))
+        steps = max(1, self.steps_in(1 if epochs == "auto" else epochs))
         return min(steps, self.recipe.train.max_steps or steps)
 
     def steps_in(self, count: float, unit: str = "epochs") -> int:
@@ -44,6 +44,7 @@ class Timetable:
 
     def _steps_per(self, unit: str) -> float:
         train = self.recipe.train
-        return {"epochs": self.samples * train.epoch_share, "steps": train.batch_size, "samples": 1}[
-            unit
-        ] / train.batch_size
+        epoch = self.samples * train.epoch_share
+        if train.epochs == "auto":
+            epoch = max(epoch, _LEAST_AUTO_STEPS * train.batch_size)
+        return {"epochs": epoch, "steps": train.batch_size, "samples": 1}[unit] / train.batch_size

@@ -20,7 +20,6 @@ optimizer:
   head_lr_scale: 10
 schedule:
   name: linear
-  warmup_epochs: 0
-  warmup_steps: 7
+  warmup_epochs: 0.14
 checkpoint:
   every_steps: 100

@@ -38,14 +38,19 @@ class ClassifyMethod(RankingMethod):
 
     def resolve_model(self) -> dict[str, Any]:
         model, side = self.build_model().eval(), self.recipe.data.size
+        self._try(model, side, f"data.size {side}", "Choose another size")
+        if self._training_side != side:
+            self._try(model, self._training_side, f"crops of {self._training_side} px", "Set augment.size_share=1")
+        return {"name": self._name, "mean": list(self._normalised.mean), "std": list(self._normalised.std)}
+
+    def _try(self, model: nn.Module, side: int, what: str, remedy: str) -> None:
         try:
             with torch.no_grad():
                 logits = model(torch.zeros(1, 3, side, side))
         except (RuntimeError, AssertionError, ValueError) as error:
-            raise InputError(f"{self._name} does not take data.size {side}: {error}. Choose another size.") from error
+            raise InputError(f"{self._name} does not take {what}: {error}. {remedy}.") from error
         if not isinstance(logits, Tensor) or logits.shape != (1, len(self.classes)):
             raise InputError(f"{self._name} must give one tensor of shape (batch, num_classes). Correct its head.")
-        return {"name": self._name, "mean": list(self._normalised.mean), "std": list(self._normalised.std)}
 
     def fetch_published(self, weights: Store) -> str:
         return timm_models.fetch_published(self._name, weights) if self._is_timm else super().fetch_published(weights)
