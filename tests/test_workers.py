@@ -88,3 +88,30 @@ def test_spawned_workers_with_loading_processes_stop_resume_and_give_the_same_we
     wait_until_gone(helpers)
     resumed, _ = training.run()
     assert resumed["resumed_from_step"] > 0 and resumed["weights_sha256"] == forked["weights_sha256"]
+
+
+WITHOUT_SHARED_MEMORY = """
+import os
+
+def refuse(name, create=os.memfd_create):
+    if os.environ["RANK"] == "1":
+        raise PermissionError(name)
+    return create(name)
+
+os.memfd_create = refuse
+"""
+
+
+@pytest.mark.faults
+def test_gradients_through_shared_memory_give_gloos_weights(shapes, tmp_path):
+    def train(name, **variables):
+        training = Training(shapes, tmp_path / name, "distributed.bucket_mb=0.001", **variables)
+        process = training.start(2, {"in": "step", "at": 9, "do": "sleep", "seconds": 4})
+        training.wait_for_step(process, 1)
+        boards = [Path(f"/proc/{pid}/maps").read_text().count("kfvision-gradients") for pid in training.pids()]
+        return boards, json.loads(process.communicate()[0])["training"]["weights_sha256"]
+
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_SHARED_MEMORY)
+    boards, weights = train("shared")
+    assert boards == [2, 2]
+    assert train("gloo", PYTHONPATH=f"{tmp_path}:{REPOSITORY / 'tests'}") == ([0, 0], weights)

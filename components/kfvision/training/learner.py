@@ -22,6 +22,7 @@ from kfvision.training.choices import Choices
 from kfvision.training.history import Weights
 from kfvision.training.optimizer import build_optimizer
 from kfvision.training.pulse import BACKWARD
+from kfvision.training.shared_gradients import share_gradients
 from kfvision.training.sync_batch_norm import SharedStatistics
 from kfvision.training.world import World
 
@@ -106,13 +107,15 @@ class Learner:
 
     def _replicate(self) -> DistributedDataParallel:
         section = self._recipe.distributed
-        return DistributedDataParallel(
+        replica = DistributedDataParallel(
             self.model,
             forward_sync_buffers=False,  # they play no part in a step, and are shared before a validation
             gradient_as_bucket_view=True,
             bucket_cap_mb=section.bucket_mb,
             find_unused_parameters=section.find_unused_parameters,
         )
+        share_gradients(replica, self._world)
+        return replica
 
     def _gradients(self, pieces: Sequence[Batch], counts: Mapping[str, float]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()

@@ -58,9 +58,12 @@ class World:
     def leave(self) -> None:
         """No worker exits before all are done, since torchrun then ends the others."""
         if self.size > 1:
-            with self.pulse.waiting():
-                dist.barrier(self.host_group)
+            self.meet()
             dist.destroy_process_group()
+
+    def meet(self) -> None:
+        with self.pulse.waiting():
+            dist.barrier(self.host_group)
 
     @property
     def is_main(self) -> bool:
