@@ -5,10 +5,11 @@ gloo would copy them through sockets, on the cores that also compute. It still s
 
 import os
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from kfvision.training.world import World
@@ -32,7 +33,7 @@ def _open_boards(world: World, length: int) -> list[Tensor]:
         with suppress(OSError):
             stack.callback(os.close, descriptor := os.memfd_create("kfvision-gradients"))
             os.ftruncate(descriptor, 4 * length)
-            path = f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
+            path = f"{Path('/proc/self').resolve()}/fd/{descriptor}"
         if all(paths := world.gather(path)):
             with suppress(RuntimeError):  # a sandbox may hide one process's files from another
                 boards = [torch.from_file(one, shared=True, size=length, dtype=torch.float32) for one in paths]
@@ -46,7 +47,7 @@ class _Exchange:
         self._world, self._boards = world, boards
         self._buckets: list[Tensor] = []
 
-    def take(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def take(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         """DDP reads no result before the last bucket, so the workers need not wait for each other until then."""
         self._buckets.append(bucket.buffer())
         if bucket.is_last():
