@@ -82,7 +82,10 @@ class Decoder:
             if image.format not in ("JPEG", "MPO") or image.mode != "RGB" or min(image.size) <= 8:
                 return None
             height, width = self._form.size_for(image.height, image.width)
-            draft = simplejpeg.decode_jpeg(content, "RGBX", min_height=height, min_width=width)
+            # libjpeg has vector code only for these. Its other eighths are slower than not scaling at all.
+            divisor = max(one for one in (1, 2, 4, 8) if one * height <= image.height and one * width <= image.width)
+            least = {"min_height": -(-image.height // divisor), "min_width": -(-image.width // divisor)}
+            draft = simplejpeg.decode_jpeg(content, "RGBX", **least)
         except (UnreadableImage, ValueError):  # a full decoding will say what is wrong
             return None
         # libjpeg scales by eighths and rounds up, so the picture may end inside the last pixel.
