@@ -63,6 +63,7 @@ PEERS = {
         | dict.fromkeys(("base_momentum", "max_momentum"), RECIPE.optimizer.momentum),
     },
 }
+OURS = {"kfvision": [], "kfvision, two epochs": ["train.epochs=2"]}
 
 
 def lay_out(data: Path, scratch: Path) -> dict[str, Any]:
@@ -104,11 +105,12 @@ def by_us(data: Path, workspace: Path, seed: int, *overrides: str) -> tuple[Meas
 
 
 def main(data: Path, scratch: Path) -> None:
-    shared, runs = lay_out(data, scratch), {name: [] for name in (*PEERS, "kfvision")}
+    shared, runs = lay_out(data, scratch), {name: [] for name in (*PEERS, *OURS)}
     for seed in range(ROUNDS):
         for name, settings in PEERS.items():
             runs[name].append(by_peer(shared | settings | {"seed": seed}, scratch))
-        runs["kfvision"].append(by_us(data, scratch / f"workspace-{seed}", seed))
+        for number, (name, overrides) in enumerate(OURS.items()):
+            runs[name].append(by_us(data, scratch / f"workspace-{seed}-{number}", seed, *overrides))
     print(
         f"{processor()}\n\n| | seconds | times sooner | test top-1: mean, and by seed | peak MiB |\n|---|" + "---:|" * 4
     )
