@@ -56,7 +56,7 @@ class KfpApi:
         self.schedules = []
 
     @contextlib.contextmanager
-    def serving(self, host="127.0.0.1"):
+    def serving(self, host="127.0.0.1", port=0):
         api = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -75,7 +75,7 @@ class KfpApi:
             def log_message(self, *_):
                 pass
 
-        with ThreadingHTTPServer((host, 0), Handler) as server:
+        with ThreadingHTTPServer((host, port), Handler) as server:
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
             self.address = f"http://{host}:{server.server_port}"
             yield self
