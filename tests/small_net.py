@@ -24,7 +24,14 @@ _FAULT = json.loads(os.environ.get("FAULT", "null"))
 _visits = Counter()
 
 
-def build(num_classes, norm="batch", dropout=0.0, spare=False, mask=False):
+class _Scales(nn.Embedding):
+    """Not offsets: a sum hands one gradient to both terms, and DDP divides a sparse one in place."""
+
+    def forward(self, logits):
+        return logits * super().forward(torch.zeros(len(logits), dtype=torch.long))
+
+
+def build(num_classes, norm="batch", dropout=0.0, spare=False, mask=False, sparse=False):
     def block(inputs, outputs):
         normalise = nn.BatchNorm2d(outputs) if norm == "batch" else nn.GroupNorm(2, outputs)
         return nn.Sequential(nn.Conv2d(inputs, outputs, 3, 2, bias=False), normalise, nn.Tanh())
@@ -35,6 +42,8 @@ def build(num_classes, norm="batch", dropout=0.0, spare=False, mask=False):
     model.head = nn.Linear(16, num_classes)
     if spare:
         model.spare = nn.Parameter(model.head.bias.detach().clone())
+    if sparse:
+        model.scales = _Scales(2, num_classes, sparse=True)
     if mask:
         model.register_buffer("mask", torch.full((4, 4), -torch.inf).triu(1))
     model.register_forward_pre_hook(_before_forward)

@@ -115,3 +115,11 @@ def test_gradients_through_shared_memory_give_gloos_weights(shapes, tmp_path):
     boards, weights = train("shared")
     assert boards == [2, 2]
     assert train("gloo", PYTHONPATH=f"{tmp_path}:{REPOSITORY / 'tests'}") == ([0, 0], weights)
+
+
+@pytest.mark.faults
+def test_three_workers_match_one_on_a_model_with_sparse_gradients(shapes, tmp_path):
+    overrides = *SGD, "optimizer.momentum=0", "optimizer.weight_decay=0", "optimizer.options.foreach=false"
+    overrides += "model.options.norm=group", "model.options.sparse=true", "train.max_steps=10"
+    three, _ = Training(shapes, tmp_path, *overrides).run(procs=3)
+    assert_same_weights(three, train_alone(shapes, tmp_path, overrides), tmp_path)

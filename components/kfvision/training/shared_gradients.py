@@ -22,6 +22,8 @@ def share_gradients(replica: DistributedDataParallel, world: World) -> None:
         return
     if any(parameter.dtype != torch.float32 for parameter in trained):
         return
+    if any(getattr(layer, "sparse", False) for layer in replica.modules()):  # embeddings with sparse gradients
+        return
     if boards := _open_boards(world, sum(parameter.numel() for parameter in trained)):
         replica.register_comm_hook(_Exchange(world, boards), _Exchange.take)
 
