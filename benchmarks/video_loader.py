@@ -78,6 +78,11 @@ def rivals(task: Task, data: Path, scratch: Path) -> dict[str, Iterator[torch.Te
 def main(scratch: Path) -> None:
     torch.set_num_threads(1)
     data = Path(sys.argv[1]) if len(sys.argv) > 1 else DEFAULT_PHOTOS.parent / "video"
+    if not data.is_dir():
+        print(
+            f"The video loader is not measured: {data} is not there. Name class folders of videos: {sys.argv[0]} clips"
+        )
+        return
     for recipe in ("video-small", "glore-kinetics"):
         batches = {}
         for encoding in ("compressed", "raw"):

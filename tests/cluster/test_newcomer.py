@@ -42,13 +42,13 @@ def kfp(site, tmp_path):
         {"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": service}
         | {"addressType": "IPv4", "endpoints": [{"addresses": [node]}]},
     ]
-    items = [{"apiVersion": "v1"} | one for one in objects]
-    kubectl("apply", "-f", crd, "-f", "-", body={"apiVersion": "v1", "kind": "List", "items": items})
+    made = {"apiVersion": "v1", "kind": "List", "items": [{"apiVersion": "v1"} | one for one in objects]}
+    kubectl("apply", "-f", crd, "-f", "-", body=made)
     kubectl("wait", "--for=jsonpath={.status.acceptedNames.kind}=ScheduledWorkflow", "-f", crd)
     with api.serving(node, 8888):
         yield api
     kubectl("delete", "-f", crd)
-    kubectl("delete", "namespace", NAMESPACE, "--wait=false")
+    kubectl("delete", "--wait=false", "--ignore-not-found", "-f", "-", body=made)
 
 
 def test_the_chart_installs_and_a_run_and_a_schedule_are_made(kfp, folder, shapes):

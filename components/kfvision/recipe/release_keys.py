@@ -10,7 +10,7 @@ from kfvision.recipe.values import Section, Share
 class RetrainSection(Section):
     min_changed: PositiveInt = Field(
         1,
-        description="Skip unless so many samples were added, removed or relabelled since this recipe last registered.",
+        description="Skip unless so many samples were added, removed, relabelled or moved since the last version.",
     )
     start: Literal["fresh", "champion"] = Field(
         "fresh", description="`champion`: start from its weights, if there is one. `fresh`: from `model.pretrained`."
