@@ -79,9 +79,7 @@ def main(scratch: Path) -> None:
     torch.set_num_threads(1)
     data = Path(sys.argv[1]) if len(sys.argv) > 1 else DEFAULT_PHOTOS.parent / "video"
     if not data.is_dir():
-        print(
-            f"The video loader is not measured: {data} is not there. Name class folders of videos: {sys.argv[0]} clips"
-        )
+        print(f"The video loader is not measured: {data} is not there. Run: python {sys.argv[0]} FOLDER_OF_CLASSES")
         return
     for recipe in ("video-small", "glore-kinetics"):
         batches = {}
