@@ -1,4 +1,4 @@
-"""The small recipes learn, with their own settings. Together these take about an hour and a half on two cores."""
+"""The small recipes learn, with their own settings. Together these take about 70 minutes on one core."""
 
 import shutil
 
@@ -63,7 +63,7 @@ def test_keypoints_small_tells_left_from_right_in_unseen_figures(tmp_path, diffe
 
 
 @pytest.mark.shared_data
-@pytest.mark.xfail(raises=AssertionError, reason="it reaches 0.25: see docs/benchmarks.md")
+@pytest.mark.xfail(raises=AssertionError, reason="it reaches 0.3 in under half of its runs: see docs/benchmarks.md")
 def test_video_small_learns_actions_in_the_dark(tmp_path):
     assert figures("run", *words("video-small", SHARED_DATA / "video", tmp_path))["metrics"]["top1"] >= 0.3
 
