@@ -33,7 +33,7 @@ def test_a_weighted_resample_has_the_ap_of_the_repeated_images(task, kind):
         scores_of(task, in_our_form(content, found)),
         random.multinomial(20, [1 / 20] * 20, 6).astype(np.uint8),
     )
-    for counts, quick in zip(weights, task.resampled(scores, weights), strict=True):
+    for counts, quick in zip(weights, task.resampled(scores, weights, "ap"), strict=True):
         drawn = list(enumerate(np.arange(20).repeat(counts).tolist()))
         truths, guesses = (
             [one | {"image_id": copy} for copy, image in drawn for one in listed if one["image_id"] == image]

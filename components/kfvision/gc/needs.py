@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kfvision.datasets.source_index import source_id
 from kfvision.gc.inventory import DAY_S, Item
-from kfvision.release.registry import REGISTERED, registered_trainings, registration_mark
+from kfvision.release.registrations import REGISTERED, registered_trainings, registration_mark
 from kfvision.workspace import ENDED, Workspace
 
 _SILENT_RUN_S = DAY_S  # a run that never said that it ended counts as dead after so long a silence

@@ -46,7 +46,7 @@ def paired_bootstrap(task: Task, challenger: pa.Table, champion: pa.Table, confi
 
 
 def _resampled(task: Task, scores: pa.Table, weights: NDArray[np.uint8]) -> NDArray[np.float64]:
-    if (quick := task.resampled(scores, weights)) is not None:
+    if (quick := task.resampled(scores, weights, task.main_metric)) is not None:
         return quick
     rows = np.arange(len(scores))
     return np.array([task.metrics(scores.take(rows.repeat(counts)))[task.main_metric] for counts in weights])

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from kfvision.errors import InputError, without_secrets
-from kfvision.identity import content_id
+from kfvision.errors import InputError
 from kfvision.release.bundle import RECORD, Bundle
 from kfvision.storage import open_store
 from kfvision.storage.formats import VERSIONS
-from kfvision.tracking.client import check_has_somewhere_to_track, connect, has_registry, server_uri
+from kfvision.tracking.client import connect, has_registry
 from kfvision.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 BUNDLE_IN_MODEL = "data/bundle"
-REGISTERED = "registered-"
 
 # Only these mean "there is none". Any other failure must not be taken for an empty registry.
 _NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
@@ -42,8 +40,8 @@ class Registry:
 
         try:
             if alias:
-                return _version(self.client.get_model_version_by_alias(self.name, alias))
-            return _version(self.client.get_model_version(self.name, str(number)))
+                return as_version(self.client.get_model_version_by_alias(self.name, alias))
+            return as_version(self.client.get_model_version(self.name, str(number)))
         except MlflowException as error:
             if error.error_code in _NOT_THERE:
                 return None
@@ -64,7 +62,7 @@ class Registry:
 
     def tagged(self, key: str, value: str) -> list[Version]:
         query = f"name = '{self.name}' and tags.`{_TAG}{key}` = '{value}'"
-        return list(map(_version, self.client.search_model_versions(query)))
+        return list(map(as_version, self.client.search_model_versions(query)))
 
     def add_version(self, source: str, run_id: str, tags: Mapping[str, object]) -> Version:
         from mlflow.exceptions import MlflowException
@@ -77,7 +75,7 @@ class Registry:
         stamped = {
             _TAG + key: str(value) for key, value in {**tags, "format_version": VERSIONS["registry-entry"]}.items()
         }
-        return _version(self.client.create_model_version(self.name, source, run_id, tags=stamped))
+        return as_version(self.client.create_model_version(self.name, source, run_id, tags=stamped))
 
     def tag(self, version: Version, tags: Mapping[str, object]) -> None:
         for key, value in tags.items():
@@ -143,25 +141,6 @@ def workspace_with_registry(reference: str, workspace_uri: str) -> Workspace:
     return workspace
 
 
-def registration_mark() -> str:
-    """The name of the empty file, in a training's folder, that says that it is in this registry."""
-    return REGISTERED + content_id(without_secrets(server_uri() or "").rstrip("/"))
-
-
-def registered_trainings(workspace: Workspace) -> dict[str, str]:
-    """The dataset of each, over all models."""
-    check_has_somewhere_to_track(workspace)
-    found: dict[str, str] = {}
-    if has_registry(workspace):
-        with connect(workspace) as client:
-            token = None
-            while page := client.search_model_versions(max_results=1000, page_token=token):
-                found |= {tags["training"]: tags["dataset"] for _, tags in map(_version, page) if "training" in tags}
-                if not (token := page.token):
-                    break
-    return found
-
-
-def _version(version: "ModelVersion") -> Version:
+def as_version(version: "ModelVersion") -> Version:
     tags = {key.removeprefix(_TAG): value for key, value in version.tags.items() if key.startswith(_TAG)}
     return Version(int(version.version), tags)

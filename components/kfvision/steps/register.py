@@ -18,7 +18,8 @@ from kfvision.release.mlflow_model import save_model
 from kfvision.release.package_check import check_package
 from kfvision.release.policy import HEADLINES
 from kfvision.release.promotion import locked_registry, promote, rolled_back_on
-from kfvision.release.registry import CHALLENGER, Registry, Version, registration_mark
+from kfvision.release.registrations import mark_registered
+from kfvision.release.registry import CHALLENGER, Registry, Version
 from kfvision.release.retraining import remember_dataset
 from kfvision.release.scoring import read_scores
 from kfvision.release.verdict import Verdict, read_verdict
@@ -70,7 +71,7 @@ class _Registration:
         return task_from_record(self._snapshot.recipe).recipe
 
     def run(self, registry: Registry) -> dict[str, Any]:
-        self._training.store.write(registration_mark(), b"")
+        mark_registered(self._training.store)
         version, verdict = registry.version_of(self._training_id), self._verdict
         if version or verdict.reused:
             verdict = decide(self.candidate, registry)  # another run, or an earlier try of this step, got here first

@@ -27,6 +27,7 @@ VERSIONS = {
     "verdict": 1,
     "retraining": 1,
     "registry-entry": 1,
+    "version-samples": 1,
     "settings": 1,
     "sync-index": 1,
     "archive-index": 1,
@@ -35,6 +36,10 @@ VERSIONS = {
 
 class NewerFormat(InputError):
     """The file is sound, and was written by a later release."""
+
+
+class Damaged(InputError):
+    """A stored file is not what was written, or is missing. A caller that can make it again does so."""
 
 
 def dump_record(kind: str, body: Mapping[str, Any]) -> str:
@@ -103,6 +108,6 @@ def _check_stamp(stamp: object, kind: str, uri: str) -> None:
         )
 
 
-def _unreadable(uri: str, error: Exception) -> InputError:
+def _unreadable(uri: str, error: Exception) -> Damaged:
     cause = error.strerror if isinstance(error, OSError) and error.strerror else "it is damaged"
-    return InputError(f"{uri} cannot be read: {cause}. Restore it, or delete its folder so that it is made again.")
+    return Damaged(f"{uri} cannot be read: {cause}. Restore it, or delete its folder so that it is made again.")

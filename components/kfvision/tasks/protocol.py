@@ -125,8 +125,12 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, scores: pa.Table) -> dict[str, float]: ...
 
-    def resampled(self, scores: pa.Table, weights: NDArray[Any]) -> NDArray[np.float64] | None:
-        """The main metric with each row taken so often, for `weights` of (resamples, rows). None: use `metrics`."""
+    def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
+        """That metric with each row taken so often, for `weights` of (resamples, rows). None: use `metrics`."""
+        return None
+
+    def baseline(self, training: Sequence[Sample]) -> Callable[[Sample], Prediction] | None:
+        """A predictor that never looks at a picture, fitted to training labels. A first model must beat it."""
         return None
 
     def merits(self, scores: pa.Table) -> Sequence[float]:

@@ -44,8 +44,8 @@ class ObjectTask(Task):
             figures[name] = mean_of_known(one.recalls(0, most)[at] for one in classes)
         return {name: figures[name] for name in self.metric_names}
 
-    def resampled(self, scores: pa.Table, weights: NDArray[Any]) -> NDArray[np.float64]:
-        return precision.resampled_ap(scores, weights)
+    def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
+        return precision.resampled_ap(scores, weights) if metric == "ap" else None
 
     def merits(self, scores: pa.Table) -> Sequence[float]:
         return list(scores["merit"].to_pylist())
