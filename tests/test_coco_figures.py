@@ -25,22 +25,24 @@ def test_every_figure_is_that_of_pycocotools(task, kind, seed, images, classes, 
 
 
 @KINDS
-def test_a_weighted_resample_has_the_ap_of_the_repeated_images(task, kind):
+@pytest.mark.parametrize("weight_type", [np.uint8, np.uint32])
+def test_a_weighted_resample_has_the_ap_of_the_repeated_images(task, kind, weight_type):
     content, found = simulate(4, 20, 3, 15, kind == "keypoints")
     random = np.random.RandomState(0)
     found = [one | {"score": random.rand()} for one in found]  # the order of ties is arbitrary in a resample
     scores, weights = (
         scores_of(task, in_our_form(content, found)),
-        random.multinomial(20, [1 / 20] * 20, 6).astype(np.uint8),
+        random.multinomial(20, [1 / 20] * 20, 6).astype(weight_type),
     )
-    for counts, quick in zip(weights, task.resampled(scores, weights, "ap"), strict=True):
+    figures = np.array([task.resampled(scores, weights, metric) for metric in ("ap", "ap50", "ap75")])
+    for counts, quick in zip(weights, figures.T, strict=True):
         drawn = list(enumerate(np.arange(20).repeat(counts).tolist()))
         truths, guesses = (
             [one | {"image_id": copy} for copy, image in drawn for one in listed if one["image_id"] == image]
             for listed in (content["annotations"], found)
         )
         resample = content | {"annotations": [one | {"id": number} for number, one in enumerate(truths, 1)]}
-        assert quick == pytest.approx(by_pycocotools(resample, guesses, kind)[0], abs=1e-6)
+        assert quick == pytest.approx(by_pycocotools(resample, guesses, kind)[:3], abs=1e-6)
 
 
 def test_a_model_that_finds_nothing_scores_0_and_loses_the_comparison():

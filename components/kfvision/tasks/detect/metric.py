@@ -24,13 +24,13 @@ def score(prediction: Prediction, label: Label) -> dict[str, Any]:
     )
     is_ignored = ["crowd" in one or "difficult" in one for one in objects]
     truths = Truths([one["label"] for one in objects], areas, is_crowd, is_ignored)
-    return match(detections, truths, _overlaps(boxes, true_boxes, is_crowd), RULES)
+    return match(detections, truths, overlaps(boxes, true_boxes, is_crowd), RULES)
 
 
 def agree(ours: Prediction, theirs: Prediction) -> bool:
     """Rounding can reorder the queries, so most of the best boxes must only be found again."""
     best, others = ours["boxes"][:_COMPARED], theirs["boxes"]
-    is_near = _overlaps(_corners(best), _corners(others), [False] * len(others)) > 0.9
+    is_near = overlaps(_corners(best), _corners(others), [False] * len(others)) > 0.9
     found_again = [
         any(
             (near or one["box"] == other["box"])
@@ -51,7 +51,7 @@ def _areas(corners: NDArray[np.float64]) -> NDArray[np.float64]:
     return (corners[:, 2] - corners[:, 0]) * (corners[:, 3] - corners[:, 1])
 
 
-def _overlaps(boxes: NDArray[np.float64], truths: NDArray[np.float64], is_crowd: Sequence[bool]) -> NDArray[np.float64]:
+def overlaps(boxes: NDArray[np.float64], truths: NDArray[np.float64], is_crowd: Sequence[bool]) -> NDArray[np.float64]:
     """IoU; against a crowd region, the share of the box that lies in it."""
     width, height = (
         np.maximum(

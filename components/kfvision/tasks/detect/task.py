@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from kfvision.datasets.samples import Sample
 from kfvision.datasets.source import Found, Label, Source
 from kfvision.tasks.detect import metric
+from kfvision.tasks.detect.baseline import typical_boxes
 from kfvision.tasks.detect.config import DetectRecipe
 from kfvision.tasks.objects.drawing import LABEL_COLOUR, Canvas, colour_of
 from kfvision.tasks.objects.formats import find_annotations
@@ -53,6 +55,9 @@ class Detect(ObjectTask):
             return None
         heights, widths = source_sizes().T
         return np.asarray(np.searchsorted(_ASPECT_EDGES, widths / heights, "right"))
+
+    def baseline(self, training: Sequence[Sample]) -> Callable[[Sample], Prediction]:
+        return typical_boxes(training)
 
     def describe(self, prediction: Prediction) -> str:
         counts = Counter(one["label"] for one in prediction["boxes"] if one["score"] >= CONFIDENT)

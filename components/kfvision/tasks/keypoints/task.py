@@ -1,14 +1,15 @@
 """Keypoints' half of the protocol that needs no torch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from PIL.Image import Image
 
-from kfvision.datasets.samples import Box
+from kfvision.datasets.samples import Box, Sample
 from kfvision.datasets.source import Found, Label, Source
 from kfvision.errors import printable
 from kfvision.tasks.keypoints import metric
+from kfvision.tasks.keypoints.baseline import mean_pose
 from kfvision.tasks.keypoints.config import KeypointsRecipe
 from kfvision.tasks.keypoints.skeleton import define_skeleton, model_sigmas, posed
 from kfvision.tasks.objects.drawing import LABEL_COLOUR, Canvas
@@ -50,6 +51,9 @@ class Keypoints(ObjectTask):
 
     def score(self, prediction: Prediction, label: Label) -> dict[str, Any]:
         return metric.score(prediction, label, model_sigmas(self.recipe.data))
+
+    def baseline(self, training: Sequence[Sample]) -> Callable[[Sample], Prediction]:
+        return mean_pose(training, list(model_sigmas(self.recipe.data)))
 
     def describe(self, prediction: Prediction) -> str:
         return ", ".join(f"{one['label']} {one['score']:.2f}" for one in prediction["persons"]) or "nothing"

@@ -1,19 +1,23 @@
 """Layout's half of the protocol that needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import shapely
 from PIL import Image
 
+from kfvision.datasets.samples import Sample
 from kfvision.datasets.source import Label
 from kfvision.images import read_image
 from kfvision.tasks.figures import mean_of_known
-from kfvision.tasks.layout import formats, metric, settling
+from kfvision.tasks.layout import formats, geometry, metric, settling
 from kfvision.tasks.layout.config import LayoutRecipe
 from kfvision.tasks.layout.drawing import layout_picture
+from kfvision.tasks.layout.walls import fit_walls
 from kfvision.tasks.protocol import Method, Prediction, Task
+
+_BASELINE_COLUMNS = 256
 
 
 class Layout(Task):
@@ -21,6 +25,7 @@ class Layout(Task):
     recipe_type = LayoutRecipe
     mean_metrics = ("iou3d", "iou2d", "visible_iou3d", "visible_iou2d", "rmse", "delta1", "pixel_error", "same_corners")
     metric_names = (*mean_metrics, "corner_error")
+    lower_is_better = ("rmse", "pixel_error", "corner_error")
     requirements = ("shapely",)
 
     find_files = staticmethod(formats.find_layouts)
@@ -32,6 +37,13 @@ class Layout(Task):
 
     def metrics(self, scores: pa.Table) -> dict[str, float]:
         return {name: mean_of_known(scores[name].to_numpy()) for name in self.metric_names}
+
+    def baseline(self, training: Sequence[Sample]) -> Callable[[Sample], Prediction]:
+        """The typical room: in each direction, the median distance of the wall."""
+        depths = np.median([geometry.depths_of(one.label["floor"], _BASELINE_COLUMNS) for one in training], 0)
+        floor = fit_walls(geometry.floor_of(depths), self.recipe.model.walls)
+        room = {"floor": floor.tolist(), "ratio": float(np.median([one.label["ratio"] for one in training]))}
+        return lambda _: room
 
     def merits(self, scores: pa.Table) -> Sequence[float]:
         return list(scores["iou3d"].to_pylist())

@@ -1,6 +1,6 @@
 """COCO's average precision and recall from rows of matches, with each image taken any number of times."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from kfvision.tasks.objects.matching import DETECTION, THRESHOLDS, TRUTH
 
 _RECALL_POINTS = np.linspace(0, 1, 101)
+_EVERY = range(len(THRESHOLDS))
 _MOST_CELLS = 8_000_000  # of the arrays that hold resamples side by side
 
 
@@ -23,13 +24,13 @@ class ClassMatches(NamedTuple):
     def rows_of_truths(self, band: int) -> NDArray[np.int64]:
         return np.asarray(self.truth_rows[self.truths["ignored"] >> band * len(THRESHOLDS) & 1 == 0])
 
-    def precisions(self, band: int, weights: NDArray[Any]) -> NDArray[np.float64]:
+    def precisions(self, band: int, weights: NDArray[Any], thresholds: Sequence[int] = _EVERY) -> NDArray[np.float64]:
         """(thresholds, resamples) for `weights` of (resamples, rows). NaN where a resample has no truth."""
         totals = weights[:, self.rows_of_truths(band)].sum(1, dtype=np.float64)[:, None]
-        result = np.zeros((len(THRESHOLDS), len(weights)))
+        result = np.zeros((len(thresholds), len(weights)))
         all_weights = weights[:, self.detection_rows]
         so_far = all_weights.cumsum(1, dtype=np.int32)
-        for threshold in range(len(THRESHOLDS)):
+        for at, threshold in enumerate(thresholds):
             bit = 1 << band * len(THRESHOLDS) + threshold
             hits, ignored = (np.flatnonzero(self.detections[name] & bit) for name in ("hits", "ignored"))
             if not len(hits):
@@ -42,7 +43,7 @@ class ClassMatches(NamedTuple):
             right = all_weights[:, hits].cumsum(1, dtype=np.int32)
             best_from_here = np.maximum.accumulate((right / np.maximum(tried, 1))[:, ::-1], 1)[:, ::-1]
             points = np.searchsorted(_RECALL_POINTS, right / np.maximum(totals, 1), "right")
-            result[threshold] = (np.diff(points, prepend=0) * best_from_here).sum(1) / len(_RECALL_POINTS)
+            result[at] = (np.diff(points, prepend=0) * best_from_here).sum(1) / len(_RECALL_POINTS)
         return np.where(totals.T > 0, result, np.nan)
 
     def recalls(self, band: int, most_detections: int) -> NDArray[np.float64]:
@@ -73,12 +74,12 @@ def by_class(scores: pa.Table) -> list[ClassMatches]:
     return [one for one in classes if len(one.rows_of_truths(0))]
 
 
-def resampled_ap(scores: pa.Table, weights: NDArray[Any]) -> NDArray[np.float64]:
+def resampled_ap(scores: pa.Table, weights: NDArray[Any], thresholds: Sequence[int]) -> NDArray[np.float64]:
     sums, counts = np.zeros(len(weights)), np.zeros(len(weights))
     for one in by_class(scores):
         step = max(1, _MOST_CELLS // (len(one.detections) + len(one.truths)))
         values = np.concatenate(
-            [one.precisions(0, weights[at : at + step]).mean(0) for at in range(0, len(weights), step)]
+            [one.precisions(0, weights[at : at + step], thresholds).mean(0) for at in range(0, len(weights), step)]
         )
         sums += np.nan_to_num(values)
         counts += np.isfinite(values)

@@ -11,8 +11,10 @@ from kfvision.datasets.source import Label
 from kfvision.errors import InputError
 from kfvision.tasks.figures import mean_of_known
 from kfvision.tasks.objects import precision, settling
-from kfvision.tasks.objects.matching import AT_50, AT_75, Rules
+from kfvision.tasks.objects.matching import AT_50, AT_75, THRESHOLDS, Rules
 from kfvision.tasks.protocol import Task
+
+_AP_THRESHOLDS = {"ap": list(range(len(THRESHOLDS))), "ap50": [AT_50], "ap75": [AT_75]}
 
 
 class ObjectTask(Task):
@@ -38,14 +40,14 @@ class ObjectTask(Task):
                 figures[f"ap_{name}"] = mean_of_known(curves)
                 figures[f"ar_{name}"] = mean_of_known(one.recalls(band, self.rules.most_detections) for one in classes)
             else:
-                for metric, thresholds in (("ap", slice(None)), ("ap50", AT_50), ("ap75", AT_75)):
+                for metric, thresholds in _AP_THRESHOLDS.items():
                     figures[metric] = mean_of_known(curve[thresholds] for curve in curves)
         for name, most, at in self.recall_names:
             figures[name] = mean_of_known(one.recalls(0, most)[at] for one in classes)
         return {name: figures[name] for name in self.metric_names}
 
     def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
-        return precision.resampled_ap(scores, weights) if metric == "ap" else None
+        return precision.resampled_ap(scores, weights, _AP_THRESHOLDS[metric]) if metric in _AP_THRESHOLDS else None
 
     def merits(self, scores: pa.Table) -> Sequence[float]:
         return list(scores["merit"].to_pylist())
