@@ -1,16 +1,17 @@
 """A bundle describes itself: weights, recipe, class names, lineage, and the keys that it was trained on."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, deserialize
 from safetensors.numpy import load, save
 
 from kfvision import user_code
 from kfvision.errors import InputError
 from kfvision.identity import content_id
 from kfvision.storage import Store
-from kfvision.storage.formats import read_record
+from kfvision.storage.formats import REMEDIES, Damaged, read_record
 from kfvision.tasks import task_from_record
 
 RECORD = "bundle.json"
@@ -18,12 +19,24 @@ WEIGHTS = "weights.safetensors"
 TRAINED_KEYS = "trained_keys.safetensors"
 FILES = (WEIGHTS, TRAINED_KEYS, RECORD)
 
+# A safetensors file's names for them, and torch's, which `weights_sha256` hashes.
+_TYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+}
+
 
 class Bundle:
     """Opening one imports no torch."""
 
     def __init__(self, store: Store) -> None:
-        if not store.exists(RECORD):
+        if not any(store.exists(name) for name in reversed(FILES)):
             raise InputError(
                 f"{store.uri} is not a model: it has no {RECORD}. "
                 "Give a bundle's folder, models:/NAME@champion or models:/NAME/VERSION."
@@ -41,7 +54,26 @@ class Bundle:
     def trained_keys(self) -> set[bytes]:
         return {key.tobytes() for key in read_trained_keys(self.store)}
 
-    def damaged(self, key: str) -> InputError:
+    def verify(self) -> None:
+        """Raises Damaged unless each of its files is as it was written. Opening it has checked the record."""
+        read_trained_keys(self.store)
+        self.read_weights_file()
+
+    def read_weights_file(self) -> bytes:
+        try:
+            content = self.store.read(WEIGHTS)
+            tensors = dict(deserialize(content))
+        except (OSError, SafetensorError) as error:
+            raise self.damaged(WEIGHTS) from error
+        digest = hashlib.sha256()
+        for name, tensor in sorted(tensors.items()):
+            digest.update(f"{name} torch.{_TYPES.get(tensor['dtype'])} {tensor['shape']}".encode())
+            digest.update(tensor["data"])
+        if digest.hexdigest() != self.weights_sha256:
+            raise self.damaged(WEIGHTS)
+        return content
+
+    def damaged(self, key: str) -> Damaged:
         return _damaged(self.store, key)
 
 
@@ -49,16 +81,24 @@ def write_trained_keys(store: Store, keys: np.ndarray, inherited: np.ndarray | N
     """Both are (count, 32) arrays of bytes, sorted and without repeats."""
     if inherited is not None and len(inherited):
         keys = np.unique(np.concatenate([keys, inherited]).view("V32")).view(np.uint8).reshape(-1, 32)
-    store.write(TRAINED_KEYS, save({"keys": np.ascontiguousarray(keys)}))
+    store.write(TRAINED_KEYS, save({"keys": np.ascontiguousarray(keys), "sha256": _sha256_of(keys)}))
 
 
 def read_trained_keys(store: Store) -> np.ndarray:
     try:
-        keys: np.ndarray = load(store.read(TRAINED_KEYS))["keys"]
-    except (OSError, SafetensorError) as error:
+        tensors = load(store.read(TRAINED_KEYS))
+        keys: np.ndarray = tensors.pop("keys")
+    except (OSError, SafetensorError, KeyError) as error:
         raise _damaged(store, TRAINED_KEYS) from error
+    has_checksum = bool(tensors)  # files from before checksums hold only the keys
+    if keys.dtype != np.uint8 or (has_checksum and not np.array_equal(tensors.get("sha256", ()), _sha256_of(keys))):
+        raise _damaged(store, TRAINED_KEYS)
     return keys
 
 
-def _damaged(store: Store, key: str) -> InputError:
-    return InputError(f"{store.uri_of(key)} is damaged or missing. Copy the model again, or train anew.")
+def _sha256_of(keys: np.ndarray) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(keys.tobytes()).digest(), np.uint8)
+
+
+def _damaged(store: Store, key: str) -> Damaged:
+    return Damaged(f"{store.uri_of(key)} is damaged or missing. {REMEDIES['bundle']}")

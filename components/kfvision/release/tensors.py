@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
@@ -60,10 +59,4 @@ def write_bundle(
 
 
 def read_weights(bundle: Bundle) -> dict[str, Tensor]:
-    try:
-        weights = load(bundle.store.read(WEIGHTS))
-    except (OSError, SafetensorError) as error:
-        raise bundle.damaged(WEIGHTS) from error
-    if weights_sha256(weights) != bundle.weights_sha256:
-        raise bundle.damaged(WEIGHTS)
-    return weights
+    return load(bundle.read_weights_file())
