@@ -85,10 +85,13 @@ class Dataset:
             yield from map(json.loads, batch["label"].to_pylist())
 
     def labels(self) -> pa.Table:
-        """Each sample's `key`, `label` as JSON, and `split`."""
-        schema = pa.schema({"key": pa.binary(32), "label": pa.large_string(), "split": pa.large_string()})
+        """Each sample's `key`, `label` as JSON, `split`, and `group`, which is null for a sample in none."""
+        schema = pa.schema({"key": pa.binary(32)} | dict.fromkeys(("label", "split", "group"), pa.large_string()))
         with reading_table(self.store, "manifest.parquet", "dataset") as file:
-            return file.read(schema.names).cast(schema)
+            table = file.read(schema.names)
+        if "group" not in table.column_names:
+            table = table.append_column("group", pa.nulls(len(table)))
+        return table.cast(schema)
 
     def test_originals(self, only: Collection[bytes] | None = None) -> Iterator[Original]:
         pool = self.workspace.shards(ORIGINALS)

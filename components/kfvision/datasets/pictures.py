@@ -1,0 +1,101 @@
+"""A sample as the search for copies sees it: its fingerprint, and a way to get its pixels."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from kfvision.datasets.clips import ReadPart, read_stored_frames, store_video
+from kfvision.datasets.fingerprints import fingerprint
+from kfvision.datasets.pixels import StoredForm
+from kfvision.datasets.shards import ShardReader, Stored, read_pool
+from kfvision.images import Pixels, read_image, starts_like_image
+from kfvision.storage import Store
+from kfvision.storage.formats import Damaged
+from kfvision.workspace import Workspace
+
+_POOL_INDEX = re.compile(r"([0-9a-f]{20})/[0-9a-f]{20}\.parquet")
+
+
+class Frames(NamedTuple):
+    length: int
+    read: Callable[[int], Pixels]
+
+
+class Picture(NamedTuple):
+    fingerprint: bytes | None
+    pixels: Callable[[], Pixels | None]  # None if they are not at hand. Of a video: four frames, one below the other
+    frames: Frames | None = None  # of a video
+
+
+def pictures_in(pool: Store, held: Mapping[bytes, Stored]) -> dict[bytes, Picture]:
+    """Their pixels raise an error if a shard is damaged."""
+    reader = ShardReader(pool, caches=False)
+    return {key: _stored_picture(reader, stored) for key, stored in held.items()}
+
+
+def stored_pictures(workspace: Workspace, keys: Collection[bytes], prefer: str | None = None) -> dict[bytes, Picture]:
+    """Those of the keys that any pool holds, in any stored form. `prefer` is the id of the pool to try first."""
+    indexes = (_POOL_INDEX.fullmatch(entry.key) for entry in workspace.store.child("shards").walk())
+    found, lacking = dict[bytes, Picture](), set(keys)
+    for name in sorted({index[1] for index in indexes if index}, key=lambda name: (name != prefer, name)):
+        if not lacking:
+            break
+        pool = workspace.shards(name)
+        held = {key: one for key, one in read_pool(pool).items() if key in lacking and isinstance(one, Stored)}
+        for key, picture in pictures_in(pool, held).items():
+            found[key] = picture._replace(pixels=partial(_unless_damaged, picture.pixels))
+        lacking -= held.keys()
+    return found
+
+
+def picture_of(content: bytes, form: StoredForm) -> Picture:
+    """A source file that is in no pool. Raises `UnreadableImage`."""
+    if form.is_video:
+        clip = _as_stored(content, form)
+        return _clip_picture(clip.fingerprint, clip.geometry.frames, partial(_read_source_clip, content, form))
+    image = Image.fromarray(read_image(content))
+    pixels = np.asarray(image.resize(form.size_for(image.height, image.width)[::-1], Image.Resampling.BILINEAR))
+    return Picture(fingerprint(pixels), partial(read_image, form.encode(pixels)[1]))
+
+
+_as_stored = lru_cache(maxsize=4)(store_video)  # stored frames are many times larger than the video
+
+
+def _read_source_clip(content: bytes, form: StoredForm, start: int, length: int, _: object) -> bytearray:
+    return bytearray(_as_stored(content, form).content[start : start + length])
+
+
+def _stored_picture(reader: ShardReader, stored: Stored) -> Picture:
+    if stored.sizes.frames > 1:
+        return _clip_picture(stored.fingerprint, stored.sizes.frames, partial(reader.read_part, stored.position))
+    return Picture(stored.fingerprint, partial(_read_still, reader, stored))
+
+
+def _read_still(reader: ShardReader, stored: Stored) -> Pixels:
+    content = bytes(reader.read(stored.position))
+    if starts_like_image(content) or content.startswith(b"P6\n"):
+        return read_image(content)
+    return _read_frame(partial(reader.read_part, stored.position), 1, 0)  # a video of one frame
+
+
+def _clip_picture(mark: bytes | None, count: int, read: ReadPart) -> Picture:
+    frame = partial(_read_frame, read, count)
+    if count == 1:
+        return Picture(mark, partial(frame, 0))
+    numbers = [count * eighth // 8 for eighth in (1, 3, 5, 7)]
+    return Picture(mark, lambda: np.concatenate([frame(number) for number in numbers]), Frames(count, frame))
+
+
+def _read_frame(read: ReadPart, count: int, number: int) -> Pixels:
+    return read_image(bytes(read_stored_frames(read, count, [number])[0]))
+
+
+def _unless_damaged(pixels: Callable[[], Pixels | None]) -> Pixels | None:
+    try:
+        return pixels()
+    except Damaged:
+        return None
