@@ -10,12 +10,22 @@ import torch
 from safetensors.torch import load_file
 
 from kfvision.datasets.manifest import Dataset
+from kfvision.launch.job import describe_job
 from kfvision.release.bundle import Bundle
 from kfvision.release.predictor import Predictor
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from stored_workspace import STORED, first_samples
-from support import curve, kfvision_json, train_here
+from support import curve, kfvision_json, prepared, train_here
+
+# By task: the stored dataset's id, and that of its recipe's training. kfvision 0.1.0 computed them.
+FIRST_IDS = {
+    "classify": ("bf87731d6951325e445e", "609f2b3e89282be5a3e1"),
+    "detect": ("77c8f924933c55e71158", "237252f3dfeff273fb3e"),
+    "keypoints": ("37692648a9b3e2f6e83d", "6fc6a8a3dfd16eb93202"),
+    "video": ("8278247dfbdcb5a7f8f1", "64312dfb2548d08a3a64"),
+    "layout": ("c88606f7176412b860dd", "017e08f0dca0ab778efe"),
+}
 
 
 @pytest.fixture(params=[folder.name for folder in sorted(STORED.glob("[0-9]*"))])
@@ -61,3 +71,18 @@ def test_the_bundle_predicts_what_it_did(home, answers, bundle):
     for now, then in zip(predicted, stored, strict=True):
         scores, stored_scores = ({one["label"]: one["score"] for one in side["top5"]} for side in (now, then))
         assert now["label"] == then["label"] and scores == pytest.approx(stored_scores, abs=0.01)
+
+
+@pytest.mark.parametrize("home", ["0.1.0"], indirect=True)
+def test_the_first_releases_ids_stand(home, bundle):
+    for name, (dataset_id, training_id) in FIRST_IDS.items():
+        dataset = Dataset.open(str(home / "workspace/datasets" / dataset_id))
+        assert (dataset.id, describe_job(load_task(str(home / f"{name}.yaml")), dataset).id) == (
+            dataset_id,
+            training_id,
+        )
+    task = load_task(str(home / "classify.yaml"), ["train.attempt=1"])
+    for workspace in ("workspace", "new workspace"):
+        dataset, _ = prepared(task, home / "shapes", home / workspace)
+        assert (dataset.id, describe_job(task, dataset).id) == (FIRST_IDS["classify"][0], "94068b3aae6248f7ef51")
+    assert Bundle(open_store(str(bundle))).id == "e234bd691fef79ae040d"
