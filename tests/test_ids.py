@@ -4,6 +4,8 @@ import pytest
 
 from kfvision.identity import content_id
 from kfvision.recipe.checking import schema_keys
+from kfvision.recipe.schema import DataSection, Recipe
+from kfvision.recipe.values import NotInId
 from kfvision.tasks import TASKS, load_task
 
 # The hash of a recipe's result keys, and the id of its stored form. A row changes only with its recipe's file.
@@ -49,3 +51,18 @@ def test_every_key_enters_the_id_but_those_that_change_no_weights(task):
     paths = [path for path, _ in schema_keys(type(recipe))]
     idle = {path for path in paths if with_another_value(recipe, path).result_keys() == recipe.result_keys()}
     assert idle == {path for path in paths if path[0] in IDLE_SECTIONS or path in IDLE_KEYS}
+
+
+def test_the_keys_of_a_users_own_task_enter_the_id_unless_they_declare_otherwise():
+    class OwnData(DataSection):
+        radius: int = 1
+        sheet: NotInId[str] = ""
+        max_bad: float = 0.5  # only another default
+
+    class OwnRecipe(Recipe):
+        data: OwnData
+        margin: int = 0
+
+    shared = {"task": "own:Task", "model": {"name": "net"}}
+    recipe = OwnRecipe(**shared, name="x", data={"radius": 2, "sheet": "b", "max_bad": 0}, margin=3)
+    assert recipe.result_keys() == shared | {"data": {"radius": 2}, "margin": 3}

@@ -1,7 +1,7 @@
 """The keys that every task's recipe has. A task extends these classes with its own.
 
-A default is part of every stored training's id (see `result_keys`), so it never changes, and a new key's
-default is the behaviour from before the key existed.
+A training's id leaves out the keys that are at their default. So the default of a key that enters the id never
+changes, and a new key's default is the behaviour from before the key existed.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from kfvision.recipe import trainer_keys as keys
 from kfvision.recipe.release_keys import GateSection, RetrainSection
-from kfvision.recipe.values import ModelName, Names, Options, Section, Share, Side, TruthOrText
+from kfvision.recipe.values import ModelName, Names, NotInId, Options, Section, Share, Side, TruthOrText
 from kfvision.user_code import is_import_path
 
 Interpolation = Literal["bilinear", "bicubic"]
@@ -36,25 +36,29 @@ class DataSection(Section):
     size: Side = Field(224, description="The side of the model's input, in pixels.")
     interpolation: Interpolation = Field("bilinear", description="The filter of every resize.")
     loader: Literal["auto", "dali", "torch"] = Field("auto", description="`auto`: DALI on a GPU, torch on a CPU.")
-    decoder: Literal["auto", "dali", "pillow", "draft"] = Field(
+    decoder: NotInId[Literal["auto", "dali", "pillow", "draft"]] = Field(
         "auto",
         description="What decodes and shrinks the files in prepare. `auto`: DALI where it is installed. `draft`: "
         "libjpeg-turbo, which shrinks a JPEG as it decodes it, and Pillow.",
     )
-    encoding: Literal["compressed", "raw"] = Field(
+    encoding: NotInId[Literal["compressed", "raw"]] = Field(
         "compressed", description="How shards hold pixels. `raw` loads faster and takes about nine times the space."
     )
-    max_bad: Share = Field(0.05, description="Stop when more than this share of the files cannot be read.")
-    test_share: Annotated[float, Field(gt=0, le=0.5)] = Field(0.1, description="Carved for test, if none is given.")
-    val_share: Annotated[float, Field(ge=0, lt=0.5)] = Field(0.1, description="Carved for val, if none is given.")
-    example: Literal["digits"] | None = Field(None, description="Built-in data to use when no data is given.")
+    max_bad: NotInId[Share] = Field(0.05, description="Stop when more than this share of the files cannot be read.")
+    test_share: NotInId[Annotated[float, Field(gt=0, le=0.5)]] = Field(
+        0.1, description="Carved for test, if none is given."
+    )
+    val_share: NotInId[Annotated[float, Field(ge=0, lt=0.5)]] = Field(
+        0.1, description="Carved for val, if none is given."
+    )
+    example: NotInId[Literal["digits"] | None] = Field(None, description="Built-in data to use when no data is given.")
 
 
 class Recipe(Section):
     task: str = Field(
         description="`classify`, `detect`, `keypoints`, `video`, `layout`, or `module:Class` for a task of your own."
     )
-    name: ModelName = Field(
+    name: NotInId[ModelName] = Field(
         description="The registered model's name. The default is the recipe's own; `--name` sets it."
     )
     model: ModelSection
@@ -68,13 +72,13 @@ class Recipe(Section):
     validation: keys.ValidationSection = keys.ValidationSection()
     select: keys.SelectSection = keys.SelectSection()
     early_stop: keys.EarlyStopSection = keys.EarlyStopSection()
-    checkpoint: keys.CheckpointSection = keys.CheckpointSection()
-    distributed: keys.DistributedSection = keys.DistributedSection()
-    faults: keys.FaultsSection = keys.FaultsSection()
-    log: keys.LogSection = keys.LogSection()
-    profile: keys.ProfileSection = keys.ProfileSection()
-    retrain: RetrainSection = RetrainSection()
-    gate: GateSection = GateSection()
+    checkpoint: NotInId[keys.CheckpointSection] = keys.CheckpointSection()
+    distributed: NotInId[keys.DistributedSection] = keys.DistributedSection()
+    faults: NotInId[keys.FaultsSection] = keys.FaultsSection()
+    log: NotInId[keys.LogSection] = keys.LogSection()
+    profile: NotInId[keys.ProfileSection] = keys.ProfileSection()
+    retrain: NotInId[RetrainSection] = RetrainSection()
+    gate: NotInId[GateSection] = GateSection()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -96,12 +100,7 @@ class Recipe(Section):
 
         Where the starting weights lie is left out too: an id holds their checksum.
         """
-        idle: dict[str, Any] = {
-            **dict.fromkeys(("name", "checkpoint", "distributed", "faults", "log", "profile", "retrain", "gate"), True),
-            "data": {"decoder", "encoding", "max_bad", "test_share", "val_share", "example", "label_column"},
-            "train": {"device", "resume_from"},
-        }
-        values = self.model_dump(mode="json", exclude_defaults=True, exclude=idle)
+        values = self.model_dump(mode="json", exclude_defaults=True, exclude=self.keys_not_in_id())
         if self.model.pretrained:
             values["model"]["pretrained"] = True
         return {name: value for name, value in values.items() if value != {}}

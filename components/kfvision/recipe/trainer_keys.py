@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from kfvision.recipe.values import Names, Options, Section, Share, as_list
+from kfvision.recipe.values import Names, NotInId, Options, Section, Share, as_list
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 OWN_SCHEDULES = ("cosine", "linear", "constant", "step")
@@ -40,10 +40,12 @@ class TrainSection(Section):
     accumulate: PositiveInt = Field(1, description="A worker takes its share of a batch in this many pieces.")
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Sets the order, the crops and new weights.")
     attempt: NonNegativeInt = Field(0, description="Changes only the training's id; `--fresh` sets it.")
-    resume_from: str = Field(
+    resume_from: NotInId[str] = Field(
         "last", min_length=1, description="`last`, `best`, `ID@last`, `ID@best`, `ID@METRIC` or a checkpoint's file."
     )
-    device: Literal["auto", "cuda", "npu", "mps", "cpu"] = Field("auto", description="`auto`: the first one present.")
+    device: NotInId[Literal["auto", "cuda", "npu", "mps", "cpu"]] = Field(
+        "auto", description="`auto`: the first one present."
+    )
     precision: Literal["auto", Precision] = Field(
         "auto", description="`auto`: bf16 on a GPU or x86 CPU that has it, fp32 elsewhere."
     )

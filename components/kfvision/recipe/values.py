@@ -3,11 +3,17 @@
 import math
 import re
 import unicodedata
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOT_IN_ID = object()
+
+T = TypeVar("T")
+# Declares a key, or a whole section, that a training's id leaves out: it changes no weights, or the dataset's id
+# already holds its effect. Any other key enters the id.
+NotInId = Annotated[T, _NOT_IN_ID]
 
 
 class Section(BaseModel):
@@ -15,6 +21,18 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=(), validate_default=True
     )
+
+    @classmethod
+    def keys_not_in_id(cls) -> dict[str, Any]:
+        """In the form of pydantic's `exclude`. A key keeps its declaration where a subclass defines it again."""
+        keys: dict[str, Any] = {}
+        for name, field in cls.model_fields.items():
+            definitions = (base.model_fields.get(name) for base in cls.__mro__ if issubclass(base, Section))
+            if any(one and _NOT_IN_ID in one.metadata for one in definitions):
+                keys[name] = True
+            elif isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+                keys[name] = field.annotation.keys_not_in_id()
+        return keys
 
 
 def is_mark(character: str) -> bool:

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt
 
 from kfvision.recipe.schema import DataSection, ModelSection, Recipe
 from kfvision.recipe.trainer_keys import LossSection
-from kfvision.recipe.values import Section, Share, Side
+from kfvision.recipe.values import NotInId, Section, Share, Side
 
 Spread = Annotated[float, Field(gt=0, le=1)]
 
@@ -28,7 +28,7 @@ class ClassifyData(DataSection):
     crop_share: Annotated[float, Field(ge=0.25, le=1)] = Field(
         0.875, description="The share of the short side that the centre crop of evaluation and prediction covers."
     )
-    label_column: str | int | None = Field(
+    label_column: NotInId[str | int | None] = Field(
         None, description="The name or number of a label file's column of classes. Empty: found by its usual names."
     )
     stored_size: Side | None = Field(None, description="The short side in shards. Empty: size / crop_share.")
