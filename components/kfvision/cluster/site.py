@@ -14,7 +14,7 @@ from pydantic.alias_generators import to_camel
 
 from kfvision.cluster.api import CONFIG_MAPS, PODS, SECRETS, Api, Object, is_in_pod
 from kfvision.errors import InputError, KfvisionError
-from kfvision.storage.formats import parse_record
+from kfvision.storage.formats import Damaged, parse_record
 from kfvision.trust import trust_private_ca
 
 NAME = "kfvision"  # of the ConfigMap, the TrainJob runtime and the pipeline
@@ -57,6 +57,8 @@ class Site:
         try:
             record = parse_record(found.get("data", {}).get("settings.json", ""), "settings", where)
             return cls(api, Settings.model_validate(record))
+        except Damaged:
+            raise InputError(f"{where} is damaged, or of another release. Run `helm upgrade` to restore it.") from None
         except ValidationError as error:
             raise InputError(f"{where} was changed by hand. Run `helm upgrade` to restore it.\n{error}") from None
 

@@ -1,7 +1,7 @@
 """Reads source files and stores what the pools lack."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -12,9 +12,11 @@ from kfvision.datasets.shards import ORIGINALS, Geometry, ShardWriter, read_pool
 from kfvision.datasets.snapshot import Snapshot, SnapshotFile
 from kfvision.datasets.source import LabelledFile, read_file
 from kfvision.datasets.source_index import SourceIndex
+from kfvision.errors import printable
 from kfvision.identity import sample_key
 from kfvision.images import UnreadableImage
 from kfvision.machine import usable_cores
+from kfvision.storage.formats import Damaged
 from kfvision.storage.parallel import CONNECTIONS
 from kfvision.workspace import show_life
 
@@ -43,6 +45,15 @@ class Holdings:
 
     def is_complete(self, key: bytes, file: LabelledFile) -> bool:
         return key in self.pixels and not self.lacks_original(key, file)
+
+    def check_are_complete(self, files: Iterable[SnapshotFile]) -> None:
+        """Damage may have come to light since the snapshot was taken."""
+        for file, key, _ in files:
+            if key and not self.is_complete(key, file):
+                raise Damaged(
+                    f"The stored copy of {printable(file.entry.key)} is damaged or missing. "
+                    "Start the run again: prepare stores it anew."
+                )
 
 
 class Ingest:

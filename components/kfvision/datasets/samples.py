@@ -44,7 +44,6 @@ class Split:
         self._pool, self._reader = pool, ShardReader(pool)
         self._table = table.drop_columns("key").combine_chunks()
         self.keys = key_array(table["key"])
-        self._verified = np.zeros(len(table), bool)
         self._item_starts: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -84,13 +83,8 @@ class Split:
         return read_each(self._pool, read, wanted)
 
     def read(self, rows: Iterable[Row]) -> list[bytearray]:
-        """The stored image files. On a local disk, only the first read of each is verified."""
-        return read_each(self._pool, self._read, rows)
-
-    def _read(self, row: Row) -> bytearray:
-        content = self._reader.read(row.position, verify=not (self.is_local and self._verified[row.number]))
-        self._verified[row.number] = True
-        return content
+        """The stored image files."""
+        return read_each(self._pool, self._reader.read, (row.position for row in rows))
 
 
 def key_array(keys: pa.ChunkedArray) -> np.ndarray:

@@ -1,12 +1,14 @@
 """A pool of immutable tar shards in WebDataset's layout, each with an index that is written after it.
 
 A pool holds each sample at most once per writer, under its key, whatever its path, label or split.
+Every read is checked. A reader that meets damage marks the shard, and the next prepare takes the damaged samples out of
+its index, and so stores them anew. The shard itself stays, since other datasets may read its sound samples.
 """
 
 import io
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,14 +16,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from kfvision.datasets.shard_cache import ShardCache
-from kfvision.errors import InputError
+from kfvision.errors import KfvisionError
 from kfvision.identity import content_id
 from kfvision.storage import Store
-from kfvision.storage.formats import read_table, write_table
+from kfvision.storage.formats import Damaged, read_table, write_table
 from kfvision.storage.parallel import in_order
 
 ORIGINALS = "originals"  # the pool of test samples' source files, byte for byte
 
+_SUSPECT = ".suspect"  # an empty file beside a shard in which a reader has met damage
 _SHARD_BYTES = 64 * 2**20
 _SHARD_SAMPLES = 8192
 
@@ -72,9 +75,12 @@ def read_pool(pool: Store) -> dict[bytes, Stored | str]:
     """Where each key is stored, or why it could not be."""
     found: dict[bytes, Stored | str] = {}
     names = {entry.key for entry in pool.walk()}
+    for name in names:
+        if name.endswith(_SUSPECT):
+            _forget_damaged_samples(pool, name.removesuffix(_SUSPECT))
     indexes = sorted(name for name in names if name.endswith(".parquet"))
     for name, index in zip(
-        indexes, in_order(partial(read_index, pool), indexes, 1 if pool.is_local else 8), strict=True
+        indexes, in_order(partial(_read_index_if_sound, pool), indexes, 1 if pool.is_local else 8), strict=True
     ):
         has_shard = name.removesuffix(".parquet") + ".tar" in names
         for key, stored in index.items():
@@ -85,15 +91,51 @@ def read_pool(pool: Store) -> dict[bytes, Stored | str]:
 
 def read_index(pool: Store, name: str) -> dict[bytes, Stored | str]:
     shard = name.removesuffix(".parquet") + ".tar"
-    table = read_table(pool, name, "shard-index")
-    if "orientation" not in table.column_names:  # format 1
-        for column, value in (("orientation", 0), ("frames", 1)):
-            table = table.append_column(column, pa.repeat(value, len(table)))
-    columns = table.select(_INDEX_SCHEMA.names).to_pydict()
+    columns = _read_index_table(pool, name).to_pydict()
     return {
         key: refusal or Stored(Position(shard, offset, length, crc32), Geometry(*sizes), fingerprint)
         for key, refusal, offset, length, crc32, *sizes, fingerprint in zip(*columns.values(), strict=True)
     }
+
+
+def holds(pool: Store, shard: str, offsets: Iterable[int]) -> bool:
+    """As far as is known without reading the shard."""
+    index = _read_index_if_sound(pool, shard.removesuffix(".tar") + ".parquet")
+    stored = {one.position.offset for one in index.values() if isinstance(one, Stored)}
+    return stored.issuperset(offsets) and pool.exists(shard)
+
+
+def _read_index_table(pool: Store, name: str) -> pa.Table:
+    table = read_table(pool, name, "shard-index")
+    if "orientation" not in table.column_names:  # format 1
+        for column, value in (("orientation", 0), ("frames", 1)):
+            table = table.append_column(column, pa.repeat(value, len(table)))
+    return table.select(_INDEX_SCHEMA.names)
+
+
+def _read_index_if_sound(pool: Store, name: str) -> dict[bytes, Stored | str]:
+    """The samples of a damaged one count as not stored."""
+    try:
+        return read_index(pool, name)
+    except Damaged:
+        return {}
+
+
+def _forget_damaged_samples(pool: Store, stem: str) -> None:
+    try:
+        shard = memoryview(pool.read(f"{stem}.tar"))
+    except FileNotFoundError:
+        shard = memoryview(b"")
+
+    def is_sound(row: dict[str, Any]) -> bool:
+        return row["refusal"] is not None or zlib.crc32(shard[row["offset"] :][: row["length"]]) == row["crc32"]
+
+    with suppress(Damaged):
+        index = _read_index_table(pool, f"{stem}.parquet")
+        sound = [is_sound(row) for row in index.to_pylist()]
+        if not all(sound):
+            write_table(pool, f"{stem}.parquet", "shard-index", index.filter(sound))
+    pool.delete(stem + _SUSPECT)
 
 
 class ShardReader:
@@ -101,10 +143,8 @@ class ShardReader:
         self._pool = pool
         self._cache = ShardCache(pool) if caches and not pool.is_local else None
 
-    def read(self, position: Position, verify: bool = True) -> bytearray:
-        return self.read_part(
-            position, 0, position.length, lambda all_: not verify or zlib.crc32(all_) == position.crc32
-        )
+    def read(self, position: Position) -> bytearray:
+        return self.read_part(position, 0, position.length, lambda content: zlib.crc32(content) == position.crc32)
 
     def read_part(self, member: Position, start: int, length: int, is_sound: Callable[[bytearray], bool]) -> bytearray:
         place = member.shard, member.offset + start, length
@@ -131,10 +171,12 @@ class ShardReader:
                 raise self._damaged(position)
             yield name.partition(".")[2], content
 
-    def _damaged(self, position: Position) -> InputError:
-        return InputError(
+    def _damaged(self, position: Position) -> Damaged:
+        with suppress(KfvisionError):
+            self._pool.write(position.shard.removesuffix(".tar") + _SUSPECT, b"")
+        return Damaged(
             f"The shard {self._pool.uri_of(position.shard)} is damaged or missing. "
-            "Delete it if it is there, and run again: prepare stores its samples anew."
+            "Run again on the same data: prepare stores its damaged samples anew."
         )
 
 

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
-from kfvision.errors import InputError
 from kfvision.identity import content_id
 from kfvision.storage import Entry
-from kfvision.storage.formats import NewerFormat, read_table, write_table
+from kfvision.storage.formats import Damaged, read_table, write_table
 from kfvision.storage.parallel import read_each
 from kfvision.workspace import Workspace
 
@@ -34,16 +33,17 @@ class SourceIndex:
             write_table(self._store, f"{uuid.uuid4().hex}.parquet", "source-index", table)
 
     def keys_of(self, entries: Sequence[Entry]) -> dict[Entry, bytes]:
-        """Of those that are known. The index is rewritten once it is mostly stale, or in many pieces."""
+        """Of those that are known. The index is rewritten once it is mostly stale, in many pieces, or damaged."""
         names = [entry.key for entry in self._store.walk() if entry.key.endswith(".parquet")]
         listed, found, rows = {entry.key: entry for entry in entries}, {}, 0
-        for table in filter(None, read_each(self._store, self._read, names)):
+        tables = read_each(self._store, self._read, names)
+        for table in filter(None, tables):
             rows += len(table)
             for batch in table.select(_SCHEMA.names).to_batches(2**16):
                 for path, signature, key in zip(*batch.to_pydict().values(), strict=True):
                     if (entry := listed.get(os.fsdecode(path))) and entry.signature == signature:
                         found[entry] = key
-        if len(names) > _MOST_FILES or rows > 2 * len(entries):
+        if len(names) > _MOST_FILES or rows > 2 * len(entries) or any(table is None for table in tables):
             self.add(found.items())
             for name in names:
                 self._store.delete(name)
@@ -52,7 +52,5 @@ class SourceIndex:
     def _read(self, name: str) -> pa.Table | None:
         try:
             return read_table(self._store, name, "source-index")
-        except NewerFormat:
-            raise
-        except InputError:  # another run has just rewritten it; at worst, files are read again
+        except Damaged:  # or another run has just rewritten it. At worst, files are read again
             return None

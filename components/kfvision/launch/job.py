@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from dataclasses import asdict
 
-from kfvision import user_code
+from kfvision import progress, user_code
 from kfvision.datasets.manifest import Dataset
 from kfvision.errors import InputError
 from kfvision.identity import TRAINING_REVISION, content_id
+from kfvision.launch.finished import is_finished
 from kfvision.launch.resuming import copy_resumed, is_present_file
 from kfvision.launch.starting_point import champions_weights, is_moving, once, pretrained_weights, resolved_model
 from kfvision.tasks.protocol import Task
-from kfvision.training.folder import Job, StartingWeights
+from kfvision.training.folder import Job, StartingWeights, TrainingFolder
 from kfvision.training.selection import Selection
+from kfvision.training.starting_files import is_whole
 from kfvision.training.timetable import Timetable
 
 
@@ -47,7 +49,16 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
         """What a reference meant at this training's first start, though the champion or the best has moved since."""
         question = (recipe.name, id_with(None), recipe.model.pretrained, reference)
         answer = once(workspace.weights(), question, lambda: asdict(found) if (found := find()) else {}, anew)
-        return StartingWeights(**answer) if answer else None
+        start = StartingWeights(**answer) if answer else None
+        if start and not anew and is_lost(start):
+            progress.note(f"The workspace's copy of {start.source} is damaged or missing, so it is looked up again.")
+            return pinned(reference, find, anew=True)
+        return start
+
+    def is_lost(start: StartingWeights) -> bool:
+        """A finished training has no more need of it."""
+        folder = TrainingFolder(workspace.training(id_with(start)))
+        return not is_whole(start, workspace.weights()) and not is_finished(folder, dataset)
 
     def pretrained() -> StartingWeights | None:
         if recipe.retrain.start == "champion":

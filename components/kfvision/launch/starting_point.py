@@ -1,6 +1,5 @@
 """The resolved model section and the starting weights: found once, then read from the workspace without torch."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,11 @@ from kfvision import progress
 from kfvision.identity import content_id
 from kfvision.launch.checked_recipes import known_answer, question_of
 from kfvision.launch.weight_sources import copy_weights
-from kfvision.models.hub import fetch_weights
+from kfvision.models.hub import checked_sha256, fetch_weights
 from kfvision.release.limits import check_floors_are_metrics
 from kfvision.release.registry import Registry
 from kfvision.storage import Store
-from kfvision.storage.formats import read_record, write_record
+from kfvision.storage.formats import Damaged, read_record, read_sound_record, write_record
 from kfvision.tasks.protocol import Task
 from kfvision.tracking.client import connect, has_registry
 from kfvision.training.folder import StartingWeights
@@ -58,9 +57,12 @@ def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | No
         return {"key": task.method(["a", "b"]).fetch_published(store)}
 
     key = once(store, ("published", task.recipe.task, name), fetch)["key"]
-    if not store.exists(key):
+    try:
+        sha256 = checked_sha256(store, key)
+    except Damaged:
         key = fetch()["key"]
-    return StartingWeights("published", key, hashlib.sha256(store.read(key)).hexdigest(), name)
+        sha256 = checked_sha256(store, key)
+    return StartingWeights("published", key, sha256, name)
 
 
 def champions_weights(task: Task, workspace: Workspace) -> StartingWeights | None:
@@ -80,6 +82,8 @@ def champions_weights(task: Task, workspace: Workspace) -> StartingWeights | Non
 def once(store: Store, question: object, find: Callable[[], dict[str, Any]], anew: bool = False) -> dict[str, Any]:
     """The answer that was stored for this question, or else a new one."""
     key = f"resolved/{content_id(question)}.json"
-    if anew or not store.exists(key):
+    answer = None if anew else read_sound_record(store, key, "starting-point")
+    if answer is None:
         write_record(store, key, "starting-point", find())
-    return read_record(store, key, "starting-point")
+        answer = read_record(store, key, "starting-point")
+    return answer

@@ -1,6 +1,5 @@
 """Copies the weights that a recipe names into the workspace: their source may change, or be out of a worker's reach."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 from safetensors import SafetensorError
 
 from kfvision.errors import InputError
-from kfvision.models.hub import fetch_weights
-from kfvision.release.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS
+from kfvision.models.hub import checked_sha256, fetch_weights
+from kfvision.release.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, read_trained_keys
 from kfvision.release.registry import open_model
 from kfvision.storage import Store, open_file
 from kfvision.training.checkpoint_files import read_checkpoint_record
 from kfvision.training.folder import StartingWeights
+from kfvision.training.starting_files import COPIES, is_whole, sha256_of_copy
 from kfvision.workspace import Workspace
 
 _HUB_NAME = re.compile(r"(?:hf-hub:|hf://|(?=timm/))([\w.-]+/[\w.-]+)")
@@ -24,7 +24,7 @@ def copy_weights(source: str, workspace: Workspace) -> StartingWeights:
     weights = workspace.weights()
     if (on_hub := _HUB_NAME.fullmatch(source)) and not source.endswith(".safetensors"):
         key = fetch_weights(on_hub[1], weights)
-        return StartingWeights("file", key, hashlib.sha256(weights.read(key)).hexdigest(), source)
+        return StartingWeights("file", key, checked_sha256(weights, key), source)
     if not source.startswith("models:"):
         store, key = open_file(source)
         if key == WEIGHTS and store.exists(RECORD):
@@ -34,9 +34,7 @@ def copy_weights(source: str, workspace: Workspace) -> StartingWeights:
                 return _copy("file", {WEIGHTS: store.read(key)}, source, weights)
             return copy_checkpoint("checkpoint", store, key, weights)
     with open_model(source, workspace.store.uri) as bundle:
-        for name in FILES:
-            if not bundle.store.exists(name):
-                raise bundle.damaged(name)
+        bundle.verify()
         shown = f"{source} (training {bundle.lineage.get('training_id')})"
         return _copy("bundle", {name: bundle.store.read(name) for name in FILES}, shown, weights)
 
@@ -61,14 +59,15 @@ def copy_checkpoint(kind: Any, store: Store, key: str, weights: Store) -> Starti
             f"The checkpoint {store.uri_of(key)} needs its training's {TRAINED_KEYS} in the folder above, so that the "
             "gate knows what it was trained on. Copy the training's whole folder."
         )
+    read_trained_keys(store.parent())  # a damaged file must not be kept as the starting point
     files = {WEIGHTS: store.read(key), TRAINED_KEYS: store.parent().read(TRAINED_KEYS)}
     return _copy(kind, files, store.uri_of(key), weights)
 
 
 def _copy(kind: Any, files: Mapping[str, bytes], source: str, weights: Store) -> StartingWeights:
-    sha256 = hashlib.sha256(b"".join(hashlib.sha256(content).digest() for content in files.values())).hexdigest()
-    folder = f"copies/{sha256}"
-    for name, content in files.items():
-        if not weights.exists(f"{folder}/{name}"):
-            weights.write(f"{folder}/{name}", content)
-    return StartingWeights(kind, f"{folder}/{WEIGHTS}", sha256, source)
+    sha256 = sha256_of_copy(files.values())
+    start = StartingWeights(kind, f"{COPIES}{sha256}/{WEIGHTS}", sha256, source)
+    if not is_whole(start, weights):
+        for name, content in files.items():
+            weights.write(f"{COPIES}{sha256}/{name}", content)
+    return start

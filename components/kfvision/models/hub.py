@@ -1,25 +1,99 @@
 """Weights from huggingface.co: fetched once, as safetensors, and read from the workspace after that."""
 
+import hashlib
+import zlib
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from kfvision import progress
 from kfvision.errors import InputError
 from kfvision.storage import Store
+from kfvision.storage.formats import Damaged, read_sound_record, write_record
+
+_PIECES = 16
 
 
 def fetch_weights(repository: str, weights: Store) -> str:
     """The key of the repository's weights in `weights`, fetched unless they have been put there."""
     key = repository.removeprefix("timm/").replace("/", "--") + ".safetensors"
     if not weights.exists(key):
-        weights.write(key, _download(repository, weights.uri_of(key)).read_bytes())
+        content = _download(repository, weights.uri_of(key)).read_bytes()
+        weights.delete(_record_of(key))
+        weights.write(key, content)
+    try:
+        checked_sha256(weights, key)
+    except Damaged:
+        if not _restore(repository, weights, key):
+            raise
+    return key
+
+
+def checked_sha256(weights: Store, key: str) -> str:
+    """A published file has no checksum of its own, so the one of its first use is kept beside it.
+
+    A whole file that differs from the first nearly everywhere is not a damaged one: a person has put it there.
+    """
+    uri, first = weights.uri_of(key), _first_use(weights, key)
+    try:
+        content = weights.read(key)
+    except OSError as error:
+        raise Damaged(f"{uri} cannot be read: {error.strerror}. Replace or delete it.") from error
+    sha256 = hashlib.sha256(content).hexdigest()
+    if first and first["sha256"] == sha256:
+        return sha256
+    pieces = _checksums_of_pieces(content)
+    if first and 4 * sum(now == then for now, then in zip(pieces, first["pieces"], strict=True)) > _PIECES:
+        raise Damaged(
+            f"{uri} has changed in part since its first use, so it seems damaged. Put the first file there again. "
+            f"If you changed it on purpose, delete {weights.uri_of(_record_of(key))}."
+        )
+    _check_is_safetensors(weights, key)
+    if first:
+        progress.note(f"{uri} has been replaced, so trainings start from the new file.")
+    write_record(weights, _record_of(key), "starting-point", {"sha256": sha256, "pieces": pieces})
+    return sha256
+
+
+def _record_of(key: str) -> str:
+    return f"{key}.json"
+
+
+def _first_use(weights: Store, key: str) -> dict[str, Any]:
+    return read_sound_record(weights, _record_of(key), "starting-point") or {}
+
+
+def _checksums_of_pieces(content: bytes) -> list[int]:
+    ends = [len(content) * piece // _PIECES for piece in range(_PIECES + 1)]
+    return [zlib.crc32(memoryview(content)[start:end]) for start, end in pairwise(ends)]
+
+
+def _check_is_safetensors(weights: Store, key: str) -> None:
     try:
         with weights.reading(key) as path:
             safe_open(path, "numpy")
     except SafetensorError as error:
-        raise InputError(f"{weights.uri_of(key)} is not a safetensors file. Replace or delete it.") from error
-    return key
+        raise Damaged(f"{weights.uri_of(key)} is not a safetensors file. Replace or delete it.") from error
+
+
+def _restore(repository: str, weights: Store, key: str) -> bool:
+    """Whether the hub still has the very same file. The changed one is kept, since a person may have put it there."""
+    first = _first_use(weights, key)
+    if not first:
+        return False
+    try:
+        content, changed = _download(repository, weights.uri_of(key)).read_bytes(), weights.read(key)
+    except (InputError, OSError):
+        return False
+    if hashlib.sha256(content).hexdigest() != first["sha256"]:
+        return False
+    kept_as = f"{key}.changed-{hashlib.sha256(changed).hexdigest()[:8]}"
+    weights.write(kept_as, changed)
+    weights.write(key, content)
+    progress.note(f"{weights.uri_of(key)} had changed, and was fetched again. The changed file is now {kept_as}.")
+    return True
 
 
 def _download(repository: str, destination: str) -> Path:

@@ -36,12 +36,14 @@ class Bundle:
     """Opening one imports no torch."""
 
     def __init__(self, store: Store) -> None:
-        if not any(store.exists(name) for name in reversed(FILES)):
+        if not store.exists(RECORD) and not (store.exists(WEIGHTS) and store.exists(TRAINED_KEYS)):
             raise InputError(
                 f"{store.uri} is not a model: it has no {RECORD}. "
                 "Give a bundle's folder, models:/NAME@champion or models:/NAME/VERSION."
             )
         record = read_record(store, RECORD, "bundle")
+        if not {"recipe", "classes", "lineage", "weights_sha256"} <= record.keys():
+            raise _damaged(store, RECORD)
         self.store = store
         self.recipe: dict[str, Any] = record["recipe"]
         self.task = task_from_record(self.recipe)

@@ -4,9 +4,10 @@ from typing import Any
 
 from kfvision.datasets.changes import changes_between
 from kfvision.datasets.manifest import Dataset
+from kfvision.datasets.shards import holds
 from kfvision.identity import content_id
 from kfvision.recipe.schema import Recipe
-from kfvision.storage.formats import read_record, write_record
+from kfvision.storage.formats import Damaged, read_record, write_record
 
 
 def remember_dataset(recipe: Recipe, dataset: Dataset) -> None:
@@ -19,11 +20,22 @@ def weigh_changes(recipe: Recipe, dataset: Dataset) -> dict[str, Any] | None:
     store, least = dataset.workspace.retraining(), recipe.retrain.min_changed
     if least == 1 or not store.exists(_key(recipe)):
         return None
-    earlier = dataset.sibling(read_record(store, _key(recipe), "retraining")["dataset"])
-    if earlier is None or earlier.form != dataset.form:
+    try:
+        earlier = dataset.sibling(read_record(store, _key(recipe), "retraining")["dataset"])
+        if earlier is None or earlier.form != dataset.form:
+            return None
+        changed = changes_between(earlier, dataset).total
+    except Damaged:  # this run trains, and changes count from it
         return None
-    changed = changes_between(earlier, dataset).total
+    if 0 < changed < least and not _has_its_samples(earlier):
+        return None
     return {"changed": changed, "min_changed": least, "skipped": changed < least, "earlier_dataset": earlier.id}
+
+
+def _has_its_samples(dataset: Dataset) -> bool:
+    """Prepare stores damaged samples anew only for the dataset of today's data."""
+    shards = dataset.workspace.shards
+    return all(holds(shards(pool), shard, offsets) for (pool, shard), offsets in dataset.offsets())
 
 
 def _key(recipe: Recipe) -> str:

@@ -4,12 +4,12 @@ from kfvision import progress
 from kfvision.datasets.ingest import Ingest
 from kfvision.datasets.snapshot import Snapshot
 from kfvision.steps import StepResult
-from kfvision.storage.formats import write_record
+from kfvision.storage.formats import read_sound_record, write_record
 
 
 def prepare(part_uri: str) -> StepResult:
     snapshot, part = Snapshot.open_part(part_uri)
-    if not snapshot.store.exists(f"part-{part}.json"):
+    if read_sound_record(snapshot.store, f"part-{part}.json", "snapshot") is None:
         files, ingest = [pending.file for pending in snapshot.read_files(f"pending-{part}")], Ingest(snapshot)
         with progress.Bar("Preparing", len(files), "videos" if snapshot.form.is_video else "images") as bar:
             snapshot.write_files(f"read-{part}", ingest.run(files, bar.advance))

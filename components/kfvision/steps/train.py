@@ -11,6 +11,7 @@ from kfvision.cluster.retries import giving_up_once
 from kfvision.cluster.site import Site
 from kfvision.datasets.manifest import Dataset
 from kfvision.launch.attempts import Group, run_workers
+from kfvision.launch.finished import reuse_or_reopen
 from kfvision.launch.job import count_workers, describe_job
 from kfvision.launch.local import LocalGroup
 from kfvision.launch.watching import StatusWatcher
@@ -41,7 +42,7 @@ def train(
     waiting = f"Another run is training {job.id}; waiting for it."
     with folder.store.lock("lock", on_wait=lambda: progress.note(waiting)) as check_is_held:
         show_life(folder.store)
-        reused = folder.read_result() is not None
+        reused = reuse_or_reopen(folder, job, dataset)
         if reused:
             progress.note(f"Training {job.id} is already finished, so there is nothing to train.")
             curves.send_what_was_missed()

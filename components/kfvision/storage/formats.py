@@ -43,6 +43,8 @@ _RECORD_CHECKSUM, _TABLE_CHECKSUM, _CRC = "checksum", "kfvision.checksum", "kfvi
 _BLANK = b"00000000"
 REMEDIES = {
     "workspace": "Delete this one file: the next run writes it again.",
+    "snapshot": "Start the run again, which takes a new snapshot.",
+    "training": "Repeat the command that trained it, which makes it again.",
     "dataset": "Run prepare on the same data and recipe, which makes it again.",
     "bundle": "Copy the model again, or repeat the command that trained it, which makes it again.",
 }

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
@@ -15,6 +16,10 @@ from kfvision.storage.formats import VERSIONS
 _STAMP = json.dumps({"format": "kfvision.sync-index", "format_version": VERSIONS["sync-index"]})
 
 
+def _line(*row: str) -> str:
+    return json.dumps([*row, zlib.crc32(json.dumps(row).encode())])
+
+
 class Index:
     """For each key of the target: the source's signature, and the target's or the id of an unfinished upload."""
 
@@ -23,9 +28,10 @@ class Index:
         self._journal: IO[str] | None = None
         self._writing = threading.Lock()
         for line in lines[1:] if lines[:1] == [_STAMP] else ():
-            with suppress(ValueError, TypeError):  # a kill has cut it
-                key, source, target = json.loads(line)
-                self._rows[key] = source, target
+            with suppress(ValueError, TypeError):  # a kill has cut it, or it is damaged
+                key, source, target, *checksum = json.loads(line)
+                if not checksum or line == _line(key, source, target):  # lines from before checksums have none
+                    self._rows[key] = source, target
 
     def get(self, key: str) -> tuple[str, str]:
         return self._rows.get(key, ("", ""))
@@ -34,7 +40,7 @@ class Index:
         with self._writing, suppress(OSError):
             self._rows[key] = source, target
             if self._journal:
-                self._journal.write(json.dumps([key, source, target]) + "\n")
+                self._journal.write(_line(key, source, target) + "\n")
 
     def forget(self, key: str) -> None:
         self.set(key, "", "")
@@ -53,7 +59,7 @@ class Index:
                     )
                 index = cls(store.read(name).decode(errors="replace").splitlines() if store.exists(name) else [])
                 if not read_only:
-                    rows = (json.dumps([key, *row]) for key, row in index._rows.items() if row[0])
+                    rows = (_line(key, *row) for key, row in index._rows.items() if row[0])
                     store.write(name, "\n".join([_STAMP, *rows, ""]).encode())
                     index._journal = stack.enter_context(store.local_path(name).open("a", buffering=1))
             yield index

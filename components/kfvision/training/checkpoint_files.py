@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
-from kfvision.errors import InputError
 from kfvision.storage import Store
-from kfvision.storage.formats import dump_record, parse_record
+from kfvision.storage.formats import Damaged, dump_record, parse_record
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 _RECORD, _CHECKSUM = "kfvision.checkpoint", "sha256"
 
 
-class DamagedCheckpoint(InputError):
+class DamagedCheckpoint(Damaged):
     def __init__(self, uri: str) -> None:
         super().__init__(f"The checkpoint {uri} is damaged or missing. Choose another.")
 
@@ -52,10 +51,13 @@ def write_checkpoint(store: Store, key: str, tensors: dict[str, "Tensor"], recor
 
 
 def read_checkpoint_record(store: Store, key: str) -> dict[str, Any] | None:
-    """Without torch, and unverified. None for a safetensors file that is no checkpoint."""
+    """Without torch, and its tensors unverified. None for a safetensors file that is no checkpoint."""
     with store.reading(key) as path, safe_open(path, "numpy") as file:
         text = (file.metadata() or {}).get(_RECORD)
-    return None if text is None else parse_record(text, "checkpoint", store.uri_of(key))
+    try:
+        return None if text is None else parse_record(text, "checkpoint", store.uri_of(key))
+    except Damaged as error:
+        raise DamagedCheckpoint(store.uri_of(key)) from error
 
 
 def read_checkpoint(store: Store, key: str, shown_as: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:

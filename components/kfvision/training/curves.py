@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Iterator, Mapping
+from functools import cache
 
+from kfvision import progress
 from kfvision.storage import Store
-from kfvision.storage.formats import read_record, write_record
+from kfvision.storage.formats import read_sound_record, write_record
 
 Point = dict[str, float]  # `step` and some metrics
 
@@ -12,9 +14,19 @@ _STEPS_IN_FILE = 1000
 
 
 def read_curves(store: Store, from_step: int = 0) -> Iterator[Point]:
+    """No result depends on them, so a damaged file only leaves a gap."""
     for key in _keys(store):
         if key >= _key_of(from_step):
-            yield from read_record(store, key, "training")["points"]
+            record = read_sound_record(store, key, "training")
+            if record is None:
+                _note_gap(store.uri_of(key))
+            else:
+                yield from record["points"]
+
+
+@cache
+def _note_gap(uri: str) -> None:
+    progress.note(f"{uri} cannot be read, so the curves lack its steps.")
 
 
 class CurveWriter:

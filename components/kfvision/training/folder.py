@@ -1,13 +1,11 @@
 """A training's folder in the workspace: all that its launcher and its workers say to each other."""
 
-import json
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from kfvision.storage import Store
-from kfvision.storage.formats import read_record, write_record
+from kfvision.storage.formats import damaged, read_record, read_sound_record, write_record
 from kfvision.storage.parallel import read_each
 from kfvision.workspace import Workspace
 
@@ -72,8 +70,11 @@ class TrainingFolder:
 
     def read_job(self) -> Job:
         record = read_record(self.store, "job.json", "training")
-        start = record.pop("start")
-        return Job(**record, start=start and StartingWeights(**start))
+        try:
+            start = record.pop("start")
+            return Job(**record, start=start and StartingWeights(**start))
+        except (KeyError, TypeError) as error:  # in a file from before checksums
+            raise damaged(self.store.uri_of("job.json"), "training") from error
 
     def write_choices(self, choices: dict[str, Any]) -> None:
         write_record(self.store, "choices.json", "training", choices)
@@ -102,22 +103,29 @@ class TrainingFolder:
     def read_result(self) -> dict[str, Any] | None:
         return self._read_if_there("result.json")
 
+    def has_result(self) -> bool:
+        """Sound or not."""
+        return self.store.exists("result.json")
+
+    def delete_result(self) -> None:
+        self.store.delete("result.json")
+
     def write_report(self, report: Report) -> None:
-        self._reports.write(f"{report.rank}.json", json.dumps(asdict(report)).encode())
+        write_record(self._reports, f"{report.rank}.json", "training", asdict(report))
 
     def read_reports(self) -> list[Report]:
         keys = [entry.key for entry in self._reports.walk() if entry.key.endswith(".json")]
-        records = map(json.loads, filter(None, read_each(self._reports, self._read_report, keys)))
+        records = filter(None, read_each(self._reports, self._read_report, keys))
         return sorted(map(Report.from_json, records), key=lambda report: report.rank)
 
     def clear_reports(self) -> None:
         for entry in list(self._reports.walk()):
             self._reports.delete(entry.key)
 
-    def _read_report(self, key: str) -> bytes | None:
-        with suppress(FileNotFoundError):  # on NFS, while it is being replaced
-            return self._reports.read(key)
-        return None
+    def _read_report(self, key: str) -> dict[str, Any] | None:
+        """On NFS, one can seem to be missing while it is being replaced."""
+        return read_sound_record(self._reports, key, "training")
 
     def _read_if_there(self, key: str) -> dict[str, Any] | None:
-        return read_record(self.store, key, "training") if self.store.exists(key) else None
+        """A damaged one counts as missing, and so is written again."""
+        return read_sound_record(self.store, key, "training") if self.store.exists(key) else None

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from kfvision.storage import Store
-from kfvision.storage.formats import read_record, write_record
+from kfvision.storage.formats import read_sound_record, write_record
 
 RENDEZVOUS_PORT = 29400
 
@@ -32,9 +32,9 @@ class Orders:
         write_record(self._store, "order.json", "training", asdict(order))
 
     def read(self) -> Order:
-        if not self._store.exists("order.json"):
+        record = read_sound_record(self._store, "order.json", "training")
+        if record is None:  # a launcher writes it again every few seconds
             return Order()
-        record = read_record(self._store, "order.json", "training")
         members = tuple(Member(*member) for member in record.pop("members"))
         return Order(**record, members=members)
 

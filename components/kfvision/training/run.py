@@ -27,6 +27,7 @@ from kfvision.training.learner import Learner
 from kfvision.training.profiling import ProfilerWindow
 from kfvision.training.schedule import Schedule, check_whole_schedule
 from kfvision.training.selection import Selection
+from kfvision.training.starting_files import check_is_whole
 from kfvision.training.state import load_state, state_record, state_tensors
 from kfvision.training.timetable import Timetable
 from kfvision.training.validation import Validation
@@ -127,6 +128,8 @@ class Run:
     def _starting_model(self) -> torch.nn.Module:
         torch.manual_seed(self.task.recipe.train.seed)
         model, start = self.method.build_model(), self.job.start
+        if start:
+            check_is_whole(start, self.folder.workspace.weights())
         if start and start.kind != "resume":
             self.loaded = load_starting_weights(self.task, self.method, model, start, self.folder.workspace.weights())
         freeze_layers(model, self.task.recipe.model)
