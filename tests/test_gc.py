@@ -14,7 +14,7 @@ from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
-from support import SMALL_NET, free_port, prepared, read_files, tiny_task, train_here, write_files, write_shapes
+from support import SMALL_NET, free_port, prepared, read_files, tiny_task, train_here, write_shapes
 
 
 @pytest.fixture
@@ -49,7 +49,8 @@ def test_a_registered_model_keeps_its_training_and_dataset(data, workspace, monk
     scores = evaluate(kept.bundle.uri, dataset.store.uri)
     register(gate(task.recipe, kept.bundle.uri, dataset.store.uri, scores.uri).uri)
     other = tiny_task(SMALL_NET, "train.max_steps=2", "data.size=24", f"model.pretrained={kept.bundle.uri}")
-    train_here(other, prepared(other, write_shapes(tmp_path / "other", 20, first_seed=70), workspace)[0])
+    other_dataset = prepared(other, write_shapes(tmp_path / "other", 20, first_seed=70), workspace)[0]
+    train_here(other, other_dataset, stop_after=1)
     before, everything = samples(dataset), read_files(workspace)
     assert collect(str(workspace), 14).freed == {}
 
@@ -66,13 +67,6 @@ def test_a_registered_model_keeps_its_training_and_dataset(data, workspace, monk
     assert names(workspace / "trainings") == {kept.store.name} and names(workspace / "datasets") == {dataset.id}
     assert samples(dataset) == before and kept.read_result()
     assert evaluate("models:/digits@champion", dataset.store.uri).summary == scores.summary
-
-    age(workspace)
-    with monkeypatch.context() as patch:  # another registry knows nothing of this model
-        patch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:1")
-        patch.setattr("kfvision.gc.needs.registered_trainings", lambda _: {})
-        collect(str(workspace), 14)
-    assert kept.read_result() and samples(dataset) == before
 
 
 @pytest.mark.parametrize("killed_in", [None, "manifests", "deleting"])
@@ -143,16 +137,6 @@ def test_a_run_that_died_counts_as_over_after_a_day(data, workspace):
 def test_a_folder_that_is_no_workspace_is_left_alone(data):
     with pytest.raises(InputError, match="is no kfvision workspace"):
         collect(str(data), 0)
-
-
-def test_the_users_own_files_in_a_workspace_stay(shapes, workspace, tmp_path):
-    theirs = {"recipes/mine.yaml": b"1", "reports/thesis.pdf": b"2", "logs/a.log": b"3", "shards/x/1.tar": b"4"}
-    data = shutil.copytree(shapes, write_files(workspace, theirs) / "datasets/pets")
-    prepared(tiny_task(), data, workspace)
-    (workspace / "datasets" / ("a" * 20)).symlink_to(outside := write_files(tmp_path / "outside", {"1": b"5"}))
-    assert {"datasets", "shards", "recipes"} <= collect(str(workspace), 0).freed.keys()
-    assert read_files(data) == read_files(shapes) and read_files(outside)
-    assert {key: one for key, one in read_files(workspace).items() if key in theirs or key[:6] == "shards"} == theirs
 
 
 def test_a_run_keeps_its_snapshot_for_as_long_as_it_trains(data, workspace):

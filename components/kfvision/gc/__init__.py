@@ -1,1 +1,1 @@
-"""Frees what no registered model and no recent run needs."""
+"""Frees what is provably ours and provably unused."""

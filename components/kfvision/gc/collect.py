@@ -1,116 +1,168 @@
 """Deletes under the workspace's lock, and only files that it listed before it worked out what is needed."""
 
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 
 from kfvision import progress
-from kfvision.datasets.manifest import Dataset
-from kfvision.errors import InputError
-from kfvision.gc.inventory import DAY_S, Inventory, Item
+from kfvision.errors import InputError, KfvisionError, printable
+from kfvision.gc import kinds
+from kfvision.gc.folder import Folder
+from kfvision.gc.inventory import DAY_S, Inventory, storage_time
+from kfvision.gc.kinds import Kind
 from kfvision.gc.needs import Needs, find_needs
-from kfvision.gc.shards import read_offsets, sweep_pool
+from kfvision.gc.shards import Readers, sweep_pool
 from kfvision.storage import open_store
 from kfvision.storage.formats import read_record
 from kfvision.storage.parallel import read_each
-from kfvision.workspace import MARKER, Workspace
+from kfvision.workspace import ALIVE, MARKER, Workspace
 
-_BY_AGE = ("evaluations", "verdicts", "reports", "logs", "recipes")
-_FINISHING_RECORDS = ("result.json", "dataset.json", "scores.json", "archive.json")
+_BY_AGE = (kinds.EVALUATIONS, kinds.VERDICTS, kinds.REPORTS, kinds.LOGS, kinds.RECIPES)
+_WHOLE_MODEL = ("result.json", "bundle/bundle.json", "bundle/trained_keys.safetensors", "bundle/weights.safetensors")
+
+
+@dataclass(frozen=True)
+class KeptTraining:
+    id: str
+    name: str  # of its model
+    bytes: int
 
 
 @dataclass
 class Collected:
     freed: dict[str, int] = field(default_factory=dict)  # bytes, by kind
+    paths: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
+    unregistered: list[KeptTraining] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # why something stays that might have gone
 
 
-def collect(workspace_uri: str, keep_days: float, dry_run: bool = False) -> Collected:
+def collect(workspace_uri: str, keep_days: float, dry_run: bool = False, trainings: Iterable[str] = ()) -> Collected:
+    """`trainings` are finished, unregistered ones that are to go too, whatever their age."""
     store = open_store(workspace_uri)
     if not store.is_folder() or not store.exists(MARKER):  # a listing names a missing bucket
         raise InputError(f"{store.uri} is no kfvision workspace. Give the --workspace of your runs.")
     if not keep_days >= 0:
         raise InputError(f"--keep-days is {keep_days}. Give 0 or more.")
     read_record(store, MARKER, "workspace")
-    workspace = Workspace(store)
+    workspace, keep_s = Workspace(store), keep_days * DAY_S
+    if dry_run:  # taking the lock, and asking the storage for its time, would both write
+        return _Collector(Inventory(workspace, time.time()), keep_s, None).run(set(trainings))
     with workspace.gc_lock() as check_is_held:
-        return _Collector(Inventory(workspace), keep_days * DAY_S, dry_run, check_is_held).run()
+        return _Collector(Inventory(workspace, storage_time(workspace)), keep_s, check_is_held).run(set(trainings))
 
 
 class _Collector:
-    def __init__(self, inventory: Inventory, keep_s: float, dry_run: bool, check_is_held: Callable[[], None]) -> None:
-        self._inventory, self._keep_s, self._dry_run, self._check_is_held = inventory, keep_s, dry_run, check_is_held
+    def __init__(self, inventory: Inventory, keep_s: float, check_is_held: Callable[[], None] | None) -> None:
+        """Without the lock's check, it is a dry run."""
+        self._inventory, self._keep_s, self._check_is_held = inventory, keep_s, check_is_held
         self._result = Collected()
 
-    def run(self) -> Collected:
-        snapshots, trainings = self._inventory.items("snapshots"), self._inventory.items("trainings")
-        needs = find_needs(self._inventory.workspace, snapshots, trainings, self._keep_s)
+    def run(self, named: set[str]) -> Collected:
+        snapshots, trainings = self._inventory.results(kinds.SNAPSHOTS), self._inventory.results(kinds.TRAININGS)
+        needs = find_needs(self._inventory.workspace, snapshots, trainings, self._keep_s, named)
         self._result.unfinished = needs.unfinished
-        self._delete_old("snapshots", snapshots, needs.snapshots)
+        self._delete_old(kinds.SNAPSHOTS, snapshots, needs.snapshots)
         if needs.is_preparing:
             progress.note("A run is preparing its data, and may come to use anything here. Run gc again afterwards.")
             return self._result
-        self._delete_old("trainings", trainings, needs.trainings)
-        for item in trainings:
-            if item.name in needs.trainings - needs.checkpoints and item.has("result.json"):
-                self._delete("checkpoints", item, [key for key in item.files if "/checkpoints/" in key])
-        self._delete_old("sources", self._inventory.items("sources"), needs.sources)
-        self._collect_data(needs)
+        self._collect_trainings(trainings, needs, named)
+        for uri in needs.unreadable:
+            self._doubt(f"{uri} is damaged or missing, so all datasets, shards and weights stay.")
+        if not needs.unreadable:
+            self._delete_old(kinds.SOURCES, self._inventory.results(kinds.SOURCES), needs.sources)
+            self._collect_data(needs)
         if needs.unfinished:
             progress.note(f"Some tidying waits for unfinished runs, such as {needs.unfinished[0]}.")
             return self._result
-        self._collect_weights(needs)
+        if not needs.unreadable:
+            self._collect_weights(needs)
         for kind in _BY_AGE:
-            self._delete_old(kind, self._inventory.items(kind), set())
+            self._delete_old(kind, self._inventory.results(kind), set())
         return self._result
 
+    def _collect_trainings(self, trainings: list[Folder], needs: Needs, named: set[str]) -> None:
+        for folder in trainings:
+            if folder.name in named:
+                self._delete(kinds.TRAININGS, folder, kinds.TRAININGS.ours(folder))
+        self._delete_old(kinds.TRAININGS, trainings, needs.trainings | named)
+        gone = {}
+        for folder in trainings:
+            if folder.name in needs.trainings - needs.checkpoints:
+                gone[folder.name] = _spare_checkpoints(folder)
+                self._delete(kinds.TRAININGS, folder, gone[folder.name], counted_as="checkpoints")
+        for folder in needs.unregistered:
+            size = sum(file.size for key, file in folder.files.items() if key not in gone.get(folder.name, ()))
+            name = folder.text("job.json", "training", "recipe", "name") or ""
+            self._result.unregistered.append(KeptTraining(folder.name, name, size))
+
     def _collect_data(self, needs: Needs) -> None:
-        items = self._inventory.items("datasets")
-        kept = [item for item in items if item.name in needs.datasets or item.age_s < self._keep_s]
-        datasets = [Dataset(item.store) for item in kept if item.has("dataset.json")]
-        offsets = read_offsets(datasets)
-        self._delete_old("datasets", items, needs.datasets)
-        for pool in self._inventory.items("shards"):
-            old = [key for key, file in pool.files.items() if self._inventory.age_s(file) >= self._keep_s]
-            sweep = sweep_pool(pool, old, offsets, None if needs.unfinished else datasets, self._dry_run)
-            self._delete("shards", pool, sweep.keys, less_bytes=sweep.rewritten_bytes)
+        datasets, pools = self._inventory.results(kinds.DATASETS), self._inventory.results(kinds.POOLS)
+        readers, is_sure, may_rewrite = Readers(), True, not needs.unfinished
+        for folder in datasets:
+            if folder.name not in needs.datasets and not (folder.age_s < self._keep_s and _is_dataset(folder)):
+                continue
+            may_rewrite &= not any(file.is_linked for file in folder.files.values())
+            if not readers.add(folder, pools):
+                is_sure = False
+                self._doubt(f"The dataset {folder.store.uri} is damaged or lacks a shard, so all shards stay.")
+        self._delete_old(kinds.DATASETS, datasets, needs.datasets)
+        for pool in pools if is_sure else ():
+            sweep = sweep_pool(pool, self._keep_s, readers, may_rewrite, dry_run=self._check_is_held is None)
+            self._delete(kinds.POOLS, pool, sweep.keys, less_bytes=sweep.rewritten_bytes)
 
     def _collect_weights(self, needs: Needs) -> None:
         """Published weights stay: a closed site cannot fetch them again."""
-        copies = self._inventory.items("weights/copies")
-        kept = {
-            item.name for item in copies if f"copies/{item.name}" in needs.starting_weights or item.age_s < self._keep_s
-        }
-        going = tuple(f"copies/{item.name}/" for item in copies if item.name not in kept)
-        for item in self._inventory.items("weights/resolved") if going else ():
-            record = read_record(item.parent, item.name, "starting-point") if item.name.endswith(".json") else {}
-            if str(record.get("key")).startswith(going):
-                self._delete("weights", item, item.files)
-        self._delete_old("weights", copies, kept)
+        going = {}
+        for folder in self._inventory.results(kinds.WEIGHT_COPIES):
+            if f"copies/{folder.name}" not in needs.starting_weights and folder.age_s >= self._keep_s:
+                going[f"copies/{folder.name}"] = folder, kinds.WEIGHT_COPIES.ours(folder)
+        for answer in self._inventory.results(kinds.RESOLVED_WEIGHTS) if going else ():
+            (key,) = answer.files
+            if (answer.text(key, "starting-point", "key") or "").rpartition("/")[0] in going:
+                self._delete(kinds.RESOLVED_WEIGHTS, answer, kinds.RESOLVED_WEIGHTS.ours(answer))
+        for folder, keys in going.values():
+            self._delete(kinds.WEIGHT_COPIES, folder, keys)
 
-    def _delete_old(self, kind: str, items: list[Item], needed: set[str]) -> None:
-        for item in items:
-            if item.name not in needed and item.age_s >= self._keep_s:
-                self._delete(kind, item, item.files)
+    def _doubt(self, message: str) -> None:
+        self._result.doubts.append(printable(f"{message} Restore it, or delete its folder if you can do without it."))
 
-    def _delete(self, kind: str, item: Item, keys: Iterable[str], less_bytes: int = 0) -> None:
-        """What marks a result as finished goes first, so that a killed gc leaves none that seems whole."""
-        if not (keys := list(keys)):
+    def _delete_old(self, kind: Kind, folders: list[Folder], needed: set[str]) -> None:
+        for folder in folders:
+            if folder.name not in needed and folder.age_s >= self._keep_s:
+                self._delete(kind, folder, kind.ours(folder))
+
+    def _delete(self, kind: Kind, folder: Folder, keys: list[str], counted_as: str = "", less_bytes: int = 0) -> None:
+        if not keys:
             return
-        self._result.freed[kind] = (
-            self._result.freed.get(kind, 0) + sum(item.files[key].size for key in keys) - less_bytes
-        )
-        if self._dry_run:
+        name, size = counted_as or kind.path.partition("/")[0], sum(folder.files[key].size for key in keys)
+        self._result.freed[name] = self._result.freed.get(name, 0) + size - less_bytes
+        self._result.paths += [printable(folder.store.uri_of(key)) for key in keys]
+        if self._check_is_held is None:
             return
         self._check_is_held()
-        for are_records in (True, False):
-            read_each(
-                item.parent,
-                item.parent.delete,
-                [key for key in keys if key.endswith(_FINISHING_RECORDS) == are_records],
-            )
-        if item.parent.is_local:
-            for folder in sorted({parent for key in keys for parent in Path(key).parents[:-1]}, reverse=True):
-                with suppress(OSError):
-                    item.parent.local_path(str(folder)).rmdir()
+        try:
+            for _, together in groupby(sorted(keys, key=lambda key: kind.place_of(key) or 0), kind.place_of):
+                read_each(folder.store, folder.store.delete, list(together))
+        except OSError as error:
+            raise KfvisionError(f"A file in {folder.store.uri} cannot be deleted: {error.strerror}.") from error
+        if folder.store.is_local and kind.results:
+            for parent in sorted({parent for key in keys for parent in Path(key).parents}, reverse=True):
+                with suppress(OSError):  # it is not empty
+                    folder.store.local_path(str(parent)).rmdir()
+
+
+def _spare_checkpoints(training: Folder) -> list[str]:
+    """Nothing unless its model is whole, since a checkpoint is all that could make the model again."""
+    keys = kinds.TRAININGS.ours(training, [key for key in training.files if key.startswith("checkpoints/")])
+    return keys if keys and all(kinds.TRAININGS.is_proven(training, key) for key in _WHOLE_MODEL) else []
+
+
+def _is_dataset(folder: Folder) -> bool:
+    """Whole or not."""
+    keys = folder.files.keys() - {ALIVE}
+    is_ours = any(folder.has_mark(ALIVE) or kinds.DATASETS.is_proven(folder, key) for key in keys)
+    return is_ours and kinds.DATASETS.is_in_place(folder)

@@ -1,56 +1,70 @@
-"""The results in a workspace, with their files and ages."""
+"""Lists the files in a workspace that have names of ours, with their ages."""
 
 import re
+import uuid
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
 
+from kfvision.gc.folder import File, Folder
+from kfvision.gc.kinds import Kind
 from kfvision.storage import Store
-from kfvision.storage.formats import read_record
-from kfvision.storage.store import Dated
 from kfvision.workspace import Workspace
 
 DAY_S = 24 * 3600
 
-# A workspace may be a folder in which its user also keeps datasets/, logs/ or reports/.
-_OUR_NAME = re.compile(r"[0-9a-f]{20}(\.yaml|\.json)?|[0-9a-f]{64}|\d{8}T\d{6}-([0-9a-f]{8}|\d+\.log)|originals")
 
-
-@dataclass(frozen=True)
-class Item:
-    parent: Store
-    name: str
-    files: dict[str, Dated]  # by their keys in `parent`
-    age_s: float  # of the newest
-
-    @property
-    def store(self) -> Store:
-        return self.parent.child(self.name)
-
-    def has(self, key: str) -> bool:
-        return f"{self.name}/{key}" in self.files
-
-    def record(self, key: str, kind: str) -> dict[str, Any]:
-        return read_record(self.store, key, kind) if self.has(key) else {}
+def storage_time(workspace: Workspace) -> float:
+    """Now, by the clock that dates the workspace's files. This machine's own may be off."""
+    clock = workspace.store.child(f".clock-{uuid.uuid4().hex}")
+    clock.write("now", b"")
+    try:
+        return max(file.modified_at for file in clock.walk_dated())
+    finally:
+        clock.delete("now")
+        if clock.is_local:
+            with suppress(OSError):
+                clock.local_path("").rmdir()
 
 
 class Inventory:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace, clock = workspace, workspace.store.child(".clock")
-        clock.write("now", b"")  # this machine's own may be off
-        self._now = max(file.modified_at for file in clock.walk_dated())
-        clock.delete("now")
+    def __init__(self, workspace: Workspace, now: float) -> None:
+        self.workspace, self._now = workspace, now
 
-    def age_s(self, file: Dated) -> float:
-        return max(0, self._now - file.modified_at)
+    def results(self, kind: Kind) -> list[Folder]:
+        """For a kind whose files lie side by side, each file is a result."""
+        parent = self.workspace.store.child(kind.path)
+        listed = self._list_folder(parent, kind) if parent.is_local else self._list_bucket(parent, kind)
+        if not kind.results:
+            return [Folder(parent, {key: file}) for key, file in sorted(listed)]
+        grouped: dict[str, dict[str, File]] = defaultdict(dict)
+        for key, file in sorted(listed):
+            name, _, rest = key.partition("/")
+            grouped[name][rest] = file
+        return [Folder(parent.child(name), files) for name, files in grouped.items()]
 
-    def items(self, folder: str) -> list[Item]:
-        parent = self.workspace.store.child(folder)
-        grouped: dict[str, dict[str, Dated]] = defaultdict(dict)
-        for file in parent.walk_dated():
-            grouped[file.key.partition("/")[0]][file.key] = file
-        return [
-            Item(parent, name, files, min(map(self.age_s, files.values())))
-            for name, files in sorted(grouped.items())
-            if _OUR_NAME.fullmatch(name)
-        ]
+    def _list_bucket(self, parent: Store, kind: Kind) -> Iterator[tuple[str, File]]:
+        for key, size, modified_at in parent.walk_dated():
+            if _has_our_name(key, kind):
+                yield key, File(size, max(0, self._now - modified_at), is_linked=False)
+
+    def _list_folder(self, parent: Store, kind: Kind) -> Iterator[tuple[str, File]]:
+        """It follows links, since a result that was moved to another disk still needs what it needed."""
+        our_folders = f"({kind.results})(/({kind.subfolders}))?"
+        unlinked = self.workspace.store.local_path("").resolve() / kind.path
+        for key, size, _ in parent.walk(lambda key, _: not re.fullmatch(our_folders, key)):
+            if not _has_our_name(key, kind):
+                continue
+            path = parent.local_path(key)
+            try:
+                age_s = max(0, self._now - path.stat().st_mtime)
+            except OSError:  # it has just gone, or is a link that leads nowhere
+                continue
+            yield key, File(size, age_s, is_linked=path.resolve() != unlinked / key)
+
+
+def _has_our_name(key: str, kind: Kind) -> bool:
+    if not kind.results:
+        return kind.place_of(key) is not None
+    name, _, rest = key.partition("/")
+    return bool(re.fullmatch(kind.results, name)) and kind.place_of(rest) is not None

@@ -1,11 +1,15 @@
-"""What registered models, recent runs and unfinished runs need."""
+"""What finished models, recent runs and unfinished runs need. Where a record does not say, they may need anything."""
 
 from dataclasses import dataclass, field
 
 from kfvision.datasets.source_index import source_id
-from kfvision.gc.inventory import DAY_S, Item
-from kfvision.release.registrations import REGISTERED, registered_trainings, registration_mark
-from kfvision.workspace import ENDED, Workspace
+from kfvision.errors import InputError, KfvisionError
+from kfvision.gc.folder import Folder
+from kfvision.gc.inventory import DAY_S
+from kfvision.gc.kinds import SNAPSHOTS, TRAININGS, Kind
+from kfvision.gc.registry import registered_trainings
+from kfvision.release.registrations import REGISTERED
+from kfvision.workspace import ALIVE, ENDED, Workspace
 
 _SILENT_RUN_S = DAY_S  # a run that never said that it ended counts as dead after so long a silence
 _SILENT_TRAINING_S = 3600
@@ -19,42 +23,130 @@ class Needs:
     trainings: set[str] = field(default_factory=set)
     checkpoints: set[str] = field(default_factory=set)  # the trainings that keep theirs
     starting_weights: set[str] = field(default_factory=set)
+    unregistered: list[Folder] = field(default_factory=list)  # finished trainings that stay until they are named
     unfinished: list[str] = field(default_factory=list)
     is_preparing: bool = False  # such a run may come to use any shard or dataset
+    unreadable: list[str] = field(default_factory=list)  # records that would have named a dataset or weights
 
 
-def find_needs(workspace: Workspace, snapshots: list[Item], trainings: list[Item], keep_s: float) -> Needs:
-    """The registry is asked last, so a run that ends meanwhile is seen either as unfinished or as registered."""
-    needs, in_use = Needs(), set()
-    jobs = {item.name: item.record("job.json", "training") for item in trainings}
-    trained_lately = {jobs[item.name].get("dataset_id") for item in trainings if item.age_s < _SILENT_RUN_S} - {None}
-    for item in snapshots:
-        dataset = item.record("dataset.json", "snapshot").get("id")
-        is_unfinished = not item.has(ENDED) and (item.age_s < _SILENT_RUN_S or dataset in trained_lately)
-        if is_unfinished:
-            needs.unfinished.append(f"snapshots/{item.name}")
-            needs.is_preparing |= dataset is None
-            in_use.add(dataset)
-        if is_unfinished or item.age_s < keep_s:
-            needs.snapshots.add(item.name)
-            needs.datasets.update([dataset] if dataset else [])
-            if record := item.record("snapshot.json", "snapshot"):
-                needs.sources.update(filter(None, (source_id(record["source"]), record["archive"])))
+def find_needs(
+    workspace: Workspace, snapshots: list[Folder], trainings: list[Folder], keep_s: float, named: set[str]
+) -> Needs:
+    """The registry is asked last, so a run that ends meanwhile is seen either as unfinished or as registered.
 
-    registered, here = registered_trainings(workspace), registration_mark()
+    `named` are the trainings that the user wants gone. One that must stay is an error.
+    """
+    needs = Needs()
+    snapshots = [folder for folder in snapshots if _shows_our_work(folder, SNAPSHOTS)]
+    trainings = [folder for folder in trainings if _marks(folder) or _shows_our_work(folder, TRAININGS)]
+    in_use = _add_runs(needs, snapshots, trainings, keep_s)
+    running = {folder.name for folder in trainings if _is_running(folder)}
+    needs.unfinished += [f"trainings/{name}" for name in sorted(running)]
+    registered = registered_trainings(workspace)
     needs.datasets.update(registered.values())
-    for item in trainings:
-        job, state = jobs[item.name], item.record("status.json", "training").get("state")
-        if is_running := state in ("starting", "running") and item.age_s < _SILENT_TRAINING_S:
-            needs.unfinished.append(f"trainings/{item.name}")
-        marks = {key.partition("/")[2] for key in item.files if key.startswith(f"{item.name}/{REGISTERED}")}
-        if is_running or item.age_s < keep_s or (job and job["dataset_id"] in in_use):
-            needs.checkpoints.add(item.name)
-        elif item.name not in registered and not marks - {here}:  # of another registry, nothing is known
+
+    for name in sorted(named - {folder.name for folder in trainings}):
+        raise InputError(
+            f"--training {name}: there is no such training in {workspace.store.uri}. "
+            "`kfvision gc --dry-run` lists those that can be freed."
+        )
+    for folder in trainings:
+        is_in_use = folder.name in running or bool(_datasets_of(folder) & in_use)
+        if folder.name in named:
+            _check_may_go(folder, folder.name in registered, is_in_use or needs.is_preparing)
             continue
-        needs.trainings.add(item.name)
-        if job:
-            needs.datasets.add(job["dataset_id"])
-        if job.get("start"):
-            needs.starting_weights.add(job["start"]["key"].rpartition("/")[0])
+        has_version = folder.name in registered or bool(_marks(folder))
+        if is_in_use or folder.age_s < keep_s:
+            needs.checkpoints.add(folder.name)
+        elif not has_version and not _has_model(folder):
+            continue
+        _add_training(needs, folder)
+        if _has_model(folder) and not has_version and not is_in_use and TRAININGS.is_in_place(folder):
+            needs.unregistered.append(folder)
     return needs
+
+
+def _add_runs(needs: Needs, snapshots: list[Folder], trainings: list[Folder], keep_s: float) -> set[str]:
+    """Gives the datasets of the unfinished ones."""
+    in_use: set[str] = set()
+    trained_lately = {name for folder in trainings if folder.age_s < _SILENT_RUN_S for name in _datasets_of(folder)}
+    for folder in snapshots:
+        dataset = folder.text("dataset.json", "snapshot", "id")
+        earlier = folder.text("run.json", "snapshot", "retrain", "earlier_dataset")  # a run that skips goes on with it
+        datasets = set(filter(None, (dataset, earlier)))
+        is_unfinished = not folder.has_mark(ENDED) and (folder.age_s < _SILENT_RUN_S or dataset in trained_lately)
+        if is_unfinished:
+            needs.unfinished.append(f"snapshots/{folder.name}")
+            needs.is_preparing |= dataset is None
+            in_use |= datasets
+        elif folder.age_s >= keep_s:
+            continue
+        needs.snapshots.add(folder.name)
+        needs.datasets |= datasets
+        if dataset is None and "dataset.json" in folder.files:
+            needs.unreadable.append(folder.store.uri_of("dataset.json"))
+        source, archive = (folder.text("snapshot.json", "snapshot", name) for name in ("source", "archive"))
+        needs.sources.update(filter(None, (source and source_id(source), archive)))
+        if source is None and "snapshot.json" in folder.files:
+            needs.unreadable.append(folder.store.uri_of("snapshot.json"))
+    return in_use
+
+
+def _add_training(needs: Needs, folder: Folder) -> None:
+    needs.trainings.add(folder.name)
+    needs.datasets |= _datasets_of(folder)
+    if start := folder.text("job.json", "training", "start", "key"):
+        needs.starting_weights.add(start.rpartition("/")[0])
+    has_begun = "job.json" in folder.files or _has_model(folder) or _marks(folder)
+    if has_begun and folder.text("job.json", "training", "dataset_id") is None:
+        needs.unreadable.append(folder.store.uri_of("job.json"))
+
+
+def _check_may_go(folder: Folder, is_registered: bool, is_in_use: bool) -> None:
+    subject = f"--training {folder.name}:"
+    if is_registered:
+        raise InputError(f"{subject} it is a registered version. To free it, first delete that version in MLflow.")
+    if marks := _marks(folder):
+        raise InputError(
+            f"{subject} it was registered, and this registry does not show its version. The registry may be another "
+            "one, or have been reset, or hide the version from you. If the version was deleted for good, delete "
+            f"{' and '.join(map(folder.store.uri_of, marks))} and run this again."
+        )
+    if is_in_use:
+        raise KfvisionError(f"{subject} an unfinished run may use it. Run this again when that run has ended.")
+    if not _has_model(folder):
+        raise InputError(f"{subject} it is not finished. Leave the option out: it goes once it is --keep-days old.")
+    if not TRAININGS.ours(folder, among=[key for key in folder.files if key.endswith(".json")]):
+        raise InputError(
+            f"{subject} {folder.store.uri} is damaged, a copy, or behind a link, so gc cannot tell that it may go. "
+            "Delete it yourself."
+        )
+
+
+def _shows_our_work(folder: Folder, kind: Kind) -> bool:
+    """A user's folder with a name like ours needs nothing, and holds nothing up."""
+    records = (key for key in folder.files if key.endswith(".json"))
+    return folder.has_mark(ALIVE) or any(kind.is_proven(folder, key) for key in records)
+
+
+def _marks(training: Folder) -> list[str]:
+    return [key for key in training.files if key.startswith(REGISTERED) and training.has_mark(key)]
+
+
+def _has_model(training: Folder) -> bool:
+    """Even a part of one, or a damaged one."""
+    return any(key == "result.json" or key.startswith("bundle/") for key in training.files)
+
+
+def _is_running(training: Folder) -> bool:
+    if training.age_s >= _SILENT_TRAINING_S or "status.json" not in training.files:
+        return False
+    state = training.text("status.json", "training", "state")
+    return state in ("starting", "running") or (state is None and training.record("result.json", "training") is None)
+
+
+def _datasets_of(training: Folder) -> set[str]:
+    """One, unless a record is damaged."""
+    by_job = training.text("job.json", "training", "dataset_id")
+    by_bundle = training.text("bundle/bundle.json", "bundle", "lineage", "dataset_id")
+    return set(filter(None, (by_job, by_bundle)))

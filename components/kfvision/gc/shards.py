@@ -1,70 +1,98 @@
-"""Deletes shards that no kept dataset reads, and rewrites those of which little is read."""
+"""Finds the shards that no kept dataset reads, and rewrites those of which little is read."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kfvision.datasets.manifest import Dataset
 from kfvision.datasets.shards import Position, ShardReader, ShardWriter, Stored, read_index
-from kfvision.gc.inventory import Item
+from kfvision.gc.folder import Folder, ignoring_bad_content
+from kfvision.gc.kinds import POOLS
 
 _WORTH_REWRITING = 0.5  # the share of a shard's samples that is still read
 
 
+@dataclass
+class Readers:
+    """The kept datasets, and what they read."""
+
+    datasets: list[Dataset] = field(default_factory=list)
+    offsets: dict[tuple[str, str], set[int]] = field(default_factory=lambda: defaultdict(set))  # by pool and shard
+
+    def add(self, folder: Folder, pools: Sequence[Folder]) -> bool:
+        """False if it cannot be read, or names a shard that is not there: a damaged name may stand for any shard."""
+        with ignoring_bad_content():
+            dataset = Dataset(folder.store)
+            places = list(dataset.offsets())
+            for place, offsets in places:
+                self.offsets[place].update(offsets)
+            self.datasets.append(dataset)
+            files = {pool.name: pool.files for pool in pools}
+            return all(shard in files[pool] for (pool, shard), _ in places)
+        return False
+
+
 class Sweep(NamedTuple):
-    keys: list[str]  # to delete, in the pool's parent
+    keys: list[str]  # to delete
     rewritten_bytes: int
 
 
-def read_offsets(datasets: Sequence[Dataset]) -> dict[tuple[str, str], set[int]]:
-    """By pool and shard."""
-    offsets = defaultdict(set)
-    for dataset in datasets:
-        for place, some in dataset.offsets():
-            offsets[place].update(some)
-    return offsets
-
-
-def sweep_pool(
-    pool: Item,
-    old_keys: Sequence[str],
-    offsets: dict[tuple[str, str], set[int]],
-    datasets: Sequence[Dataset] | None,
-    dry_run: bool,
-) -> Sweep:
-    """Without `datasets`, nothing is rewritten. Their manifests name the new shards before any old one goes."""
-    is_read = any(name == pool.name for name, _ in offsets)
-    keys, sparse, rewritten_bytes = [], {}, 0
-    for key in sorted(old_keys):
-        stem = key.partition("/")[2].rpartition(".")[0]
-        read = offsets.get((pool.name, f"{stem}.tar"))
-        holds_only_refusals = key.endswith(".parquet") and not pool.has(f"{stem}.tar")
-        if not read and not (is_read and holds_only_refusals):
-            keys.append(key)
-        elif read and datasets and key.endswith(".tar") and pool.has(f"{stem}.parquet"):
-            held = _stored_in(pool, f"{stem}.parquet")
-            if len(read) < _WORTH_REWRITING * len(held):
-                sparse[stem] = {sample: one for sample, one in held.items() if one.position.offset in read}
-                rewritten_bytes += pool.files[key].size * len(read) // len(held)
-    if sparse and datasets and not dry_run:
+def sweep_pool(pool: Folder, keep_s: float, readers: Readers, may_rewrite: bool, dry_run: bool) -> Sweep:
+    """The manifests name the new shards before any old one goes."""
+    is_read = any(name == pool.name for name, _ in readers.offsets)
+    unread, sparse, rewritten_bytes = [], {}, 0
+    for key in (key for key, file in pool.files.items() if file.age_s >= keep_s):
+        stem = key.rpartition(".")[0]
+        read = readers.offsets.get((pool.name, f"{stem}.tar"))
+        if not read:
+            if not (is_read and _holds_only_refusals(pool, key)) and not _waits_for_its_shard(pool, key, keep_s):
+                unread.append(key)
+        elif may_rewrite and key.endswith(".tar") and (found := _few_that_are_read(pool, stem, read)):
+            sparse[stem], share = found
+            rewritten_bytes += int(pool.files[key].size * share)
+    keys = [*POOLS.ours(pool, unread), *(f"{stem}.{end}" for stem in sparse for end in ("tar", "parquet"))]
+    if sparse and not dry_run:
         moves = _rewrite(pool, sparse)
-        for dataset in datasets:
+        for dataset in readers.datasets:
             dataset.move_samples(pool.name, moves)
         # A shard is named by its content, so an earlier try that was killed may have written the very same one.
-        new = {f"{pool.name}/{to.shard.removesuffix('.tar')}" for to in moves.values()}
+        new = {to.shard.removesuffix(".tar") for to in moves.values()}
         keys = [key for key in keys if key.rpartition(".")[0] not in new]
-        sparse = {stem: kept for stem, kept in sparse.items() if f"{pool.name}/{stem}" not in new}
-    return Sweep(
-        [*keys, *(f"{pool.name}/{stem}.{end}" for stem in sparse for end in ("parquet", "tar"))], rewritten_bytes
-    )
+    return Sweep(keys, rewritten_bytes)
 
 
-def _stored_in(pool: Item, index_name: str) -> dict[bytes, Stored]:
+def _holds_only_refusals(pool: Folder, key: str) -> bool:
+    """Such an index has no shard, and spares the next run from decoding those files again."""
+    with ignoring_bad_content():
+        return key.endswith(".parquet") and POOLS.is_proven(pool, key) and not _stored_in(pool, key)
+    return False
+
+
+def _waits_for_its_shard(pool: Folder, key: str, keep_s: float) -> bool:
+    shard = pool.files.get(key.removesuffix(".parquet") + ".tar")
+    return shard is not None and shard.age_s < keep_s
+
+
+def _few_that_are_read(pool: Folder, stem: str, read: set[int]) -> tuple[dict[bytes, Stored], float] | None:
+    """With their share, if the shard is worth rewriting and all that is read of it is sound."""
+    with ignoring_bad_content():
+        held = _stored_in(pool, f"{stem}.parquet")
+        kept = {key: one for key, one in held.items() if one.position.offset in read}
+        if len(kept) != len(read) or len(kept) >= _WORTH_REWRITING * len(held):
+            return None
+        if len(POOLS.ours(pool, [f"{stem}.tar", f"{stem}.parquet"])) == 2:
+            list(ShardReader(pool.store, caches=False).members([one.position for one in kept.values()]))
+            return kept, len(kept) / len(held)
+    return None
+
+
+def _stored_in(pool: Folder, index_name: str) -> dict[bytes, Stored]:
     """Without the refusals."""
     return {key: one for key, one in read_index(pool.store, index_name).items() if isinstance(one, Stored)}
 
 
-def _rewrite(pool: Item, sparse: dict[str, dict[bytes, Stored]]) -> dict[tuple[str, int], Position]:
+def _rewrite(pool: Folder, sparse: dict[str, dict[bytes, Stored]]) -> dict[tuple[str, int], Position]:
     """Gives the new positions, by the old shard and offset."""
     reader, done = ShardReader(pool.store, caches=False), set[bytes]()
     with ShardWriter(pool.store) as writer:

@@ -1,5 +1,6 @@
 """`sync` and `gc`."""
 
+import shlex
 from dataclasses import asdict
 from typing import Any
 
@@ -23,12 +24,18 @@ def sync(
     return {"sync": asdict(result) | {"dry_run": dry_run}}, "\n".join(lines)
 
 
-def gc(workspace: str, keep_days: float, dry_run: bool) -> tuple[dict[str, Any], str]:
+def gc(workspace: str, keep_days: float, dry_run: bool, trainings: list[str]) -> tuple[dict[str, Any], str]:
     from kfvision.gc.collect import collect
 
-    result = collect(workspace, keep_days, dry_run)
-    lines = [f"{kind:<13}{_size(size):>10}" for kind, size in result.freed.items()]
-    lines.append(f"{'Would free' if dry_run else 'Freed'} {_size(sum(result.freed.values()))}.")
+    result = collect(workspace, keep_days, dry_run, trainings)
+    lines = [f"delete  {path}" for path in result.paths] if dry_run else []
+    lines += [f"{kind:<13}{_size(size):>10}" for kind, size in result.freed.items()]
+    lines += [f"{'Would free' if dry_run else 'Freed'} {_size(sum(result.freed.values()))}.", *result.doubts]
+    if result.unregistered:
+        lines.append("\nThese finished trainings are not registered, so each holds the only copy of its model:")
+    for one in result.unregistered:
+        command = shlex.join(["kfvision", "gc", "--workspace", workspace, "--training", one.id])
+        lines.append(f"  {one.name}, {_size(one.bytes)}. To free it: {command}")
     return {"gc": asdict(result) | {"bytes": sum(result.freed.values()), "dry_run": dry_run}}, "\n".join(lines)
 
 

@@ -41,10 +41,14 @@ def sync(
 def gc(
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
     keep_days: Annotated[float, typer.Option("--keep-days", min=0, help="How long a run counts as recent.")] = 14,
+    trainings: Annotated[
+        list[str] | None,
+        typer.Option("--training", metavar="ID", help="Also free this finished, unregistered training."),
+    ] = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Free what no registered model and no recent run needs."""
+    """Free what no finished model and no recent run needs."""
     from kfvision_pipelines.cli import storage_commands
 
-    execute(lambda: storage_commands.gc(workspace, keep_days, dry_run), as_json)
+    execute(lambda: storage_commands.gc(workspace, keep_days, dry_run, trainings or []), as_json)

@@ -1,0 +1,125 @@
+"""Each file that kfvision writes in a workspace and gc may delete: its name, and what proves that it is ours.
+
+A name alone proves nothing, since a workspace may be a folder in which its user also keeps datasets/ or reports/.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from kfvision.datasets.shards import ORIGINALS
+from kfvision.gc import proofs
+from kfvision.gc.folder import Folder, ignoring_bad_content
+from kfvision.gc.proofs import Proof, is_empty, is_record, is_table
+from kfvision.release.registrations import REGISTERED
+from kfvision.storage.parallel import read_each
+from kfvision.workspace import ALIVE, ENDED
+
+_ID = "[0-9a-f]{20}"
+_UUID = "[0-9a-f]{32}"
+_TIME = r"\d{8}T\d{6}"
+
+
+@dataclass(frozen=True)
+class Kind:
+    path: str  # in the workspace
+    results: str  # the pattern of its results' folders; empty if its files lie in `path` itself
+    files: Mapping[str, Proof]  # by pattern, in the order of deletion: a file goes before those that its proof reads
+    subfolders: str = ""
+    is_in_place: Callable[[Folder], bool] = lambda _: True  # false for a copy that a person has given another id
+
+    def place_of(self, key: str) -> int | None:
+        return next((at for at, pattern in enumerate(self.files) if re.fullmatch(pattern, key)), None)
+
+    def ours(self, folder: Folder, among: Iterable[str] | None = None) -> list[str]:
+        """The files that gc may delete. One behind a link may belong to another workspace, and so is left out."""
+        keys = [key for key in (folder.files if among is None else among) if not folder.files[key].is_linked]
+        if not keys or not self.is_in_place(folder):
+            return []
+        answers = read_each(folder.store, partial(self.is_proven, folder), keys)
+        proven = [key for key, is_proven in zip(keys, answers, strict=True) if is_proven]
+        return proven if any(folder.files[key].size for key in proven) else []  # anyone may have made an empty file
+
+    def is_proven(self, folder: Folder, key: str) -> bool:
+        with ignoring_bad_content():
+            return any(proof(folder, key) for pattern, proof in self.files.items() if re.fullmatch(pattern, key))
+        return False
+
+
+def _names_this_training(folder: Folder) -> bool:
+    return folder.name in (
+        folder.text("job.json", "training", "id"),
+        folder.text("result.json", "training", "id"),
+        folder.text("bundle/bundle.json", "bundle", "lineage", "training_id"),
+    )
+
+
+# The record that marks a result as finished comes first, so that a killed gc leaves none that seems whole.
+SNAPSHOTS = Kind(
+    "snapshots",
+    _TIME + "-[0-9a-f]{8}",
+    {
+        r"(snapshot|dataset|run|part-\d+)\.json": is_record("snapshot"),
+        r"(unchanged|pending-\d+|read-\d+)\.parquet": is_table("snapshot"),
+        ALIVE: is_empty,
+        ENDED: is_empty,
+    },
+)
+SOURCES = Kind(
+    "sources",
+    _ID,
+    {
+        r"archive\.json": is_record("archive-index"),
+        r"blob-\d+": proofs.is_archive_blob,
+        r"members\.parquet": is_table("archive-index"),
+        rf"{_UUID}\.parquet": is_table("source-index"),
+    },
+)
+DATASETS = Kind(
+    "datasets",
+    _ID,
+    {r"dataset\.json": is_record("dataset"), ALIVE: is_empty, r"manifest\.parquet": is_table("dataset")},
+    is_in_place=lambda folder: folder.text("dataset.json", "dataset", "id") in (None, folder.name),
+)
+POOLS = Kind(
+    "shards",
+    f"{_ID}|{ORIGINALS}",
+    {rf"{_ID}\.tar": proofs.is_shard, rf"{_ID}\.parquet": proofs.is_shard_index},
+)
+TRAININGS = Kind(
+    "trainings",
+    _ID,
+    {
+        r"result\.json": is_record("training"),
+        rf"checkpoints/(step-\d+\.safetensors|\.{_UUID}\.partial)": proofs.is_checkpoint,
+        r"bundle/weights\.safetensors": proofs.is_bundle_weights,
+        r"(bundle/)?trained_keys\.safetensors": proofs.is_trained_keys,
+        r"(choices|status|benchmark|curves/\d{12}|cluster/order|cluster/gave-up-[\w-]+)\.json": is_record("training"),
+        r"ranks/\d+\.json": proofs.is_workers_report,
+        r"profile/rank-\d+\.json": proofs.is_profile,
+        r"tensorboard/(all|rank-\d+)/events\.out\.tfevents\.[^/]+": proofs.is_tensorboard_log,
+        rf"{ALIVE}|{REGISTERED}{_ID}|mlflow-owed|workers\.log|lock(/{_UUID})?|cluster/ended/\d+/[\w-]+": is_empty,
+        r"bundle/bundle\.json": is_record("bundle"),
+        r"job\.json": is_record("training"),
+    },
+    subfolders=r"bundle|checkpoints|curves|ranks|profile|tensorboard(/all|/rank-\d+)?|cluster(/ended(/\d+)?)?",
+    is_in_place=_names_this_training,
+)
+WEIGHT_COPIES = Kind(
+    "weights/copies",
+    "[0-9a-f]{64}",
+    {
+        r"weights\.safetensors|trained_keys\.safetensors|bundle\.json": (
+            lambda folder, key: key in proofs.copied_weights(folder)
+        )
+    },
+)
+RESOLVED_WEIGHTS = Kind("weights/resolved", "", {rf"{_ID}\.json": is_record("starting-point")})
+EVALUATIONS = Kind(
+    "evaluations", _ID, {r"scores\.json": is_record("scores"), ALIVE: is_empty, r"scores\.parquet": is_table("scores")}
+)
+VERDICTS = Kind("verdicts", _ID, {r"verdict\.json": is_record("verdict")})
+REPORTS = Kind("reports", _ID, {r"report\.html": proofs.is_report, ALIVE: is_empty})
+LOGS = Kind("logs", "", {rf"{_TIME}-\d+\.log": proofs.is_pipeline_log})
+RECIPES = Kind("recipes", "", {rf"{_ID}\.yaml": proofs.is_recipe})

@@ -1,0 +1,180 @@
+"""Ways to tell from its content that kfvision wrote a file. For other content, each is false or raises."""
+
+import hashlib
+import json
+import re
+import tarfile
+import zlib
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import pyarrow.compute as pc
+import yaml
+from safetensors import SafetensorError
+
+from kfvision.gc.folder import Folder
+from kfvision.identity import content_id
+from kfvision.release.bundle import RECORD, TRAINED_KEYS, WEIGHTS
+from kfvision.storage.formats import parse_record, read_table, reading_table
+from kfvision.training.folder import Report
+from kfvision.workspace import ALIVE
+
+Proof = Callable[[Folder, str], bool]
+
+_LARGEST_HEADER_BYTES = 100 * 2**20  # safetensors' own limit
+_MEMBER_NAME = re.compile(rb"[0-9a-f]{64}\.\w+\0")
+_REPORT_START = re.compile(rb'\s*<!doctype html>\s*<html lang="en">.*<title>[^<]*, version \d+</title>', re.DOTALL)
+_LOG_END = re.compile(rb"Pipeline \S*'kfvision'\S* finished with status \S*FAILURE[^\n]*\Z")
+
+
+def is_empty(folder: Folder, key: str) -> bool:
+    return folder.has_mark(key)
+
+
+def is_record(kind: str) -> Proof:
+    return lambda folder, key: folder.record(key, kind) is not None
+
+
+def is_table(kind: str) -> Proof:
+    def proof(folder: Folder, key: str) -> bool:
+        if folder.head(key, 4) != b"PAR1":
+            return False
+        with reading_table(folder.store, key, kind):
+            return True
+
+    return proof
+
+
+def is_shard_index(pool: Folder, key: str) -> bool:
+    return bool(_index_rows(pool, key))
+
+
+def is_shard(pool: Folder, key: str) -> bool:
+    """It begins and ends where its index says. One that a killed writer left without an index is read whole."""
+    index = key.removesuffix(".tar") + ".parquet"
+    if not _MEMBER_NAME.match(pool.head(key, tarfile.BLOCKSIZE)):
+        return False
+    if index not in pool.files:
+        return _id_of_tar(pool, key) == key.removesuffix(".tar")
+    members = [row for row in _index_rows(pool, index) if row["offset"] is not None]
+    end = members[-1]["offset"] + members[-1]["length"]
+    padding = pool.files[key].size - end
+    return (
+        pool.head(key, 64) == members[0]["key"].hex().encode()
+        and 0 < padding < 2 * tarfile.RECORDSIZE
+        and not any(pool.part(key, end, padding))
+    )
+
+
+def is_archive_blob(folder: Folder, key: str) -> bool:
+    """The index places a member at its very end, with the checksum that those bytes have."""
+    members = read_table(folder.store, "members.parquet", "archive-index").filter(pc.field("blob") == key)
+    last = members.sort_by([("offset", "descending"), ("length", "descending")]).slice(0, 1).to_pylist()[0]
+    return bool(
+        last["offset"] + last["length"] == folder.files[key].size
+        and zlib.crc32(folder.part(key, last["offset"], last["length"])) == last["crc32"]
+    )
+
+
+def is_checkpoint(training: Folder, key: str) -> bool:
+    text = _tensors_header(training, key)["__metadata__"]["kfvision.checkpoint"]
+    step = parse_record(text, "checkpoint", key)["history"]["step"]
+    return key.endswith((f"/step-{step:09}.safetensors", ".partial"))
+
+
+def is_trained_keys(training: Folder, key: str) -> bool:
+    keys = _tensors_header(training, key)["keys"]
+    return bool(keys["dtype"] == "U8" and keys["shape"][1:] == [32])
+
+
+def is_bundle_weights(training: Folder, key: str) -> bool:
+    from safetensors.torch import load
+
+    from kfvision.release.tensors import weights_sha256
+
+    expected = training.text(f"bundle/{RECORD}", "bundle", "weights_sha256")
+    try:
+        return expected is not None and weights_sha256(load(training.store.read(key))) == expected
+    except SafetensorError:
+        return False
+
+
+def is_workers_report(training: Folder, key: str) -> bool:
+    """The first release gave them no stamp."""
+    return set(json.loads(training.head(key, 2**20))) >= {one.name for one in fields(Report)}
+
+
+def is_profile(training: Folder, key: str) -> bool:
+    return bool(_recipe_of(training)["profile"]["start_step"]) and b'"traceEvents"' in training.head(key, 2**16)
+
+
+def is_tensorboard_log(training: Folder, key: str) -> bool:
+    log = _recipe_of(training)["log"]
+    return bool(log["tensorboard"] or log["per_rank"]) and b"brain.Event:" in training.head(key, 64)
+
+
+def copied_weights(folder: Folder) -> list[str]:
+    """The files whose hash is the folder's name: plain weights, a checkpoint with its keys, or a bundle."""
+    keys, digests = [], b""
+    for key in (WEIGHTS, TRAINED_KEYS, RECORD):
+        keys.append(key)
+        digests += hashlib.sha256(folder.store.read(key)).digest()
+        if hashlib.sha256(digests).hexdigest() == folder.name:
+            return keys
+    return []
+
+
+def is_recipe(folder: Folder, key: str) -> bool:
+    """Its name is the hash of its values, and nobody has added a comment."""
+    content = folder.head(key, 2**20)
+    try:
+        recipe = yaml.safe_load(content)
+    except yaml.YAMLError:
+        return False
+    is_untouched = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode() == content
+    return is_untouched and key == f"{content_id(recipe)}.yaml"
+
+
+def is_report(folder: Folder, key: str) -> bool:
+    """A copy that a person has put aside has no mark beside it."""
+    return (
+        folder.has_mark(ALIVE)
+        and bool(_REPORT_START.match(folder.head(key, 2048)))
+        and b"<p>Training <code>" in folder.tail(key, 4096)
+    )
+
+
+def is_pipeline_log(folder: Folder, key: str) -> bool:
+    return bool(_LOG_END.search(folder.tail(key, 1024)))
+
+
+def _index_rows(pool: Folder, key: str) -> list[dict[str, Any]]:
+    """Empty unless their hash is the file's name."""
+    if pool.head(key, 4) != b"PAR1":
+        return []
+    table = read_table(pool.store, key, "shard-index")
+    rows: list[dict[str, Any]] = table.select(["key", "offset", "length", "crc32"]).to_pylist()
+    return rows if key == content_id([(row["key"].hex(), row["crc32"]) for row in rows]) + ".parquet" else []
+
+
+def _id_of_tar(pool: Folder, key: str) -> str | None:
+    members = []
+    try:
+        with pool.store.reading(key) as path, tarfile.open(path, "r:") as tar:
+            for member in tar:
+                file = tar.extractfile(member)
+                members.append((member.name.partition(".")[0], zlib.crc32(file.read() if file else b"")))
+    except tarfile.TarError:
+        return None
+    return content_id(members)
+
+
+def _tensors_header(folder: Folder, key: str) -> Any:
+    """By range, because safetensors opens only a whole local file, and a checkpoint may have gigabytes."""
+    length = int.from_bytes(folder.head(key, 8), "little")
+    return json.loads(folder.part(key, 8, length)) if length <= _LARGEST_HEADER_BYTES else {}
+
+
+def _recipe_of(training: Folder) -> Any:
+    return (training.record("job.json", "training") or {})["recipe"]
