@@ -14,7 +14,7 @@ from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
-from support import SMALL_NET, free_port, prepared, read_files, tiny_task, train_here, write_shapes
+from support import SMALL_NET, free_port, manifest, prepared, read_files, tiny_task, train_here, write_shapes
 
 
 @pytest.fixture
@@ -89,6 +89,21 @@ def test_a_shard_of_which_little_is_read_is_rewritten(data, workspace, monkeypat
     assert samples(dataset) == before and sum(map(len, read_files(workspace / "shards").values())) < size / 2
     again, summary = prepared(tiny_task(), data, workspace)
     assert (again.id, summary["processed"]) == (dataset.id, 0)
+
+
+def test_a_shard_is_not_rewritten_if_a_sample_that_is_read_is_damaged(data, workspace):
+    prepared(tiny_task(), data, workspace)
+    age(workspace)
+    for path in sorted(data.glob("*/*"))[::2] + sorted(data.glob("*/*"))[1::4]:
+        path.unlink()
+    dataset = prepared(tiny_task(), data, workspace)[0]
+    row, pool = manifest(dataset)[0], workspace / "shards" / dataset.form.id
+    shard = bytearray((pool / row["shard"]).read_bytes())
+    shard[row["offset"]] ^= 1
+    (pool / row["shard"]).write_bytes(shard)
+    age(pool)
+    before = read_files(pool)
+    assert "datasets" in collect(str(workspace), 14).freed and read_files(pool) == before
 
 
 def test_it_takes_nothing_from_a_run_between_any_two_steps(data, workspace):

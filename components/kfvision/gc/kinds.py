@@ -85,7 +85,7 @@ DATASETS = Kind(
 POOLS = Kind(
     "shards",
     f"{_ID}|{ORIGINALS}",
-    {rf"{_ID}\.tar": proofs.is_shard, rf"{_ID}\.parquet": proofs.is_shard_index},
+    {rf"{_ID}\.tar": proofs.is_shard, rf"{_ID}\.parquet": proofs.is_shard_index, rf"{_ID}\.suspect": is_empty},
 )
 TRAININGS = Kind(
     "trainings",

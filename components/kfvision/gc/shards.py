@@ -1,5 +1,6 @@
 """Finds the shards that no kept dataset reads, and rewrites those of which little is read."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -82,8 +83,9 @@ def _few_that_are_read(pool: Folder, stem: str, read: set[int]) -> tuple[dict[by
         if len(kept) != len(read) or len(kept) >= _WORTH_REWRITING * len(held):
             return None
         if len(POOLS.ours(pool, [f"{stem}.tar", f"{stem}.parquet"])) == 2:
-            list(ShardReader(pool.store, caches=False).members([one.position for one in kept.values()]))
-            return kept, len(kept) / len(held)
+            shard, positions = pool.store.read(f"{stem}.tar"), [one.position for one in kept.values()]
+            if all(zlib.crc32(shard[at.offset : at.offset + at.length]) == at.crc32 for at in positions):
+                return kept, len(kept) / len(held)
     return None
 
 
