@@ -134,3 +134,12 @@ def test_the_charts_schedule_reaches_its_hook_as_it_was_written():
     objects = rendered({"pipeline": {"upload": "api", **schedule}})
     command = objects["Job", "kfvision-upload"]["spec"]["template"]["spec"]["containers"][0]["command"]
     assert "$$(HOME)" in command[-1] and json.loads(command[-1].replace("$$", "$")) == schedule
+
+
+def test_steps_are_told_which_folders_they_all_share():
+    claims = [{"name": name, "mountPath": f"/mnt/{name}"} for name in ("photos", "models")]
+    assert settings_of(rendered({"claims": claims})).env[0] == {
+        "name": "KFVISION_SHARED_FOLDERS",
+        "value": "/mnt/photos:/mnt/models",
+    }
+    assert "KFVISION_SHARED_FOLDERS" not in str(settings_of(rendered({})).env)

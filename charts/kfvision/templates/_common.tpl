@@ -76,6 +76,13 @@ securityContext:
 
 {{/* Workers never talk to MLflow, so they get none of its settings. */}}
 {{- define "kfvision.stepEnv" -}}
+{{- $shared := list }}
+{{- range .Values.claims }}
+  {{- $shared = append $shared .mountPath }}
+{{- end }}
+{{- with $shared }}
+- {name: KFVISION_SHARED_FOLDERS, value: {{ join ":" . | quote }}}
+{{- end }}
 {{ include "kfvision.env" . }}
 {{- with .Values.mlflow }}
 {{- if and .trackingUri .server.enabled }}

@@ -9,9 +9,12 @@ from kfvision.cluster.api import EVENTS, LOCAL_QUEUES, PODS
 from kfvision.cluster.manifests import JobRequest
 from kfvision.cluster.operators import choose_kind
 from kfvision.cluster.site import Site
-from kfvision.errors import InputError, KfvisionError, without_secrets
+from kfvision.errors import InputError, KfvisionError
 from kfvision.storage import Store, open_store
-from kfvision.tracking.client import check_has_somewhere_to_track, connect, server_uri
+from kfvision.tracking.artifact_check import check_artifacts
+from kfvision.tracking.artifact_roots import folder_of
+from kfvision.tracking.client import connect, outside_uri, shown, tracking_uri
+from kfvision.tracking.database import sqlite_file
 from kfvision.workspace import Workspace
 
 _IMPATIENT = {
@@ -39,12 +42,15 @@ def be_impatient() -> None:
     os.environ.update(_IMPATIENT)
 
 
-def run_checks(site: Site | None, workspace: str, data: str, nodes: int = 1, gpus_per_node: int = 1) -> list[Check]:
+def run_checks(
+    site: Site | None, workspace: str, data: str, nodes: int = 1, gpus_per_node: int = 1, name: str = ""
+) -> list[Check]:
+    """With a model's name, its experiment is checked; without, the one that a new model would get."""
     checks = [attempt("job", lambda: _job(site, nodes, gpus_per_node))] if site else []
     checks.append(attempt("workspace", lambda: _workspace(site, workspace)))
     if data:
         checks.append(attempt("data", lambda: _data(site, data)))
-    return [*checks, attempt("mlflow", lambda: _mlflow(workspace))]
+    return [*checks, attempt("mlflow", lambda: _mlflow(site, workspace, name))]
 
 
 def _job(site: Site, nodes: int, gpus_per_node: int) -> str:
@@ -81,14 +87,20 @@ def _data(site: Site | None, uri: str) -> str:
     return f"{uri} can be listed."
 
 
-def _mlflow(workspace_uri: str) -> str:
+def _mlflow(site: Site | None, workspace_uri: str, name: str) -> str:
     workspace = Workspace(open_store(workspace_uri or "."))
-    check_has_somewhere_to_track(workspace)
-    if not (uri := server_uri()):
-        return "There is no server, so runs go into SQLite in the workspace."
-    with connect(workspace) as client:
-        client.search_registered_models(max_results=1)  # /health also answers hosts that the server refuses
-    return f"{without_secrets(uri)} answers."
+    uri, state = tracking_uri(workspace), "There is no server, so runs go into SQLite in the workspace."
+    if outside_uri(workspace):
+        if file := sqlite_file(uri):
+            _shared(site, str(file))
+        with connect(workspace) as client:
+            client.search_registered_models(max_results=1)  # /health also answers hosts that the server refuses
+        state = f"{shown(uri)} answers."
+    root = check_artifacts(workspace, name)
+    folder = folder_of(root)
+    if folder and sqlite_file(uri):
+        _shared(site, str(folder))
+    return f"{state} Models can be stored in {shown(folder or root)}."
 
 
 def _shared(site: Site | None, uri: str) -> Store:

@@ -17,12 +17,13 @@ from kfvision.datasets.snapshot import Snapshot, SnapshotFile
 from kfvision.datasets.source import Found, LabelledFile, Source, check_bad_share, list_source
 from kfvision.datasets.source_index import SourceIndex
 from kfvision.datasets.splits import SplitRule
-from kfvision.errors import InputError, SourceChanged, printable
+from kfvision.errors import InputError, SourceChanged, Unavailable, printable
 from kfvision.identity import content_id
 from kfvision.launch.starting_point import check_early
 from kfvision.machine import has_dali
 from kfvision.storage import Entry, Store, open_store
 from kfvision.tasks.protocol import Task
+from kfvision.tracking.artifact_check import check_artifacts
 from kfvision.tracking.client import check_has_somewhere_to_track
 from kfvision.workspace import Workspace, end_run
 
@@ -70,6 +71,8 @@ def snapshot(
 
     try:
         taken, found, unchanged, pending = _until_steady(look)
+        if for_training:
+            _check_models_can_be_stored(begin(), task.recipe.name)
     except BaseException:
         if begin.cache_info().currsize:
             end_run(store.uri)
@@ -95,6 +98,13 @@ def _until_steady(look: Callable[[], T]) -> T:
         progress.note("The data changed while it was listed. Listing it again.")
         time.sleep(pause_s)
     return look()
+
+
+def _check_models_can_be_stored(workspace: Workspace, name: str) -> None:
+    try:
+        check_artifacts(workspace, name)
+    except Unavailable:  # training needs no MLflow, and the register step refuses a wrong place too
+        progress.note("MLflow does not answer, so where it keeps models is checked when this one is registered.")
 
 
 def _describe(task: Task, form: StoredForm, store: Store, source: Source, found: Found) -> Snapshot:

@@ -1,40 +1,54 @@
-"""The connection to MLflow: the server in MLFLOW_TRACKING_URI, or else SQLite in the workspace."""
+"""The connection to MLflow: the server or database in MLFLOW_TRACKING_URI, or else SQLite in the workspace."""
 
 import logging
 import os
+import re
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from kfvision.errors import InputError, KfvisionError, without_secrets
-from kfvision.tracking.database import empty_database, sqlite_uri
+from kfvision.tracking.database import DATABASE, empty_database, sqlite_file, sqlite_uri, workspace_around
 from kfvision.tracking.relocation import point_at
+from kfvision.tracking.waiting import TIMEOUT, noting_retries
 from kfvision.workspace import Workspace
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_DATABASE = "mlflow.db"
+ARTIFACTS = "artifacts"  # beside a workspace's database
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # with MLflow's seven, a closed port holds one call for four minutes
+    TIMEOUT: "20",  # with MLflow's 120, a frozen server holds one call for eight minutes
 }
+_SECRET_IN_QUERY = re.compile(r"(?i)([?&][\w-]*(?:password|pwd|token|credential|signature|sig|odbc_connect)=)[^&\s]+")
 
 
 def server_uri() -> str | None:
+    """The variable as it is written. It may name a database, also the workspace's own."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def outside_uri(workspace: Workspace) -> str | None:
+    """The variable, unless it is just a name for the workspace's own database."""
+    uri = server_uri()
+    if uri and workspace.store.is_local and (file := sqlite_file(uri)):
+        return None if file == workspace.mlflow().local_path(DATABASE).resolve() else uri
+    return uri
 
 
 def tracking_uri(workspace: Workspace) -> str:
     check_has_somewhere_to_track(workspace)
-    return server_uri() or sqlite_uri(workspace.mlflow().local_path(_DATABASE))
+    return outside_uri(workspace) or sqlite_uri(workspace.mlflow().local_path(DATABASE))
 
 
 def has_registry(workspace: Workspace) -> bool:
-    return server_uri() is not None or workspace.mlflow().exists(_DATABASE)
+    return outside_uri(workspace) is not None or workspace.mlflow().exists(DATABASE)
 
 
 def check_has_somewhere_to_track(workspace: Workspace) -> None:
@@ -45,6 +59,14 @@ def check_has_somewhere_to_track(workspace: Workspace) -> None:
         )
 
 
+def database_owner(workspace: Workspace) -> Workspace | None:
+    """The workspace whose database is the registry: this one, or another that the variable leads into."""
+    if not (uri := outside_uri(workspace)):
+        return workspace
+    file = sqlite_file(uri)
+    return workspace_around(file) if file else None
+
+
 def set_quiet_defaults() -> None:
     """MLflow reads these when it is imported."""
     for name, value in _DEFAULTS.items():
@@ -53,7 +75,7 @@ def set_quiet_defaults() -> None:
 
 
 @contextmanager
-def connect(workspace: Workspace) -> Iterator["MlflowClient"]:
+def connect(workspace: Workspace, quiet: bool = False) -> Iterator["MlflowClient"]:
     """A client. Any of MLflow's failures inside the block becomes one message, with no credentials in it."""
     set_quiet_defaults()
     from mlflow import MlflowClient
@@ -65,20 +87,36 @@ def connect(workspace: Workspace) -> Iterator["MlflowClient"]:
         if not has_registry(workspace):
             _create_database(workspace)
         follow_workspace(workspace)
-        yield MlflowClient(uri, uri)
-    except (MlflowException, RequestException) as error:  # an artifact's upload raises the latter
+        with nullcontext() if quiet else noting_retries(shown(uri)):
+            yield MlflowClient(uri, uri)
+    except KfvisionError:
+        raise
+    except Exception as error:
+        if not isinstance(error, MlflowException | RequestException) and not _came_through_mlflow(error):
+            raise
         remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
-        message = without_secrets(f"MLflow at {uri} failed: {error}")[:600]
-        raise KfvisionError(message + (f"\n{remedy}" if server_uri() else "")) from None
+        message = shown(f"MLflow at {uri} failed: {error}")
+        raise KfvisionError(message + (f"\n{remedy}" if outside_uri(workspace) else "")) from None
+
+
+def shown(address_or_error: object) -> str:
+    """Short, and without the secrets that the address of a database or a signed request can hold."""
+    return _SECRET_IN_QUERY.sub(r"\1***", without_secrets(str(address_or_error)))[:600]
 
 
 def follow_workspace(workspace: Workspace) -> None:
-    if not server_uri():
-        point_at(workspace.mlflow().local_path(_DATABASE), workspace.mlflow().local_path("artifacts"))
+    if (owner := database_owner(workspace)) and owner.mlflow().exists(DATABASE):
+        point_at(owner.mlflow().local_path(DATABASE), owner.mlflow().local_path(ARTIFACTS))
+
+
+def _came_through_mlflow(error: Exception) -> bool:
+    """MLflow passes on the errors of each artifact store and database: botocore's, an OSError and so on."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith("mlflow.") for module in modules)
 
 
 def _create_database(workspace: Workspace) -> None:
     store = workspace.mlflow()
     with store.lock("create.lock"):
-        if not store.exists(_DATABASE):
-            store.write(_DATABASE, empty_database())
+        if not store.exists(DATABASE):
+            store.write(DATABASE, empty_database())

@@ -1,4 +1,4 @@
-"""MLflow's SQLite file. Its tables take seconds to build, so an empty one is cached for each version of MLflow."""
+"""MLflow's database. A SQLite file takes seconds to build, so an empty one is cached for each version of MLflow."""
 
 import gzip
 import re
@@ -6,15 +6,45 @@ import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
-from kfvision.errors import KfvisionError
+from kfvision.errors import InputError, KfvisionError
 from kfvision.machine import cache_folder
 from kfvision.storage.folder import FolderStore
+from kfvision.workspace import MARKER, Workspace
+
+DATABASE = "mlflow.db"  # in a workspace's folder `mlflow`
+
+
+def is_database(uri: str) -> bool:
+    return re.match(r"(sqlite|postgresql|mysql|mssql)[+:]", uri) is not None
 
 
 def sqlite_uri(path: Path) -> str:
     return "sqlite:///" + re.sub(r"[%?]", lambda match: quote(match[0]), str(path))
+
+
+def sqlite_file(uri: str) -> Path | None:
+    """The file that a tracking URI names, in whichever spelling. None if it is not one of SQLite."""
+    if not uri.startswith(("sqlite:", "sqlite+")):
+        return None
+    from sqlalchemy import make_url
+    from sqlalchemy.exc import ArgumentError
+
+    path = ""
+    with suppress(ArgumentError, ValueError):
+        url = make_url(uri)
+        path = url.database or ""
+        if path.startswith("file:") and "uri" in url.query:
+            path = "" if url.query.get("mode") == "memory" else unquote(urlsplit(path).path)
+    if path in ("", ":memory:"):
+        raise InputError("MLFLOW_TRACKING_URI names no SQLite file. Write sqlite:////FOLDER/FILE, or unset it.")
+    return Path(path).resolve()
+
+
+def workspace_around(database: Path) -> Workspace | None:
+    workspace = Workspace(FolderStore(database.parent.parent))
+    return workspace if workspace.mlflow().local_path(DATABASE) == database and workspace.store.exists(MARKER) else None
 
 
 def empty_database() -> bytes:

@@ -67,9 +67,9 @@ class LiveCurves:
             self._ended.wait(_INTERVAL_S)
 
     def _send(self, status: str) -> None:
-        with connect(self._workspace) as client:
+        with connect(self._workspace, quiet=True) as client:
             if self._run is None:
-                run = TrainingRun(client, self._workspace, self._recipe["name"], self._training_id)
+                run = TrainingRun(client, self._workspace, self._recipe["name"], self._training_id, stores_files=False)
                 run.log_recipe(self._recipe)
                 run.set_status("RUNNING")
                 self._run = run

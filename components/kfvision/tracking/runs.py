@@ -5,11 +5,14 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kfvision.errors import InputError
 from kfvision.identity import content_id
-from kfvision.tracking.client import server_uri
+from kfvision.tracking.artifact_check import check_run
+from kfvision.tracking.artifact_roots import own_root, settle_run
+from kfvision.tracking.waiting import allowing_for
 from kfvision.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -24,7 +27,10 @@ _MAX_NAME_LENGTH = 240
 
 
 class TrainingRun:
-    def __init__(self, client: "MlflowClient", workspace: Workspace, name: str, training_id: str) -> None:
+    def __init__(
+        self, client: "MlflowClient", workspace: Workspace, name: str, training_id: str, stores_files: bool = True
+    ) -> None:
+        """A run that `stores_files` is refused unless others will find them."""
         self._client = client
         with workspace.mlflow().lock("runs.lock"):
             experiment_id = _experiment_id(client, workspace, name)
@@ -33,6 +39,9 @@ class TrainingRun:
             run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=training_id)
         self.id: str = run.info.run_id
         self.artifact_uri: str = run.info.artifact_uri
+        if stores_files:
+            self.artifact_uri = settle_run(workspace, run.info)
+            check_run(client, self.id, self.artifact_uri, name)
         self._logged_params = set(run.data.params)
         self._sent_through: dict[str, float] = json.loads(run.data.tags.get(_POINTS_TAG, "{}"))
 
@@ -74,6 +83,12 @@ class TrainingRun:
         for name, document in documents.items():
             self._client.log_dict(self.id, document, name)
 
+    def log_model(self, folder: Path) -> str:
+        """Gives its address."""
+        with allowing_for(max(path.stat().st_size for path in folder.rglob("*"))):
+            self._client.log_artifacts(self.id, str(folder), "model")
+        return f"{self.artifact_uri}/model"
+
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
             self._client.update_run(self.id, status)
@@ -85,9 +100,8 @@ def _experiment_id(client: "MlflowClient", workspace: Workspace, name: str) -> s
     from mlflow.exceptions import MlflowException
 
     if client.get_experiment_by_name(name) is None:
-        artifacts = None if server_uri() else workspace.mlflow().local_path("artifacts").as_uri()
         try:
-            client.create_experiment(name, artifacts)
+            client.create_experiment(name, own_root(workspace))
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise

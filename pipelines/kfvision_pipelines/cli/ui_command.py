@@ -12,6 +12,7 @@ from typing import Any
 from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, without_secrets
 from kfvision.storage import open_store
+from kfvision.tracking.artifact_roots import own_root
 from kfvision.tracking.client import (
     follow_workspace,
     has_registry,
@@ -36,6 +37,8 @@ def serve(workspace_uri: str, port: int) -> tuple[dict[str, Any], str]:
     set_quiet_defaults()
     # The URI may hold a password, so it goes through the environment and not the command line.
     settings = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(workspace), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    if root := own_root(workspace):  # or what is made in the browser would store its files in the current folder
+        settings |= {"MLFLOW_DEFAULT_ARTIFACT_ROOT": root, "MLFLOW_ARTIFACTS_DESTINATION": root}
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
     log_path = workspace.logs().local_path("ui.log")
     log_path.parent.mkdir(parents=True, exist_ok=True)
