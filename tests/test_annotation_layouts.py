@@ -143,3 +143,35 @@ def test_coco_files_of_mixed_kinds(tmp_path):
 def test_what_is_in_doubt_is_refused(tmp_path, files, words):
     with pytest.raises(InputError, match=words):
         find(tmp_path, files | {"a.jpg": ""})
+
+
+@pytest.mark.parametrize("form", [dict, lambda pairs: [name for _, name in pairs]], ids=["mapping", "list"])
+def test_a_data_yaml_may_have_any_number_of_classes(tmp_path, form):
+    count = 5100 if form is dict else 10_100
+    names = form((number, f"c{number}") for number in range(count))
+    found = find(tmp_path, {"a.jpg": "", "a.txt": f"{count - 1} .5 .5 .2 .2", "data.yaml": f"names: {names}"})
+    assert found.files[0].label["objects"][0]["label"] == f"c{count - 1}"
+
+
+def test_aliases_cannot_blow_a_data_yaml_up(tmp_path):
+    with pytest.raises(InputError, match=r"data\.yaml: its aliases repeat"):
+        find(tmp_path, yolo("images/a.jpg") | {"data.yaml": f"names: [&a {'x' * 20_000}{', *a' * 900}]"})
+
+
+@pytest.mark.parametrize(
+    "doctype", ['[<!ENTITY eacute "long">]', '[<!ATTLIST object note CDATA "long">]', 'SYSTEM "elsewhere.dtd"']
+)
+def test_nothing_in_an_xml_file_is_expanded_or_dropped(tmp_path, doctype):
+    xml = XML if "ATTLIST" in doctype else XML.replace(b"cat", b"caf&eacute;")
+    found = find(tmp_path, {"a.jpg": "", "a.xml": f"<!DOCTYPE annotation {doctype}>".encode() + xml})
+    assert not found.files and "entities or default attributes" in found.missing["a.jpg"]
+
+
+def test_deep_json_and_xml_give_no_traceback(tmp_path):
+    deep = "[" * 5000 + "]" * 5000
+    found = find(tmp_path / "notes", yolo("images/a.jpg") | {"notes.json": f'{{"info": {deep}}}'})
+    assert "their numbers are their names" in found.notes[0]
+    with pytest.raises(InputError, match=r"a\.json is not whole JSON"):
+        find(tmp_path / "coco", {"a.jpg": "", "a.json": coco(area="deep").replace('"deep"', deep)})
+    nested = XML.replace(b"<size>", b"<a>" * 5000 + b"</a>" * 5000 + b"<size>")
+    assert boxes(find(tmp_path / "voc", {"a.jpg": "", "a.xml": nested})) == {"a.jpg": [[10, 5, 40, 30]]}

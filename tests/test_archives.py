@@ -1,4 +1,6 @@
+import copy
 import io
+import random
 import shutil
 import tarfile
 import zipfile
@@ -7,9 +9,11 @@ import zlib
 import pytest
 
 from kfvision.datasets import archive_index
+from kfvision.datasets.source import list_source
 from kfvision.errors import InputError, SourceChanged
 from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
+from kfvision.storage import open_store
 from s3_server import upload
 from support import encoded, prepared, read_files, texture, tiny_task
 
@@ -126,3 +130,59 @@ def test_too_many_members_a_password_and_a_workbook_are_refused(tmp_path, monkey
     monkeypatch.setattr(archive_index, "MAX_MEMBERS", 1)
     with pytest.raises(InputError, match="limit of 1 members"):
         prepared(tiny_task(), path, tmp_path / "ws")
+
+
+def repeating(path, kind, count):
+    """An archive in which `count` more names stand for the same 100 kB."""
+    content = random.Random(0).randbytes(100_000)
+    if kind == "zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("a/first.png", content)
+            for number in range(count):
+                archive.filelist.append(copy.copy(archive.filelist[0]))
+                archive.filelist[-1].filename = f"a/{number}.png"
+        return path
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+        for number in range(count):  # before their file
+            link = tarfile.TarInfo(f"a/{number}.png")
+            link.type, link.linkname = kind, "a/first.png" if kind == tarfile.LNKTYPE else "first.png"
+            archive.addfile(link)
+        (info := tarfile.TarInfo("a/first.png")).size = len(content)
+        archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("a.tar", tarfile.LNKTYPE), ("a.tar.gz", tarfile.LNKTYPE), ("a.tar", tarfile.SYMTYPE), ("a.zip", "zip")],
+)
+def test_names_that_share_their_bytes_each_count_towards_the_limit(tmp_path, monkeypatch, name, kind):
+    monkeypatch.setattr(archive_index, "_ALWAYS_ALLOWED_BYTES", 2**20)
+    scratch = open_store(str(tmp_path / "scratch")).child
+    assert len(list_source(str(repeating(tmp_path / f"few-{name}", kind, 50)), scratch).entries) == 51
+    many = str(repeating(tmp_path / name, kind, 400))
+    for _ in range(2):  # the second finds an index
+        with pytest.raises(InputError, match="limit of 100 times"):
+            list_source(many, scratch)
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_sparse_member_is_refused(tmp_path, format):
+    with tarfile.open(tmp_path / "a.tar", "w", format=format) as archive:
+        info = tarfile.TarInfo("a/1.png")
+        if format == tarfile.GNU_FORMAT:
+            info.type = tarfile.GNUTYPE_SPARSE
+        else:
+            info.pax_headers = {"GNU.sparse.map": "0,0", "GNU.sparse.size": "100000000"}
+        archive.addfile(info)
+    with pytest.raises(InputError, match=r"holds the sparse file a/1\.png"):
+        list_source(str(tmp_path / "a.tar"), open_store(str(tmp_path / "scratch")).child)
+
+
+@pytest.mark.parametrize("damaged", ["archive.json", "members.parquet"])
+def test_a_damaged_index_is_made_again(tmp_path, damaged):
+    path, scratch = packed(tmp_path / "a.tar.gz", {"a/1.png": b"one"}), open_store(str(tmp_path / "scratch")).child
+    list_source(str(path), scratch)
+    (stored,) = tmp_path.rglob(damaged)
+    stored.write_bytes(stored.read_bytes()[:-20])
+    assert list_source(str(path), scratch).store.read("a/1.png") == b"one"

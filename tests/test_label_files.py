@@ -35,7 +35,6 @@ def labels(found):
         CLEAN,
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").rstrip(),
-        CLEAN.encode("cp1252"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("é", "e\u0301"),
         CLEAN.partition("\n")[2],
@@ -63,8 +62,8 @@ def test_a_table_reads_alike_however_it_was_saved(find, content, data):
     [
         (CLEAN + "images/001.jpg,tench, Tinca\n", "line 5, has 3 cells, not 2"),
         (CLEAN.replace(",dog", ',"dog'), "line 3, opens a quote"),
-        (CLEAN.replace("café au lait", "猫咪").replace("été", "x").encode("gbk"), "line 4, is in an encoding"),
-        (CLEAN.replace("cat", "кот").replace("é", "e").encode("cp1251"), "CSV UTF-8"),
+        (CLEAN.replace("café au lait", "猫咪").replace("été", "x").encode("gbk"), "line 4, is not UTF-8"),
+        (CLEAN.replace("cat", "кот").replace("é", "e").encode("cp1251"), "line 2, is not UTF-8"),
         ("path,kind,owner\n001,cat,ann\n", "data.label_column"),
         ("path,label,class\n001,cat,pet\nété 3,dog,pet\n", "data.label_column"),
         ("path,label,split\n001,cat,fold1\n", "line 2, has the split 'fold1'"),
@@ -268,3 +267,37 @@ def test_a_label_or_a_class_list_that_changes_under_its_old_size_and_time_gives_
         os.utime(data / name, ns=(info.st_atime_ns, info.st_mtime_ns))
         ids.add((summary := prepared(tiny_task(), data, tmp_path / "ws")[1])["id"])
     assert len(ids) == 3 and (summary["class_counts"], summary["processed"]) == ({"a": 39, "b": 41, "d": 40}, 0)
+
+
+@pytest.mark.parametrize("data", ["", "labels.csv"])
+@pytest.mark.parametrize("mask", ["7" * 200_000, '"' + "1 2," * 80_000 + '"'], ids=["plain", "quoted"])
+def test_a_very_long_cell_is_read(find, mask, data):
+    table = f"file,label,mask\n7.png,dog,{mask}" + rows("{n}.png,{c},", range(7))
+    assert len(sides(find(NUMBERED | {"labels.csv": table}, data=data))) == 8
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("7.png," + "x" * 200_000, "line 9, has a class of 200,000 characters"),
+        ('7.png,"dog' + "\n1.png,dog" * 20_000, "line 9, opens a quote"),
+    ],
+    ids=["class", "quote"],
+)
+def test_a_long_cell_is_told_from_an_open_quote(find, line, expected):
+    with pytest.raises(InputError, match=expected):
+        find(NUMBERED | {"labels.csv": "file,label" + rows("{n}.png,{c}", range(7)) + f"\n{line}"})
+
+
+@pytest.mark.parametrize("name", ["labels.jsonl", "export.jsonl"])
+@pytest.mark.parametrize(("key", "depth"), [("label", 600), ("extra", 900), ("label", 100_000)])
+def test_a_deep_json_value_is_refused_with_its_line(find, name, key, depth):
+    lines = f'{{"file": "0.png", "label": "cat"}}\n{{"file": "1.png", "{key}": {"[" * depth}{"]" * depth}}}'
+    with pytest.raises(InputError, match=rf"{name}, line 2, nests more than 32 levels"):
+        find(FOLDERS | {name: lines})
+
+
+def test_json_lines_that_each_have_other_keys_are_refused(find):
+    lines = "".join(f'{{"file": "0.png", "label": "cat", "k{number}": 1}}\n' for number in range(3300))
+    with pytest.raises(InputError, match="3,302 different keys"):
+        find(NUMBERED | {"labels.jsonl": lines})

@@ -28,7 +28,6 @@ def test_later_layers_win_key_by_key(tmp_path):
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("0.001", "1e-3"),
         CLEAN.replace("10", "010"),
         CLEAN.replace("10", "'10'"),
@@ -68,7 +67,18 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         ("task: classify", "'model.name' is missing"),
         ("task: segment", "one of: classify"),
         ("", "holds no 'key: value' lines"),
-        (b"\x89PNG\r\n\x1a\n\0\0", "not YAML text"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "line 1, is not UTF-8"),
+        (
+            "extends: classify\nmodel.options.who: kočka".encode("cp1250"),
+            "line 2, is not UTF-8 text. Save it as UTF-8.",
+        ),
+        (CLEAN.encode("utf-32"), "line 1, holds zero bytes"),
+        ('extends: "\\UFFFFFFFF"', "not YAML text"),
+        (f"extends: classify\nmodel.freeze: [&a {'x' * 20_000}{', *a' * 900}]", "aliases repeat more"),
+        (f"extends: classify\nmodel.options.a: [&a {{? {'x' * 20_000} : 1}}{', *a' * 900}]", "aliases repeat more"),
+        (f"extends: classify\n? {'x' * 20_000}\n: {{a: 1, b: 2}}", "too long for a recipe key"),
+        ("extends: classify\nmodel.options" + ".a" * 490 + ": 1", "too long for a recipe key"),
+        ("extends: classify\nmodel.options.a: " + "[" * 300 + "]" * 300, "more than 32 levels deep"),
         ("#" * 2**21, "larger than a recipe may be"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "10,000 values"),
         ("a: &a [*a]", "not YAML text"),
@@ -171,3 +181,16 @@ def test_every_builtin_recipe_reads_back_from_its_own_text(name, tmp_path):
 def test_class_names_in_a_saved_recipe_may_have_dots(tmp_path):
     (tmp_path / "saved.yaml").write_text("extends: detect\ndata.category_ids: {Dr. Pepper: 3, 0.5l: 0}")
     assert load_task(str(tmp_path / "saved.yaml")).recipe.data.category_ids == {"Dr. Pepper": 3, "0.5l": 0}
+
+
+def test_a_saved_recipe_may_have_thousands_of_classes(tmp_path):
+    ids = {f"c{number}": number for number in range(5100)}
+    assert load(tmp_path, f"extends: detect\ndata.category_ids: {ids}").data.category_ids == ids
+
+
+def test_aliases_are_read_and_a_flood_of_faults_is_cut_short(tmp_path):
+    recipe = load(tmp_path, "extends: classify\nmodel: {freeze: &early [a, b], reset: *early}")
+    assert recipe.model.freeze == recipe.model.reset == ("a", "b")
+    with pytest.raises(InputError) as error:
+        load(tmp_path, "extends: classify\n" + "".join(f"key{number}: 1\n" for number in range(200)))
+    assert len(str(error.value).splitlines()) == 50

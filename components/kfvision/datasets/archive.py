@@ -12,10 +12,10 @@ from functools import cached_property
 import pyarrow as pa
 
 from kfvision import progress
-from kfvision.datasets.archive_index import PLAIN, Member, list_members
+from kfvision.datasets.archive_index import PLAIN, Member, check_expansion, list_members
 from kfvision.errors import SourceChanged
 from kfvision.storage import Entry, Store, open_file
-from kfvision.storage.formats import read_record, read_table, write_record, write_table
+from kfvision.storage.formats import Damaged, read_record, read_table, write_record, write_table
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
 _USUAL_HEADER_BYTES = 1024
@@ -32,18 +32,14 @@ class Archive:
 
     @classmethod
     def index(cls, store: Store, entry: Entry, scratch: Store) -> "Archive":
-        """`scratch` belongs to this version of the archive, which is therefore listed only once."""
-        if not scratch.exists("archive.json"):
-            progress.note(f"Listing {entry.key}.")
-            members = list_members(store, entry, scratch)
-            if not store.exists(entry.key) or store.entry(entry.key) != entry:
-                raise SourceChanged(store.uri_of(entry.key))
-            columns = {name: [member[at] for member in members.values()] for at, name in enumerate(Member._fields)}
-            table = pa.table({"key": [os.fsencode(key) for key in members], **columns})
-            write_table(scratch, "members.parquet", "archive-index", table)
-            record = {"uri": store.uri_of(entry.key), "size": entry.size, "signature": entry.signature}
-            write_record(scratch, "archive.json", "archive-index", record)
-        return cls(scratch)
+        """`scratch` belongs to this version of the archive, which is listed again only if its index is damaged."""
+        try:
+            archive = cls(scratch)
+        except Damaged:  # or not there yet
+            _write_index(store, entry, scratch)
+            archive = cls(scratch)
+        check_expansion(archive.uri, entry.size, archive._members.values())
+        return archive
 
     def uri_of(self, key: str) -> str:
         return f"{self.uri}/{key}"
@@ -96,3 +92,15 @@ class Archive:
         if member.method == zipfile.ZIP_STORED or not most:
             return bytes(packed[:most])
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, most)
+
+
+def _write_index(store: Store, entry: Entry, scratch: Store) -> None:
+    progress.note(f"Listing {entry.key}.")
+    members = list_members(store, entry, scratch)
+    if not store.exists(entry.key) or store.entry(entry.key) != entry:
+        raise SourceChanged(store.uri_of(entry.key))
+    columns = {name: [member[at] for member in members.values()] for at, name in enumerate(Member._fields)}
+    table = pa.table({"key": [os.fsencode(key) for key in members], **columns})
+    write_table(scratch, "members.parquet", "archive-index", table)
+    record = {"uri": store.uri_of(entry.key), "size": entry.size, "signature": entry.signature}
+    write_record(scratch, "archive.json", "archive-index", record)

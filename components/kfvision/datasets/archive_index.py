@@ -9,12 +9,13 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from contextlib import suppress
+from collections.abc import Collection
 from typing import IO, Any, NamedTuple
 
 from kfvision.errors import InputError
 from kfvision.images import MAX_FILE_BYTES
 from kfvision.storage import Entry, Store
+from kfvision.text import Undecodable, decode
 
 MAX_EXPANSION = 100
 MAX_MEMBERS = 20_000_000
@@ -50,6 +51,11 @@ def list_members(store: Store, entry: Entry, scratch: Store) -> dict[str, Member
         return _list_tar(_Counted(opener(file) if opener else file, limits), limits, scratch if opener else None)
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, ValueError) as error:
         raise InputError(f"{limits.uri} is no whole zip or tar file ({error}). Copy it again.") from None
+
+
+def check_expansion(uri: str, archive_bytes: int, members: Collection[Member]) -> None:
+    """Each member is read for itself, so a link counts as much as the file that it leads to."""
+    _Limits(uri, archive_bytes).check(sum(member.size for member in members), len(members))
 
 
 class _Limits(NamedTuple):
@@ -88,17 +94,24 @@ def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, Member]:
 
 
 def _name_in_zip(info: zipfile.ZipInfo, limits: _Limits) -> str:
+    """Names are UTF-8, with or without the flag that says so: macOS and Linux leave it out."""
     if info.flag_bits & 0x800:
         return info.filename
-    raw, extra = info.orig_filename.encode("cp437"), info.extra
-    with suppress(UnicodeError):
-        while len(extra) >= 4:
-            kind, length = struct.unpack_from("<HH", extra)
-            if kind == _UNICODE_PATH and extra[5:9] == zlib.crc32(raw).to_bytes(4, "little"):
-                return extra[9 : 4 + length].decode()
-            extra = extra[4 + length :]
-        return raw.decode()  # macOS and Linux write UTF-8 without saying so
-    raise limits.refusal(f"has names in a code page that it does not state, such as {ascii(raw)[1:]}")
+    raw = info.orig_filename.encode("cp437")  # undoes zipfile's own reading
+    try:
+        return decode(_unicode_path(info.extra, raw) or raw, limits.uri)
+    except Undecodable:
+        raise limits.refusal(f"has names in a code page that it does not state, such as {ascii(raw)[1:]}") from None
+
+
+def _unicode_path(extra: bytes, raw_name: bytes) -> bytes | None:
+    """The field in which a zip states a name again, as UTF-8. zipfile reads it only from Python 3.12 on."""
+    while len(extra) >= 4:
+        kind, length = struct.unpack_from("<HH", extra)
+        if kind == _UNICODE_PATH and extra[5:9] == zlib.crc32(raw_name).to_bytes(4, "little"):
+            return extra[9 : 4 + length]
+        extra = extra[4 + length :]
+    return None
 
 
 def _list_tar(stream: Any, limits: _Limits, scratch: Store | None) -> dict[str, Member]:

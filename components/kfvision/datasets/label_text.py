@@ -1,6 +1,5 @@
-"""A label file's bytes as rows of cells, however it was saved."""
+"""A label file's text as rows of cells, however it was saved."""
 
-import codecs
 import csv
 import io
 import json
@@ -13,7 +12,8 @@ from kfvision.errors import InputError
 LIST, JSON_LINES = " ", "{"  # in place of a delimiter
 DELIMITERS = ("\t", ",", ";", "|", LIST)
 
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MAX_JSON_DEPTH = 32
+_ALWAYS_ALLOWED_CELLS = 10_000_000
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _BLANKS = " \t\r\n\xa0\u200b\u3000\ufeff\x1a\0"
 
@@ -21,25 +21,6 @@ _BLANKS = " \t\r\n\xa0\u200b\u3000\ufeff\x1a\0"
 class Row(NamedTuple):
     line: int
     cells: list[str]  # without empty ones at the end
-
-
-def decode(content: bytes, where: str, is_whole: bool = True) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and content[:64].count(0) > 8:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    if not is_whole:
-        return content.decode(encoding, "replace")
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-    # Excel's plain CSV. In Western text, letters past ASCII stand beside plain ones; elsewhere they come in runs.
-    is_western = not re.search(
-        rb"[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]|[\x81\x8d\x8f\x90\x9d]|\W[\x80-\xff]{2}\W", content
-    )
-    if encoding == "utf-8-sig" and is_western and not content.startswith(codecs.BOM_UTF8):
-        return content.decode("cp1252")
-    raise InputError(f"{where}, line {line}, is in an encoding that cannot be told. Save it as CSV UTF-8.")
 
 
 def read_rows(text: str, delimiter: str, where: str, name_end: Callable[[str], int | None]) -> Iterator[Row]:
@@ -52,6 +33,8 @@ def read_rows(text: str, delimiter: str, where: str, name_end: Callable[[str], i
     if delimiter == LIST:
         rows = enumerate((_list_cells(line.strip(_BLANKS), name_end) for line in lines), 1)
     else:
+        # The limit is the whole process's. A cell can be long, as a mask is, and the text is in memory already.
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
         rows = _csv_rows(lines, delimiter, where)
     for line, cells in rows:
         cells = [_bare(cell) for cell in cells]
@@ -70,14 +53,11 @@ def _csv_rows(lines: io.StringIO, delimiter: str, where: str) -> Iterator[tuple[
         ended = True
 
     reader, line = csv.reader(watched(), delimiter=delimiter, skipinitialspace=True), 1
-    try:
-        for cells in reader:
-            if ended:
-                raise csv.Error
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error:
-        raise InputError(f"{where}, line {line}, opens a quote that is never closed. Close it, or remove it.") from None
+    for cells in reader:
+        if ended:
+            raise InputError(f"{where}, line {line}, opens a quote that is never closed. Close it, or remove it.")
+        yield line, cells
+        line = reader.line_num + 1
 
 
 def _list_cells(line: str, name_end: Callable[[str], int | None]) -> list[str]:
@@ -102,20 +82,32 @@ def _json_rows(text: str, where: str) -> Iterator[Row]:
         line += gap[0].count("\n")
         try:
             record, at = decoder.raw_decode(text, gap.end())
-        except (ValueError, RecursionError):
+        except RecursionError:
+            raise _too_deep(where, line) from None
+        except ValueError:
             record = None
         if not isinstance(record, dict):
             raise InputError(f"{where}, line {line}, is no whole JSON object. Write one on each line.")
         records.append((line, {key.strip().lower(): value for key, value in record.items()}))
         line += text.count("\n", gap.end(), at)
     keys = list({key: None for _, record in records for key in record})
+    if len(keys) * len(records) > max(_ALWAYS_ALLOWED_CELLS, 10 * len(text)):
+        raise InputError(f"{where} has {len(keys):,} different keys. Give all its lines the same keys.")
     yield Row(0, keys)
     for line, record in records:
-        yield Row(line, [_json_cell(record.get(key)) for key in keys])
+        yield Row(line, [_json_cell(record.get(key), where, line) for key in keys])
 
 
-def _json_cell(value: object) -> str:
+def _json_cell(value: object, where: str, line: int, depth: int = 0) -> str:
     """Several values give several lines, which no label may have."""
-    if isinstance(value, list | dict):
-        return "\n".join(map(_json_cell, value if isinstance(value, list) else ["{", "}"]))
+    if depth > _MAX_JSON_DEPTH:
+        raise _too_deep(where, line)
+    if isinstance(value, list):
+        return "\n".join(_json_cell(item, where, line, depth + 1) for item in value)
+    if isinstance(value, dict):
+        return "{\n}"
     return "" if value is None else json.dumps(value) if isinstance(value, bool) else _bare(str(value))
+
+
+def _too_deep(where: str, line: int) -> InputError:
+    return InputError(f"{where}, line {line}, nests more than {_MAX_JSON_DEPTH} levels deep. Write plain values.")

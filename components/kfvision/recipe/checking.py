@@ -14,6 +14,7 @@ from kfvision.recipe.schema import Recipe
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
 
+_MOST_LISTED = 50  # of each kind of fault
 _EXPECTED = {
     "int_parsing": "a whole number",
     "int_type": "a whole number",
@@ -42,19 +43,20 @@ def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> R
     sections = {path[:depth] for path in keys for depth in range(1, len(path))}
     containers = [key for key in keys if get_origin(fields[key].annotation) in (dict, tuple)]
     known: dict[KeyPath, Setting] = {}
-    problems = []
-    for setting in settings:
+    unknown = []
+    for setting in copy.deepcopy(settings):  # items are set in place
         if setting.path in fields:
             known[setting.path] = setting
         elif key := next((key for key in containers if setting.path[: len(key)] == key), None):
             is_mapping = get_origin(fields[key].annotation) is dict
-            value = copy.deepcopy(known[key].value if key in known else None) or ({} if is_mapping else [])
+            value = (known[key].value if key in known else None) or ({} if is_mapping else [])
             if fields[key].annotation == dict[str, int]:  # by names of the user's, which may have dots
                 setting = setting._replace(path=(*key, ".".join(setting.path[len(key) :])))
             _set_inside(value, setting, len(key))
             known[key] = Setting(key, value, setting.origin)
         elif not (setting.path in sections and setting.value is None):  # a section with all lines commented out
-            problems.append(_unknown_key(setting, keys, sections))
+            unknown.append(setting)
+    problems = [_unknown_key(setting, keys, sections) for setting in unknown[:_MOST_LISTED]]
 
     tree: dict[str, Any] = {section[0]: {} for section in sections}
     for path, setting in known.items():
@@ -66,7 +68,7 @@ def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> R
     try:
         recipe = recipe_type.model_validate(tree)
     except ValidationError as error:
-        problems += [_bad_value(details, known, settings[-1].origin) for details in error.errors()]
+        problems += [_bad_value(details, known, settings[-1].origin) for details in error.errors()[:_MOST_LISTED]]
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
     return recipe
@@ -116,6 +118,6 @@ def _bad_value(details: Any, known: dict[KeyPath, Setting], last_origin: str) ->
     if details["type"] == "extra_forbidden":
         return f"{origin}: '{dotted}' is not a recipe key. The manual's page on recipes lists them."
     if setting is not None:
-        value = "empty" if details["input"] is None else repr(details["input"])
+        value = "empty" if details["input"] is None else f"{details['input']!r:.200}"
         return f"{origin}: '{dotted}' is {value}, but {cause}."
     return f"{last_origin}: {cause}."

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from kfvision.errors import InputError
 from kfvision.recipe.values import is_mark
-from kfvision.recipe.yaml_text import MAX_RECIPE_BYTES, parse_document, parse_value
+from kfvision.recipe.yaml_text import MAX_DEPTH, MAX_RECIPE_BYTES, parse_document, parse_value
 from kfvision.storage import Store, open_file
 
 KeyPath = tuple[str, ...]
 _BUILTIN = resources.files("kfvision.recipe") / "builtin"
+_MAX_KEY_LENGTH = 1000
 
 
 class Setting(NamedTuple):
@@ -27,7 +28,7 @@ class Setting(NamedTuple):
 def builtin_recipes() -> dict[str, str]:
     """Each built-in recipe's name, and the comment on its first line."""
     files = {file.name.removesuffix(".yaml"): file for file in _BUILTIN.iterdir() if file.name.endswith(".yaml")}
-    return {name: files[name].read_text().splitlines()[0].removeprefix("# ") for name in sorted(files)}
+    return {name: files[name].read_text("utf-8").splitlines()[0].removeprefix("# ") for name in sorted(files)}
 
 
 def recipe_settings(reference: str) -> list[Setting]:
@@ -86,7 +87,7 @@ def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[b
     if reference in builtins:
         return (_BUILTIN / f"{reference}.yaml").read_bytes(), f"recipe {reference}", None
     if reference.startswith("{") and not named_in:
-        return reference.encode(), "recipe inline", None
+        return reference.encode(errors="surrogateescape"), "recipe inline", None
     if reference:
         is_relative = "://" not in reference and not reference.startswith(("/", "~"))
         store, key = open_file(folder.uri_of(reference) if folder and is_relative else reference)
@@ -104,6 +105,8 @@ def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[b
 def _flatten(mapping: dict[str, Any], prefix: KeyPath, origin: str) -> Iterator[Setting]:
     for key, value in mapping.items():
         path = (*prefix, *key.split("."))
+        if len(path) > MAX_DEPTH or sum(map(len, path)) > _MAX_KEY_LENGTH:
+            raise InputError(f"{origin}: '{'.'.join(path):.60}...' is far too long for a recipe key. Remove it.")
         if isinstance(value, dict) and value:
             yield from _flatten(value, path, origin)
         else:

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from kfvision.recipe import trainer_keys as keys
 from kfvision.recipe.release_keys import GateSection, RetrainSection
-from kfvision.recipe.values import ModelName, Names, NotInId, Options, Section, Share, Side, TruthOrText
+from kfvision.recipe.values import ModelName, Names, NotInId, Options, Section, Share, Side, TextEncoding, TruthOrText
 from kfvision.user_code import is_import_path
 
 Interpolation = Literal["bilinear", "bicubic"]
@@ -43,6 +43,10 @@ class DataSection(Section):
     )
     encoding: NotInId[Literal["compressed", "raw"]] = Field(
         "compressed", description="How shards hold pixels. `raw` loads faster and takes about nine times the space."
+    )
+    text_encoding: NotInId[TextEncoding | None] = Field(
+        None,
+        description="Of all label files and class lists that have no byte-order mark, such as `cp1250`. Empty: UTF-8.",
     )
     max_bad: NotInId[Share] = Field(0.05, description="Stop when more than this share of the files cannot be read.")
     test_share: NotInId[Annotated[float, Field(gt=0, le=0.5)]] = Field(

@@ -7,6 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from kfvision.text import encoding_named
+
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOT_IN_ID = object()
 
@@ -48,6 +50,17 @@ def _check_model_name(name: str) -> str:
     return name
 
 
+def _check_text_encoding(name: str) -> str:
+    try:
+        encoding_named(name)
+    except LookupError:
+        raise ValueError(
+            "it must be an encoding such as cp1250, cp1252, mac_roman, shift_jis or utf-16le. "
+            "Save a file in UTF-32 as UTF-8"
+        ) from None
+    return name
+
+
 def as_list(value: Any) -> Any:
     return () if value is None else value if isinstance(value, list | tuple) else (value,)
 
@@ -76,6 +89,7 @@ def _typed_by_looks(value: Any) -> Any:
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=8, le=8192)]
 ModelName = Annotated[str, AfterValidator(_check_model_name)]
+TextEncoding = Annotated[str, AfterValidator(_check_text_encoding)]
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 TruthOrText = Annotated[bool | str, BeforeValidator(_truth_or_text)]
 Options = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: _typed_by_looks(value) or {})]

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kfvision.datasets.label_text import decode
 from kfvision.datasets.samples import Box
 from kfvision.errors import InputError
 from kfvision.images import UnreadableImage
 from kfvision.release.bundle import Bundle
 from kfvision.storage import open_file
+from kfvision.text import decode
 
 FindBoxes = Callable[[str, bytes | UnreadableImage], Sequence[Box]]  # from a file's path and content
 
@@ -53,7 +53,7 @@ def from_file(uri: str, classes: Sequence[str]) -> FindBoxes:
         by_path = {path.replace("\\", "/"): checked_boxes(boxes, f"{uri}, {path}") for path, boxes in listed.items()}
     except json.JSONDecodeError as error:
         raise InputError(f"--boxes {uri} is not JSON: {error}. Correct it.") from None
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise InputError(
             f'--boxes {uri} is neither a detector\'s `predict --json`, nor JSON like {{"a.jpg": [[x1, y1, x2, y2]]}}.'
         ) from None

@@ -3,21 +3,22 @@
 import posixpath
 import re
 
-from kfvision.datasets.label_text import decode
-from kfvision.datasets.source import Files, Found
+from kfvision.datasets.source import Found, Source
 from kfvision.tasks.classify.columns import class_name
+from kfvision.tasks.labels.reading import text_of
 
 CLASS_LISTS = ("classes.txt", "class_names.txt", "classnames.txt", "labels.txt", "synsets.txt")
 
 
-def name_classes(found: Found, store: Files, label_file: str) -> None:
+def name_classes(found: Found, source: Source, label_file: str) -> None:
     """Only if there is no doubt which line a number means."""
     labels = {file.label for file in found.files}
     keys = (posixpath.join(posixpath.dirname(label_file), name) for name in CLASS_LISTS)
-    key = next((key for key in keys if key != label_file and store.exists(key)), None)
+    key = next((key for key in keys if key != label_file and source.store.exists(key)), None)
     if key is None or not labels or not all(label.isdecimal() and len(label) < 9 for label in labels):
         return
-    lines = [line.strip() for line in decode(store.read(key), store.uri_of(key)).strip().splitlines()]
+    text = text_of(source, key, source.store.read(key))
+    lines = [line.strip() for line in text.strip().splitlines()]
     lines = [line for line in lines if not re.match(r"#(\s|$)", line)]
     if names := _names_by_number(lines, set(map(int, labels))):
         found.notes.append(f"The classes are named by {key}: {min(names)} is '{names[min(names)]}'.")

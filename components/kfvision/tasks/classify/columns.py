@@ -18,6 +18,7 @@ LABEL_NAMES = [
 _SPLIT_NAMES = ("split", "set", "subset", "partition", "isvalid")
 _MAYBE_SPLIT_NAMES = ("dataset", "phase", "usage", "mode", "stage", "fold")
 _NO_VALUE = ("", "#N/A", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#REF!", "#VALUE!", "#NAME?")
+_MAX_NAME_LENGTH = 1000
 _IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}
 
 
@@ -50,6 +51,11 @@ def read_listed(table: LabelTable, wanted: str | int | None) -> Iterator[Listed]
         label = "\n".join(_value(row, at) for at in labels) if marked is None else "\n".join(marked)
         if "\n" in label or "\n" in _cell(row, table.path_column):
             raise InputError(f"{where} has several labels or lines in one cell. Give each file one class.")
+        if len(label) > _MAX_NAME_LENGTH:
+            raise InputError(
+                f"{where} has a class of {len(label):,} characters, and the limit is {_MAX_NAME_LENGTH:,}. "
+                "Shorten it, or name the column of classes: -o data.label_column=NAME"
+            )
         side = _split_in(table, row, split)
         if side is None and _cell(row, split) and label:
             raise InputError(f"{where} has the split '{_cell(row, split)}'. Write train, val or test, or nothing.")

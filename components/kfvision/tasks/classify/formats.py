@@ -29,7 +29,8 @@ def find_files(source: Source, label_column: str | int | None) -> Found:
         raise InputError(f"{where} has no class folders, and no usable label file. {label_files.unusable[0]}")
     chosen = _choose(candidates, where) if not in_folders or any(one.is_sure for one in candidates) else []
     if label_column is not None and not chosen:
-        raise InputError(f"data.label_column is set, but no table in {where} names its files. Give one as the data.")
+        remedy = label_files.unusable[0] if label_files.unusable else "Give one as the data."
+        raise InputError(f"data.label_column is set, but no table in {where} names its files. {remedy}")
     found = label_files.read(chosen) if chosen else in_folders
     assert found
     if chosen and in_folders and not _add_folders(found, in_folders, chosen):

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kfvision.datasets.label_table import LabelTable, column_key, open_table
-from kfvision.datasets.label_text import JSON_LINES, LIST, decode
+from kfvision.datasets.label_text import JSON_LINES, LIST
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import Found, LabelledFile, Source, read_file
 from kfvision.datasets.splits import split_named
@@ -18,11 +18,13 @@ from kfvision.storage import Entry
 from kfvision.tasks.classify.class_list import CLASS_LISTS, name_classes
 from kfvision.tasks.classify.columns import LABEL_NAMES, Listed, class_name, label_headings, read_listed
 from kfvision.tasks.labels.paths import split_of_path
-from kfvision.tasks.labels.reading import read_head
+from kfvision.tasks.labels.reading import text_of
+from kfvision.text import Undecodable, ascii_in
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list")
 
 _HEAD_BYTES = 2**18
+_LONG_HEAD_BYTES = 2**24  # where the first rows are very long
 _MOST_IN_A_FOLDER = 30  # more are notes on single images
 _NEVER = re.compile(r"licen[cs]e|readme|credit|attribution|submission|predict|result|^~\$", re.IGNORECASE)
 _SAYS_LABELS = re.compile(r"label|annot|truth", re.IGNORECASE)
@@ -79,7 +81,7 @@ class LabelFiles:
         if by_folder and len({file.label for file in found.files}) < 2:
             raise InputError(f"{tables[files[0]].where} names {self._noun}s, but no classes. Add a column of labels.")
         found.files = self._with_splits_of_folders(list(dict.fromkeys(found.files)))
-        name_classes(found, self._source.store, files[0].entry.key)
+        name_classes(found, self._source, files[0].entry.key)
         spellings = defaultdict(list)
         for label in sorted({file.label for file in found.files}):
             spellings["".join(label.casefold().split())].append(f"'{label}'")
@@ -90,19 +92,63 @@ class LabelFiles:
     def _candidate(self, entry: Entry, is_so_named: bool) -> Candidate | None:
         name = posixpath.basename(entry.key).lower()
         try:
-            head = read_head(self._source, entry, _HEAD_BYTES)
-            table = self._open(entry, head[: head.rfind("\n")] if entry.size > _HEAD_BYTES else head)
+            head = self._head(entry)
         except OSError:
-            table = None
+            head = b""
+        try:
+            table = self._open_head(entry, head)
+        except Undecodable as error:
+            return self._undecodable_candidate(entry, is_so_named, ascii_in(head), error)
         except InputError:  # all of it is read before it is refused, since its head may end anywhere
-            table = self._read_whole(entry) if _SAYS_LABELS.search(name) or name.startswith("train.") else None
+            text = ascii_in(head)
+            has_labels = _has_label_heading(text) and self._source.medium.end_of_name(re.sub(r"[,}\]]", " ", text))
+            is_meant = _SAYS_LABELS.search(name) or name.startswith("train.") or has_labels
+            table = self._read_whole(entry) if is_meant else None
         if table is None:
             if _SAYS_LABELS.search(name) and name not in CLASS_LISTS:
                 self.unusable.append(
-                    f"The first rows of {printable(entry.key)} name no {self._noun}. "
-                    "Check its paths, quotes and encoding."
+                    f"The first rows of {printable(entry.key)} name no {self._noun}. Check its paths and quotes."
                 )
             return None
+        return self._judged(entry, is_so_named, table)
+
+    def _head(self, entry: Entry) -> bytes:
+        head = bytes(self._source.store.read_range(entry.key, 0, _HEAD_BYTES))
+        if entry.size > len(head) and max(head.count(b"\n"), head.count(b"\r")) < 10:
+            return bytes(self._source.store.read_range(entry.key, 0, min(entry.size, _LONG_HEAD_BYTES)))
+        return head
+
+    def _open_head(self, entry: Entry, head: bytes) -> LabelTable | None:
+        is_whole = len(head) >= entry.size
+        text = text_of(self._source, entry.key, head, is_whole=is_whole)
+        return self._open(entry, text if is_whole else text[: text.rfind("\n")])
+
+    def _undecodable_candidate(
+        self, entry: Entry, is_so_named: bool, text: str, error: Undecodable
+    ) -> Candidate | None:
+        """Its ASCII says whether it may hold labels. If it is then chosen, reading it stops the run."""
+        name, has_heading = posixpath.basename(entry.key).lower(), _has_label_heading(text, self._column)
+        sure = Candidate(entry, self._split_by_name(entry), True, is_so_named)
+
+        def files_named(cell: str) -> Sequence[Entry]:
+            """Without the folders, whose names may have lost letters."""
+            return self._names.find(re.split(r"[/\\]", cell)[-1], "")
+
+        try:
+            if table := open_table(text, name, files_named, self._source.medium.end_of_name):
+                return self._judged(entry, is_so_named, table)
+        except InputError:  # bytes of other letters may pass for ASCII, and break a JSON text
+            if has_heading:
+                return sure
+        is_labels_table = _SAYS_LABELS.search(name) and not name.endswith(".txt")
+        may_name_files = not all(posixpath.basename(image.key).isascii() for image in self._images)
+        if is_labels_table or (may_name_files and (is_so_named or has_heading)):
+            return sure
+        if may_name_files or (_SAYS_LABELS.search(name) and name not in CLASS_LISTS):
+            self.unusable.append(str(error))
+        return None
+
+    def _judged(self, entry: Entry, is_so_named: bool, table: LabelTable) -> Candidate:
         has_labels = table.columns_named(LABEL_NAMES) or self._column is not None
         is_sure = bool(has_labels) or (is_so_named and (table.width > 1 or not table.header))
         return Candidate(entry, self._split_by_name(entry), is_sure, is_so_named)
@@ -155,7 +201,7 @@ class LabelFiles:
         where, content = printable(self._source.store.uri_of(entry.key)), read_file(self._source.store, entry)
         if isinstance(content, UnreadableImage):
             raise InputError(f"{where} cannot be read: {content}. Repair it, or split it.")
-        if table := self._open(entry, decode(content, where)):
+        if table := self._open(entry, text_of(self._source, entry.key, content)):
             return table
         raise InputError(
             f"The first rows of {where} name none of the {len(self._images):,} {self._noun}s in its folder and below. "
@@ -168,3 +214,10 @@ class LabelFiles:
 
     def _split_by_name(self, entry: Entry) -> str | None:
         return split_of_path(entry.key[len(self._root) :])
+
+
+def _has_label_heading(text: str, column: str | int | None = None) -> bool:
+    """Among the first cells or JSON keys, whatever parts them."""
+    cells = re.split(r"[,;:|\t\r\n{]", text[:2000])
+    headings = {*LABEL_NAMES, column_key(str(column or "label")).replace("_", "")}
+    return any(column_key(cell).replace("_", "") in headings for cell in cells)

@@ -3,10 +3,10 @@
 import json
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from kfvision.datasets.label_text import decode
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.media import media_files, note_unlabelled
 from kfvision.datasets.source import Found, Label, LabelledFile, Source
@@ -22,10 +22,12 @@ from kfvision.tasks.labels.reading import (
     lines_of,
     number,
     read_all,
-    read_text,
+    read_bytes,
+    text_unless_unrelated,
     with_suffix,
 )
 from kfvision.tasks.labels.split_lists import find_lists, give_splits, note_unsplit, read_lists
+from kfvision.text import ascii_in
 
 MAX_CORNERS = 1000
 _IMAGE_FOLDER = re.compile(r"(^|/)(imgs?|images?|rgb|panos?|panoramas?)/[^/]+$", re.IGNORECASE)
@@ -49,8 +51,9 @@ def find_layouts(source: Source) -> Found:
             earlier = labelled_by.get(paired[0]) if len(paired) == 1 else None
             if earlier and not earlier.key.lower().endswith(suffix):
                 continue
+            text = text_unless_unrelated(source, entry, content, partial(_is_label, read, bool(paired)))
             try:
-                if (label := read(decode(content, "", is_whole=False), bool(paired))) is None:
+                if text is None or (label := read(text, bool(paired))) is None:
                     continue
                 if len(paired) != 1 or earlier:
                     raise Malformed("its name fits several images or labels" if paired else "its image is not there")
@@ -71,13 +74,21 @@ def find_layouts(source: Source) -> Found:
     return note_unlabelled(found, images)
 
 
+def _is_label(read: Callable[[str, bool], Label | None], has_image: bool, text: str) -> bool:
+    try:
+        return read(text, has_image) is not None
+    except Malformed:
+        return True
+
+
 def _find_lists(source: Source, by_stem: ImagesByStem) -> dict[Entry, str]:
     """Such as mp3d_train.txt. The corners of test_1.png are no list."""
     plain, lists = find_lists(source), dict[Entry, str]()
     for entry in with_suffix(source, ".txt"):
         if split := plain.get(entry) or split_named(posixpath.basename(entry.key)):
             is_paired = bool(by_stem.nearest(entry.key))
-            signs = entry in plain, not is_paired, not _STARTS_LIKE_CORNERS.search(read_text(source, entry)[:200])
+            head = ascii_in(read_bytes(source, entry))[:200]
+            signs = entry in plain, not is_paired, not _STARTS_LIKE_CORNERS.search(head)
             lists |= {entry: split} if sum(signs) >= 2 else {}
     return lists
 

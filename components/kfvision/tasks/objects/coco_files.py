@@ -10,7 +10,7 @@ from kfvision.errors import InputError, printable
 from kfvision.storage import Entry
 from kfvision.storage.parallel import read_each
 from kfvision.tasks.labels.paths import split_of_path
-from kfvision.tasks.labels.reading import read_head, read_text, with_suffix
+from kfvision.tasks.labels.reading import ascii_head, read_bytes, text_unless_unrelated, with_suffix
 from kfvision.tasks.objects.annotations import extent
 
 _MAX_BYTES = 2 * 2**30
@@ -60,14 +60,22 @@ def _of_the_right_kind(files: list[CocoFile], wants_joints: bool) -> list[CocoFi
 
 
 def _starts_like_coco(source: Source, entry: Entry) -> bool:
-    head = read_head(source, entry, _HEAD_BYTES)
+    head = ascii_head(source, entry, _HEAD_BYTES)
     return not head.lstrip().startswith("[") and any(key in head for key in _KEYS)
+
+
+def _has_objects(text: str) -> bool:
+    has_shapes = any(key in text for key in ('"bbox"', '"keypoints"', '"segmentation"'))
+    return has_shapes and '"annotations"' in text
 
 
 def _parse(source: Source, entry: Entry) -> CocoFile | None:
     """None for other kinds of JSON, such as captions."""
+    text = text_unless_unrelated(source, entry, read_bytes(source, entry, _MAX_BYTES), _has_objects)
+    if text is None:
+        return None
     try:
-        content = json.loads(read_text(source, entry, _MAX_BYTES).strip("\x1a\0"), object_hook=_without_mask)
+        content = json.loads(text.strip("\x1a\0"), object_hook=_without_mask)
     except (ValueError, RecursionError) as error:
         where = printable(source.store.uri_of(entry.key))
         raise InputError(f"{where} is not whole JSON ({error}). Export it again, or move it away.") from None
@@ -87,6 +95,6 @@ def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
             points = [float(value) for polygon in polygons for value in polygon]
             left, top, right, bottom = extent(points[::2], points[1::2])
             record["bbox"] = [left, top, right - left, bottom - top]
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             pass
     return record

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from kfvision.datasets.media import media_files, note_unlabelled
 from kfvision.datasets.source import Source
 from kfvision.errors import InputError, printable
-from kfvision.tasks.labels.reading import read_head, with_suffix
+from kfvision.tasks.labels.reading import ascii_head, with_suffix
 from kfvision.tasks.labels.split_lists import note_unsplit
 from kfvision.tasks.objects.annotations import Annotations
 from kfvision.tasks.objects.coco import read_coco
@@ -41,7 +41,7 @@ def find_annotations(source: Source, wants_joints: bool) -> Annotations:
             "its data.yaml. For boxes alone, use a detect recipe."
         )
     for entry in with_suffix(source, ".xml", ".json")[:20]:
-        head = read_head(source, entry, 2**14)
+        head = ascii_head(source, entry, 2**14)
         for name in (name for mark, name in _OWN_FORMATS.items() if mark in head):
             raise InputError(f"In {where}, {printable(entry.key)} is {name}. Export the project as COCO, VOC or YOLO.")
     raise InputError(

@@ -3,23 +3,24 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from xml.etree.ElementTree import Element, ParseError, fromstring
+from contextlib import suppress
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
 
-from kfvision.datasets.label_text import decode
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import LabelledFile, Source
-from kfvision.errors import InputError, printable
+from kfvision.errors import printable
 from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.tasks.labels.pairing import ImagesByStem
 from kfvision.tasks.labels.paths import split_of_folder
-from kfvision.tasks.labels.reading import MAX_SMALL_FILE_BYTES, Malformed, number, read_all, with_suffix
+from kfvision.tasks.labels.reading import MAX_SMALL_FILE_BYTES, Malformed, number, read_all, text_of, with_suffix
 from kfvision.tasks.labels.split_lists import find_lists, give_splits, read_lists
 from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, flag, unturned
+from kfvision.text import ascii_in, encoding_named
 
 _ROOT = re.compile(r"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
 _DECLARATION = re.compile(r"<\?xml[^>]*>")
-_ENCODING = re.compile(rb"<\?xml[^>]*encoding=.([\w-]+)")
 
 
 def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
@@ -28,21 +29,22 @@ def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
     by_stem, names = ImagesByStem(images), ListedNames(images, IMAGES.has_suffix)
     labelled_by: dict[Entry, Entry] = {}
     contents = dict(zip(entries, read_all(source, entries), strict=True))
-    sound = {entry for entry, content in contents.items() if _ROOT.search(decode(content[:4096], "", is_whole=False))}
+    sound = {entry for entry, content in contents.items() if _ROOT.search(ascii_in(content[:4096]))}
     pairs = {entry: by_stem.nearest(entry.key) for entry in entries if sound}
     for entry, paired in sorted(pairs.items(), key=lambda pair: len(pair[1]) != 1):  # a file's own name comes first
         content, shown = contents[entry], printable(entry.key)
         if entry not in sound and not paired:
             continue
         try:
-            root = _parse(content)
+            root = _parse(text_of(source, entry.key, content, _declared_encoding(content)))
             if len(paired) != 1 and (name := _text(root, "filename")):  # a renamed pair keeps the old name inside
                 stated = names.find(name, posixpath.dirname(entry.key), split_of_folder(entry))
                 paired = [one for one in paired if one in stated] or paired or stated
             if len(paired) != 1:
                 raise Malformed("several images have its name" if paired else "its image is not there")
             size = [number(_text(root, f"size/{side}") or 0, side) for side in ("width", "height")]
-            objects = [_read_object(one, _offsets(root)) for one in root.iterfind(".//object")]
+            offsets = _offsets(root)
+            objects = [_read_object(one, offsets) for one in root.iterfind(".//object")]
         except Malformed as error:
             found.missing[printable(paired[0].key) if len(paired) == 1 else shown] = f"in {shown}, {error}"
             continue
@@ -56,22 +58,39 @@ def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
     return found if found.files or found.missing else None
 
 
-def _parse(content: bytes) -> Element:
+def _declared_encoding(content: bytes) -> str | None:
+    """As the parser reads it. Real UTF-16 has a byte-order mark, and some tools declare it for any file."""
+    names: list[str | None] = []
+    parser = expat.ParserCreate()
+    parser.XmlDeclHandler = lambda version, encoding, standalone: names.append(encoding)
+    with suppress(expat.ExpatError, ValueError, LookupError):  # expat decodes few encodings itself
+        parser.Parse(content[:200].lstrip())
+    with suppress(LookupError):
+        if names and names[0] and not encoding_named(names[0]).name.startswith("utf-16"):
+            return names[0]
+    return None
+
+
+def _parse(text: str) -> Element:
+    """Entities, default attributes and namespaces can each blow a small file up, so none is expanded."""
+
+    def refuse(*_: object) -> None:
+        raise Malformed("there are entities or default attributes, which are not read")
+
+    def plain(tag: str) -> str:
+        return tag.rpartition(":")[2].lower()
+
+    parser, tree = expat.ParserCreate(), TreeBuilder()
+    parser.EntityDeclHandler = parser.AttlistDeclHandler = parser.SkippedEntityHandler = refuse
+    parser.StartElementHandler = lambda tag, attributes: tree.start(plain(tag), {})
+    parser.EndElementHandler = lambda tag: tree.end(plain(tag))
+    parser.CharacterDataHandler = tree.data
+    parser.buffer_text = True
     try:
-        text = decode(content, "")
-    except InputError:
-        try:
-            text = content.decode(declared[1].decode() if (declared := _ENCODING.search(content[:200])) else "ascii")
-        except (UnicodeDecodeError, LookupError):
-            raise Malformed("the encoding cannot be told; save it as UTF-8") from None
-    if "<!ENTITY" in text:
-        raise Malformed("entities are defined, which are not read")
-    try:
-        root = fromstring(_DECLARATION.sub("", text, 1).strip(" \r\n\t\x1a\0\ufeff"))
-    except ParseError as error:
+        parser.Parse(_DECLARATION.sub("", text, 1).strip(" \r\n\t\x1a\0\ufeff"), True)
+    except expat.ExpatError as error:
         raise Malformed(f"the XML is not whole ({error})") from None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
+    root = tree.close()
     if root.tag != "annotation":
         raise Malformed("there is no <annotation>")
     return root

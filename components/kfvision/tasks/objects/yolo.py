@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from kfvision.datasets.label_text import decode
 from kfvision.datasets.listed_names import ListedNames
 from kfvision.datasets.source import LabelledFile, Source
 from kfvision.datasets.splits import SPLITS
@@ -14,12 +13,22 @@ from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.tasks.labels.pairing import ImagesByStem
 from kfvision.tasks.labels.paths import split_of_folder, split_of_path
-from kfvision.tasks.labels.reading import Malformed, lines_of, number, read_all, read_text, with_suffix
+from kfvision.tasks.labels.reading import (
+    Malformed,
+    lines_of,
+    number,
+    read_all,
+    read_bytes,
+    text_of,
+    text_unless_unrelated,
+    with_suffix,
+)
 from kfvision.tasks.labels.split_lists import find_lists, read_lists
 from kfvision.tasks.objects.annotations import Annotations, Object, extent
 from kfvision.tasks.objects.yolo_settings import Settings, is_name_file, read_settings
+from kfvision.text import ascii_in
 
-_STARTS_LIKE_A_LABEL = re.compile(r"^\W*\d+(\.0*)?([\s,;]+-?[\d.,]+(e-?\d+)?){4}", re.MULTILINE | re.IGNORECASE)
+_STARTS_LIKE_A_LABEL = re.compile(r"^[^\w\n]*\d+(\.0*)?([\s,;]+-?[\d.,]+(e-?\d+)?){4}", re.MULTILINE | re.IGNORECASE)
 _MOST_OVERSHOOT = 1.0  # a box may hang far out of the image; a value past this is in pixels
 
 
@@ -28,12 +37,12 @@ def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
     lists = {  # an image may be called test.jpg
         entry: split
         for entry, split in find_lists(source).items()
-        if not (by_stem.nearest(entry.key) and _STARTS_LIKE_A_LABEL.search(read_text(source, entry)))
+        if not (by_stem.nearest(entry.key) and _STARTS_LIKE_A_LABEL.search(ascii_in(read_bytes(source, entry))))
     }
     entries = [one for one in with_suffix(source, ".txt") if not is_name_file(one) and one not in lists]
     paired = {entry: by_stem.nearest(entry.key) for entry in entries}
     texts = _read_label_folders(source, paired)
-    if not any(_STARTS_LIKE_A_LABEL.search(text) for text in texts.values()):
+    if not texts:
         return None
     settings = read_settings(source)
     settings.joints = settings.joints or _guess_joints(texts.values(), wants_joints)
@@ -67,11 +76,22 @@ def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> An
 
 
 def _read_label_folders(source: Source, paired: Mapping[Entry, Sequence[Entry]]) -> dict[Entry, str]:
-    """The text files of each folder in which at least one has an image."""
+    """The text files of each folder in which at least one has an image. Empty if none looks like a label file."""
     folders = {posixpath.dirname(entry.key) for entry, own in paired.items() if own}
     entries = [entry for entry in paired if posixpath.dirname(entry.key) in folders]
-    contents = zip(entries, read_all(source, entries), strict=True)
-    return {entry: decode(content, "", is_whole=False) for entry, content in contents}
+    contents = dict(zip(entries, read_all(source, entries), strict=True))
+    texts = {
+        entry: text_unless_unrelated(source, entry, content, _STARTS_LIKE_A_LABEL.search)
+        for entry, content in contents.items()
+    }
+    if not any(text and _STARTS_LIKE_A_LABEL.search(text) for text in texts.values()):
+        return {}
+    # Among label files, one that is named after an image is a label file too, and must be readable.
+    return {
+        entry: text or text_of(source, entry.key, contents[entry])
+        for entry, text in texts.items()
+        if text or paired[entry]
+    }
 
 
 def _guess_joints(texts: Iterable[str], wants_joints: bool) -> list[str]:

@@ -10,12 +10,13 @@ from typing import Any
 
 from kfvision.datasets.source import Source
 from kfvision.errors import InputError, printable
-from kfvision.recipe.yaml_text import parse_value
+from kfvision.recipe.yaml_text import parse_value, tidied
 from kfvision.storage import Entry
-from kfvision.tasks.labels.reading import lines_of, read_text, with_suffix
+from kfvision.tasks.labels.reading import lines_of, read_bytes, read_text, text_unless_unrelated, with_suffix
 from kfvision.tasks.objects.annotations import clean_name
 
 _NAME_FILES = re.compile(r"(classes|labels|names)\.txt|.*\.(names|labels)", re.IGNORECASE)
+_OWN_KEY = re.compile(r"""(^|[{,\r])[ \t]*["']?(names|kpt_shape)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
@@ -51,8 +52,8 @@ def read_settings(source: Source) -> Settings:
 
 def _from_yaml(source: Source, entry: Entry) -> Settings | None:
     where = printable(source.store.uri_of(entry.key))
-    text = "\n".join(line.rstrip() for line in read_text(source, entry).replace("\xa0", " ").splitlines())
-    if not re.search(r"""(^|[{,])\s*["']?(names|kpt_shape)["']?\s*:""", text, re.MULTILINE | re.IGNORECASE):
+    text = tidied(text_unless_unrelated(source, entry, read_bytes(source, entry), _OWN_KEY.search) or "")
+    if not _OWN_KEY.search(text):
         return None
     content = parse_value(text, where)
     content = {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
@@ -104,7 +105,8 @@ def _from_lines(source: Source, entry: Entry) -> Settings:
 
 def _from_notes(source: Source, entry: Entry) -> Settings | None:
     """Label Studio's."""
-    with suppress(ValueError, TypeError, KeyError):
-        categories = json.loads(read_text(source, entry))["categories"]
+    text = text_unless_unrelated(source, entry, read_bytes(source, entry), lambda text: '"categories"' in text)
+    with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        categories = json.loads(text or "")["categories"]
         return Settings(printable(entry.key), _numbered({one["id"]: one["name"] for one in categories}))
     return None

@@ -15,7 +15,7 @@ from kfvision.media import VIDEOS
 from kfvision.storage import Entry
 from kfvision.tasks.classify.columns import class_name
 from kfvision.tasks.labels.paths import split_of_folder, split_of_path
-from kfvision.tasks.labels.reading import MAX_LIST_BYTES, Malformed, number, read_head, read_text, with_suffix
+from kfvision.tasks.labels.reading import MAX_LIST_BYTES, Malformed, ascii_head, number, read_text, with_suffix
 
 _UCF_LIST = re.compile(r"(train|val|test)list(\d+)\.txt", re.IGNORECASE)
 _UCF_GROUP = re.compile(r"(v_.*_g\d+)_c\d+")
@@ -73,8 +73,8 @@ def _add_clips(
 
 
 def _kinetics_rows(source: Source, entry: Entry) -> list[Row] | None:
-    head = read_head(source, entry, 2**12)
-    if not re.search("youtube.id", head, re.IGNORECASE):
+    head = ascii_head(source, entry, 2**12)
+    if not all(re.search(heading, head, re.IGNORECASE) for heading in (r"youtube[\W_]+id", r"time[\W_]+start")):
         return None
     text, where = read_text(source, entry, MAX_LIST_BYTES), printable(source.store.uri_of(entry.key))
     rows = list(read_rows(text, max(",;\t|", key=head.count), where, VIDEOS.end_of_name))
