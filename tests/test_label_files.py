@@ -69,6 +69,7 @@ def test_a_table_reads_alike_however_it_was_saved(find, content, data):
         ("path,label,split\n001,cat,fold1\n", "line 2, has the split 'fold1'"),
         ('{"path": "001", "label": ["a", "b"]}', "line 1, has several labels"),
         ('{"path": "001", "label": "a"}\n{"path": ', "line 2, is no whole JSON"),
+        ('// by hand\n{"path": "001", "label": "a"}', "line 1, is no whole JSON"),
         ("path,label\nother.jpg,cat\n", "name none of the 3 images"),
         ("images/001.jpg 0 2\nimages/été 3.png 1 2\n", "data.label_column"),
         ("file,group\n001,a\n", "data.label_column=group"),
@@ -270,7 +271,7 @@ def test_a_label_or_a_class_list_that_changes_under_its_old_size_and_time_gives_
 
 
 @pytest.mark.parametrize("data", ["", "labels.csv"])
-@pytest.mark.parametrize("mask", ["7" * 200_000, '"' + "1 2," * 80_000 + '"'], ids=["plain", "quoted"])
+@pytest.mark.parametrize("mask", ["0" * 200_000 + "x", '"' + "1 2," * 80_000 + '"'], ids=["plain", "quoted"])
 def test_a_very_long_cell_is_read(find, mask, data):
     table = f"file,label,mask\n7.png,dog,{mask}" + rows("{n}.png,{c},", range(7))
     assert len(sides(find(NUMBERED | {"labels.csv": table}, data=data))) == 8
@@ -301,3 +302,9 @@ def test_json_lines_that_each_have_other_keys_are_refused(find):
     lines = "".join(f'{{"file": "0.png", "label": "cat", "k{number}": 1}}\n' for number in range(3300))
     with pytest.raises(InputError, match="3,302 different keys"):
         find(NUMBERED | {"labels.jsonl": lines})
+
+
+def test_a_table_with_one_file_for_each_class_is_no_class_list(find):
+    files = dict.fromkeys(["x/a.jpg", "y/b.jpg", "y/c.jpg"], b"")
+    found = find(files | {"labels.csv": "file,label\na.jpg,cat\nb.jpg,dog"})
+    assert labels(found) == {"x/a.jpg": "cat", "y/b.jpg": "dog"}

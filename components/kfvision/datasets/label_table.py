@@ -13,6 +13,8 @@ FilesNamed = Callable[[str], Sequence[object]]
 
 _SAMPLED_ROWS = 300
 _NAME_OF_PATHS = re.compile(r"(image|img|file|photo|picture|video|clip)?s?_?(path|name|file|filename|id|url|uri)?s?")
+# Past any comment or Markdown fence, which is then refused by its line.
+_STARTS_LIKE_JSON = re.compile(r"((#|//|```).*\n)*[\s\ufeff\[]*\{")
 _SAYS_FILES = re.compile(r"image|img|file|photo|pic|path|video|clip")
 
 
@@ -40,7 +42,7 @@ def open_table(
     text: str, where: str, files_named: FilesNamed, name_end: Callable[[str], int | None]
 ) -> LabelTable | None:
     """None if its first rows name no file."""
-    is_json = re.match(r"[\s\ufeff\[]*\{", text) and re.search(r'\{\s*"', text[:1000])
+    is_json = _STARTS_LIKE_JSON.match(text) and re.search(r'\{\s*"', text[:1000])
     tables = (_read_as(text, one, where, files_named, name_end) for one in ((JSON_LINES,) if is_json else DELIMITERS))
     return max(filter(None, tables), key=lambda scored: scored[0], default=(0, None))[1]
 

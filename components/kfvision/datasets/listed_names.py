@@ -11,6 +11,7 @@ from kfvision.datasets.splits import split_named
 from kfvision.storage import Entry
 
 _Parts = tuple[str, ...]
+_LONGEST_PATH = 4096
 
 
 class ListedNames:
@@ -28,6 +29,8 @@ class ListedNames:
         for key in (posixpath.join(base, name), name):
             if key in self._by_key:
                 return [self._by_key[key]]
+        if len(name) > _LONGEST_PATH:  # any cell of a table is tried
+            return []
         path = _nfc(posixpath.normpath(name.replace("\\", "/"))).lstrip("/")
         if len(found := self._by_end(path, base)) > 1 and label:
             folder, file = posixpath.split(path)
@@ -76,8 +79,8 @@ class ListedNames:
 
     def _folded(self, path: str) -> _Parts:
         *folders, stem = _nfc(self._without_suffix(path)).casefold().replace("\xa0", " ").split("/")
-        number = re.fullmatch(r"0*(\d+)(\.0)?", stem)  # a spreadsheet takes 007 for a number
-        return *folders, number[1] if number else stem
+        number = re.fullmatch(r"(\d+)(\.0)?", stem)  # a spreadsheet takes 007 for a number
+        return *folders, (number[1].lstrip("0") or "0") if number else stem
 
     def _without_suffix(self, path: str) -> str:
         return path[: path.rindex(".")] if self._has_suffix(path) else path

@@ -10,6 +10,7 @@ from kfvision.errors import InputError, printable
 from kfvision.storage import Entry
 from kfvision.tasks.classify.class_folders import find_class_folders
 from kfvision.tasks.classify.label_files import Candidate, LabelFiles
+from kfvision.tasks.labels.paths import stem_of
 
 
 def find_files(source: Source, label_column: str | int | None) -> Found:
@@ -52,12 +53,9 @@ def _add_folders(found: Found, in_folders: Found, chosen: list[Candidate]) -> bo
         return True
     if not any(one.is_so_named for one in chosen) and 2 * len(listed) < len(in_folders.files):
         return False
-    if (
-        len(listed)
-        == len(set(listed.values()))
-        == len({file.label for file in in_folders.files})
-        < len(in_folders.files)
-    ):
+    are_numbers = all(stem_of(entry.key).isdecimal() for entry in listed)
+    counts = {len(listed), len(set(listed.values())), len({file.label for file in in_folders.files})}
+    if are_numbers and len(counts) == 1 and len(listed) < len(in_folders.files):
         return False  # a list of the classes, whose numbers seem to name 0.jpg and 1.jpg
     classes = set(listed.values())
     if other := [
