@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import http.client
+import re
 import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,7 +20,10 @@ class Seen(NamedTuple):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`rule` gets each request, and gives None, a status with a body, or one of the faults in `_relay`."""
+    """`rule` gets each request, and gives None or one of the faults in `_relay`.
+
+    It may also give an answer (a status, a body and maybe headers), or a function that rewrites MinIO's body.
+    """
 
     request_queue_size = 128
 
@@ -27,9 +31,14 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.address = upstream.removeprefix("http://"), f"http://127.0.0.1:{self.server_port}"
         self.rule, self.requests, self.received = lambda _: None, [], []
+        self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *_):
+        self.closing.set()
+        self.refuse_connections()
+
+    def refuse_connections(self):
         self.shutdown()
         self.socket.close()
 
@@ -46,18 +55,25 @@ class _Handler(BaseHTTPRequestHandler):
             raise ConnectionError
         self.server.requests.append(seen := Seen(self.command, self.path, self.headers, len(body)))
         fault = self.server.rule(seen)
-        if fault == "drop the request":
+        if fault == "freeze":
+            self.server.closing.wait()
+        if fault in ("drop the request", "freeze"):
             raise ConnectionError
         if isinstance(fault, tuple):
-            status, content, headers = *fault, [("Content-Length", len(fault[1])), ("x-amz-request-id", "42")]
+            status, content, *more = fault
+            headers = [("Content-Length", len(content)), ("x-amz-request-id", "42"), *dict(*more).items()]
         else:
             body = _flipped(body) if fault == "flip a bit" else body
             with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
                 upstream.request(self.command, self.path, body, dict(self.headers))
                 reply = upstream.getresponse()
                 status, content = reply.status, reply.read()
-            headers = [one for one in reply.getheaders() if one[0].lower() not in ("transfer-encoding", "connection")]
-            headers += [] if reply.getheader("Content-Length") else [("Content-Length", len(content))]
+            if callable(fault):
+                content = fault(content)
+            framing = ("transfer-encoding", "connection", "content-length")
+            headers = [one for one in reply.getheaders() if one[0].lower() not in framing]
+            stated = reply.getheader("Content-Length") if self.command == "HEAD" else None
+            headers.append(("Content-Length", stated or len(content)))
         if fault == "drop the answer":
             raise ConnectionError
         self.server.received.append((self.path, len(content)))
@@ -80,6 +96,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.request = self.server.tls.wrap_socket(self.connection, server_side=True)
         self.setup()
         self.close_connection = False
+
+
+def hiding(text):
+    """A rule that takes the keys with this text out of every listing."""
+
+    def rewrite(listing):
+        return re.sub(rb"<Contents>.*?</Contents>", lambda one: b"" if text.encode() in one[0] else one[0], listing)
+
+    return lambda request: rewrite if "list-type" in request.path else None
 
 
 def _flipped(content):

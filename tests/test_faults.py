@@ -77,7 +77,8 @@ def test_a_signal_to_every_process_twice_still_saves(shapes, tmp_path):
 
 def test_a_signal_to_one_worker_stops_all_at_one_step(shapes, tmp_path):
     training = Training(shapes, tmp_path, "data.val_share=0")
-    training.run(2, {"in": "step", "at": 4, "rank": 1, "do": "SIGTERM"}, status=143)
+    _, said = training.run(2, {"in": "step", "at": 4, "rank": 1, "do": "SIGTERM"}, status=143)
+    assert "Finished work is saved" in said
     (saved,) = training.workspace.glob("trainings/*/checkpoints/*")
     assert training.updates() == 3 and saved.name == "step-000000003.safetensors"  # one pass is DDP's rehearsal
 
@@ -97,6 +98,7 @@ def test_a_slow_store_has_the_grace_period_and_no_more(shapes, tmp_path, seconds
     saved = [path.name for path in training.workspace.glob("trainings/*/checkpoints/step-*")]
     assert saved == [f"step-{training.updates():09}.safetensors"] * is_saved
     assert process.returncode == 143 and ("had not saved within 3 s" in said) != is_saved
+    assert ("Finished work is saved" if is_saved else "The training has no checkpoint") in said
 
 
 def test_a_save_that_fails_at_a_stop_is_not_called_saved(shapes, tmp_path):
@@ -105,3 +107,14 @@ def test_a_save_that_fails_at_a_stop_is_not_called_saved(shapes, tmp_path):
     training.wait_for_step(process, 1)
     process.terminate()
     assert "the steps after 0 are lost" in process.communicate()[1] and process.returncode == 1
+
+
+def test_a_pipeline_run_says_what_its_train_step_has_kept(shapes, tmp_path):
+    overrides = "train.epochs=9999", "checkpoint.every_steps=4", "data.val_share=0", "faults.grace_s=1"
+    training = Training(shapes, tmp_path, *overrides)
+    process = training.start(fault={"in": "step", "at": 7, "do": "sleep", "seconds": 999}, command="run")
+    training.wait_for_step(process, 5)
+    wait_for(lambda: list(training.workspace.glob("trainings/*/checkpoints/step-*")))
+    process.terminate()
+    said = process.communicate()[1]
+    assert process.returncode == 143 and "last checkpoint is of step 4" in said and "is saved" not in said

@@ -156,3 +156,71 @@ def test_an_empty_folder_gives_way_to_a_file(source, target):
     (target / "a.txt").mkdir(parents=True)
     sync(source, target)
     assert read_files(target) == FILES
+
+
+@pytest.mark.parametrize("unseen", ["1.jpg", "deep", "cat"])
+def test_a_folder_whose_listing_is_short_fails_and_deletes_nothing(source, target, unseen):
+    """As on a network disk, or on a bucket that is mounted."""
+    sync(source, target)
+    write_files(source, {"new/1": b"1"})
+    before, scan = read_files(write_files(target, {"new": b"in the way", "old": b""})), os.scandir
+
+    def short_scan(folder):
+        return [one for one in scan(folder) if one.name != unseen or not folder.is_relative_to(source)]
+
+    with patch("os.scandir", short_scan), pytest.raises(KfvisionError, match="incomplete: it lacks cat/"):
+        sync(source, target, delete=True)
+    assert read_files(target) == before
+
+
+def test_a_file_that_comes_back_during_the_sync_keeps_its_twin(source, target):
+    write = FolderEnd.write
+
+    def write_and_restore(*arguments):
+        (source / "back").write_bytes(b"1")
+        return write(*arguments)
+
+    with patch.object(FolderEnd, "write", write_and_restore), pytest.raises(KfvisionError, match="it lacks back"):
+        sync(source, write_files(target, {"back": b"1"}), delete=True)
+    assert sync(source, target, delete=True).unchanged == 6
+
+
+def test_where_a_disk_ignores_case_a_renamed_file_is_gone(source, target):
+    (source / "A.TXT").hardlink_to(source / "a.txt")
+    scan = os.scandir
+    with patch("os.scandir", lambda folder: [one for one in scan(folder) if one.path != f"{source}/A.TXT"]):
+        assert sync(source, write_files(target, {"A.TXT": b"a"}), delete=True).deleted == ["A.TXT"]
+
+
+def test_the_cache_in_a_source_is_no_hole_in_its_listing(source, target, monkeypatch):
+    monkeypatch.setenv("KFVISION_CACHE", str(source / "cache"))
+    for folder in (source, target):
+        write_files(folder, {"cache/kept": b"1"})
+    assert sync(source, target, delete=True).deleted == []
+
+
+@pytest.mark.parametrize("copied_earlier", [False, True])
+def test_copies_and_their_folders_are_flushed_before_anything_is_deleted(source, target, copied_earlier):
+    write_files(target, {"old name": b"11"})
+    if copied_earlier:
+        sync(source, target)
+    flushed, fsync = set(), os.fsync
+
+    def note_flush(descriptor):
+        if (target / "old name").exists():
+            flushed.add(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    with patch("os.fsync", note_flush):
+        assert sync(source, target, delete=True).deleted == ["old name"]
+    assert flushed >= {path.stat().st_ino for path in (target, *target.rglob("*"))}
+
+
+def test_a_flush_that_fails_deletes_nothing(source, target):
+    write_files(target, {"old": b""})
+    with (
+        patch("os.fsync", side_effect=OSError(errno.EIO, "Input/output error")),
+        pytest.raises(KfvisionError, match="cannot be flushed"),
+    ):
+        sync(source, target, delete=True)
+    assert (target / "old").exists()

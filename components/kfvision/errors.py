@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Sequence
 
 
 class KfvisionError(Exception):
@@ -20,6 +21,10 @@ class Unavailable(KfvisionError):
     """A service did not answer. Another try may do better."""
 
 
+class BucketGone(Unavailable):
+    """It has failed for as long as the patience lasts, so nothing more can be saved in it."""
+
+
 class SourceChanged(KfvisionError):
     def __init__(self, uri: str) -> None:
         super().__init__(
@@ -28,17 +33,37 @@ class SourceChanged(KfvisionError):
         )
 
 
+class ShortListing(SourceChanged):
+    """A listing lacks files that exist. They may have come just after it."""
+
+    def __init__(self, uri: str, keys: Sequence[str]) -> None:
+        more = f" and {len(keys) - 1:,} more" if len(keys) > 1 else ""
+        message = (
+            f"The listing of {uri} is incomplete: it lacks {keys[0]}{more}, which the storage still holds. "
+            "Run again when nothing writes there. If this stays, the server lists wrongly: upgrade it."
+        )
+        KfvisionError.__init__(self, printable(message))
+
+
 def error_of(exit_status: int, message: str) -> KfvisionError:
     """The error that another process ended with."""
     return (InputError if exit_status == InputError.exit_status else KfvisionError)(message)
 
 
 class Stopped(BaseException):
-    """A signal asked us to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+    """A signal asked us to stop. Like KeyboardInterrupt, it passes through `except Exception`.
 
-    def __init__(self, signal_number: int = signal.SIGTERM, how: str = "the same command") -> None:
-        super().__init__(f"Stopped. Finished work is saved: {how} goes on from there.")
-        self.exit_status = 128 + signal_number
+    It promises nothing by itself. Code that knows what is kept says so as the stop passes.
+    """
+
+    def __init__(self, signal_number: int = signal.SIGTERM, kept: str = "") -> None:
+        super().__init__("Stopped before the end.")
+        self.exit_status, self.kept = 128 + signal_number, ""
+        if kept:
+            self.say(kept)
+
+    def say(self, kept: str, how: str = "the same command") -> None:
+        self.kept, self.args = kept, (f"Stopped. {kept}: {how} goes on from there.",)
 
 
 def without_secrets(text: str) -> str:

@@ -18,6 +18,7 @@ from typing import Any
 from kfvision import progress
 from kfvision.errors import KfvisionError, Stopped, error_of, without_secrets
 from kfvision.storage import open_store
+from kfvision.storage.patience import briefly
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import Workspace, end_run
 from kfvision_pipelines import events
@@ -60,7 +61,8 @@ def run_pipeline(task: Task, data: str, workspace_uri: str, nodes: int, procs: i
             raise output.explain(error, workspace) from None
         finally:
             if output.snapshot_uri:
-                end_run(output.snapshot_uri)
+                with briefly() if sys.exception() else contextlib.nullcontext():
+                    end_run(output.snapshot_uri)
     return output.summary
 
 
@@ -86,7 +88,7 @@ class _StepOutput(io.TextIOBase):
         return len(text)
 
     def stop_steps(self, signal_number: int) -> None:
-        """kfp.local passes no signal on. The step ends with its work saved, and so fails the pipeline."""
+        """kfp.local passes no signal on. The step saves what it can, and then fails the pipeline."""
         self._stop_signal = self._stop_signal or signal_number
         if self._step_pid:
             with contextlib.suppress(ProcessLookupError):
@@ -95,10 +97,10 @@ class _StepOutput(io.TextIOBase):
     def explain(self, error: RuntimeError, workspace: Workspace) -> BaseException:
         if self._failure and self._failure["exit_status"] < 128:  # before a stop: the last save may have failed
             return error_of(self._failure["exit_status"], self._failure["message"])
+        if self._failure:
+            return Stopped(self._stop_signal or self._failure["exit_status"] - 128, self._failure["kept"])
         if self._stop_signal:
             return Stopped(self._stop_signal)
-        if self._failure:
-            return Stopped(self._failure["exit_status"] - 128)
         key = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{os.getpid()}.log"
         workspace.logs().write(key, "\n".join([*self._log, str(error)]).encode(errors="backslashreplace"))
         raised = [line for line in self._log if re.match(r"[\w.]+(Error|Exception)\b", line)]

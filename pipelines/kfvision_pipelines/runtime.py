@@ -51,7 +51,8 @@ def step() -> Iterator["Site | None"]:
         if not isinstance(error, KfvisionError | Stopped):
             raise
         if events.are_enabled():
-            events.send("failed", message=str(error), exit_status=error.exit_status)
+            kept = error.kept if isinstance(error, Stopped) else ""
+            events.send("failed", message=str(error), exit_status=error.exit_status, kept=kept)
         else:
             sys.stderr.write(f"error: {printable(str(error))}\n")
         raise SystemExit(error.exit_status) from None

@@ -21,6 +21,7 @@ from typing import Any
 
 from kfvision.interpreter import spare_full_collections
 from kfvision.machine import may_have_accelerator
+from kfvision.storage.patience import trust_settings
 from kfvision.tracking.client import set_quiet_defaults
 from kfvision_pipelines import events
 
@@ -76,6 +77,7 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the step's and the runner's to handle
     spare_full_collections()
     set_quiet_defaults()
+    trust_settings()  # a step is forked only after the first has passed
     for name in _LIBRARIES:
         import_module(name)
     for line in sys.stdin:

@@ -15,6 +15,7 @@ from kfvision.cluster.pods import as_member, is_leaving, why_it_ended
 from kfvision.cluster.site import Site
 from kfvision.errors import KfvisionError, Stopped, Unavailable
 from kfvision.launch.health import cause_of_failure
+from kfvision.launch.kept import last_saved_step
 from kfvision.training.folder import Failure, TrainingFolder
 from kfvision.training.orders import Member, Orders
 
@@ -83,12 +84,14 @@ class ClusterGroup:
         self._stop(within_s=0)
 
     def abandon(self, reason: BaseException) -> None:
-        """Deleting the job signals its pods."""
+        """Deleting the job signals its pods. They save after this step has ended, so it cannot vouch for that."""
+        if isinstance(reason, Stopped):
+            reason.say("The checkpoints that the workers have written are kept")
 
     def cause(self, hang: Failure | None) -> Failure:
         mishaps = " ".join(dict.fromkeys(self._mishaps.values()))
         if self._folder.has_stopped():
-            step = (self._folder.read_status() or {})["step"]
+            step = last_saved_step(self._folder)
             return Failure(f"{mishaps or 'A worker got a signal.'} Step {step:,} is saved.", may_pass=True)
         reports = self._folder.read_reports()
         failure = hang or cause_of_failure(reports, self._workers)

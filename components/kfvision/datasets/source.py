@@ -1,21 +1,23 @@
 """The user's data: which files it has, and what a task finds among them."""
 
 import errno
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from kfvision.datasets.archive import Archive
 from kfvision.datasets.archive_index import is_archive
 from kfvision.datasets.frame_folders import folder_entry, gather_frames, is_frame_folder, zipped
-from kfvision.errors import InputError, SourceChanged, printable
+from kfvision.errors import InputError, ShortListing, SourceChanged, printable
 from kfvision.frames import is_frame
 from kfvision.identity import content_id
 from kfvision.images import UnreadableImage, check_file_size
 from kfvision.media import IMAGES, VIDEOS, Medium
 from kfvision.storage import Entry, Store, open_store
 from kfvision.storage.parallel import read_each
+from kfvision.storage.store import folders_above
+from kfvision.storage.unlisted import check_are_gone
 from kfvision.workspace import MARKER
 
 Label = Any  # a JSON value whose meaning is the task's
@@ -69,12 +71,35 @@ class Source:
     folders: list[str]
     label_file: Entry | None = None  # if the user named one
     medium: Medium = IMAGES
+    passed_over: frozenset[str] = frozenset()  # folders that are hidden, or are workspaces
+
+    def check_are_gone(self, paths: Collection[str]) -> None:
+        """An earlier listing or a label file names these paths. Any that this listing lacks must really be gone."""
+        if isinstance(self.store, Archive) or not paths:
+            return
+        store, listed = open_store(self.store.uri), {entry.key for entry in self.entries}
+        not_looked_into = self.passed_over | {entry.key for entry in self.entries if is_frame_folder(entry)}
+        unlisted = [
+            path
+            for path in paths
+            if path not in listed and _is_listable(path) and not_looked_into.isdisjoint(folders_above(path))
+        ]
+        check_are_gone(store, unlisted, listed)
+        if self.medium is VIDEOS:  # a path may stand for a folder of frames
+            folders = sorted(
+                {path for path in unlisted if not VIDEOS.has_suffix(path)} - set(self.folders) - self.passed_over
+            )
+            frames = [frame.key for found in read_each(store, partial(frames_in, store), folders) for frame in found]
+            if frames:
+                raise ShortListing(store.uri, frames)
 
     def check_is_unchanged(self, found: Found) -> None:
         """A listing takes time. One whose files are all as they were in a second listing is of a single moment.
 
         Other kinds of file, such as a log, may change. New images wait for the next run.
         """
+        if not self.store.is_local:
+            self.check_are_gone(found.missing)
         if not isinstance(self.store, Archive):
             now = set(_as_medium(_list_folder(open_store(self.store.uri)), self.medium).entries)
             labelled = {file.entry for file in found.files}
@@ -122,12 +147,13 @@ def _list(uri: str, scratch: Callable[[str], Store], medium: Medium) -> Source:
 
 
 def _list_folder(store: Store, label_file: Entry | None = None) -> Source:
-    hidden, folders = 0, []
+    hidden, folders, passed_over = 0, [], set()
 
     def skip_folder(key: str, holds: Callable[[str], bool]) -> bool:
         nonlocal hidden
         hidden += _is_hidden(key)
         if _is_hidden(key) or holds(MARKER):
+            passed_over.add(key)
             return True
         folders.append(key)
         return False
@@ -136,7 +162,8 @@ def _list_folder(store: Store, label_file: Entry | None = None) -> Source:
         raise InputError(f"The data folder {store.uri} is also a workspace. Give --workspace another folder.")
     everything = list(store.walk(skip_folder))
     entries = _visible(store, everything)
-    return Source(store, entries, hidden + len(everything) - len(entries), sorted(folders), label_file)
+    hidden += len(everything) - len(entries)
+    return Source(store, entries, hidden, sorted(folders), label_file, passed_over=frozenset(passed_over))
 
 
 def _list_archive(archive: Archive) -> Source:
@@ -199,6 +226,10 @@ def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: floa
         f"{len(quarantined)} of the {total} files in {printable(source_uri)} cannot be read "
         f"({len(quarantined) / total:.1%}; data.max_bad is {max_bad:g}). {remedy}.{examples}{more}"
     )
+
+
+def _is_listable(path: str) -> bool:
+    return "\0" not in path and all(name and not _is_hidden(name) for name in path.split("/"))
 
 
 def _is_hidden(key: str) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from kfvision.errors import KfvisionError, Stopped
+from kfvision.errors import BucketGone, KfvisionError, Stopped
 from kfvision.launch.health import cause_of_failure
+from kfvision.launch.kept import last_saved_step, what_is_kept
 from kfvision.storage.mirror import Mirror
 from kfvision.training.agent import Agent
-from kfvision.training.checkpoint_files import saved_steps
 from kfvision.training.folder import Failure, TrainingFolder
 from kfvision.training.pulse import DEAD
 
@@ -36,8 +36,12 @@ class LocalGroup:
         self._logs = Mirror(self._folder.store)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._logs.close()
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        try:
+            self._logs.close()
+        except KfvisionError:
+            if kind is None:  # else the log's failure would hide the one that ended the training
+                raise
 
     def start(self) -> int:
         self._folder.clear_reports()
@@ -61,16 +65,24 @@ class LocalGroup:
 
     def abandon(self, reason: BaseException) -> None:
         if self._agent:
-            self._agent.end(self._grace_s)
-        for report in self._folder.read_reports() if isinstance(reason, Stopped) else ():
+            self._agent.end(0 if isinstance(reason, BucketGone) else self._grace_s)
+        if isinstance(reason, Stopped):
+            try:
+                self._check_last_save()
+                reason.say(what_is_kept(self._folder))
+            except BucketGone as error:
+                raise BucketGone(f"Stopped, but the steps after the last checkpoint may be lost. {error}") from None
+
+    def _check_last_save(self) -> None:
+        for report in self._folder.read_reports():
             if report.failure and report.phase != DEAD and not report.failure.lost_peer:
                 self._folder.set_state("failed")
-                saved = max(saved_steps(self._folder.checkpoints), default=0)
+                saved = last_saved_step(self._folder)
                 raise KfvisionError(f"Stopped, but the steps after {saved:,} are lost. {report.failure.message}")
 
     def cause(self, hang: Failure | None) -> Failure:
         if self._folder.has_stopped():  # a signal went to a worker, and all agreed on it
-            raise Stopped
+            raise Stopped(kept=what_is_kept(self._folder))
         return hang or cause_of_failure(self._folder.read_reports(), self._workers)
 
     def evidence(self) -> str:

@@ -5,7 +5,7 @@ import threading
 import time
 
 from kfvision import progress
-from kfvision.errors import KfvisionError
+from kfvision.errors import KfvisionError, Stopped
 from kfvision.storage import Store
 from kfvision.sync.trees import sync
 from kfvision.training.checkpoint_files import saved_steps
@@ -27,11 +27,16 @@ class Outbox:
             _copy_whole(self._copy, self._folder.store, delete=False)
         self._thread.start()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type | None, reason: BaseException | None, *_: object) -> None:
         self._closing.set()
         self._thread.join()
-        if self._folder.store.exists("job.json"):
-            _copy_whole(self._folder.store, self._copy, delete=True)
+        try:
+            if self._folder.store.exists("job.json"):
+                _copy_whole(self._folder.store, self._copy, delete=True)
+        except KfvisionError as error:
+            if isinstance(reason, Stopped):
+                raise KfvisionError(f"Stopped, but {self._copy.uri} may lack the last steps. {error}") from None
+            raise
 
     def _keep_sending(self) -> None:
         """At each new checkpoint, and now and then for the log and the curves."""

@@ -19,7 +19,7 @@ import httptools
 
 from kfvision.errors import InputError
 
-_CONNECTING_S, _SILENCE_S = 5, 60
+_CONNECTING_S = 5
 _IDLE_S = 4  # servers hang up on an idle connection after 5 s or more
 _READ_BYTES, _WRITE_BYTES = 2**16, 2**19
 
@@ -80,7 +80,7 @@ class Connections:
             self._proxy_headers["Proxy-Authorization"] = f"Basic {base64.b64encode(login).decode()}"
 
     def exchange(
-        self, method: str, target: str, headers: Mapping[str, str], body: bytes
+        self, method: str, target: str, headers: Mapping[str, str], body: bytes, silence_s: float = 60
     ) -> tuple[int, dict[str, str], bytes]:
         """The status, the headers with their names in lower case, and the body. Any failure is an OSError."""
         if self._proxy and not self._tls:
@@ -88,8 +88,9 @@ class Connections:
         lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
         lines += [f"content-length: {len(body)}"] if method in ("PUT", "POST") else []
         head, answer = "\r\n".join([*lines, "user-agent: kfvision", "", ""]).encode(), _Answer(method != "HEAD")
-        connection, is_reusable = self._take(), False
+        connection, is_reusable = self._take(min(silence_s, _CONNECTING_S)), False
         try:
+            connection.settimeout(silence_s)
             with suppress(ConnectionError, ssl.SSLEOFError):  # a refusal can come before the body is through
                 connection.sendall(head + body[:_READ_BYTES])
                 for at in range(_READ_BYTES, len(body), _WRITE_BYTES):  # each call has the whole time limit
@@ -108,7 +109,7 @@ class Connections:
                 connection.close()
         return answer.status, answer.headers, b"".join(answer.pieces)
 
-    def _take(self) -> socket.socket:
+    def _take(self, connecting_s: float) -> socket.socket:
         with suppress(IndexError):
             while True:
                 connection, idle_since = self._idle.pop()
@@ -116,24 +117,23 @@ class Connections:
                     return connection
                 connection.close()
         try:
-            return self._connect()
+            return self._connect(connecting_s)
         except (http.client.HTTPException, ValueError) as error:
             raise ConnectionError(str(error)) from error
 
-    def _connect(self) -> socket.socket:
+    def _connect(self, connecting_s: float) -> socket.socket:
         host, port = self._server.hostname or "", self._server.port or (443 if self._tls else 80)
         first_hop = (self._proxy.hostname or "", self._proxy.port or 80) if self._proxy else (host, port)
         if self._tls:
             maker: http.client.HTTPConnection = http.client.HTTPSConnection(
-                *first_hop, timeout=_CONNECTING_S, context=self._tls
+                *first_hop, timeout=connecting_s, context=self._tls
             )
             if self._proxy:
                 maker.set_tunnel(host, port, self._proxy_headers)
         else:
-            maker = http.client.HTTPConnection(*first_hop, timeout=_CONNECTING_S)
+            maker = http.client.HTTPConnection(*first_hop, timeout=connecting_s)
         maker.connect()
         connection: socket.socket = maker.sock
-        connection.settimeout(_SILENCE_S)
         return connection
 
 

@@ -24,7 +24,9 @@ class Mirror:
                     self._sent_sizes[path] = len(content)
 
     def close(self) -> None:
-        self.send()
-        with self._sending:
-            if not self._store.is_local:
-                shutil.rmtree(self.folder, ignore_errors=True)
+        try:
+            self.send()
+        finally:
+            with self._sending:
+                if not self._store.is_local:
+                    shutil.rmtree(self.folder, ignore_errors=True)

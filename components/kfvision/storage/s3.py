@@ -14,6 +14,7 @@ from urllib.parse import unquote_plus
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage import s3_multipart
 from kfvision.storage.lease import leased
+from kfvision.storage.listing import Listed, Page, Start, every_object
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, in_order
 from kfvision.storage.s3_bucket import Bucket, ObjectChanged, Reply, bucket_named
 from kfvision.storage.store import Dated, Entry, FolderFilter
@@ -65,7 +66,7 @@ class S3Store:
         return entry_of(key, int(headers["content-length"]), headers["etag"])
 
     def is_folder(self) -> bool:
-        return next(self._objects(page_size=10), None) is not None
+        return next(self._objects(), None) is not None
 
     def walk(self, skip_folder: FolderFilter | None = None) -> Iterator[Entry]:
         files = {entry.key: entry for entry, _ in self._objects()}
@@ -162,24 +163,36 @@ class S3Store:
             raise
         upload.complete(etags, mark)
 
-    def _objects(self, page_size: int = 1000) -> Iterator[tuple[Entry, str]]:
+    def _objects(self) -> Iterator[tuple[Entry, str]]:
         """With the time of each. A key that ends in a slash is a console's picture of a folder, and is left out."""
+        for one in every_object(self._read_page, self._prefix, self.uri):
+            key = one.key.removeprefix(self._prefix)
+            if key[-1:] not in "/":
+                yield entry_of(key, one.size, one.etag), one.modified_at
+
+    def _read_page(self, start: Start) -> Page:
+        """Always a whole one: on some servers, emptied folders use up a small page."""
         bucket, prefix = self.address("")
-        query = {"list-type": "2", "prefix": prefix, "max-keys": str(page_size), "encoding-type": "url"}
-        while True:
-            page = bucket.request("GET", query=query).xml()
-            token, is_cut = page.findtext("NextContinuationToken"), page.findtext("IsTruncated") == "true"
-            if page.tag != "ListBucketResult" or (is_cut and not token):
-                raise bucket.not_s3(self.uri)
-            decode = unquote_plus if page.findtext("EncodingType") == "url" else str
-            for one in page.iter("Contents"):
-                key = decode(one.findtext("Key", "")).removeprefix(prefix)
-                if key[-1:] not in "/":
-                    entry = entry_of(key, int(one.findtext("Size", "")), one.findtext("ETag", ""))
-                    yield entry, one.findtext("LastModified", "")
-            if not (is_cut and token):
-                return
-            query |= {"continuation-token": token, "max-keys": "1000"}
+        query = {"list-type": "2", "prefix": prefix, "max-keys": "1000", "encoding-type": "url"}
+        if start.token:
+            query["continuation-token"] = start.token
+        elif start.after_key:
+            query["start-after"] = start.after_key
+        page = bucket.request("GET", query=query).xml()
+        token, is_cut = page.findtext("NextContinuationToken", ""), page.findtext("IsTruncated") == "true"
+        if page.tag != "ListBucketResult" or (is_cut and not token):
+            raise bucket.not_s3(self.uri)
+        decode = unquote_plus if page.findtext("EncodingType") == "url" else str
+        objects = [
+            Listed(
+                decode(one.findtext("Key", "")),
+                int(one.findtext("Size", "")),
+                one.findtext("ETag", ""),
+                one.findtext("LastModified", ""),
+            )
+            for one in page.iter("Contents")
+        ]
+        return Page(objects, token if is_cut else "")
 
 
 def entry_of(key: str, size: int, etag: str) -> Entry:

@@ -18,14 +18,12 @@ from typing import NamedTuple
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from kfvision.errors import InputError, Unavailable, without_secrets
+from kfvision.errors import BucketGone, InputError, Unavailable, without_secrets
 from kfvision.storage.connections import ConnectionLost, Connections
+from kfvision.storage.patience import PATIENCE_VARIABLE, Health, Tries, patience_s
 from kfvision.storage.s3_service import SETTINGS, Service
 from kfvision.storage.s3_signature import signed
 
-PATIENCE_VARIABLE = "KFVISION_S3_PATIENCE_S"
-
-_PATIENCE_S = 60
 _LONGEST_PAUSE_S = 5
 _PASSING_CODES = (
     "RequestTimeout",
@@ -79,7 +77,7 @@ class Bucket:
         self._region = self._service.region
         self.url = self._service.url_of(name, self._region)
         self._http = Connections(self.url, self._service.ca_bundle)
-        self._has_answered = False
+        self._health = Health()
 
     def request(
         self,
@@ -99,10 +97,10 @@ class Bucket:
         if body:
             digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
             headers = {**(headers or {}), "content-md5": digest}
-        failing_since = None
+        tries = Tries(self._health)
         for attempt in itertools.count():
             try:
-                reply = self._send(method, target.removesuffix("?"), headers, body, uri)
+                reply = self._send(method, target.removesuffix("?"), headers, body, uri, tries.begin())
             except OSError as error:
                 failure = self._connection_failure(error, uri, attempt)
             else:
@@ -110,27 +108,32 @@ class Bucket:
                 if reply.status < 300 and not (method == "POST" and reply.xml().tag == "Error"):
                     if key and not query and method != "DELETE" and "etag" not in reply.headers:
                         raise self.not_s3(uri)
-                    self._has_answered = True
+                    self._health.note_answer()
                     return reply
                 if reply.status == 416:
                     return reply._replace(body=b"")
                 if attempt < 2 and self._follows_to_its_region(reply):
                     continue
                 failure = self._refusal(reply, uri, is_listing=not key)
-            failing_since = failing_since or time.monotonic()
-            if type(failure) is not Unavailable or time.monotonic() - failing_since >= _patience_s():
+            if type(failure) is not Unavailable:
+                raise failure
+            tries.fail()
+            if tries.is_last:
                 break
-            time.sleep(random.uniform(0.5, 1) * min(_LONGEST_PAUSE_S, 0.05 * 2 ** min(attempt, 10)))
-        raise failure
+            pause_s = random.uniform(0.5, 1) * min(_LONGEST_PAUSE_S, 0.05 * 2 ** min(attempt, 10))
+            time.sleep(min(pause_s, tries.left_s()))
+        raise BucketGone(f"After {patience_s():g} s of trying ({PATIENCE_VARIABLE}): {failure}")
 
     def not_s3(self, uri: str) -> InputError:
         server = without_secrets(self.url)
         return InputError(f"{uri} cannot be used: {server} is no S3 server. Check {self._service.endpoint_setting}.")
 
-    def _send(self, method: str, target: str, headers: Mapping[str, str] | None, body: bytes, uri: str) -> Reply:
+    def _send(
+        self, method: str, target: str, headers: Mapping[str, str] | None, body: bytes, uri: str, silence_s: float
+    ) -> Reply:
         http, keys = self._http, self._service.credentials(uri)
         headers = signed(method, http.path + target, {**(headers or {}), "host": http.host}, keys, self._region)
-        return Reply(*http.exchange(method, http.path + target, headers, body))
+        return Reply(*http.exchange(method, http.path + target, headers, body, silence_s))
 
     def _follows_to_its_region(self, reply: Reply) -> bool:
         if reply.status not in (301, 307, 400):
@@ -146,9 +149,9 @@ class Bucket:
     def _connection_failure(self, error: Exception, uri: str, attempt: int) -> Exception:
         """A server that has never answered is more likely a wrong setting than an outage, so that is raised at once."""
         cause = without_secrets(f"{uri} cannot be reached at {self.url}: {str(error).rstrip('.')}.")
+        if self._health.has_worked:
+            return Unavailable(f"{cause} Run again when the server is back.")
         failure = Unavailable(f"{cause} Check {self._service.endpoint_setting}.")
-        if self._has_answered:
-            return failure
         if isinstance(error, ssl.SSLError) and "EOF" not in str(error):
             raise InputError(f"{cause} Check the scheme, or set AWS_CA_BUNDLE (on a cluster, privateCa).") from None
         if attempt >= (5 if isinstance(error, ConnectionLost | ssl.SSLError) else 1):
@@ -166,7 +169,7 @@ class Bucket:
         if is_listing and (status == 404 or not code):
             return self.not_s3(uri)
         if status == 404:
-            self._has_answered = True
+            self._health.note_answer()
             return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), uri)
         if code == "InvalidObjectState":
             return ObjectArchived(f"{uri} is in the archive tier ({answer}). Restore it.")
@@ -178,11 +181,3 @@ class Bucket:
             remedy = remedy or f"Check {self._service.keys_setting}, and the bucket's policy."
             return InputError(f"Access to {uri} is refused ({answer}). {remedy}")
         return InputError(f"The server refuses {uri} ({answer}). {remedy or f'Check the name and {endpoint}.'}")
-
-
-def _patience_s() -> float:
-    text = os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_S
-    try:
-        return float(text)
-    except ValueError:
-        raise InputError(f"{PATIENCE_VARIABLE} is '{text}'. Set it to a number of seconds.") from None

@@ -22,6 +22,11 @@ class Dated(NamedTuple):
 FolderFilter = Callable[[str, Callable[[str], bool]], bool]
 
 
+def folders_above(key: str) -> Iterator[str]:
+    while key := key.rpartition("/")[0]:
+        yield key
+
+
 class Store(Protocol):
     is_local: bool
 

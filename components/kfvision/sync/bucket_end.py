@@ -1,22 +1,22 @@
 """A prefix in S3 or OBS as the source or the target of a sync."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from kfvision.errors import InputError, printable
+from kfvision.errors import InputError
 from kfvision.identity import content_id
 from kfvision.storage import Entry
 from kfvision.storage.s3 import S3Store, entry_of, etag_in
 from kfvision.storage.s3_bucket import ObjectArchived, ObjectChanged
 from kfvision.storage.s3_multipart import Upload
+from kfvision.storage.store import folders_above
+from kfvision.storage.unlisted import MOST_KEY_BYTES, fits_bucket
 from kfvision.sync.checksums import SHA256_HEADER, Expected, Mismatch
 from kfvision.sync.ends import End, FileChanged, FileFault, LargeCopy
-from kfvision.sync.selection import folders_above
 
 _UPLOADING = "upload:"
-_MOST_KEY_BYTES = 1024
 
 
 class BucketEnd:
@@ -86,6 +86,9 @@ class BucketEnd:
         large.index.forget(key)  # from here on, it must never be aborted
         return entry_of(key, entry.size, upload.complete(etags, mark)).signature
 
+    def flush(self, keys: Iterable[str]) -> None:
+        """A server has stored an object by the time it answers."""
+
     def delete(self, entry: Entry) -> None:
         self._store.delete(entry.key)
 
@@ -100,8 +103,8 @@ class BucketEnd:
         return Expected()
 
     def _check_name(self, key: str) -> None:
-        if printable(key) != key or len(self._store.address(key)[1].encode()) > _MOST_KEY_BYTES:
-            raise FileFault(f"a bucket takes only names of up to {_MOST_KEY_BYTES} bytes of UTF-8. Rename it")
+        if not fits_bucket(self._store.address(key)[1]):
+            raise FileFault(f"a bucket takes only names of up to {MOST_KEY_BYTES} bytes of UTF-8. Rename it")
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What a sync needs of its source and of its target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from kfvision.storage import Entry
@@ -39,6 +39,9 @@ class End(Protocol):
 
     def write_large(self, key: str, source: "End", entry: Entry, large: "LargeCopy") -> str:
         """It goes on from an earlier try, and gives the file its name only once `large.finish` has passed."""
+
+    def flush(self, keys: Iterable[str]) -> None:
+        """After this, these files outlast a power cut under their names."""
 
     def delete(self, entry: Entry) -> None: ...
 

@@ -3,7 +3,7 @@
 import errno
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -14,10 +14,12 @@ from kfvision.machine import cache_folder
 from kfvision.storage import Entry
 from kfvision.storage.folder import FolderStore
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, in_order
+from kfvision.storage.store import folders_above
 from kfvision.sync.checksums import Expected, Mismatch
 from kfvision.sync.ends import End, FileChanged, FileFault, LargeCopy
 
 _BUFFER_BYTES = 2**13  # naming it saves a system call for each file
+_FLUSHING_THREADS = 16  # a disk serves flushes that wait together with one write
 _NAME_FAULTS = {
     errno.ENAMETOOLONG: "its name is too long for this disk. Rename it",
     **dict.fromkeys(
@@ -89,6 +91,13 @@ class FolderEnd:
             os.fsync(file.fileno())
         return self.entry(key).signature
 
+    def flush(self, keys: Iterable[str]) -> None:
+        files = list(keys)
+        folders = {"", *(above for key in files for above in folders_above(key))}
+        for group in (files, folders):
+            for _ in in_order(_flush, map(self._store.uri_of, group), _FLUSHING_THREADS, 1024):
+                pass
+
     def delete(self, entry: Entry) -> None:
         """Folders that this empties go too."""
         try:
@@ -136,6 +145,19 @@ class FolderEnd:
                 raise FileFault(f"{path} is a link, which may lead out of the target. Remove it, or exclude it")
             path.mkdir(exist_ok=True)
             self._folders.add(folder)
+
+
+def _flush(path: str) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network disks have no flush for a folder
+            cause = f"{path} cannot be flushed to the disk: {error.strerror}."
+            raise KfvisionError(f"{cause} Deleting was put off. Check the disk, and sync again.") from None
 
 
 def _open_no_link(path: str, flags: int) -> int:

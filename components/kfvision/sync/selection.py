@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 _DRAFT = re.compile(r"(^|/)\.(kfvision-[0-9a-f-]+|[0-9a-f]{32})\.partial$")
 
@@ -25,11 +25,6 @@ class Selection:
 def is_plain(key: str) -> bool:
     """Whether it names one place below the target, on a disk as in a bucket."""
     return "\0" not in key and not {"", ".", ".."} & set(key.split("/"))
-
-
-def folders_above(key: str) -> Iterator[str]:
-    while key := key.rpartition("/")[0]:
-        yield key
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

@@ -1,4 +1,4 @@
-"""Lists both sides, copies what differs, and then deletes what the source lacks."""
+"""Lists both sides, copies what differs, and then deletes what is gone from the source."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,16 +7,19 @@ from functools import partial
 from pathlib import Path
 
 from kfvision import progress
-from kfvision.errors import InputError, KfvisionError, printable
+from kfvision.errors import InputError, KfvisionError, Stopped, printable
 from kfvision.identity import content_id
+from kfvision.machine import cache_folder
 from kfvision.storage import Entry, Store, open_store
 from kfvision.storage.folder import FolderStore
 from kfvision.storage.parallel import in_order, read_each, requests_in_order
+from kfvision.storage.store import folders_above
+from kfvision.storage.unlisted import check_are_gone
 from kfvision.sync.ends import End, FileFault
 from kfvision.sync.folder_end import FolderEnd
 from kfvision.sync.index import Index
 from kfvision.sync.overlap import check_apart, check_links
-from kfvision.sync.selection import Selection, folders_above, is_plain
+from kfvision.sync.selection import Selection, is_plain
 from kfvision.sync.transfer import Outcome, Pending, Transfer
 
 _NAMED_FAULTS = 10
@@ -44,7 +47,12 @@ def sync(
     exclude: Sequence[str] = (),
 ) -> SyncResult:
     """Make the target hold the source's files. Each is a local path, or an s3:// or obs:// address."""
-    return _sync(os.fspath(source), os.fspath(target), Selection(include, exclude), delete, dry_run)
+    try:
+        return _sync(os.fspath(source), os.fspath(target), Selection(include, exclude), delete, dry_run)
+    except Stopped as stop:
+        if not dry_run:
+            stop.say(f"{printable(os.fspath(target))} keeps the files that were copied so far")
+        raise
 
 
 def copy_parallel(src_url: str, dst_url: str, file_list: Sequence[str] | None = None, **_: object) -> None:
@@ -85,23 +93,31 @@ def _sync(
         if goal.is_local and not dry_run:
             _make_folder(goal.local_path(""))
 
-        unwanted = sorted(present.keys() - wanted.keys()) if delete else []
-        extra = {key: present[key] for key in unwanted if selection.has(key) and is_plain(key)}
+        unlisted = _unlisted(origin, selection, present.keys() - wanted.keys())
+        extra = {key: present[key] for key in unlisted} if delete else {}
+        # Without `delete` too, a file that an earlier sync copied can show that the listing is short.
+        doubted = list(extra) if delete else [key for key in unlisted if index.get(key)[0]]
         check_links(origin, goal, wanted if extra else ())
         result = SyncResult(deleted=[printable(key) for key in extra])
         cleared = [] if dry_run else _in_the_way(extra, {key for key, entry in wanted.items() if entry.signature})
+        if cleared:
+            check_are_gone(origin, doubted, listed)
+            receiver.flush(key for key in wanted if key in present and present[key].signature)
         for key in cleared:
             receiver.delete(extra.pop(key))
         transfer = Transfer(sender, receiver, index, dry_run, not (origin.is_local and goal.is_local))
         _copy(transfer, wanted, present, result, origin.uri)
+        check_are_gone(origin, doubted, listed)
         if result.vanished:  # the listing no longer says what the source lacks
             result.deleted, extra = [printable(key) for key in cleared], {}
         if not dry_run:
             drafts = [
                 one for key, one in present.items() if isinstance(receiver, FolderEnd) and receiver.is_own_draft(key)
             ]
+            if extra:  # also what an earlier sync copied: it may be the new name of a file that now goes
+                receiver.flush(wanted)
             read_each(goal, receiver.delete, [*drafts, *extra.values()])
-            for key in extra:
+            for key in doubted:
                 index.forget(key)
     return result
 
@@ -133,6 +149,13 @@ def _one_file(origin: Store, goal: Store, goal_is_folder: bool, delete: bool) ->
         )
     entry = origin.parent().entry(origin.name)
     return (entry, goal, origin.name) if goal_is_folder or goal.is_folder() else (entry, goal.parent(), goal.name)
+
+
+def _unlisted(origin: Store, selection: Selection, only_in_target: set[str]) -> list[str]:
+    """Those that the source's listing would have shown. It never goes into the cache."""
+    cache = str(cache_folder())
+    keys = (key for key in only_in_target if selection.has(key) and is_plain(key))
+    return sorted(key for key in keys if cache not in map(origin.uri_of, folders_above(key)))
 
 
 def _in_the_way(extra: dict[str, Entry], wanted: set[str]) -> list[str]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from kfvision import progress
 from kfvision.errors import KfvisionError
 from kfvision.storage import open_store
+from kfvision.storage.patience import PATIENCE_VARIABLE
 from kfvision.training.agent import Agent
 from kfvision.training.folder import TrainingFolder
 from kfvision.training.orders import RENDEZVOUS_PORT, Order, Orders
@@ -98,8 +99,10 @@ def main() -> int:
     parser.add_argument("--grace-s", type=float, required=True)
     parser.add_argument("--orphan-after-s", type=float, required=True)
     trust_private_ca()
+    options = parser.parse_args()
+    os.environ.setdefault(PATIENCE_VARIABLE, str(options.orphan_after_s))  # the workers wait as long as their launcher
     try:
-        pod = Pod(**vars(parser.parse_args()))
+        pod = Pod(**vars(options))
         signal.signal(signal.SIGTERM, pod.terminate)
         return pod.serve()
     except KfvisionError as error:

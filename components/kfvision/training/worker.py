@@ -13,6 +13,7 @@ import torch
 
 from kfvision.errors import KfvisionError, Unavailable
 from kfvision.storage import open_store
+from kfvision.storage.patience import trust_settings
 from kfvision.training.folder import Failure, TrainingFolder
 from kfvision.training.lifeline import exit_with_parent
 from kfvision.training.loop import train
@@ -33,6 +34,7 @@ def main(training_uri: str) -> int:
     gc.freeze()  # or each full collection would stall a step, to go through all that was imported
     agent = multiprocessing.parent_process()
     exit_with_parent(agent.pid if agent and agent.pid else os.getppid())
+    trust_settings()
     folder, rank, pulse = TrainingFolder(open_store(training_uri)), int(os.environ["RANK"]), Pulse()
     status = StatusWriter(folder, rank, pulse)
     try:

@@ -29,7 +29,7 @@ def run(request: Request) -> tuple[dict[str, Any], str]:
 
 def prepare(request: Request) -> tuple[dict[str, Any], str]:
     task = request.checked_task()
-    with _prepared(task, request, for_training=False) as (_, result):
+    with request.saying_how_to_resume(task), _prepared(task, request, for_training=False) as (_, result):
         return result, summary.closing(result, [summary.command("run", *request.arguments(task))])
 
 
@@ -40,9 +40,9 @@ def train(request: Request) -> tuple[dict[str, Any], str]:
     task = request.checked_task()
     workers = count_workers(task, request.nodes, request.procs)
     with (
+        request.saying_how_to_resume(task),
         waiting_agent(workers) as agent,
         _prepared(task, request, for_training=True) as (dataset_uri, result),
-        request.saying_how_to_resume(task),
     ):
         group_for = partial(LocalGroup, workers=workers, grace_s=task.recipe.faults.grace_s, waiting=agent)
         result |= train(task, dataset_uri, request.nodes, request.procs, group_for=group_for).summary

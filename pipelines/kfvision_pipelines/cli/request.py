@@ -43,10 +43,11 @@ class Request:
         try:
             yield
         except Stopped as stop:
-            if not self.fresh:
-                raise
-            how = f"this command with -o {self.same_attempt(task)[0]} in place of --fresh"
-            raise Stopped(stop.exit_status - 128, how) from None
+            how = "the same command"
+            if self.fresh:
+                how = f"this command with -o {self.same_attempt(task)[0]} in place of --fresh"
+            stop.say(stop.kept or "What has reached the workspace is kept", how)
+            raise
 
     def arguments(self, task: Task) -> list[str]:
         """These words make another command work on the same data and training."""

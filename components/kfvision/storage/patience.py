@@ -1,0 +1,108 @@
+"""For how long a bucket that fails is tried again.
+
+All of a process's requests share one clock. Otherwise each thread, and each step of cleaning up after the first
+failure, would wait out the patience anew.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from kfvision.errors import InputError
+
+PATIENCE_VARIABLE = "KFVISION_S3_PATIENCE_S"
+
+_PATIENCE_S = 60
+_LONGEST_SILENCE_S, _FIRST_SILENCE_S, _LAST_SILENCE_S = 60, 5, 1
+_CLEANING_UP_S = 30  # for so long after the patience has run out, a request gets one short try
+
+_is_brief = ContextVar("is_brief", default=False)
+_is_known_to_work = False
+
+
+@contextmanager
+def briefly() -> Iterator[None]:
+    """For cleaning up after another process, which may have spent the patience. A request gets one short try."""
+    token = _is_brief.set(True)
+    try:
+        yield
+    finally:
+        _is_brief.reset(token)
+
+
+def trust_settings() -> None:
+    """For a process whose addresses an earlier one has used. Its first failure is an outage, and no wrong setting."""
+    global _is_known_to_work
+    _is_known_to_work = True
+
+
+def patience_s() -> float:
+    text = os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_S
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{PATIENCE_VARIABLE} is '{text}'. Set it to a number of seconds.") from None
+
+
+class Health:
+    """Of one bucket."""
+
+    def __init__(self) -> None:
+        self._answered_at: float | None = None
+        self._failing_since: float | None = None
+        self._changing = threading.Lock()
+
+    @property
+    def has_worked(self) -> bool:
+        return _is_known_to_work or self._answered_at is not None
+
+    @property
+    def failing_since(self) -> float | None:
+        since = self._failing_since
+        return None if since is None or time.monotonic() - since > patience_s() + _CLEANING_UP_S else since
+
+    def note_answer(self) -> None:
+        with self._changing:
+            self._answered_at, self._failing_since = time.monotonic(), None
+
+    def note_failure(self, since: float) -> None:
+        with self._changing:
+            if self.failing_since is None:
+                self._failing_since = max(since, self._answered_at or since)
+
+
+class Tries:
+    """Of one request. It also runs out of time by itself, while other requests succeed."""
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
+        self._failing_since: float | None = None
+        self._began_at = self._silence_s = 0.0
+        self.is_last = False  # it begins as the patience ends, so any shorter outage is survived
+
+    def begin(self) -> float:
+        """Gives the seconds for which the server may be silent in this try."""
+        silence_s = self.left_s()
+        self.is_last = silence_s == 0
+        if self._failing_since is None and not _is_brief.get():
+            silence_s = min(silence_s, patience_s() / 3)  # one dead connection must leave time for another
+            if self._health.failing_since is None:
+                silence_s = max(silence_s, _FIRST_SILENCE_S)
+        self._began_at, self._silence_s = time.monotonic(), min(_LONGEST_SILENCE_S, max(silence_s, _LAST_SILENCE_S))
+        return self._silence_s
+
+    def fail(self) -> None:
+        """The silence before a failure counts too."""
+        since = max(self._began_at, time.monotonic() - self._silence_s)
+        self._failing_since = self._failing_since or since
+        self._health.note_failure(since)
+
+    def left_s(self) -> float:
+        if _is_brief.get():
+            return 0
+        now = time.monotonic()
+        since = min(self._failing_since or now, self._health.failing_since or now)
+        return max(0, since + patience_s() - now)

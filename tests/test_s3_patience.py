@@ -1,0 +1,137 @@
+"""A bucket that goes away. A clock that only the waiting moves shows how long that is, whatever the machine's load."""
+
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from kfvision.errors import KfvisionError, Stopped, Unavailable
+from kfvision.launch import local
+from kfvision.steps.train import train
+from kfvision.storage import open_store
+from kfvision.storage.connections import ConnectionLost, Connections
+from kfvision_pipelines.cli import pipeline_commands
+from kfvision_pipelines.cli.request import Request
+from support import SMALL_NET, TINY, prepared, tiny_task
+
+pytestmark = pytest.mark.tools
+
+PATIENCE_S = 60
+
+
+@pytest.fixture
+def outage(root, monkeypatch):
+    """From the first request for which `begins` holds, the real MinIO is `kind` for `lasts_s`."""
+    state = SimpleNamespace(kind="refused", begins=lambda *_: False, lasts_s=1e9, waited_s=None)
+    exchange, monotonic, sleep = Connections.exchange, time.monotonic, time.sleep
+
+    def wait(seconds):
+        if state.waited_s is not None and threading.current_thread() is threading.main_thread():
+            state.waited_s += seconds
+        else:
+            sleep(min(seconds, 0.01))
+
+    def failing_exchange(http, method, target, headers, body, silence_s=60):
+        if state.waited_s is None and state.begins(method, target):
+            state.waited_s = 0
+        if state.waited_s is None or state.waited_s >= state.lasts_s:
+            return exchange(http, method, target, headers, body, *([silence_s] if silence_s != 60 else []))
+        if state.kind == "refused":
+            raise ConnectionRefusedError("Connection refused")
+        wait(silence_s)
+        raise ConnectionLost("timed out")
+
+    monkeypatch.setattr(Connections, "exchange", failing_exchange)
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + (state.waited_s or 0))
+    monkeypatch.setattr(time, "sleep", wait)
+    yield state
+    state.lasts_s = 0
+    open_store(root).exists("back")  # later tests share this process's view of the bucket
+
+
+class IdleAgent:
+    """Stands in for workers that go on until they are ended. They cannot save, so they use up any grace."""
+
+    def start(self, uri, options, log):
+        log.write_text("started")
+
+    def has_ended(self, within_s):
+        return False
+
+    def end(self, grace_s):
+        time.sleep(grace_s)
+
+
+@pytest.mark.parametrize("kind", ["refused", "frozen"])
+@pytest.mark.parametrize("place", ["/pending-0", "/shards/", "/manifest"])
+def test_a_prepare_fails_after_one_patience(root, shapes, outage, kind, place):
+    outage.kind, outage.begins = kind, lambda method, target: method == "PUT" and place in target
+    with pytest.raises(Unavailable, match="cannot be reached") as raised:
+        pipeline_commands.prepare(Request("digits", str(shapes), root, "", TINY))
+    assert PATIENCE_S - 5 <= outage.waited_s <= PATIENCE_S + 10
+    assert "KFVISION_S3_PATIENCE_S" in str(raised.value)
+
+
+@pytest.fixture
+def training(root, shapes, monkeypatch):
+    task = tiny_task(SMALL_NET)
+    dataset, _ = prepared(task, shapes, root)
+    monkeypatch.setattr("kfvision.tracking.live.LiveCurves._keep_sending", lambda _: None)
+
+    def run(agent):
+        train(task, dataset.store.uri, group_for=lambda folder: local.LocalGroup(folder, 1, 120, agent))
+
+    return run
+
+
+@pytest.mark.parametrize("kind", ["refused", "frozen"])
+def test_a_training_fails_after_one_patience(training, outage, kind):
+    class Agent(IdleAgent):
+        def has_ended(self, within_s):
+            outage.kind, outage.begins = kind, lambda *_: True
+
+    with pytest.raises(Unavailable, match="/ranks cannot be reached"):
+        training(Agent())
+    assert PATIENCE_S - 5 <= outage.waited_s <= PATIENCE_S + 10
+
+
+def test_a_stop_with_the_bucket_gone_says_that_steps_may_be_lost(training, outage):
+    class Agent(IdleAgent):
+        def has_ended(self, within_s):
+            outage.begins = lambda *_: True
+            raise Stopped
+
+    with pytest.raises(KfvisionError, match=r"Stopped, but .* may be lost.*cannot be reached"):
+        training(Agent())
+
+
+@pytest.mark.parametrize("kind", ["refused", "frozen"])
+def test_each_passing_outage_has_the_whole_patience(root, outage, kind):
+    store = open_store(root)
+    store.write("a", b"1")
+    outage.kind, outage.begins, outage.lasts_s = kind, lambda *_: True, 0
+    for _ in range(3):
+        outage.lasts_s = (outage.waited_s or 0) + PATIENCE_S - 10
+        assert store.read("a") == b"1"
+
+
+def test_a_bucket_that_was_given_up_is_used_as_soon_as_it_is_back(root, outage):
+    store = open_store(root)
+    store.write("a", b"1")
+    outage.begins = lambda *_: True
+    with pytest.raises(Unavailable):
+        store.read("a")
+    outage.lasts_s = 0
+    assert store.read("a") == b"1"
+
+
+def test_a_real_socket_that_freezes_is_tried_again_and_then_given_up(root, proxy, monkeypatch):
+    monkeypatch.setenv("KFVISION_S3_PATIENCE_S", "1.5")
+    monkeypatch.setattr("kfvision.storage.patience._FIRST_SILENCE_S", 1)
+    store = open_store(root)
+    store.write("a", b"1")
+    proxy.rule = lambda _: "freeze"
+    with pytest.raises(Unavailable, match="timed out"):
+        store.read("a")
+    assert 2 <= len(proxy.requests) <= 4
