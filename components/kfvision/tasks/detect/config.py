@@ -29,8 +29,8 @@ class DetectModel(ModelSection):
     attending: PositiveInt = Field(300, description="The tokens in an encoder layer's self-attention.")
     fusion_blocks: NonNegativeInt = Field(3, description="The gated blocks in each fusion of two levels.")
     decoder_layers: PositiveInt = Field(6, description="Each refines the boxes.")
-    queries: PositiveInt = Field(900, description="More than the objects in any image.")
-    detections: PositiveInt = Field(300, description="The boxes in a prediction.")
+    queries: PositiveInt = Field(900, description="At least the objects in any image; fewer are refused.")
+    detections: PositiveInt = Field(300, description="The boxes in a prediction. At least the objects in any image.")
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:

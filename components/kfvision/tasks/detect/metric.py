@@ -24,7 +24,7 @@ def score(prediction: Prediction, label: Label) -> dict[str, Any]:
     )
     is_ignored = ["crowd" in one or "difficult" in one for one in objects]
     truths = Truths([one["label"] for one in objects], areas, is_crowd, is_ignored)
-    return match(detections, truths, overlaps(boxes, true_boxes, is_crowd), RULES)
+    return match(detections, truths, lambda chosen: overlaps(boxes[chosen], true_boxes, is_crowd), RULES)
 
 
 def agree(ours: Prediction, theirs: Prediction) -> bool:

@@ -12,6 +12,7 @@ from kfvision.datasets.samples import Sample
 from kfvision.datasets.source import Found, Label, Source
 from kfvision.tasks.detect import metric
 from kfvision.tasks.detect.baseline import typical_boxes
+from kfvision.tasks.detect.capacity import check_capacity
 from kfvision.tasks.detect.config import DetectRecipe
 from kfvision.tasks.objects.drawing import LABEL_COLOUR, Canvas, colour_of
 from kfvision.tasks.objects.formats import find_annotations
@@ -43,6 +44,9 @@ class Detect(ObjectTask):
 
     def classes_in(self, label: Label) -> Sequence[str]:
         return [one["label"] for one in label["objects"] if "crowd" not in one]
+
+    def check_samples(self, samples: Iterable[tuple[str, Sample]]) -> None:
+        check_capacity(self.recipe, samples)
 
     def stored_short_side(self) -> int:
         return self.recipe.data.stored_size or self.recipe.data.size * 3 // 2

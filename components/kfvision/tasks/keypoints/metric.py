@@ -30,10 +30,11 @@ def score(prediction: Prediction, label: Label, model_sigmas: dict[str, float]) 
     )
     spans = np.ptp(points, axis=1).prod(1) if persons else np.zeros(0)
     areas, is_crowd = np.array(list(map(_area, objects)), float), ["crowd" in one for one in objects]
-    overlaps = _overlaps(points, names, objects, areas, [model_sigmas[name] for name in names])
+    sigmas = [model_sigmas[name] for name in names]
     found = Detections([one["label"] for one in persons], np.array([one["score"] for one in persons], float), spans)
     is_ignored = ["crowd" in one or not one["joints"] for one in objects]
-    return match(found, Truths([one["label"] for one in objects], areas, is_crowd, is_ignored), overlaps, RULES)
+    truths = Truths([one["label"] for one in objects], areas, is_crowd, is_ignored)
+    return match(found, truths, lambda chosen: _overlaps(points[chosen], names, objects, areas, sigmas), RULES)
 
 
 def agree(ours: Prediction, theirs: Prediction) -> bool:
@@ -63,7 +64,7 @@ def _overlaps(
     sigmas: list[float],
 ) -> NDArray[np.float64]:
     overlaps, places = np.zeros((len(points), len(objects))), {name: at for at, name in enumerate(names)}
-    for at, one in enumerate(objects if len(points) else ()):
+    for at, one in enumerate(objects):
         if known := [name for name in one["joints"] if name in places]:  # a joint that the model lacks is a miss
             truth = np.array([one["joints"][name] for name in known])
             distances = ((points[:, [places[name] for name in known]] - truth[:, :2]) ** 2).sum(2)

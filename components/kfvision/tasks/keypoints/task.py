@@ -18,15 +18,13 @@ from kfvision.tasks.objects.matching import AT_50, AT_75, CONFIDENT
 from kfvision.tasks.objects.task import ObjectTask
 from kfvision.tasks.protocol import Method, Prediction
 
-_MOST = metric.RULES.most_detections
-
 
 class Keypoints(ObjectTask):
     recipe: KeypointsRecipe
     recipe_type = KeypointsRecipe
     metric_names = ("ap", "ap50", "ap75", "ap_medium", "ap_large", "ar", "ar50", "ar75", "ar_medium", "ar_large")
     rules = metric.RULES
-    recall_names = ("ar", _MOST, slice(None)), ("ar50", _MOST, AT_50), ("ar75", _MOST, AT_75)
+    recall_names = ("ar", None, slice(None)), ("ar50", None, AT_50), ("ar75", None, AT_75)
     takes_boxes = True
 
     agree = staticmethod(metric.agree)

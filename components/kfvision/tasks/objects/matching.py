@@ -4,7 +4,7 @@ Each pair of a band and a threshold is one bit of an integer, so a greedy pass s
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,13 +20,21 @@ CONFIDENT = 0.3  # the score from which a detection is drawn, and counts in an i
 DETECTION = np.dtype([("class", "<i4"), ("rank", "<i4"), ("score", "<f8"), ("hits", "<i8"), ("ignored", "<i8")])
 TRUTH = np.dtype([("class", "<i4"), ("ignored", "<i8")])
 
+Overlaps = Callable[[NDArray[np.int64]], NDArray[np.float64]]  # of these detections, with every truth
+
 _BAND = (1 << len(THRESHOLDS)) - 1
+_CAP_PER_TRUTH = 2
+_OVERLAPS_AT_ONCE = 2_000_000
 
 
 @dataclass(frozen=True)
 class Rules:
     bands: dict[str, tuple[float, float]]  # by area; the first takes in all
-    most_detections: int  # of one class in one image
+    most_detections: int  # of one class in one image, unless it has more truths
+
+    def caps(self, truths: NDArray[np.int64]) -> NDArray[np.int64]:
+        """From the labels alone, so that any two models are scored under the same."""
+        return np.where(truths <= self.most_detections, self.most_detections, _CAP_PER_TRUTH * truths)
 
     @cached_property
     def first_bits(self) -> NDArray[np.int64]:
@@ -55,18 +63,24 @@ class Truths(NamedTuple):
     is_ignored: Sequence[bool]  # neither a hit nor a miss
 
 
-def match(found: Detections, truths: Truths, overlaps: NDArray[np.float64], rules: Rules) -> dict[str, Any]:
-    """The image's row of scores. `overlaps` is (detections, truths). Arrays are bytes, which Arrow takes quickest."""
+def match(found: Detections, truths: Truths, overlaps: Overlaps, rules: Rules) -> dict[str, Any]:
+    """The image's row of scores. Arrays are bytes, which Arrow takes quickest."""
     names = {name: number for number, name in enumerate(sorted({*found.classes, *truths.classes}))}
     classes, true_classes = (np.array([names[name] for name in one.classes], np.int64) for one in (found, truths))
     order = np.lexsort((-found.scores, classes))
     ranks = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
-    order, ranks = order[ranks < rules.most_detections], ranks[ranks < rules.most_detections]
+    caps = rules.caps(np.bincount(true_classes[~np.array(truths.is_crowd, bool)], minlength=len(names)))
+    is_counted = ranks < caps[classes[order]]
+    order, ranks = order[is_counted], ranks[is_counted]
 
     every = int(rules.reached[-1])
     ignored = np.where(np.array(truths.is_ignored, bool), every, rules.outside(truths.areas))
-    overlaps = np.where(classes[order, None] == true_classes, overlaps[order], 0)
-    hits, excused = _greedy(overlaps, ignored.tolist(), truths.is_crowd, rules)
+    hits, excused = np.zeros(len(order), np.int64), np.zeros(len(order), np.int64)
+    taken, step = [0] * len(ignored), _OVERLAPS_AT_ONCE // max(1, len(ignored))
+    for start in range(0, len(order), step):  # all of a dense image's overlaps would take gigabytes
+        part = slice(start, start + step)
+        own = np.where(classes[order[part], None] == true_classes, overlaps(order[part]), 0)
+        hits[part], excused[part] = _greedy(own, taken, ignored.tolist(), truths.is_crowd, rules)
 
     detections = np.empty(len(order), DETECTION)
     detections["class"], detections["rank"], detections["score"] = classes[order], ranks, found.scores[order]
@@ -82,14 +96,14 @@ def match(found: Detections, truths: Truths, overlaps: NDArray[np.float64], rule
 
 
 def _greedy(
-    overlaps: NDArray[np.float64], ignored: list[int], is_crowd: Sequence[bool], rules: Rules
+    overlaps: NDArray[np.float64], taken: list[int], ignored: list[int], is_crowd: Sequence[bool], rules: Rules
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each detection, where it took a truth that counts, and where an ignored one."""
+    """For each detection, where it took a truth that counts, and where an ignored one. It updates `taken`."""
     rows, columns = np.nonzero(overlaps >= THRESHOLDS[0])
     values = overlaps[rows, columns]
     order = np.lexsort((-columns, -values, rows))  # of equal overlaps, pycocotools takes the last
     bits = rules.reached[np.searchsorted(THRESHOLDS, values[order], "right")]
-    pairs, taken = list(zip(columns[order].tolist(), bits.tolist(), strict=True)), [0] * len(ignored)
+    pairs = list(zip(columns[order].tolist(), bits.tolist(), strict=True))
     hits, excused, start = np.zeros(len(overlaps), np.int64), np.zeros(len(overlaps), np.int64), 0
     for row, count in Counter(rows.tolist()).items():
         candidates, start, hit, excuse = pairs[start : start + count], start + count, 0, 0

@@ -46,9 +46,9 @@ class ClassMatches(NamedTuple):
             result[at] = (np.diff(points, prepend=0) * best_from_here).sum(1) / len(_RECALL_POINTS)
         return np.where(totals.T > 0, result, np.nan)
 
-    def recalls(self, band: int, most_detections: int) -> NDArray[np.float64]:
-        """For each threshold."""
-        hits = self.detections["hits"][self.detections["rank"] < most_detections] >> band * len(THRESHOLDS)
+    def recalls(self, band: int, most_detections: int | None = None) -> NDArray[np.float64]:
+        """For each threshold. With no `most_detections`, under the cap that the images were matched with."""
+        hits = self.detections["hits"][self.detections["rank"] < (most_detections or np.inf)] >> band * len(THRESHOLDS)
         counts = (hits[hits != 0, None] >> np.arange(len(THRESHOLDS)) & 1).sum(0)
         return np.asarray(counts / (len(self.rows_of_truths(band)) or np.nan))
 

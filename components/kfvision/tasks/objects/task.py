@@ -19,7 +19,7 @@ _AP_THRESHOLDS = {"ap": list(range(len(THRESHOLDS))), "ap50": [AT_50], "ap75": [
 
 class ObjectTask(Task):
     rules: ClassVar[Rules]
-    recall_names: ClassVar[tuple[tuple[str, int, int | slice], ...]]  # each with its most detections and its thresholds
+    recall_names: ClassVar[tuple[tuple[str, int | None, int | slice], ...]]  # with its own cap, and its thresholds
     class_metric = "ap50"
 
     settle_label = staticmethod(settling.settle)
@@ -38,7 +38,7 @@ class ObjectTask(Task):
             curves = [one.precisions(band, once) for one in classes]
             if band:
                 figures[f"ap_{name}"] = mean_of_known(curves)
-                figures[f"ar_{name}"] = mean_of_known(one.recalls(band, self.rules.most_detections) for one in classes)
+                figures[f"ar_{name}"] = mean_of_known(one.recalls(band) for one in classes)
             else:
                 for metric, thresholds in _AP_THRESHOLDS.items():
                     figures[metric] = mean_of_known(curve[thresholds] for curve in curves)
