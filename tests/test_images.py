@@ -1,3 +1,4 @@
+import gc
 import io
 import struct
 import zlib
@@ -83,6 +84,14 @@ def png_claiming(width, height):
     return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
 
 
+def tiff_with_tiles_of(width, height):
+    """An image of 16 by 16 grey pixels."""
+    tile = zlib.compress(bytes(256))
+    tags = {256: 16, 257: 16, 258: 8, 259: 8, 262: 1, 322: width, 323: height, 324: 8, 325: len(tile)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(tile)) + tile + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
 @pytest.mark.parametrize("decoder", ["pillow", "draft", DALI])
 def test_bad_files_are_refused_one_by_one_and_quietly(decoder, capfd):
     good, png = encoded(texture(0), "JPEG"), encoded(texture(0))
@@ -94,12 +103,44 @@ def test_bad_files_are_refused_one_by_one_and_quietly(decoder, capfd):
         (png[: len(png) // 2], "truncated"),
         (png_claiming(12_000, 12_000), "120,000,000 pixels"),
         (png_claiming(60_000, 60_000), "120,000,000 pixels"),
+        (png_claiming(100_000_000, 1), "limit of 65,500 pixels"),
+        (png_claiming(1, 100_000_000), "limit of 65,500 pixels"),
+        (encoded(Image.new("L", (65_501, 2)), "TIFF"), "limit of 65,500 pixels"),
+        (encoded(Image.new("RGB", (2, 65_501)), "BMP"), "limit of 65,500 pixels"),
+        (tiff_with_tiles_of(32_768, 16_384), "120,000,000 pixels"),
     ]
     results = shrink(decoder, [file for content, _ in bad for file in (content, good)])
     for (_, reason), refused, kept in zip(bad, results[::2], results[1::2], strict=True):
         assert isinstance(refused, UnreadableImage) and reason in str(refused)
         assert difference(kept.pixels, Image.open(io.BytesIO(good))).max() <= 1
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("decoder", ["pillow", "draft", DALI])
+def test_the_thinnest_images_within_the_limits_are_read(decoder):
+    shapes = [(65_500, 1), (1, 65_500), (65_500, 9), (9, 65_500)]
+    files = [encoded(Image.new("RGB", shape, (40, 120, 200)), format) for format in ("PNG", "JPEG") for shape in shapes]
+    for shape, shrunk in zip(shapes * 2, shrink(decoder, files, 32), strict=True):
+        assert shrunk.source_size == shape[::-1] and sorted(shrunk.pixels.shape[:2]) == [1, 256]
+        assert abs(shrunk.pixels.astype(int) - (40, 120, 200)).max() <= 2
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "I;16", "1"])
+def test_a_large_image_is_converted_as_its_parts_are(mode):
+    part = texture(3, 1000, 300).convert("L" if mode == "I;16" else mode).convert(mode)
+    if mode == "RGBA":
+        part.putalpha(texture(4, 1000, 300).convert("L"))
+    whole = part.resize((1000, 1200), Image.Resampling.NEAREST)
+    options = {"compress_level": 0} | ({"transparency": part.getpixel((0, 0))} if mode in ("P", "I;16") else {})
+    assert np.array_equal(read_image(encoded(whole, **options)), read_image(encoded(part, **options)).repeat(4, 0))
+
+
+def test_a_refusal_does_not_keep_what_was_decoded():
+    content = encoded(texture(0, 171, 133))
+    (refusal,) = shrink("pillow", [content[:-500]])
+    gc.collect()
+    kept = [one for one in gc.get_objects() if issubclass(type(one), Image.Image) and one.size == (171, 133)]
+    assert "truncated" in str(refusal) and not kept
 
 
 def test_a_lack_of_memory_is_not_put_down_to_the_file(monkeypatch):

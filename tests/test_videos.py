@@ -1,6 +1,7 @@
 """Video files as cameras and tools really write them. Each frame shows its own number."""
 
 import io
+import tracemalloc
 import zipfile
 from fractions import Fraction
 
@@ -211,6 +212,37 @@ def half_of(container, codec):
 def test_what_cannot_be_read_says_why(make, reason, tmp_path):
     with pytest.raises(UnreadableImage, match=reason):
         frames_of(make(tmp_path))
+
+
+def growing_to(size):
+    """Its header and its first frames have 64 by 32 pixels."""
+    with av.open(file := io.BytesIO(), "w", "avi") as output:
+        stream = output.add_stream("mjpeg", 30, width=64, height=32, pix_fmt="yuvj420p")
+        for number, own in enumerate([(64, 32)] * 3 + [size]):
+            packet = av.Packet(encoded(Image.new("L", own), "JPEG"))
+            packet.stream, packet.pts, packet.dts, packet.is_keyframe = stream, number, number, True
+            packet.time_base = Fraction(1, 30)
+            output.mux(packet)
+    return file.getvalue()
+
+
+def test_frames_may_grow_but_not_far_past_the_memory_that_the_header_asked_for():
+    assert len(frames_of(growing_to((1920, 1080)))) == 4
+    with pytest.raises(UnreadableImage, match="damaged video"):
+        frames_of(growing_to((5000, 4000)))
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_a_zipped_frame_is_not_unpacked_past_its_stated_size(method):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+        archive.writestr("1.png", bytes(8 * 2**20))
+        archive.getinfo("1.png").file_size = 100
+    tracemalloc.start()
+    with pytest.raises(UnreadableImage):
+        frames_of(file.getvalue())
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**20
 
 
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):

@@ -1,7 +1,12 @@
 """One way to read an image file, for preparation, evaluation and serving alike."""
 
+import ctypes
 import io
+import platform
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +17,7 @@ Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
 # HEIC and JPEG XL cannot be read, but count as images so that they are reported rather than passed over.
 IMAGE_SUFFIXES = "jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|avif|p[pg]m|hei[cf]|jxl"
 MAX_PIXELS = 120_000_000
+MAX_SIDE = 65_500  # JPEG's own. Decoders and filters also need memory for each row and column
 MAX_FILE_BYTES = 512 * 2**20
 SNIFF_BYTES = 16
 
@@ -19,13 +25,44 @@ SNIFF_BYTES = 16
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _JPEG_END = b"\xff\xd9"
-_EXIF_ORIENTATION = 0x0112
+_EXIF_ORIENTATION, _TILE_WIDTH, _TILE_HEIGHT = 0x0112, 0x0142, 0x0143
+_STRIP_PIXELS = 1_000_000
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
 
 
 class UnreadableImage(Exception):
     """The message is the reason, fit for the quarantine list."""
+
+    def detached(self) -> "UnreadableImage":
+        """One to keep as a result. The traceback of this one holds on to whatever was decoded."""
+        return UnreadableImage(*self.args)
+
+
+class _PixelBudget:
+    """The pixels that all threads together may hold at full size. A small file can unpack to a gigabyte."""
+
+    def __init__(self) -> None:
+        self._free, self._queue, self._freed = MAX_PIXELS, threading.Lock(), threading.Condition()
+
+    @contextmanager
+    def room_for(self, pixels: int) -> Iterator[None]:
+        """Waits until they fit. A thread must not ask again while it holds some."""
+        pixels = min(pixels, MAX_PIXELS)
+        with self._queue, self._freed:  # small ones must not keep overtaking a large one
+            self._freed.wait_for(lambda: self._free >= pixels)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            if pixels > MAX_PIXELS // 4 and platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)  # or each thread would keep what it has freed
+            with self._freed:
+                self._free += pixels
+                self._freed.notify()
+
+
+room_for = _PixelBudget().room_for
 
 
 def starts_like_image(head: bytes) -> bool:
@@ -54,12 +91,27 @@ def open_header(content: bytes) -> Image.Image:
         raise
     except Exception as error:  # Pillow's parsers raise many types
         raise UnreadableImage(f"damaged image: {error}") from error
-    if image.width * image.height > MAX_PIXELS:
+    if _unpacked_pixels(image) > MAX_PIXELS:
         raise UnreadableImage(too_large)
+    if max(image.size) > MAX_SIDE:
+        raise UnreadableImage(f"a side of the image is longer than the limit of {MAX_SIDE:,} pixels; cut or shrink it")
     # Decoders take the zeros of an unfinished download for pixels. Pillow has stopped reading at the first scan.
     if image.format in ("JPEG", "MPO") and content.rfind(_JPEG_END) < file.tell():
         raise UnreadableImage("damaged JPEG image: it is truncated")
     return image
+
+
+def pixels_in(content: bytes) -> int:
+    """The room that reading an image takes."""
+    return _unpacked_pixels(open_header(content))
+
+
+def _unpacked_pixels(image: Image.Image) -> int:
+    """A TIFF's tile is unpacked whole, and may be far larger than its image."""
+    tags = getattr(image, "tag_v2", {})
+    width, height = tags.get(_TILE_WIDTH), tags.get(_TILE_HEIGHT)
+    tile = width * height if isinstance(width, int) and isinstance(height, int) else 0
+    return max(image.width * image.height, tile)
 
 
 def read_image(content: bytes) -> Pixels:
@@ -74,7 +126,9 @@ def read_oriented(content: bytes) -> tuple[Pixels, int]:
         orientation = exif_orientation(image) if image.format == "TIFF" else None
         image.load()  # this turns a TIFF, and drops its tag
         left_to_do = exif_orientation(image)
-        return turn_upright(np.array(_to_rgb(image)), left_to_do), orientation or left_to_do
+        pixels = _rgb_pixels(image)
+        image.close()  # before turning makes another copy
+        return turn_upright(pixels, left_to_do), orientation or left_to_do
     except (UnreadableImage, MemoryError):
         raise
     except Exception as error:
@@ -107,21 +161,33 @@ def turn_upright(pixels: Pixels, orientation: int) -> Pixels:
     return pixels if orientation == 1 else pixels.copy()
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _rgb_pixels(image: Image.Image) -> Pixels:
+    """Strip by strip, since a conversion makes up to five copies of what it is given."""
+    rows = _STRIP_PIXELS // image.width
+    if image.height <= rows:
+        return np.array(_to_rgb(image, image.format))
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        pixels[top : top + rows] = np.asarray(_to_rgb(strip, image.format))
+    return pixels
+
+
+def _to_rgb(image: Image.Image, file_format: str | None) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
-        return _deep_grey_to_8_bits(image).convert("RGB")
+        return _deep_grey_to_8_bits(image, file_format).convert("RGB")
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
+def _deep_grey_to_8_bits(image: Image.Image, file_format: str | None) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     levels = np.asarray(image)
     white = 1.0 if image.mode == "F" else 65535
     if not (levels.min() >= 0 and levels.max() <= white):
         raise UnreadableImage(f"its pixel values lie outside 0 to {white}; save it with 8 or 16 bits a channel")
-    if image.mode == "I" and image.format == "TIFF":
+    if image.mode == "I" and file_format == "TIFF":
         raise UnreadableImage("it has signed or 32-bit pixels, whose white is unknown; save it with 8 or 16 bits")
     grey = np.rint(levels * np.float32(255 / white)).astype(np.uint8)
     if "transparency" in image.info:

@@ -6,6 +6,7 @@ A video is read by its timestamps, at a fixed rate. A zip of images stands for a
 import errno
 import io
 import re
+import threading
 import time
 import zipfile
 import zlib
@@ -17,7 +18,17 @@ import numpy as np
 from PIL import Image
 
 from kfvision.frames import in_frame_order, is_frame
-from kfvision.images import MAX_PIXELS, Pixels, UnreadableImage, check_file_size, read_image, turn_upright
+from kfvision.images import (
+    MAX_PIXELS,
+    MAX_SIDE,
+    Pixels,
+    UnreadableImage,
+    check_file_size,
+    pixels_in,
+    read_image,
+    room_for,
+    turn_upright,
+)
 
 Size = tuple[int, int]
 
@@ -26,7 +37,11 @@ VIDEO_SUFFIXES = "mp4|m4v|mov|3gp|avi|mkv|webm|mpe?g|wmv|flv|m2?ts|ogv"
 MAX_SECONDS = 1800
 MAX_DECODING_CPU_S = 900
 # A closed list: FFmpeg's playlists would open other files and addresses.
-_OPTIONS = {"format_whitelist": "mov,avi,matroska", "protocol_whitelist": "none"}
+_OPTIONS = {"format_whitelist": "mov,avi,matroska", "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
+_OPENING = threading.Lock()  # FFmpeg decodes frames to learn their size, before there is room for them
+_FRAMES_HELD = 3  # the frames that a decoder refers to take about the memory of so many images
+_MAY_GROW_TO = 4096 * 4096  # pixels, where later frames are larger than the first
+_PADDING = 128  # a decoder's, on each side's length
 _MOST_EARLY_S = 1 / 60  # timestamps are rounded, and 29.97 frames a second drift against 30
 _SLACK_S = 0.2
 _TOO_LONG = f"it is longer than the limit of {MAX_SECONDS // 60} minutes; cut it into clips"
@@ -60,7 +75,10 @@ def starts_like_video(head: bytes) -> bool:
 
 
 def read_frames(content: bytes, timeline: Timeline, size_for: Callable[[int, int], Size]) -> Iterator[Frame]:
-    """At least one. A frame that is shown at several ticks comes again as the same object."""
+    """At least one. A frame that is shown at several ticks comes again as the same object.
+
+    The iterator holds a share of `room_for` until it ends, so a thread reads one video at a time.
+    """
     if not content:
         raise UnreadableImage("the file is empty")
     check_file_size(len(content))
@@ -81,7 +99,8 @@ def _from_container(
     import av
 
     try:
-        container: Any = av.open(io.BytesIO(content), options=_OPTIONS, metadata_errors="ignore")
+        with _OPENING:
+            container: Any = av.open(io.BytesIO(content), options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
         is_known = starts_like_video(content[:16])
         reason = (
@@ -97,23 +116,36 @@ def _from_container(
             raise UnreadableImage("the file holds no video")
         if stream.codec_context is None:
             raise UnreadableImage("its codec cannot be read; save it as H.264")
-        if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
+        width, height = stream.codec_context.width, stream.codec_context.height
+        if width * height > MAX_PIXELS:
             raise UnreadableImage(f"its frames have more than the limit of {MAX_PIXELS:,} pixels")
+        if max(width, height) > MAX_SIDE:
+            raise UnreadableImage(f"a side of its frames is longer than the limit of {MAX_SIDE:,} pixels")
         if _stated_seconds(container, stream) > MAX_SECONDS:
             raise UnreadableImage(_TOO_LONG)
         stream.thread_count = 1  # files are decoded side by side
-        shrink, last = None, (None, None)
-        try:
-            for decoded in _at_ticks(_timed(container, stream, check_time), timeline.step / timeline.rate):
-                shrink = shrink or _Shrinker(decoded, stream.sample_aspect_ratio or 1, size_for)
-                last = last if decoded is last[0] else (decoded, shrink(decoded))  # type: ignore[assignment]
-                yield last[1]  # type: ignore[misc]
-        except av.FFmpegError as error:
-            if error.errno == errno.EOPNOTSUPP:
-                raise UnreadableImage("its colour space cannot be converted; save it as BT.709") from None
-            raise UnreadableImage(f"damaged video: {error.strerror}") from None
-        if shrink is None:
-            raise UnreadableImage("the file holds no frame that can be decoded")
+        stream.codec_context.options["max_pixels"] = str(max(_MAY_GROW_TO, (width + _PADDING) * (height + _PADDING)))
+        with room_for(_FRAMES_HELD * width * height):
+            yield from _shrunk_frames(_timed(container, stream, check_time), stream, timeline, size_for)
+
+
+def _shrunk_frames(
+    timed: Iterator[tuple[float, Any]], stream: Any, timeline: Timeline, size_for: Callable[[int, int], Size]
+) -> Iterator[Frame]:
+    import av
+
+    shrink, last = None, (None, None)
+    try:
+        for decoded in _at_ticks(timed, timeline.step / timeline.rate):
+            shrink = shrink or _Shrinker(decoded, stream.sample_aspect_ratio or 1, size_for)
+            last = last if decoded is last[0] else (decoded, shrink(decoded))  # type: ignore[assignment]
+            yield last[1]  # type: ignore[misc]
+    except av.FFmpegError as error:
+        if error.errno == errno.EOPNOTSUPP:
+            raise UnreadableImage("its colour space cannot be converted; save it as BT.709") from None
+        raise UnreadableImage(f"damaged video: {error.strerror}") from None
+    if shrink is None:
+        raise UnreadableImage("the file holds no frame that can be decoded")
 
 
 def _stated_bytes(head: bytes) -> int:
@@ -206,13 +238,29 @@ def _from_zip(
             raise UnreadableImage(_TOO_LONG if names else "the zip holds no frames")
         for number in range(0, len(names), timeline.step):
             check_time()
-            check_file_size(archive.getinfo(names[number]).file_size)
+            file = _unzipped(archive, archive.getinfo(names[number]))
             try:
-                image = Image.fromarray(read_image(archive.read(names[number])))
+                with room_for(pixels_in(file)):
+                    frame = _shrunk_image(file, size_for)
             except UnreadableImage as error:
                 raise UnreadableImage(f"frame {number + 1} of {len(names)}: {error}") from None
-            if (source_size := source_size or (image.height, image.width)) != (image.height, image.width):
+            if (source_size := source_size or frame.source_size) != frame.source_size:
                 raise UnreadableImage(f"frame {number + 1} has another size than the first")
-            yield Frame(np.array(image.resize(size_for(*source_size)[::-1], Image.Resampling.BICUBIC)), source_size)
+            yield frame
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError) as error:
         raise UnreadableImage(f"not a whole zip of frames ({error})") from None
+
+
+def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """No more than the size that it states. Python can stop there only for deflate."""
+    check_file_size(member.file_size)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UnreadableImage("its frames are not compressed with deflate; zip them the usual way")
+    with archive.open(member) as file:
+        return file.read(member.file_size)
+
+
+def _shrunk_image(content: bytes, size_for: Callable[[int, int], Size]) -> Frame:
+    image = Image.fromarray(read_image(content))
+    size = image.height, image.width
+    return Frame(np.array(image.resize(size_for(*size)[::-1], Image.Resampling.BICUBIC)), size)

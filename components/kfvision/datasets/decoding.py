@@ -9,7 +9,16 @@ import simplejpeg
 from PIL import Image
 
 from kfvision.datasets.pixels import StoredForm
-from kfvision.images import Pixels, UnreadableImage, exif_orientation, open_header, read_oriented, turn_upright
+from kfvision.images import (
+    Pixels,
+    UnreadableImage,
+    exif_orientation,
+    open_header,
+    pixels_in,
+    read_oriented,
+    room_for,
+    turn_upright,
+)
 
 _PILLOW_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _DALI_BATCH = 64
@@ -67,9 +76,13 @@ class Decoder:
         if self._form.decoder == "draft" and (shrunk := self._shrink_draft(content)):
             return shrunk
         try:
-            pixels, orientation = read_oriented(content)
+            with room_for(pixels_in(content)):
+                return self._shrink_whole(content)
         except UnreadableImage as error:
-            return error
+            return error.detached()
+
+    def _shrink_whole(self, content: bytes) -> Shrunk:
+        pixels, orientation = read_oriented(content)
         source_size = pixels.shape[0], pixels.shape[1]
         height, width = self._form.size_for(*source_size)
         image = Image.fromarray(pixels).resize((width, height), self._filter)
@@ -85,7 +98,9 @@ class Decoder:
             # libjpeg has vector code only for these. Its other eighths are slower than not scaling at all.
             divisor = max(one for one in (1, 2, 4, 8) if one * height <= image.height and one * width <= image.width)
             least = {"min_height": -(-image.height // divisor), "min_width": -(-image.width // divisor)}
-            draft = simplejpeg.decode_jpeg(content, "RGBX", **least)
+            # A progressive file is held whole, at whatever scale it is decoded.
+            with room_for(image.height * image.width // (1 if "progressive" in image.info else divisor**2)):
+                draft = simplejpeg.decode_jpeg(content, "RGBX", **least)
         except (UnreadableImage, ValueError):  # a full decoding will say what is wrong
             return None
         # libjpeg scales by eighths and rounds up, so the picture may end inside the last pixel.

@@ -1,11 +1,12 @@
 """A source file, decoded for prediction."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from kfvision.datasets.pixels import StoredForm
 from kfvision.datasets.samples import Sample
-from kfvision.images import Pixels, read_image
+from kfvision.images import Pixels, pixels_in, read_image, room_for
 
 _KEPT_BYTES = 128 * 2**20
 
@@ -13,6 +14,11 @@ _KEPT_BYTES = 128 * 2**20
 class Decoded(NamedTuple):
     sample: Sample
     frames: Callable[[Collection[int]], Mapping[int, Pixels]]  # gives at least these
+
+
+def room_to_decode(content: bytes, form: StoredForm) -> AbstractContextManager[None]:
+    """To hold for as long as an image's pixels live. A video's frames come shrunk, and their reader takes its own."""
+    return nullcontext() if form.is_video else room_for(pixels_in(content))
 
 
 def decode(content: bytes, form: StoredForm) -> Decoded:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
+from threading import Semaphore
 from typing import NamedTuple
 
 import torch
@@ -17,13 +18,14 @@ from kfvision.loading.plan import SamplePlan
 from kfvision.loading.views import cut_view, stack_padded
 from kfvision.machine import usable_cores
 from kfvision.release.bundle import Bundle
-from kfvision.release.decoded import decode
+from kfvision.release.decoded import decode, room_to_decode
 from kfvision.release.tensors import read_weights
 from kfvision.tasks.protocol import Method, Prediction
 
 Boxes = Sequence[Box] | None
+_Request = tuple[bytes | UnreadableImage, Boxes]
 
-_IMAGES_AT_ONCE, _VIDEOS_AT_ONCE = 32, 4
+_IMAGES_AT_ONCE, _VIDEOS_AT_ONCE, _BOXES_AT_ONCE = 32, 4, 256
 
 
 class _Input(NamedTuple):
@@ -48,34 +50,59 @@ def load_model(bundle: Bundle, method: Method) -> torch.nn.Module:
 
 
 class Predictor:
+    """Any number of threads may call it at once. They share its workers, so memory does not grow with their number."""
+
     def __init__(self, bundle: Bundle) -> None:
         self._device = choose_device()
         self._form = bundle.task.stored_form()
         self._at_once = _VIDEOS_AT_ONCE if self._form.is_video else _IMAGES_AT_ONCE
         self._method = bundle.task.method(bundle.classes)
         self._model = load_model(bundle, self._method).to(self._device)
+        self._turns = Semaphore(usable_cores())  # of batches that are being decoded, or wait for the model
+        self._decoders, self._runner = ThreadPoolExecutor(usable_cores()), ThreadPoolExecutor(1)
 
     def predict(
         self, files: Iterable[bytes | UnreadableImage], boxes: Iterable[Boxes] = ()
     ) -> Iterator[Prediction | UnreadableImage]:
         """One result for each file, in order. A file that could not be read or decoded gives its error."""
-        requests = zip(files, chain(boxes, repeat(None)), strict=False)
-        with ThreadPoolExecutor(usable_cores()) as threads:
-            while inputs := list(threads.map(self._prepare, islice(requests, self._at_once))):
-                predictions = iter(self._run([item for item in inputs if isinstance(item, _Input)]))
-                yield from (next(predictions) if isinstance(item, _Input) else item for item in inputs)
+        for requests in self._batches(zip(files, chain(boxes, repeat(None)), strict=False)):
+            with self._turns:
+                results = self._predict_batch(requests)
+            yield from results
 
-    def _prepare(self, request: tuple[bytes | UnreadableImage, Boxes]) -> _Input | UnreadableImage:
+    def _batches(self, requests: Iterable[_Request]) -> Iterator[list[_Request]]:
+        """Each box gets a view of its own, so crowded images come in smaller batches."""
+        batch: list[_Request] = []
+        for request in requests:
+            batch.append(request)
+            if len(batch) == self._at_once or sum(len(boxes or ()) for _, boxes in batch) >= _BOXES_AT_ONCE:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def _predict_batch(self, requests: list[_Request]) -> list[Prediction | UnreadableImage]:
+        inputs = list(self._decoders.map(self._prepare, requests))
+        readable = [item for item in inputs if isinstance(item, _Input)]
+        predictions = iter(self._runner.submit(self._run, readable).result())
+        return [next(predictions) if isinstance(item, _Input) else item for item in inputs]
+
+    def _prepare(self, request: _Request) -> _Input | UnreadableImage:
         content, boxes = request
         if isinstance(content, UnreadableImage):
             return content
         try:
-            sample, frames = decode(content, self._form)
-            plan = self._method.plan_inference(sample := sample._replace(boxes=boxes))
-            pixels = frames({view.frame for view in plan.views})
+            with room_to_decode(content, self._form):
+                return self._cut_views(content, boxes)
         except UnreadableImage as error:
-            return error
-        views = [cut_view(pixels[view.frame], view, self._form.interpolation) for view in plan.views]
+            return error.detached()
+
+    def _cut_views(self, content: bytes, boxes: Boxes) -> _Input:
+        sample, frames = decode(content, self._form)
+        plan = self._method.plan_inference(sample := sample._replace(boxes=boxes))
+        pixels = frames({view.frame for view in plan.views})
+        # Copies, since a slice would keep the whole image alive.
+        views = [cut_view(pixels[view.frame], view, self._form.interpolation).copy() for view in plan.views]
         return _Input(sample, plan, views)
 
     def _run(self, inputs: list[_Input]) -> list[Prediction]:

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import json
+from collections.abc import Sized
 from typing import Any
 
 from mlflow.exceptions import MlflowException
@@ -34,14 +35,18 @@ class ServedModel:
 
 def _boxes(cell: object, row: int) -> Boxes:
     try:
+        if isinstance(cell, Sized) and not isinstance(cell, str):  # MLflow lets a list through
+            raise InputError('Send them as JSON inside a text, such as "[[10, 20, 90, 200]]".')
         return checked_boxes(json.loads(cell), f"Row {row}") if isinstance(cell, str) and cell else None
     except (InputError, ValueError, RecursionError) as error:
         raise MlflowException.invalid_parameter_value(f"The boxes of image {row} cannot be read. {error}") from None
 
 
-def _file_content(value: bytes | bytearray) -> bytes:
-    """MLflow's server decodes base64 in its data frame forms, and leaves it in `inputs` and `instances`."""
-    content = bytes(value)
+def _file_content(value: object) -> bytes | UnreadableImage:
+    """MLflow's server decodes base64 in its data frame forms, and leaves it in `inputs`, `instances` and CSV."""
+    if not isinstance(value, str | bytes | bytearray):
+        return UnreadableImage("its cell holds no file; send one in base64")
+    content = value.encode(errors="replace") if isinstance(value, str) else bytes(value)
     if starts_like_image(content[:SNIFF_BYTES]):
         return content
     try:

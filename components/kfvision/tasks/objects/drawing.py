@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 Colour = str | tuple[int, ...]
 
 LABEL_COLOUR = "white"
+_MOST_ASPECT = 4
 
 
 def colour_of(name: str) -> Colour:
@@ -22,8 +23,9 @@ class Canvas:
     """Its marks grow with the image, so that they still show in a thumbnail."""
 
     def __init__(self, image: Image.Image) -> None:
-        self._draw, self._unit = ImageDraw.Draw(image), max(1, round(max(image.size) / 400))
-        self._font = ImageFont.load_default(max(9, round(max(image.size) / 40)))
+        side = min(max(image.size), _MOST_ASPECT * min(image.size))  # else a caption would dwarf a thin strip
+        self._draw, self._unit = ImageDraw.Draw(image), max(1, round(side / 400))
+        self._font = ImageFont.load_default(max(9, round(side / 40)))
 
     def box(self, corners: Sequence[float], colour: Colour, caption: str = "") -> None:
         self._draw.rectangle(tuple(corners), outline=colour, width=self._width(colour))
