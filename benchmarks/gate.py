@@ -2,6 +2,7 @@
 
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,17 @@ import pyarrow as pa
 from scipy.stats import bootstrap
 
 from kfvision.release.bootstrap import paired_bootstrap
-from kfvision.release.comparison import compare
+from kfvision.release.comparison import Tested, compare
 from kfvision.tasks import load_task
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from simulated_scores import simulated_pair
+from simulated_scores import simulated_groups, simulated_pair
 
 GAINS, SIZES, PAIRS = (0, 0.01, 0.02, 0.05), (100, 300, 1000, 3000, 10_000), 1000
+
+
+def top1(scores: pa.Table) -> dict[str, float]:
+    return {"top1": scores["top1"].to_numpy().mean()}
 
 
 def main() -> None:
@@ -30,13 +35,21 @@ def main() -> None:
         )
         print(f"| {size:,} |", *(f"{share:.1%} |" for share in shares), flush=True)
 
+    print("\n| test groups | samples in each | no gain | 10 points |\n|---:|---:|---:|---:|")
+    for groups, size in product((20, 100), (1, 10, 50)):
+        shares = []
+        for gain in (0, 0.1):
+            pairs = (simulated_groups(random, [size] * groups, gain) for _ in range(PAIRS))
+            shares.append(np.mean([paired_bootstrap(task, *pair, 0.95, of).gain.low > 0 for *pair, of in pairs]))
+        print(f"| {groups} | {size} |", *(f"{share:.1%} |" for share in shares), flush=True)
+
     tables = simulated_pair(random, 50_000, 0.01)
     gains = tables[0]["top1"].to_numpy().astype(float) - tables[1]["top1"].to_numpy()
-    any_metric = type("Slow", (type(task),), {"mean_metrics": ()})(task.recipe)
+    any_metric = type("Slow", (type(task),), {"mean_metrics": (), "metrics": staticmethod(top1)})(task.recipe)
     keys, labels = [number.to_bytes(32) for number in range(50_000)], [str(number % 1000) for number in range(50_000)]
     columns = {"key": keys, "label": labels, "predicted": labels}
     whole = [pa.table(columns | table.to_pydict()) for table in tables]
-    facts = set(), (set(labels), set(labels)), {key: [label] for key, label in zip(keys, labels, strict=True)}, 0.95
+    facts = (set(labels), set(labels)), {key: Tested([label], key) for key, label in zip(keys, labels, strict=True)}
     rivals = {
         "SciPy, 1,000 resamples": lambda: bootstrap((gains,), np.mean, n_resamples=1000, batch=50, method="percentile"),
         "kfvision, a mean, 20,000 resamples": lambda: paired_bootstrap(task, *tables, 0.95),

@@ -1,18 +1,34 @@
 """The steps from a training to a version, in this process."""
 
+import sys
+from unittest.mock import patch
+
 from kfvision.datasets.manifest import Dataset
 from kfvision.launch.job import describe_job
+from kfvision.release import package_check, package_probe
+from kfvision.steps import register as registering
 from kfvision.steps.commit import commit
 from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.prepare import prepare
-from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.tracking.client import connect
 from support import tiny_task, train_here
 
 GOOD, POOR = ("train.epochs=10",), ("train.max_steps=1",)
+FORCED = *POOR, "gate.policy=always"  # a poor first champion
+
+
+def register(*arguments):
+    """With the package loaded in this process, which saves the seconds that a fresh one takes to import torch."""
+
+    def probe_here(*files):
+        with patch.object(sys, "path", list(sys.path)):
+            package_probe.answer(*files)
+
+    with patch.object(package_check, "run_probe", probe_here):
+        return registering.register(*arguments)
 
 
 def verdict_on(dataset, name, *overrides):
@@ -32,7 +48,7 @@ def champion_and_count(dataset, name):
         return int(client.get_model_version_by_alias(name, "champion").version), len(versions)
 
 
-def night(task, data, workspace, run_id="", registers=True):
+def night(task, data, workspace, run_id="", registers=True, register=register):
     """All steps, and their JSON. The loop runs in this process, so the train step finds its result."""
     listed = snapshot(task, str(data), str(workspace))
     for part in listed.parts:

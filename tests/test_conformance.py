@@ -19,6 +19,7 @@ from kfvision.release.bundle import Bundle
 from kfvision.release.export import to_onnx
 from kfvision.release.predictor import Predictor
 from kfvision.steps.evaluate import evaluate_folder
+from kfvision.steps.register import register
 from kfvision.storage import open_store
 from releasing import night
 from support import (
@@ -69,7 +70,8 @@ class Case(NamedTuple):
 @pytest.fixture(scope="module", params=list(TINY_TASKS))
 def case(request, tmp_path_factory):
     tiny, folder = TINY_TASKS[request.param], tmp_path_factory.mktemp(request.param)
-    return Case(tiny, data := tiny.write(folder / "data"), folder / "ws", night(tiny.task(), data, folder / "ws"))
+    data, task = tiny.write(folder / "data"), tiny.task("gate.policy=always")
+    return Case(tiny, data, folder / "ws", night(task, data, folder / "ws", register=register))
 
 
 def test_the_steps_give_a_champion_and_a_report_with_pictures(case):
@@ -82,6 +84,13 @@ def test_a_second_model_is_compared_with_the_champion(case):
     second = night(case.tiny.task("train.max_steps=1", "gate.policy=not_worse"), case.data, case.workspace)
     assert second["model"]["version"] == 2 and second["dataset"]["processed"] == 0
     assert second["gate"]["champion"] == 1 and second["gate"]["comparison"]
+
+
+def test_a_first_model_that_has_learnt_nothing_is_held(case):
+    task = case.tiny.task("train.max_steps=1")
+    task = type(task)(task.recipe.model_copy(update={"name": "first"}))
+    verdict = night(task, case.data, case.workspace)["gate"]
+    assert verdict["outcome"] == "held" and "a guess that never looks" in verdict["reason"]
 
 
 def test_a_stopped_training_resumes_to_the_same_bits(case, tmp_path):
@@ -101,7 +110,12 @@ def test_the_other_loader_gives_the_same_first_loss(case, tmp_path, loader):
 def test_all_of_a_folder_is_scored_and_predictions_are_drawn(case):
     bundle, contents = case.bundle, [path.read_bytes() for path in case.files]
     scored = evaluate_folder(bundle, str(case.data), case.tiny.task())
-    assert scored["evaluation"]["samples"] == sum(case.result["dataset"]["splits"].values())
+    splits = case.result["dataset"]["splits"]
+    assert scored["evaluation"]["samples"] == sum(splits.values())
+    assert (scored["evaluation"]["trained_on"], scored["unseen"]["samples"]) == (
+        splits["train"],
+        splits["val"] + splits["test"],
+    )
     for content, prediction in zip(contents, Predictor(bundle).predict(contents), strict=True):
         assert case.tiny.prediction_key in json.loads(json.dumps(prediction)) and bundle.task.describe(prediction)
         assert bundle.task.picture(content, prediction, None).mode == "RGB"
@@ -117,7 +131,7 @@ def test_it_trains_on_a_gpu_as_on_the_cpu(case, tmp_path):
 
 @pytest.mark.long
 def test_the_command_runs_end_to_end(case, tmp_path):
-    result = kfvision_json("run", *case.words(tmp_path / "ws"))
+    result = kfvision_json("run", *case.words(tmp_path / "ws", "gate.policy=always"))
     assert (result["dataset"]["id"], result["model"]["version"]) == (case.result["dataset"]["id"], 1)
     assert result["training"]["plan_sha256"] == case.result["training"]["plan_sha256"]
     words = (

@@ -18,13 +18,12 @@ from kfvision.release.bundle import Bundle
 from kfvision.release.registry import Registry
 from kfvision.release.verdict import read_verdict
 from kfvision.steps import register as registering
-from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from kfvision.tracking.client import connect
 from kfvision_pipelines import runtime
 from kfvision_pipelines.cli.registry_commands import promote, rollback
-from releasing import GOOD, POOR, champion_and_count, night, release, verdict_on
+from releasing import FORCED, GOOD, POOR, champion_and_count, night, register, release, verdict_on
 from support import SMALL_NET, kfvision, prepared, tiny_task, write_shapes
 
 
@@ -66,9 +65,12 @@ def test_each_limit_keeps_even_a_first_model_out(dataset, shapes, workspace):
     assert verdict["outcome"] == "rejected" and all(limit.partition("=")[0] in verdict["reason"] for limit in limits)
     assert not find(dataset, "limited", alias="champion") and find(dataset, "limited", alias="challenger").number == 1
     limits = "gate.floors={top1: 0.01}", "gate.max_size_mb=100", "gate.max_latency_ms=60000"
-    assert release(dataset, "limited", *POOR, *limits) == (1, True) and not find(dataset, "limited", alias="challenger")
-    with pytest.raises(InputError, match=r"gate\.floors names 'f1', but the metrics are: top1"):
-        snapshot(tiny_task("gate.floors={f1: 0.5}"), str(shapes), workspace)
+    assert release(dataset, "limited", *FORCED, *limits) == (1, True) and not find(
+        dataset, "limited", alias="challenger"
+    )
+    for key, value in (("gate.floors", "{f1: 0.5}"), ("gate.metric", "f1")):
+        with pytest.raises(InputError, match=f"{key} names 'f1', but the metrics are: top1, top5, macro_recall"):
+            snapshot(tiny_task(f"{key}={value}"), str(shapes), workspace)
 
 
 def test_a_person_promotes_and_rolls_back_and_no_run_on_that_data_undoes_it(dataset, workspace, heard):
@@ -113,20 +115,34 @@ def test_a_failure_is_told_and_a_webhook_that_fails_keeps_its_address_secret(hea
     assert "answers 404" in (said := capsys.readouterr().err) and "hunter2" not in said
 
 
-@pytest.mark.parametrize(("damage", "expected"), [("deleted", "does not load"), ("other", "does not predict what")])
-def test_a_package_that_is_gone_or_is_another_model_is_not_promoted(dataset, monkeypatch, damage, expected):
+@pytest.mark.parametrize(
+    ("damage", "expected"),
+    [
+        ("other", "does not predict what"),
+        ("code", "does not load from MLflow: SyntaxError"),
+        pytest.param("weights", "does not load", marks=pytest.mark.faults),
+        pytest.param("no code", "lacks its own copy", marks=pytest.mark.faults),
+    ],
+)
+def test_a_package_that_is_broken_or_is_another_model_is_not_promoted(dataset, monkeypatch, damage, expected):
     other = read_verdict(verdict_on(dataset, damage, *POOR))[0].bundle_uri
     save_model = registering.save_model
 
-    def save_wrongly(bundle, scratch):
-        path = save_model(Bundle(open_store(other)), scratch)
-        if damage == "deleted":
+    def save_wrongly(bundle, *arguments):
+        path = save_model(Bundle(open_store(other)) if damage == "other" else bundle, *arguments)
+        if damage == "weights":
             (path / "data/bundle/weights.safetensors").unlink()
+        elif damage == "code":
+            (path / "code/kfvision/__init__.py").write_text("cut sho rt")
+        elif damage == "no code":
+            shutil.rmtree(path / "code/kfvision")
         return path
 
     monkeypatch.setattr(registering, "save_model", save_wrongly)
     with pytest.raises(KfvisionError, match=expected):
-        release(dataset, damage, *GOOD)
+        (register if damage == "other" else registering.register)(verdict_on(dataset, damage, *GOOD))
+    with pytest.raises(InputError, match=expected):
+        promote(f"models:/{damage}/1", dataset.workspace.store.uri, "", "")
     assert not find(dataset, damage, alias="champion")
 
 
@@ -142,7 +158,7 @@ def test_a_champion_that_another_workspace_puts_there_at_the_last_moment_is_met(
 
 def test_small_changes_add_up_until_they_are_worth_a_training_from_the_champion(shapes, workspace, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data")
-    task = tiny_task(SMALL_NET, "retrain.min_changed=5", "retrain.start=champion", name="nightly")
+    task = tiny_task(SMALL_NET, "retrain.min_changed=5", "retrain.start=champion", *GOOD, name="nightly")
     first = night(task, data, workspace)
     assert night(task, data, workspace)["model"] == first["model"] | {"reused": True}
     write_shapes(data, 1, first_seed=100)
@@ -166,25 +182,27 @@ def test_small_changes_add_up_until_they_are_worth_a_training_from_the_champion(
 
 
 def test_a_run_that_was_gated_before_a_rollback_does_not_undo_it(dataset, workspace):
-    release(dataset, "flying", *POOR)
+    release(dataset, "flying", *FORCED)
     in_flight = verdict_on(dataset, "flying", *GOOD, "train.seed=1")
     release(dataset, "flying", *GOOD)
     rollback("flying", workspace, None, "", "")
     assert register(in_flight).summary["gate"]["outcome"] == "held" and champion_and_count(dataset, "flying") == (1, 3)
 
 
-def test_a_retry_after_the_alias_has_moved_keeps_the_evidence(dataset, monkeypatch):
-    release(dataset, "cut", *POOR)
-    verdict = verdict_on(dataset, "cut", *GOOD)
+@pytest.mark.parametrize("again", ["the step", "the whole run"])
+def test_a_retry_after_the_alias_has_moved_keeps_the_evidence(dataset, monkeypatch, again):
+    release(dataset, again, *FORCED)
+    verdict = verdict_on(dataset, again, *GOOD)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr(registering, "render_report", None)
         register(verdict)
+    verdict = verdict if again == "the step" else verdict_on(dataset, again, *GOOD)
     assert "Against the champion" in Path(register(verdict).summary["report"]).read_text()
-    assert "The gain is at least" in find(dataset, "cut", alias="champion").tags["gate.reason"]
+    assert "The gain is at least" in find(dataset, again, alias="champion").tags["gate.reason"]
 
 
 def test_samples_that_the_champion_trained_on_are_left_out_when_they_move_into_test(dataset, shapes, workspace):
-    release(dataset, "moved", *POOR)
+    release(dataset, "moved", *FORCED)
     wider = prepared(tiny_task("data.test_share=0.5"), shapes, workspace)[0]
     comparison = read_verdict(verdict_on(wider, "moved", *POOR))[1].comparison
     assert comparison["samples"] == dataset.split_sizes["test"] < wider.split_sizes["test"]

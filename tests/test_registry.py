@@ -14,14 +14,14 @@ from kfvision.release.registry import Registry, open_model
 from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.prepare import prepare
-from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.tracking import database
 from kfvision.tracking.client import connect
 from kfvision.tracking.runs import TrainingRun
 from kfvision.workspace import Workspace
-from releasing import GOOD, POOR, champion_and_count, release, verdict_on
+from kfvision_pipelines.cli.registry_commands import promote
+from releasing import FORCED, GOOD, POOR, champion_and_count, register, release, verdict_on
 from support import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
 
 
@@ -35,9 +35,10 @@ def dataset(shapes, workspace):
     return prepared(tiny_task(), shapes, workspace)[0]
 
 
-def test_only_the_first_or_a_better_model_becomes_champion(dataset, workspace):
+def test_by_default_only_a_better_model_becomes_champion(dataset, workspace):
     name = "my 猫.v2"
-    assert release(dataset, name, *POOR) == (1, True)
+    assert release(dataset, name, *POOR) == (1, False)
+    promote(f"models:/{name}/1", str(workspace), "", "")
     assert release(dataset, name, *GOOD) == (2, True)
     assert release(dataset, name, *POOR, "train.seed=1") == (3, False)
     assert release(dataset, name, *GOOD, "train.attempt=1") == (4, False)
@@ -73,7 +74,7 @@ def test_of_two_runs_gated_at_once_the_worse_does_not_end_as_champion(dataset):
 
 
 def test_a_register_step_that_died_half_way_is_finished_by_its_retry(dataset, monkeypatch):
-    verdict = verdict_on(dataset, "retried", *POOR)
+    verdict = verdict_on(dataset, "retried", *FORCED)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Registry, "set_alias", lambda *_: 1 / 0)
         register(verdict)
@@ -82,10 +83,10 @@ def test_a_register_step_that_died_half_way_is_finished_by_its_retry(dataset, mo
 
 
 def test_a_registered_training_becomes_champion_when_there_is_none(dataset):
-    release(dataset, "vacant", *POOR)
+    release(dataset, "vacant", *FORCED)
     with connect(dataset.workspace) as client:
         client.delete_registered_model_alias("vacant", "champion")
-    assert release(dataset, "vacant", *POOR) == (1, True) and champion_and_count(dataset, "vacant") == (1, 1)
+    assert release(dataset, "vacant", *FORCED) == (1, True) and champion_and_count(dataset, "vacant") == (1, 1)
 
 
 def test_the_report_and_the_run_tell_of_this_call(dataset, shapes, workspace, tmp_path):
@@ -101,7 +102,7 @@ def test_the_report_and_the_run_tell_of_this_call(dataset, shapes, workspace, tm
 
 
 def test_a_training_from_the_champion_is_found_again_after_the_champion_has_moved(dataset):
-    release(dataset, "tuned", *POOR)
+    release(dataset, "tuned", *FORCED)
     task = tiny_task("model.pretrained=models:/tuned@champion", "train.max_steps=2", name="tuned")
     first, parent = start_run(task, dataset), train_here(tiny_task(*POOR), dataset)
     torch.testing.assert_close(first.learner.model.state_dict(), parent.learner.model.state_dict(), atol=0, rtol=0)
@@ -113,7 +114,7 @@ def test_a_training_from_the_champion_is_found_again_after_the_champion_has_move
 
 def test_a_moved_workspace_finds_its_models_and_writes_nothing_to_its_old_place(new_dataset, tmp_path):
     old = new_dataset()
-    release(old, "moved", *POOR)
+    release(old, "moved", *FORCED)
     moved = Dataset.open(f"{Path(old.workspace.store.uri).rename(tmp_path / 'new place')}/datasets/{old.id}")
     assert release(moved, "moved", *GOOD) == (2, True) and not Path(old.workspace.store.uri).exists()
 
@@ -137,7 +138,7 @@ def test_a_model_that_is_not_there_or_not_whole_is_named(dataset, workspace, tmp
 
 @pytest.mark.faults
 def test_a_server_that_was_down_gets_everything_once_it_is_back(shapes, tmp_path, monkeypatch):
-    port, task = free_port(), tiny_task(name="remote")
+    port, task = free_port(), tiny_task("gate.policy=always", name="remote")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:hunter2@127.0.0.1:{port}")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")

@@ -27,11 +27,13 @@ def page():
     compared = dict.fromkeys(("challenger", "champion", "gain"), interval) | {
         "metric": "top1",
         "samples": 9,
+        "groups": 4,
         "confidence": 0.95,
     }
     compared |= {"classes": {"class 7": {"challenger": 0.5, "champion": 1.0}}, "new_classes": {HOSTILE: 0.5}}
     dataset = {
         "id": "d",
+        "classes": NAMES,
         "splits": dict.fromkeys(("train", "val", "test"), 9),
         "imbalance": 1,
         "conflicts": [{"paths": ["c1", "c2"]}],
@@ -43,9 +45,16 @@ def page():
     training = dict.fromkeys(("id", "steps", "samples_per_second", "workers", "device", "precision", "loader"), 1)
     summary = {
         "model": {"name": "my pets", "version": 2},
-        "gate": {"outcome": "held", "reason": HOSTILE, "champion": 1, "comparison": compared, "changes": None},
+        "gate": {
+            "outcome": "held",
+            "reason": HOSTILE,
+            "champion": 1,
+            "comparison": compared,
+            "changes": None,
+            "overrule": "kfvision promote 'models:/my pets/2'",
+        },
         "metrics": {"top1": 0.5},
-        "evaluation": {"samples": 9, "unreadable": []},
+        "evaluation": {"samples": 9, "trained_on": 3, "unconfirmed": 0, "unreadable": []},
         "per_class": {name: {"samples": 2, "recall": number / 1000} for number, name in enumerate(NAMES)},
         "dataset": dataset | dict.fromkeys(("leaks", "duplicates", "near_duplicates"), pair),
         "training": training | {"selected": {"weights": "raw", "step": 1}},
@@ -60,6 +69,7 @@ def test_it_leads_with_the_verdict_and_the_weakest_classes_and_stays_small(page)
     assert shown.count("<tr>") < 80 and len(page) < 300_000 and "<td>class 998</td>" in page
     assert shown.index("Held for a person") < shown.index("<td>class 7</td>") < shown.index("<td>class 0</td>")
     assert "kfvision promote &#39;models:/my pets/2&#39;" in page
+    assert "9 test samples in 4 groups" in page and "3 more are left out" in page
     assert all(text in page for text in ("q.jpg", "c1, c2", "Copies across splits, left out: 1", "has another label"))
 
 

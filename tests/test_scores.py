@@ -16,7 +16,15 @@ def test_metrics_equal_scikit_learns():
     rankings = [[{"label": str(number), "score": 0.0} for number in np.argsort(-row)[:5]] for row in logits]
     rows = [task.score({**top[0], "top5": top}, str(label)) for top, label in zip(rankings, labels, strict=True)]
     scores = pa.Table.from_pylist(rows)
-    assert task.metrics(scores) == pytest.approx({f"top{k}": top_k_accuracy_score(labels, logits, k=k) for k in (1, 5)})
+    _, macro_recall, macro_f1, _ = precision_recall_fscore_support(
+        labels, logits.argmax(1), average="macro", zero_division=0
+    )
+    tops = {f"top{k}": top_k_accuracy_score(labels, logits, k=k) for k in (1, 5)}
+    assert task.metrics(scores) == pytest.approx(tops | {"macro_recall": macro_recall, "macro_f1": macro_f1})
+    weights = random.poisson(0.05, (5, 300)).astype(np.uint8)  # so few that some classes are absent
+    for metric in ("macro_recall", "macro_f1"):
+        repeated = [task.metrics(scores.take(np.arange(300).repeat(counts)))[metric] for counts in weights]
+        assert task.resampled(scores, weights, metric) == pytest.approx(repeated)
     expected = precision_recall_fscore_support(labels, logits.argmax(1), zero_division=0)
     for name, column in zip(("precision", "recall", "f1", "samples"), expected, strict=True):
         assert [figures[name] for figures in task.class_metrics(scores).values()] == pytest.approx(column)

@@ -1,16 +1,24 @@
-"""A challenger and the champion, side by side on the same test samples."""
+"""A challenger and a rival, side by side on the same test samples."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kfvision.release.bootstrap import Paired, paired_bootstrap
+from kfvision.release.bootstrap import Paired, gate_metric, paired_bootstrap
 from kfvision.tasks.figures import finite_figures
 from kfvision.tasks.protocol import Task
 
-FEWEST_OF_A_NEW_CLASS = 3
+FEWEST_OF_A_CLASS = 3
+
+
+class Tested(NamedTuple):
+    """What a comparison needs to know of a test sample."""
+
+    classes: Sequence[str]
+    group: Hashable  # its own key, if it is in none
 
 
 @dataclass(frozen=True)
@@ -18,10 +26,11 @@ class Comparison:
     metric: str
     confidence: float
     samples: int  # of the classes that both know
+    groups: int  # of those samples
     paired: Paired | None  # None without samples
-    classes: dict[str, dict[str, float]]  # `samples`, `challenger` and `champion`, on those samples
+    classes: dict[str, dict[str, float]]  # `samples`, `groups`, `challenger` and `champion`, on those samples
     new_classes: dict[str, float | None]  # None with too few test samples
-    lost_classes: list[str]  # the champion knows them, and the challenger does not
+    lost_classes: list[str]  # the rival knows them, and the challenger does not
 
     def to_json(self) -> dict[str, Any]:
         record = asdict(self)
@@ -32,32 +41,28 @@ class Comparison:
 
 
 def compare(
-    task: Task,
-    challenger: pa.Table,
-    champion: pa.Table,
-    trained_keys: Set[bytes],
-    known: tuple[Set[str], Set[str]],
-    classes_of: Mapping[bytes, Sequence[str]],
-    confidence: float,
+    task: Task, challenger: pa.Table, rival: pa.Table, known: tuple[Set[str], Set[str]], tests: Mapping[bytes, Tested]
 ) -> Comparison:
-    """`known` are the two models' classes. Samples that either trained on would flatter it, and are left out."""
-    new_classes = known[0] - known[1]
-    fair = (set(challenger["key"].to_pylist()) & set(champion["key"].to_pylist())) - trained_keys
-    shared = {key for key in fair if new_classes.isdisjoint(classes_of[key])}
-    ours, theirs = (_rows(scores, shared) for scores in (challenger, champion))
+    """On the samples that both tables have. `known` are the two models' classes, and `task` has the gate's keys."""
+    new_classes, confidence = known[0] - known[1], task.recipe.gate.confidence
+    fair = set(challenger["key"].to_pylist()) & set(rival["key"].to_pylist())
+    shared = {key for key in fair if new_classes.isdisjoint(tests[key].classes)}
+    ours, theirs = (_rows(scores, shared) for scores in (challenger, rival))
+    groups, class_groups = [tests[key].group for key in ours["key"].to_pylist()], _groups_by_class(tests, shared)
     our_classes, their_classes = _by_class(task, ours), _by_class(task, theirs)
     classes = {
-        name: {"samples": samples, "challenger": our_classes[name][0], "champion": value}
+        name: {"samples": samples, "groups": class_groups[name], "challenger": our_classes[name][0], "champion": value}
         for name, (value, samples) in their_classes.items()
         if name in our_classes
     }
     with_new = _by_class(task, _rows(challenger, fair)) if new_classes else {}
-    judged = {name: value for name, (value, samples) in with_new.items() if samples >= FEWEST_OF_A_NEW_CLASS}
+    judged = {name: value for name, (value, samples) in with_new.items() if samples >= FEWEST_OF_A_CLASS}
     return Comparison(
-        task.main_metric,
+        gate_metric(task)[0],
         confidence,
         len(shared),
-        paired_bootstrap(task, ours, theirs, confidence) if shared else None,
+        len(set(groups)),
+        paired_bootstrap(task, ours, theirs, confidence, groups) if shared else None,
         classes,
         {name: judged.get(name) for name in sorted(new_classes)},
         sorted(known[1] - known[0]),
@@ -67,6 +72,10 @@ def compare(
 def _rows(scores: pa.Table, keys: Set[bytes]) -> pa.Table:
     chosen = scores.filter(pa.array([key in keys for key in scores["key"].to_pylist()], pa.bool_())).sort_by("key")
     return chosen.drop_columns([name for name in ("path", "prediction") if name in chosen.column_names])
+
+
+def _groups_by_class(tests: Mapping[bytes, Tested], keys: Set[bytes]) -> Counter[str]:
+    return Counter(name for name, _ in {(name, tests[key].group) for key in keys for name in tests[key].classes})
 
 
 def _by_class(task: Task, scores: pa.Table) -> dict[str, tuple[float, int]]:

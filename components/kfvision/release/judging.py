@@ -2,33 +2,54 @@
 
 import json
 from dataclasses import replace
+from functools import cached_property
 
 import pyarrow.compute as pc
 
-from kfvision.datasets.changes import changes_between
 from kfvision.datasets.manifest import Dataset
+from kfvision.release import policy
+from kfvision.release.baseline import baseline_scores
 from kfvision.release.bundle import Bundle
-from kfvision.release.comparison import Comparison, compare
+from kfvision.release.comparison import Comparison, Tested, compare
+from kfvision.release.data_changes import DataChanges, changes_since
 from kfvision.release.limits import broken_limits
-from kfvision.release.policy import Decision, Outcome, judge
-from kfvision.release.promotion import rollback_note, rolled_back_on
-from kfvision.release.registry import Registry, Version
-from kfvision.release.scoring import Scores, read_scores, score_test_split
+from kfvision.release.policy import Decision, Outcome
+from kfvision.release.promotion import THE_GATE, anchor_of, has_been_champion, rollback_hold, rollback_note
+from kfvision.release.registry import DamagedVersion, Registry, Version
+from kfvision.release.scoring import read_scores, score_test_split
 from kfvision.release.verdict import Candidate, Verdict
 from kfvision.storage import open_store
 
 
 def decide(candidate: Candidate, registry: Registry) -> Verdict:
-    bundle = Bundle(open_store(candidate.bundle_uri))
-    champion, registered = registry.champion(), registry.version_of(bundle.lineage["training_id"])
+    evidence = _Evidence(candidate, registry)
+    champion, registered = registry.champion(), registry.version_of(evidence.bundle.lineage["training_id"])
+    if registered and champion and registered.number == champion.number and _was_cut_short(champion):
+        replaced = registry.find(number=champion.tags["replaced"]) if "replaced" in champion.tags else None
+        return replace(evidence.verdict(replaced), outcome="promoted", reason=champion.tags["promoted.why"])
+    if registered and champion and _was_left_for(registered, champion) and (hold := rollback_hold(registry, champion)):
+        return Verdict("held", f"This training is version {registered.number}. {hold}", champion.number, reused=True)
     if registered and (earlier := _earlier_verdict(candidate, registered, champion)):
         return earlier
-    verdict = _judge(candidate, bundle, registry, champion)
-    if verdict.promoted and (undone := rolled_back_on(registry, bundle.lineage["dataset_id"])):
-        return replace(verdict, outcome="held", reason=f"{rollback_note(undone)} This model has the same data.")
+    verdict = evidence.verdict(champion)
+    if verdict.promoted and (hold := rollback_hold(registry, champion)):
+        reason = f"{hold} Later models wait until a person promotes a newer version. {verdict.reason}"
+        return replace(verdict, outcome="held", reason=reason)
     if candidate.gate.policy == "manual":
         return replace(verdict, outcome="held", reason=f"gate.policy is 'manual'. {verdict.reason}")
     return verdict
+
+
+def _was_cut_short(champion: Version) -> bool:
+    """The gate moved the alias, and was killed before it had recorded why."""
+    return champion.tags.get("promoted.by") == THE_GATE and (
+        champion.tags.get("gate.outcome") != "promoted" or "gate.settings" not in champion.tags
+    )
+
+
+def _was_left_for(version: Version, champion: Version) -> bool:
+    """Its tags are the record of the hold, so it is not judged again."""
+    return version.number > champion.number and has_been_champion(version)
 
 
 def _earlier_verdict(candidate: Candidate, version: Version, champion: Version | None) -> Verdict | None:
@@ -46,28 +67,71 @@ def _earlier_verdict(candidate: Candidate, version: Version, champion: Version |
     return Verdict(outcome, f"{this}, which is not the champion. {earlier}", number, reused=True)
 
 
-def _judge(candidate: Candidate, bundle: Bundle, registry: Registry, champion: Version | None) -> Verdict:
-    gate, dataset = candidate.gate, Dataset.open(candidate.dataset_uri)
-    scores = read_scores(open_store(candidate.scores_uri))
-    broken = " ".join(broken_limits(gate, bundle, bundle.task.metrics(scores.table), dataset))
-    refusal = Decision("rejected", broken) if broken else None
-    if champion is None:
-        return Verdict(*refusal or Decision("promoted", f"'{candidate.name}' had no champion."), None)
-    if gate.policy == "always":
-        return Verdict(*refusal or Decision("promoted", "gate.policy is 'always'."), champion.number)
-    with registry.bundle(champion) as rival:
-        comparison = _compare(bundle, rival, scores, dataset, gate.confidence)
-    before = dataset.sibling(champion.tags["dataset"])
-    changes = changes_between(before, dataset) if before else None
-    decision = refusal or judge(gate, comparison, changes, champion.number)
-    return Verdict(*decision, champion.number, False, comparison.to_json(), changes._asdict() if changes else None)
+class _Evidence:
+    def __init__(self, candidate: Candidate, registry: Registry) -> None:
+        self._gate, self._registry = candidate.gate, registry
+        self.bundle, self._dataset = Bundle(open_store(candidate.bundle_uri)), Dataset.open(candidate.dataset_uri)
+        self._scores = read_scores(open_store(candidate.scores_uri))
+        # The bundle's recipe has the gate's keys of the day when it was trained.
+        self._task = type(self.bundle.task)(self.bundle.task.recipe.model_copy(update={"gate": candidate.gate}))
 
+    def verdict(self, champion: Version | None) -> Verdict:
+        metrics = self._scores.summary(self.bundle)["metrics"]
+        broken = " ".join(broken_limits(self._gate, self.bundle, metrics, self._dataset))
+        if self._gate.policy == "always":
+            verdict = Verdict("promoted", "gate.policy is 'always'.", champion.number if champion else None)
+        elif champion is None:
+            verdict = Verdict(*policy.judge_first(self._against_baseline()), None)
+        else:
+            verdict = self._against_champion(champion)
+        return replace(verdict, outcome="rejected", reason=broken) if broken else verdict
 
-def _compare(bundle: Bundle, rival: Bundle, scores: Scores, dataset: Dataset, confidence: float) -> Comparison:
-    theirs, tests = read_scores(score_test_split(rival, dataset, "Scoring the champion")), dataset.labels()
-    tests = tests.filter(pc.field("split") == "test").to_pydict()
-    classes_of = {
-        key: bundle.task.classes_in(json.loads(label)) for key, label in zip(tests["key"], tests["label"], strict=True)
-    }
-    trained, known = bundle.trained_keys() | rival.trained_keys(), (set(bundle.classes), set(rival.classes))
-    return compare(bundle.task, scores.table, theirs.table, trained, known, classes_of, confidence)
+    def _against_baseline(self) -> Comparison | None:
+        baseline, classes = baseline_scores(self._task, self._dataset), set(self.bundle.classes)
+        if baseline is None:
+            return None
+        return compare(self._task, self._scores.unseen, baseline, (classes, classes), self._tests)
+
+    def _against_champion(self, champion: Version) -> Verdict:
+        try:
+            comparison, changes = self._against(champion)
+        except DamagedVersion as error:
+            return Verdict("held", f"It cannot be compared with the champion. {error}", champion.number)
+        decision, anchor = policy.judge(self._gate, comparison, changes, champion.number), None
+        if decision.outcome == "promoted":
+            decision, anchor = self._against_anchor(champion, decision, policy.is_better(comparison))
+        counts = changes.counts._asdict() if changes else None
+        return Verdict(*decision, champion.number, False, comparison.to_json(), counts, anchor)
+
+    def _against_anchor(self, champion: Version, promotion: Decision, is_better: bool) -> tuple[Decision, int | None]:
+        """With the anchor that the model is to keep. None makes it the new one."""
+        number = anchor_of(self._registry, champion)
+        if number == champion.number:
+            return promotion, None if is_better else number
+        anchor, comparison = self._registry.find(number=str(number)), None
+        try:
+            if anchor is None:
+                raise DamagedVersion(f"Version {number} has been deleted.")
+            comparison, changes = self._against(anchor)
+            doubt = policy.has_slid(self._gate, comparison, changes, number)
+        except DamagedVersion as error:
+            doubt = f"It cannot be compared with version {number}, the last that was better or chosen. {error}"
+        if is_better:  # than a champion that has slid, which must not lower the mark
+            has_caught_up = comparison and comparison.paired and comparison.paired.gain.value >= 0
+            return promotion, None if has_caught_up else number
+        return (Decision("held", f"{promotion.reason} {doubt}") if doubt else promotion), number
+
+    def _against(self, version: Version) -> tuple[Comparison, DataChanges | None]:
+        with self._registry.bundle(version) as rival:
+            theirs = read_scores(score_test_split(rival, self._dataset, f"Scoring version {version.number}"))
+            changes = changes_since(rival, self._dataset)
+        known = set(self.bundle.classes), set(rival.classes)
+        return compare(self._task, self._scores.unseen, theirs.unseen, known, self._tests), changes
+
+    @cached_property
+    def _tests(self) -> dict[bytes, Tested]:
+        rows = self._dataset.labels().filter(pc.field("split") == "test").to_pylist()
+        return {
+            row["key"]: Tested(self._task.classes_in(json.loads(row["label"])), row["group"] or row["key"])
+            for row in rows
+        }

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from kfvision.datasets.manifest import Dataset
 from kfvision.errors import InputError
 from kfvision.recipe.release_keys import GateSection
+from kfvision.release.bootstrap import gate_metric
 from kfvision.release.bundle import WEIGHTS, Bundle
 from kfvision.tasks.protocol import Task
 
@@ -14,8 +15,10 @@ _WARM_CALLS, _TIMED_CALLS = 3, 15
 
 
 def check_floors_are_metrics(task: Task) -> None:
-    for name in sorted(task.recipe.gate.floors.keys() - set(task.metric_names)):
-        raise InputError(f"gate.floors names '{name}', but the metrics are: {', '.join(task.metric_names)}.")
+    named = [("gate.metric", gate_metric(task)[0]), *(("gate.floors", name) for name in task.recipe.gate.floors)]
+    for key, name in named:
+        if name not in task.metric_names:
+            raise InputError(f"{key} names '{name}', but the metrics are: {', '.join(task.metric_names)}.")
 
 
 def broken_limits(gate: GateSection, bundle: Bundle, metrics: Mapping[str, float], dataset: Dataset) -> Iterator[str]:

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import kfvision
 from kfvision import user_code
+from kfvision.datasets.manifest import Dataset
 from kfvision.release.bundle import FILES, Bundle
+from kfvision.release.version_samples import write_samples
+from kfvision.storage import open_store
 
 REQUIREMENTS = (
     "mlflow",
@@ -22,7 +25,7 @@ REQUIREMENTS = (
 )
 
 
-def save_model(bundle: Bundle, scratch: Path) -> Path:
+def save_model(bundle: Bundle, dataset: Dataset, scratch: Path) -> Path:
     """Write the model somewhere in the empty folder `scratch`, and give its path."""
     from mlflow.models import ModelSignature
     from mlflow.pyfunc import save_model
@@ -33,6 +36,7 @@ def save_model(bundle: Bundle, scratch: Path) -> Path:
     data.mkdir()
     for key in FILES:
         (data / key).write_bytes(bundle.store.read(key))
+    write_samples(open_store(str(data)), bundle, dataset)
     own_code, own_requirements = _user_code(bundle, scratch / "own")
     boxes = [ColSpec("string", "boxes", required=False)] if bundle.task.takes_boxes else []
     save_model(

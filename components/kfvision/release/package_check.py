@@ -1,46 +1,68 @@
 """Fetches a version that has just been stored, loads it as a server does, and compares it with what was evaluated."""
 
+import base64
 import json
 import math
+import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from kfvision.datasets.manifest import Dataset
 from kfvision.errors import KfvisionError, without_secrets
+from kfvision.release import package_probe
 from kfvision.release.registry import Registry, Version
 from kfvision.release.scoring import Scores
 from kfvision.tasks.protocol import Task
 
+FAILED_CHECK = "failed_check"  # a tag, which keeps `promote` from making that version the champion
+
 _SAMPLES = 8
 _TOLERANCE = 2e-3  # evaluation may have run on another kind of device
+_PATIENCE_S = 1800
 
 
 def check_package(task: Task, registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> None:
-    import pandas as pd
-    from mlflow.pyfunc import load_model
+    if fault := _fault_of(task, registry, version, dataset, scores):
+        registry.tag(version, {FAILED_CHECK: fault})
+        raise KfvisionError(
+            f"Version {version.number} of '{registry.name}' {fault}\n"
+            "It was not promoted. Check MLflow's artifact store, delete that version, and run again."
+        )
+    registry.untag(version, FAILED_CHECK)
 
+
+def _fault_of(task: Task, registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> str | None:
     rows = scores.table.slice(0, _SAMPLES).to_pydict()
     expected = dict(zip(rows["key"], map(json.loads, rows["prediction"]), strict=True))
-    originals, search_path = list(dataset.test_originals(expected)), list(sys.path)
-    label = f"Version {version.number} of '{registry.name}'"
-    remedy = "It was not promoted. Check MLflow's artifact store, delete that version, and run again."
-    try:
-        with registry.download(version) as path:
-            request = pd.DataFrame({task.medium.noun: [original.content for original in originals]})
-            if task.takes_boxes:
-                request["boxes"] = [json.dumps(task.boxes_of(original.label)) for original in originals]
-            served: Any = load_model(path, suppress_warnings=True).predict(request)
-    except Exception as error:  # MLflow passes on those of each artifact store
-        cause = without_secrets(str(error))[:300]
-        raise KfvisionError(f"{label} does not load from MLflow: {cause}\n{remedy}") from None
-    finally:
-        sys.path[:] = search_path
+    originals = list(dataset.test_originals(expected))
+    request = {task.medium.noun: [base64.b64encode(original.content).decode() for original in originals]}
+    if task.takes_boxes:
+        request["boxes"] = [json.dumps(task.boxes_of(original.label)) for original in originals]
+    with registry.download(version) as model:
+        request_file, answer_file = (Path(model).with_name(name) for name in ("request.json", "answer.json"))
+        request_file.write_text(json.dumps(request), "utf-8")
+        if cause := run_probe(model, str(request_file), str(answer_file)):
+            return f"does not load from MLflow: {without_secrets(cause)[:300]}"
+        served = json.loads(answer_file.read_bytes())
     pairs = [(one, expected[original.key]) for one, original in zip(served, originals, strict=True)]
     verdicts = [task.agree(*pair) for pair in pairs]
     by_numbers = [pair for pair, verdict in zip(pairs, verdicts, strict=True) if verdict is None]
     changed = verdicts.count(False) + sum(_names(ours) != _names(theirs) for ours, theirs in by_numbers)
     if not all(_are_close(*pair) for pair in by_numbers) or changed > (len(pairs) > 1):
-        raise KfvisionError(f"{label} does not predict what was evaluated. {remedy}")
+        return "does not predict what was evaluated."
+    return None
+
+
+def run_probe(model: str, request_file: str, answer_file: str) -> str | None:
+    """Gives the cause if it fails. It runs in another folder, so that a user's code must be in the package too."""
+    command = [sys.executable, "-P", package_probe.__file__, model, request_file, answer_file]
+    try:
+        done = subprocess.run(command, cwd=Path(model).parent, capture_output=True, timeout=_PATIENCE_S)
+    except subprocess.TimeoutExpired:
+        return f"it gave no answer in {_PATIENCE_S} s"
+    last_lines = done.stderr.decode(errors="backslashreplace").strip().splitlines()[-1:]
+    return f"{''.join(last_lines)} (exit status {done.returncode})" if done.returncode else None
 
 
 def _are_close(ours: Any, theirs: Any) -> bool:

@@ -10,6 +10,8 @@ from kfvision.release.registry import CHALLENGER, CHAMPION, Registry, Version
 from kfvision.tracking.client import connect
 from kfvision.workspace import Workspace
 
+THE_GATE = "the gate"
+
 
 @contextmanager
 def locked_registry(workspace: Workspace, name: str) -> Iterator[Registry]:
@@ -17,14 +19,28 @@ def locked_registry(workspace: Workspace, name: str) -> Iterator[Registry]:
         yield Registry(client, name)
 
 
-def promote(registry: Registry, version: Version, champion: Version | None, by: str, why: str) -> None:
+def promote(
+    registry: Registry, version: Version, champion: Version | None, by: str, why: str, anchor: int | None = None
+) -> None:
     """The tags come first: an alias that has moved always has its record."""
     if not champion or champion.number != version.number:
         replaced = {"replaced": champion.number} if champion else {}
-        registry.tag(version, replaced | _record("promoted", by, why))
+        registry.tag(version, replaced | {"anchor": anchor or version.number} | _record("promoted", by, why))
         registry.untag(version, "rolled_back")
         registry.set_alias(CHAMPION, version)
     _drop_as_challenger(registry, version)
+
+
+def anchor_of(registry: Registry, champion: Version) -> int:
+    """The last champion that was promoted as better, or that a person chose."""
+    version, seen = champion, {champion.number}
+    # Versions from before the tag `anchor` say in their reason how they were promoted.
+    while "anchor" not in version.tags and "within gate.margin" in version.tags.get("promoted.why", ""):
+        earlier = registry.find(number=version.tags["replaced"]) if "replaced" in version.tags else None
+        if earlier is None or earlier.number in seen:
+            break
+        version, seen = earlier, seen | {earlier.number}
+    return int(version.tags.get("anchor", version.number))
 
 
 def version_before(registry: Registry, champion: Version) -> Version:
@@ -40,14 +56,30 @@ def version_before(registry: Registry, champion: Version) -> Version:
 
 
 def roll_back(registry: Registry, champion: Version, to: Version, by: str, why: str) -> None:
-    registry.tag(champion, _record("rolled_back", by, why) | {"rolled_back": champion.tags.get("dataset", "-")})
+    undone = {"rolled_back.to": to.number, "rolled_back": champion.tags.get("dataset", "-")}
+    registry.tag(champion, _record("rolled_back", by, why) | undone)
+    registry.tag(to, {"anchor": to.number})
     registry.untag(to, "rolled_back")
     registry.set_alias(CHAMPION, to)
     _drop_as_challenger(registry, to)
 
 
-def rolled_back_on(registry: Registry, dataset_id: str) -> Version | None:
-    return max(registry.tagged("rolled_back", dataset_id), default=None)
+def rollback_hold(registry: Registry, champion: Version | None) -> str | None:
+    """Says who left a newer champion for this one: by `rollback`, by `promote`, or in MLflow's own pages."""
+    number, tags = champion or (0, {})
+    passed_by_gate = int(tags.get("replaced", 0)) if tags.get("promoted.by") == THE_GATE else 0
+    for version in sorted(registry.versions(), key=lambda version: -version.number):
+        is_newer = version.number > number
+        if version.tags.get("rolled_back") and (is_newer or version.tags.get("rolled_back.to") == str(number)):
+            return rollback_note(version)
+        if champion and is_newer and version.number > passed_by_gate and has_been_champion(version):
+            return f"Version {version.number} was the champion, and a person went back to version {number}."
+    return None
+
+
+def has_been_champion(version: Version) -> bool:
+    """The gate's tags of promotion alone may be those of a step that was killed before it moved the alias."""
+    return version.tags.get("gate.outcome") == "promoted" or version.tags.get("promoted.by", THE_GATE) != THE_GATE
 
 
 def rollback_note(version: Version) -> str:

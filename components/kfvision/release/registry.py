@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from kfvision.errors import InputError
+from kfvision.errors import InputError, without_secrets
 from kfvision.release.bundle import RECORD, Bundle
 from kfvision.storage import open_store
-from kfvision.storage.formats import VERSIONS
+from kfvision.storage.formats import VERSIONS, Damaged
 from kfvision.tracking.client import connect, has_registry
 from kfvision.workspace import Workspace
 
@@ -29,6 +29,10 @@ _MAX_TAG_LENGTH = 5000
 class Version(NamedTuple):
     number: int
     tags: dict[str, str]  # ours, without their prefix
+
+
+class DamagedVersion(InputError):
+    """The registry answers, but a version's files are not whole."""
 
 
 class Registry:
@@ -61,8 +65,14 @@ class Registry:
         return min(self.tagged("training", training_id), default=None)
 
     def tagged(self, key: str, value: str) -> list[Version]:
-        query = f"name = '{self.name}' and tags.`{_TAG}{key}` = '{value}'"
-        return list(map(as_version, self.client.search_model_versions(query)))
+        return list(self.versions(f" and tags.`{_TAG}{key}` = '{value}'"))
+
+    def versions(self, condition: str = "") -> Iterator[Version]:
+        token = None
+        while page := self.client.search_model_versions(f"name = '{self.name}'{condition}", 1000, page_token=token):
+            yield from map(as_version, page)
+            if not (token := page.token):
+                break
 
     def add_version(self, source: str, run_id: str, tags: Mapping[str, object]) -> Version:
         from mlflow.exceptions import MlflowException
@@ -95,19 +105,42 @@ class Registry:
     def bundle(self, version: Version) -> Iterator[Bundle]:
         """Only the bundle is fetched. The code that is stored beside it is never run here."""
         with self.download(version, BUNDLE_IN_MODEL) as path:
-            yield Bundle(open_store(path))
+            try:
+                bundle = Bundle(open_store(path))
+                bundle.verify()
+                yield bundle
+            except Damaged as error:
+                if path not in str(error):
+                    raise
+                name = str(error).partition(path)[2].split()[0].lstrip("/")
+                raise self._damaged(version, f"its {name} is damaged or missing") from None
 
     @contextmanager
     def download(self, version: Version, part: str = "") -> Iterator[str]:
         from mlflow.artifacts import download_artifacts
+        from mlflow.exceptions import MlflowException
 
-        label = f"Version {version.number} of '{self.name}'"
         if "training" not in version.tags:
+            label = f"Version {version.number} of '{self.name}'"
             raise InputError(f"{label} was not registered by kfvision. Use a model with another name.")
         source = self.client.get_model_version_download_uri(self.name, str(version.number))
         with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
             uri = f"{source}/{part}".removesuffix("/")
-            yield download_artifacts(uri, dst_path=folder, tracking_uri=self.client.tracking_uri)
+            try:
+                path = download_artifacts(uri, dst_path=folder, tracking_uri=self.client.tracking_uri)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                raise self._damaged(version, "its files are missing") from None
+            yield path
+
+    def _damaged(self, version: Version, fault: str) -> DamagedVersion:
+        source = without_secrets(self.client.get_model_version_download_uri(self.name, str(version.number)))
+        return DamagedVersion(
+            f"Version {version.number} of '{self.name}' is not whole in MLflow: {fault}. Copy the files of "
+            f"trainings/{version.tags['training']}/bundle in its workspace to {source}/{BUNDLE_IN_MODEL}, "
+            "or use another version."
+        )
 
 
 @contextmanager

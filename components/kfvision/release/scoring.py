@@ -3,7 +3,9 @@
 import json
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import tee
 from typing import Any
 
@@ -17,9 +19,11 @@ from kfvision.identity import SCORES_REVISION, content_id
 from kfvision.images import UnreadableImage
 from kfvision.release.bundle import Bundle
 from kfvision.release.given_boxes import FindBoxes
+from kfvision.release.leakage import Leaked, leaked_in_test
 from kfvision.storage import Store
-from kfvision.storage.formats import read_record, read_table, write_record, write_table
+from kfvision.storage.formats import Damaged, read_record, read_table, write_record, write_table
 from kfvision.tasks.figures import finite_figures
+from kfvision.tasks.protocol import Task
 from kfvision.workspace import show_life
 
 ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label, path, content
@@ -30,14 +34,27 @@ class Scores:
     table: pa.Table  # `key`, `path`, `prediction` as JSON, and the task's columns
     unreadable: list[dict[str, str]]
     seconds: float
+    leaked: Leaked = Leaked(frozenset(), frozenset())  # noqa: RUF009 (immutable)
+
+    @cached_property
+    def unseen(self) -> pa.Table:
+        """The rows of the samples that the model has not met in training."""
+        met = self.leaked.trained_on | self.leaked.unconfirmed
+        return self.table.filter(pa.array([key not in met for key in self.table["key"].to_pylist()], pa.bool_()))
 
     def summary(self, bundle: Bundle, box_source: str = "the labels") -> dict[str, Any]:
-        boxes = {"boxes_from": box_source} if bundle.task.takes_boxes else {}
-        return {
-            "metrics": finite_figures(bundle.task.metrics(self.table)),
-            "per_class": {name: finite_figures(one) for name, one in bundle.task.class_metrics(self.table).items()},
-            "evaluation": {"samples": len(self.table), "unreadable": self.unreadable, **boxes},
-        }
+        """Its figures are those of the unseen samples."""
+        keys, boxes = self.table["key"].to_pylist(), {"boxes_from": box_source} if bundle.task.takes_boxes else {}
+        leaked = {name: sum(key in some for key in keys) for name, some in self.leaked._asdict().items()}
+        evaluation = {"samples": len(self.unseen), **leaked, "unreadable": self.unreadable, **boxes}
+        return figures_of(bundle.task, self.unseen) | {"evaluation": evaluation}
+
+
+def figures_of(task: Task, scores: pa.Table) -> dict[str, Any]:
+    if not len(scores):
+        return {"metrics": {}, "per_class": {}}
+    per_class = {name: finite_figures(one) for name, one in task.class_metrics(scores).items()}
+    return {"metrics": finite_figures(task.metrics(scores)), "per_class": per_class}
 
 
 def score_files(
@@ -72,16 +89,20 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
         )
     store = dataset.workspace.evaluation(content_id(SCORES_REVISION, bundle.id, dataset.id))
     show_life(store)
-    if not store.exists("scores.json"):
-        scores = score_files(bundle, dataset.test_originals(), dataset.split_sizes["test"], title)
-        if not len(scores.table):
-            first = scores.unreadable[0]
-            raise InputError(f"No test sample can be read, such as {first['path']}: {first['reason']}. Repair them.")
-        write_table(store, "scores.parquet", "scores", scores.table)
-        write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable, "seconds": scores.seconds})
+    with suppress(Damaged):  # or not there yet
+        read_scores(store)
+        return store
+    scores = score_files(bundle, dataset.test_originals(), dataset.split_sizes["test"], title)
+    if not len(scores.table):
+        first = scores.unreadable[0]
+        raise InputError(f"No test sample can be read, such as {first['path']}: {first['reason']}. Repair them.")
+    leaked = {name: sorted(map(bytes.hex, keys)) for name, keys in leaked_in_test(bundle, dataset)._asdict().items()}
+    write_table(store, "scores.parquet", "scores", scores.table)
+    write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable, "seconds": scores.seconds, **leaked})
     return store
 
 
 def read_scores(store: Store) -> Scores:
     record = read_record(store, "scores.json", "scores")
-    return Scores(read_table(store, "scores.parquet", "scores"), record["unreadable"], record["seconds"])
+    leaked = Leaked(*(frozenset(map(bytes.fromhex, record.get(name, ()))) for name in Leaked._fields))
+    return Scores(read_table(store, "scores.parquet", "scores"), record["unreadable"], record["seconds"], leaked)

@@ -32,6 +32,7 @@ class Verdict:
     reused: bool = False  # the registry already holds this decision
     comparison: dict[str, Any] | None = None
     changes: dict[str, int] | None = None  # since the champion's dataset
+    anchor: int | None = None  # the version that it is to keep as its anchor. None: itself
 
     @property
     def promoted(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from kfvision.tasks.figures import is_telling
 from kfvision.training.curves import Point
 
 _MOST_POINTS = 300
@@ -19,10 +20,9 @@ class Curve(NamedTuple):
     last_step: int
 
 
-def drawn_curves(points: Sequence[Point]) -> list[Curve]:
-    names = dict.fromkeys(
-        name for point in points for name in point if name.startswith("val_") and "samples" not in name
-    )
+def drawn_curves(points: Sequence[Point], classes: int) -> list[Curve]:
+    logged = dict.fromkeys(name for point in points for name in point if name.startswith("val_"))
+    names = [name for name in logged if "samples" not in name and is_telling(name, classes)]
     curves = (_curve(name, points) for name in ["loss", *names][:_MOST_CURVES])
     return [curve for curve in curves if curve]
 

@@ -1,6 +1,5 @@
 """Renders the report: one HTML file that loads nothing from elsewhere."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from kfvision.release.policy import HEADLINES
 from kfvision.reports.confusions import confusion_matrix
 from kfvision.reports.curves import drawn_curves
 from kfvision.reports.gallery import Picture
+from kfvision.tasks.figures import is_telling
 from kfvision.training.curves import Point
 
 _LISTED_FILES, _OPEN_ROWS = 200, 20
@@ -30,13 +30,15 @@ def render_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(listed_files=_LISTED_FILES, open_rows=_OPEN_ROWS, quoted=shlex.quote)
+    environment.globals.update(listed_files=_LISTED_FILES, open_rows=_OPEN_ROWS)
+    classes = len(summary["dataset"]["classes"])
     return environment.get_template("report.html.j2").render(
         summary,
+        metrics={name: value for name, value in summary["metrics"].items() if is_telling(name, classes)},
         headline=HEADLINES[summary["gate"]["outcome"]],
         classes=_weakest_first(summary["per_class"], (summary["gate"]["comparison"] or {}).get("classes", {})),
         pictures=pictures,
-        curves=drawn_curves(curves),
+        curves=drawn_curves(curves, classes),
         matrix=confusion_matrix(confusions) if confusions else None,
         times=times,
     )

@@ -3,21 +3,28 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 from kfvision import progress
 from kfvision.datasets.manifest import Dataset
+from kfvision.datasets.pictures import Frames, Picture, picture_of
+from kfvision.datasets.pixels import StoredForm
 from kfvision.datasets.settling import BadLabel, Settler, SourceImage, describe_findings
 from kfvision.datasets.source import Found, Source, check_bad_share, list_source, read_file
-from kfvision.errors import InputError, printable
-from kfvision.images import UnreadableImage, upright_header
+from kfvision.errors import InputError, SourceChanged, printable
+from kfvision.identity import sample_key
+from kfvision.images import Pixels, UnreadableImage, upright_header
 from kfvision.release.bundle import Bundle
 from kfvision.release.given_boxes import FindBoxes
+from kfvision.release.leakage import leaked_among
 from kfvision.release.registry import open_model
-from kfvision.release.scoring import ToScore, read_scores, score_files, score_test_split
+from kfvision.release.scoring import Scores, ToScore, figures_of, read_scores, score_files, score_test_split
 from kfvision.steps import StepResult
-from kfvision.storage import open_store
+from kfvision.storage import Entry, open_store
 from kfvision.tasks.protocol import Task
+from kfvision.workspace import MARKER, Workspace
 
 
 def evaluate(model: str, dataset_uri: str) -> StepResult:
@@ -27,22 +34,69 @@ def evaluate(model: str, dataset_uri: str) -> StepResult:
     scores = read_scores(store)
     for file in scores.unreadable[:5]:
         progress.note(f"Not scored: {file['path']}: {file['reason']}")
+    if left_out := len(scores.table) - len(scores.unseen):
+        progress.note(f"Left out of the scores: {left_out:,} test samples that the model has met in training.")
     return StepResult(store.uri, scores.summary(bundle))
 
 
 def evaluate_folder(
-    bundle: Bundle, data: str, reader: Task, boxes: tuple[str, FindBoxes] | None = None
+    bundle: Bundle, data: str, reader: Task, boxes: tuple[str, FindBoxes] | None = None, workspace_uri: str = ""
 ) -> dict[str, Any]:
-    """Every labelled file counts, whatever its split, and copies too. `reader` has the settings for the data.
+    """The figures of every labelled file, whatever its split, and under `unseen` those without training pictures.
 
-    `boxes` are where other boxes than the labelled ones come from, in words and as a function.
+    `reader` has the settings for the data. `boxes` are where other boxes than the labelled ones come from, in words
+    and as a function.
     """
     with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
         source = list_source(data, open_store(scratch).child, reader.medium)
-        return _score_source(bundle, source, reader, boxes)
+        pictures = _SourcePictures(source, bundle.task.stored_form())
+        scores = _score_source(bundle, source, reader, boxes, pictures)
+        keys = scores.table["key"].to_pylist()
+        scores = replace(scores, leaked=leaked_among(bundle, keys, pictures.found, _home_of(bundle, workspace_uri)))
+    unseen = scores.summary(bundle, *boxes[:1] if boxes else ())
+    evaluation = unseen.pop("evaluation")
+    return figures_of(bundle.task, scores.table) | {
+        "evaluation": evaluation | {"samples": len(keys)},
+        "unseen": unseen | {"samples": evaluation["samples"]},
+    }
 
 
-def _score_source(bundle: Bundle, source: Source, reader: Task, boxes: tuple[str, FindBoxes] | None) -> dict[str, Any]:
+def _home_of(bundle: Bundle, workspace_uri: str) -> Workspace | None:
+    """The workspace that may hold the model's training pictures: the one that it lies in, or else the given one."""
+    stores = [open_store(workspace_uri)] if workspace_uri else []
+    if bundle.store.uri.endswith(f"/trainings/{bundle.lineage.get('training_id')}/bundle"):
+        stores.insert(0, bundle.store.parent().parent().parent())
+    return next((Workspace(store) for store in stores if store.exists(MARKER)), None)
+
+
+class _SourcePictures:
+    """Only fingerprints stay in memory. The few pictures whose pixels are needed are read again."""
+
+    def __init__(self, source: Source, form: StoredForm) -> None:
+        self._source, self._form = source, form
+        self._again = lru_cache(maxsize=4)(self._read)
+        self.found: dict[bytes, Picture] = {}
+
+    def add(self, key: bytes, entry: Entry, content: bytes) -> None:
+        picture = picture_of(content, self._form)
+        frames = picture.frames and Frames(picture.frames.length, partial(self._frame, entry))
+        self.found[key] = Picture(picture.fingerprint, lambda: self._again(entry).pixels(), frames)
+
+    def _frame(self, entry: Entry, number: int) -> Pixels:
+        frames = self._again(entry).frames
+        assert frames
+        return frames.read(number)
+
+    def _read(self, entry: Entry) -> Picture:
+        content = read_file(self._source.store, entry)
+        if isinstance(content, UnreadableImage):
+            raise SourceChanged(self._source.store.uri_of(entry.key))
+        return picture_of(content, self._form)
+
+
+def _score_source(
+    bundle: Bundle, source: Source, reader: Task, boxes: tuple[str, FindBoxes] | None, pictures: _SourcePictures
+) -> Scores:
     found = reader.find_files(source)
     present = {name for file in found.files for name in bundle.task.classes_in(file.label)}
     unknown = sorted(present.difference(bundle.classes))
@@ -58,23 +112,29 @@ def _score_source(bundle: Bundle, source: Source, reader: Task, boxes: tuple[str
     for note in found.notes:
         progress.note(note)
     settler, refused = Settler(reader.settle_label), dict(found.missing)
-    files = _settled(source, found, settler, refused)
+    files = _settled(source, found, settler, refused, pictures)
     scores = score_files(bundle, files, len(found.files), "Evaluating", boxes[1] if boxes else None)
     scores.unreadable.extend({"path": path, "reason": reason} for path, reason in refused.items())
     total = len(found.files) + len(found.missing)
     check_bad_share(scores.unreadable, total, reader.recipe.data.max_bad, source.store.uri)
     for line in describe_findings(settler.findings):
         progress.note(line)
-    return scores.summary(bundle, *boxes[:1] if boxes else ())
+    if not len(scores.table):
+        raise InputError(f"No file in {printable(source.store.uri)} can be scored. Repair them.")
+    return scores
 
 
-def _settled(source: Source, found: Found, settler: Settler, refused: dict[str, str]) -> Iterator[ToScore]:
+def _settled(
+    source: Source, found: Found, settler: Settler, refused: dict[str, str], pictures: _SourcePictures
+) -> Iterator[ToScore]:
     for entry, label, *_ in found.files:
-        path, content = printable(entry.key), read_file(source.store, entry)
+        path, content, key = printable(entry.key), read_file(source.store, entry), None
         if isinstance(content, bytes):
+            key = sample_key(content)
             with suppress(UnreadableImage):  # the model will say so
+                pictures.add(key, entry, content)
                 label = settler.settle(label, SourceImage(*upright_header(content)), path)
         if isinstance(label, BadLabel):
             refused[path] = str(label)
         else:
-            yield None, label, path, content
+            yield key, label, path, content

@@ -1,5 +1,7 @@
 """Makes a training one version in the registry, acts on the gate's verdict, and writes the report."""
 
+import shlex
+import shutil
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +11,7 @@ from kfvision import progress, webhook
 from kfvision.datasets.audit import Audit
 from kfvision.datasets.manifest import Dataset
 from kfvision.datasets.snapshot import Snapshot
-from kfvision.errors import printable
+from kfvision.errors import KfvisionError, printable, without_secrets
 from kfvision.identity import content_id
 from kfvision.recipe.schema import Recipe
 from kfvision.release.bundle import Bundle
@@ -17,7 +19,7 @@ from kfvision.release.judging import decide
 from kfvision.release.mlflow_model import save_model
 from kfvision.release.package_check import check_package
 from kfvision.release.policy import HEADLINES
-from kfvision.release.promotion import locked_registry, promote, rolled_back_on
+from kfvision.release.promotion import THE_GATE, locked_registry, promote, rollback_hold
 from kfvision.release.registrations import mark_registered
 from kfvision.release.registry import CHALLENGER, Registry, Version
 from kfvision.release.retraining import remember_dataset
@@ -40,11 +42,22 @@ def register(verdict_uri: str, snapshot_uri: str = "", run_id: str = "") -> Step
     """The snapshot, if it is given, adds its audit to the report. `run_id` is the pipeline engine's."""
     registration = _Registration(verdict_uri, snapshot_uri, run_id)
     with locked_registry(registration.workspace, registration.candidate.name) as registry:
-        outcome = registration.run(registry)
+        try:
+            outcome = registration.run(registry)
+        except OSError as error:
+            raise _not_written(error, registration.workspace.store.uri) from error
     if snapshot_uri:
         remember_dataset(registration.recipe_as_written(), registration.dataset)
         end_run(snapshot_uri)
     return StepResult("models:/{name}/{version}".format(**outcome["model"]), outcome)
+
+
+def _not_written(error: OSError, workspace_uri: str) -> KfvisionError:
+    cause = error.args[0][0][-1] if isinstance(error, shutil.Error) else error  # the first of those that it lists
+    return KfvisionError(
+        f"The model could not be registered: {without_secrets(str(cause))}. Make room in {workspace_uri} and in "
+        f"{tempfile.gettempdir()}, or set TMPDIR to another folder, and run again: the training is kept."
+    )
 
 
 class _Registration:
@@ -58,7 +71,8 @@ class _Registration:
         self._training = TrainingFolder(self.workspace.training(self._training_id))
         self._scores, self._run_id = read_scores(open_store(self.candidate.scores_uri)), run_id
         self._snapshot = Snapshot.open(snapshot_uri) if snapshot_uri else None
-        bare = {"dataset": {"id": self.dataset.id, "splits": self.dataset.split_sizes, **asdict(Audit())}}
+        facts = {"id": self.dataset.id, "classes": self.dataset.classes, "splits": self.dataset.split_sizes}
+        bare = {"dataset": facts | asdict(Audit())}
         self._data = commit(snapshot_uri).summary if snapshot_uri else bare
         self._summary = {
             **self._data,
@@ -75,8 +89,6 @@ class _Registration:
         version, verdict = registry.version_of(self._training_id), self._verdict
         if version or verdict.reused:
             verdict = decide(self.candidate, registry)  # another run, or an earlier try of this step, got here first
-        if version and verdict.champion == version.number and not verdict.reused and self._verdict.promoted:
-            verdict = self._verdict  # that try moved the alias, and had the evidence
         model = {"name": registry.name, "reused": version is not None}
         if version:
             progress.note(f"This training is already version {version.number}, so there is nothing to register.")
@@ -88,12 +100,15 @@ class _Registration:
             verdict = self._act_on(verdict, registry, version)
             outcome = self._write_report(verdict, model | {"version": version.number})
             self._announce(registry, run, version, verdict, outcome)
+        if command := outcome["gate"]["overrule"]:
+            progress.note(f"Version {version.number} is held. To make it the champion: {command}")
         if self._run_id:
             registry.tag(version, {"last_run": self._run_id})
         return outcome
 
     def _add_version(self, registry: Registry, run: TrainingRun) -> Version:
         """This also sends whatever MLflow missed while the training ran."""
+        self._bundle.verify()
         progress.note(f"Registering a new version of '{registry.name}'.")
         summary, lineage = self._summary, self._bundle.lineage
         recipe = self._bundle.recipe | {"name": registry.name, "gate": self.candidate.gate.model_dump(mode="json")}
@@ -106,7 +121,8 @@ class _Registration:
         )
         run.set_status("FINISHED")
         with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-            registry.client.log_artifacts(run.id, str(save_model(self._bundle, Path(scratch))), "model")
+            own_dataset = self.dataset.sibling(lineage["dataset_id"]) or self.dataset
+            registry.client.log_artifacts(run.id, str(save_model(self._bundle, own_dataset, Path(scratch))), "model")
         tags = {
             "training": self._training_id,
             "dataset": lineage["dataset_id"],
@@ -122,19 +138,17 @@ class _Registration:
 
     def _act_on(self, verdict: Verdict, registry: Registry, version: Version) -> Verdict:
         """The champion is read last of all, since a run in another workspace does not share our lock."""
-        is_checked = False
+        check_package(self._bundle.task, registry, version, self.dataset, self._scores)  # a person may promote any
         while True:
-            if verdict.promoted and not is_checked:
-                check_package(self._bundle.task, registry, version, self.dataset, self._scores)
-                is_checked = True
             champion = registry.champion()
             holder = champion.number if champion else None
-            is_undone = verdict.promoted and rolled_back_on(registry, self._bundle.lineage["dataset_id"])
-            if (holder == version.number and verdict.promoted) or (holder == verdict.champion and not is_undone):
+            if holder == version.number and verdict.promoted:
+                break
+            if holder == verdict.champion and not (verdict.promoted and rollback_hold(registry, champion)):
                 break
             verdict = decide(self.candidate, registry)
         if verdict.promoted:
-            promote(registry, version, champion, "the gate", verdict.reason)
+            promote(registry, version, champion, THE_GATE, verdict.reason, verdict.anchor)
         else:
             registry.set_alias(CHALLENGER, version)
         return verdict
@@ -145,15 +159,21 @@ class _Registration:
         store = self.workspace.report(
             content_id(model["name"], self._training_id, verdict.outcome, audit, skipped or 0)
         )
-        outcome = {"gate": verdict.summary, "model": model, "report": store.uri_of("report.html")}
+        words = "promote", "models:/{name}/{version}".format(**model), "--workspace", self.workspace.store.uri
+        overrule = shlex.join(["kfvision", *words]) if verdict.outcome == "held" else None
+        outcome = {
+            "gate": verdict.summary | {"overrule": overrule},
+            "model": model,
+            "report": store.uri_of("report.html"),
+        }
         show_life(store)
         if not verdict.reused or not store.exists("report.html"):
-            task, table, curves = self._bundle.task, self._scores.table, list(read_curves(self._training.curves))
+            task, table, curves = self._bundle.task, self._scores.unseen, list(read_curves(self._training.curves))
             later = {"Evaluating": self._scores.seconds, "The gate": self._gate_seconds}
             times = where_time_went(
                 self._snapshot, self._summary["training"], task.recipe.train.batch_size, curves, later
             )
-            pictures = worst_samples(task, table, self.dataset)
+            pictures = worst_samples(task, table, self.dataset) if len(table) else []
             page = render_report(self._summary | outcome, pictures, curves, task.confusions(table), times)
             store.write("report.html", page.encode(errors="backslashreplace"))
         return outcome
@@ -165,6 +185,8 @@ class _Registration:
         with store.reading(key) as path:
             registry.client.log_artifact(run.id, str(path))
         text = f"{registry.name} version {version.number}: {HEADLINES[verdict.outcome]} {verdict.reason}"
+        if command := outcome["gate"]["overrule"]:
+            text += f" To make it the champion: {command}"
         facts = {"model": registry.name, "version": version.number, "metrics": self._summary["metrics"]}
         webhook.notify(verdict.outcome, text, **facts, report=outcome["report"], run=self._run_id)
         tags = {"promoted": verdict.promoted, "outcome": verdict.outcome, "reason": verdict.reason}

@@ -51,6 +51,7 @@ class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
     metric_names: ClassVar[tuple[str, ...]]  # the first is the main one, for which higher is better
     mean_metrics: ClassVar[tuple[str, ...]] = ()  # each is the mean of its column of scores, so it resamples quickly
+    lower_is_better: ClassVar[tuple[str, ...]] = ()  # the metrics that are errors
     class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
     takes_boxes: ClassVar[bool] = False  # prediction can be told where to look, in `Sample.boxes`
@@ -129,8 +130,8 @@ class Task(ABC):
         """That metric with each row taken so often, for `weights` of (resamples, rows). None: use `metrics`."""
         return None
 
-    def baseline(self, training: Sequence[Sample]) -> Callable[[Sample], Prediction] | None:
-        """A predictor that never looks at a picture, fitted to training labels. A first model must beat it."""
+    def baseline(self, samples: Sequence[Sample], /) -> Callable[[Sample], Prediction] | None:
+        """A predictor that never looks at a picture, fitted to these labels. A first model must beat it."""
         return None
 
     def merits(self, scores: pa.Table) -> Sequence[float]:

@@ -33,9 +33,9 @@ def evaluate(
     with open_model(model, workspace) as bundle:
         recipe = check_settings([*stored_settings(bundle.recipe), *settings], bundle.task.recipe_type)
         result = evaluate_folder(
-            bundle, data, type(bundle.task)(recipe), _box_source(bundle, boxes, detector, workspace)
+            bundle, data, type(bundle.task)(recipe), _box_source(bundle, boxes, detector, workspace), workspace
         )
-    return result, summary.class_table(result["per_class"]) + "\n" + summary.closing(result, [])
+    return result, summary.class_table(result["per_class"]) + "\n" + summary.closing(result, [], bundle.classes)
 
 
 def predict(

@@ -9,6 +9,7 @@ from typing import Any
 from kfvision import webhook
 from kfvision.errors import InputError
 from kfvision.release import promotion
+from kfvision.release.package_check import FAILED_CHECK
 from kfvision.release.registry import CHAMPION, Registry, Version, open_model, parse_reference, workspace_with_registry
 from kfvision.storage import open_file
 from kfvision.tracking.client import connect
@@ -64,11 +65,11 @@ def _registry(name: str, workspace_uri: str) -> Iterator[Registry]:
 
 
 def _whole(registry: Registry, version: Version) -> Version:
-    from kfvision.release.tensors import read_weights
-
-    with registry.bundle(version) as bundle:
-        read_weights(bundle)
-    return version
+    if fault := version.tags.get(FAILED_CHECK):
+        remedy = "Delete that version, and repeat the run that made it."
+        raise InputError(f"Version {version.number} of '{registry.name}' {fault}\n{remedy}")
+    with registry.bundle(version):  # which checks its files
+        return version
 
 
 def _user() -> str:

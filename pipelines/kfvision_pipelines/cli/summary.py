@@ -3,13 +3,14 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from kfvision.media import VIDEOS, Medium
 from kfvision.release.policy import HEADLINES
 from kfvision.storage import open_store
+from kfvision.tasks.figures import is_telling
 from kfvision.tracking.client import server_uri, tracking_uri
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
@@ -18,8 +19,10 @@ _LISTED_CLASSES = 20
 _LISTED_METRICS = 6
 
 
-def closing(result: dict[str, Any], next_commands: list[str]) -> str:
-    lines = ["", *(f"{label:<10}{text}" for label, text in _rows(result))]
+def closing(result: dict[str, Any], next_commands: list[str], classes: Sequence[str] = ()) -> str:
+    """`classes` are the model's, where the result has no dataset."""
+    count = len(result["dataset"]["classes"] if "dataset" in result else classes)
+    lines = ["", *(f"{label:<10}{text}" for label, text in _rows(result, count))]
     if next_commands:
         lines += ["", "Next:", *(f"  {line}" for line in (*_activation(), *next_commands))]
     return "\n".join(lines)
@@ -57,7 +60,7 @@ def commands_for_version(result: dict[str, Any], workspace: str, medium: Medium)
     return [predict, command("ui", *workspace_option(workspace)), f"{setting} {serve}"]
 
 
-def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]:
     if dataset := result.get("dataset"):
         splits = ", ".join(f"{count:,} {split}" for split, count in dataset["splits"].items())
         work = f"decoded {dataset['processed']:,}" if dataset["processed"] else "nothing decoded"
@@ -77,10 +80,17 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if "model" not in result:
             if val := dict(training["val_metrics"]):
                 samples = val.pop("samples")
-                yield "Val", _figures(val, samples)
+                yield "Val", _figures(val, samples, class_count)
             yield "Bundle", training["bundle"]
     if "metrics" in result:
-        yield "Test" if dataset else "Scores", _figures(result["metrics"], result["evaluation"]["samples"])
+        evaluation = result["evaluation"]
+        yield "Test" if dataset else "Scores", _figures(result["metrics"], evaluation["samples"], class_count)
+        if met := _met_in_training(evaluation):
+            if "unseen" in result:
+                yield "Of those", met
+                yield "Unseen", _figures(result["unseen"]["metrics"], result["unseen"]["samples"], class_count)
+            else:
+                yield "Left out", met
         if boxes_from := result["evaluation"].get("boxes_from"):
             yield "Boxes", f"from {boxes_from}"
         if unreadable := result["evaluation"]["unreadable"]:
@@ -92,11 +102,17 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Report", result["report"]
 
 
-def _figures(metrics: dict[str, float], samples: int) -> str:
-    return (
-        ", ".join(f"{name} {value:.4f}" for name, value in list(metrics.items())[:_LISTED_METRICS])
-        + f" on {samples:,} samples"
-    )
+def _figures(metrics: dict[str, float], samples: int, class_count: int) -> str:
+    shown = [f"{name} {value:.4f}" for name, value in metrics.items() if is_telling(name, class_count)]
+    return f"{', '.join(shown[:_LISTED_METRICS]) or 'no figures'} on {samples:,} samples"
+
+
+def _met_in_training(evaluation: dict[str, Any]) -> str:
+    kinds = {
+        "trained_on": "that the model trained on, or copies of such",
+        "unconfirmed": "that look like training pictures which are not in this workspace",
+    }
+    return "; ".join(f"{evaluation[key]:,} {words}" for key, words in kinds.items() if evaluation[key])
 
 
 def _activation() -> list[str]:

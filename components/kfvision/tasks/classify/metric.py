@@ -1,10 +1,15 @@
-"""Top-1, top-5 and per-class figures, from one row of scores for each sample."""
+"""Top-1, top-5, macro and per-class figures, from one row of scores for each sample."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from kfvision.datasets.samples import Sample
+from kfvision.tasks.figures import mean_of_known
 from kfvision.tasks.protocol import Prediction
 
 
@@ -20,7 +25,31 @@ def score(prediction: Prediction, label: str) -> dict[str, Any]:
 
 
 def metrics(scores: pa.Table) -> dict[str, float]:
-    return {name: float(scores[name].to_numpy().mean()) for name in ("top1", "top5")}
+    """The macro figures are means over the classes that have a sample."""
+    classes = class_metrics(scores).values()
+    return {name: float(scores[name].to_numpy().mean()) for name in ("top1", "top5")} | {
+        f"macro_{name}": mean_of_known(one[name] for one in classes) for name in ("recall", "f1")
+    }
+
+
+def resampled(scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
+    if metric not in ("macro_recall", "macro_f1"):
+        return None
+    names, numbers = np.unique(scores["label"].to_pylist() + scores["predicted"].to_pylist(), return_inverse=True)
+    labels, guesses = numbers.reshape(2, -1)
+    figures = []
+    for counts in weights:
+        present, guessed = np.bincount(labels, counts, len(names)), np.bincount(guesses, counts, len(names))
+        hits = np.bincount(labels, counts * (labels == guesses), len(names))
+        out_of = present if metric == "macro_recall" else (present + guessed) / 2
+        figures.append(np.mean(hits[present > 0] / out_of[present > 0]))
+    return np.array(figures)
+
+
+def commonest_class(samples: Sequence[Sample]) -> Callable[[Sample], Prediction]:
+    counts = Counter(sample.label for sample in samples)
+    ranking = [{"label": name, "score": count / len(samples)} for name, count in counts.most_common(5)]
+    return lambda _: {**ranking[0], "top5": ranking}
 
 
 def merits(scores: pa.Table) -> list[float]:

@@ -12,11 +12,14 @@ from kfvision.tasks.protocol import Method, Prediction, Task
 class RankingTask(Task):
     """Any task that gives one class to a sample."""
 
-    metric_names = mean_metrics = ("top1", "top5")
+    mean_metrics = ("top1", "top5")
+    metric_names = (*mean_metrics, "macro_recall", "macro_f1")
     class_metric = "recall"
 
     score = staticmethod(metric.score)
     metrics = staticmethod(metric.metrics)
+    resampled = staticmethod(metric.resampled)
+    baseline = staticmethod(metric.commonest_class)
     merits = staticmethod(metric.merits)
     class_metrics = staticmethod(metric.class_metrics)
     confusions = staticmethod(metric.confusions)

@@ -29,7 +29,7 @@ def evaluate(
     detector: Detector = "",
     as_json: Json = False,
 ) -> None:
-    """Score a model on all of the data."""
+    """Score a model on all of the data, and on the part that it did not train on."""
     from kfvision_pipelines.cli import model_commands
 
     execute(lambda: model_commands.evaluate(model, data, workspace, overrides or [], boxes, detector), as_json)
@@ -73,7 +73,7 @@ def rollback(
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
     as_json: Json = False,
 ) -> None:
-    """Go back to the champion before. No run on the same data undoes it."""
+    """Go back to the champion before. Later models are held until a person promotes a newer one."""
     from kfvision_pipelines.cli import registry_commands
 
     execute(lambda: registry_commands.rollback(name, workspace, to, by, reason), as_json)
