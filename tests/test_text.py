@@ -10,9 +10,10 @@ from kfvision.datasets.source import list_source
 from kfvision.errors import InputError
 from kfvision.release import given_boxes
 from kfvision.tasks import load_task
+from kfvision_pipelines.cli.model_commands import evaluate
 from rooms import as_json, as_text, plan
 from scenes import voc_file
-from support import write_files
+from support import prepared, tiny_task, train_here, write_files, write_shapes
 
 WORDS = {"cp1250": "kočka", "cp1254": "kuş", "cp1257": "šuo ąžė", "cp1252": "café", "mac_roman": "café"}
 BOX = "0 .5 .5 .2 .2"
@@ -60,9 +61,9 @@ def write(folder, format, word, encoding):
     return recipe, folder / name.replace("WORD", word)
 
 
-def find(data, recipe):
-    task = load_task(recipe)
-    return task.find_files(list_source(str(data), None, task.medium))
+def find(data, recipe, encoding="null"):
+    task = load_task(recipe, [f"data.text_encoding={encoding}"])
+    return task.find_files(list_source(str(data), None, task.medium, task.recipe.data.text_encoding))
 
 
 def labels(found):
@@ -71,14 +72,15 @@ def labels(found):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_code_page_is_refused_with_its_line_and_saving_as_utf8_mends_it(tmp_path, format):
+def test_a_code_page_is_refused_with_its_line_and_both_remedies_mend_it(tmp_path, format):
     for encoding, word in WORDS.items():
         recipe, path = write(tmp_path / encoding, format, word, encoding)
         expected = rf"{re.escape(str(path))}, line 2, is not UTF-8 text\. Save it as UTF-8, or .* data\.text_encoding="
         with pytest.raises(InputError, match=expected):
             find(path.parent, recipe)
+        with_key = labels(find(path.parent, recipe, encoding))
         path.write_bytes(path.read_bytes().decode(encoding).encode())
-        assert word in str(labels(find(path.parent, recipe)))
+        assert word in str(with_key) and labels(find(path.parent, recipe)) == with_key
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -91,6 +93,7 @@ def test_utf16_needs_its_mark_and_utf32_is_refused(tmp_path, format):
         write(tmp_path / encoding, format, "kočka", encoding)
     plain, *marked = (labels(find(tmp_path / encoding, recipe)) for encoding in ("utf-8", "utf-8-sig", "utf-16"))
     assert marked == [plain, plain]
+    assert labels(find(tmp_path / "utf-8-sig", recipe, "cp1254")) == plain  # a mark overrules the key
 
 
 UNRELATED = {
@@ -172,3 +175,52 @@ def test_a_file_of_boxes_is_utf8(tmp_path):
 def test_a_name_that_is_no_usable_encoding_is_refused_with_the_recipe(name):
     with pytest.raises(InputError, match=rf"'data\.text_encoding' is '{name}', but it must be an encoding such as"):
         load_task("classify", [f"data.text_encoding={name}"])
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding", "word"),
+    [
+        ("CP1250 windows-1250 Windows_1250 1250", "cp1250", "kočka"),
+        ("mac_roman macroman macintosh mac-roman x-mac-roman", "mac_roman", "café"),
+        ("latin-1 latin1 iso-8859-1 windows-1252", "cp1252", "bœuf"),
+        ("latin2 iso-8859-2", "iso-8859-2", "myš"),
+        ("cp852 ibm852", "cp852", "kočka"),
+        ("shift_jis Shift-JIS sjis cp932", "cp932", "表猫①"),
+        ("gbk gb2312 cp936", "gbk", "猫"),
+        ("utf-16le utf-16-le utf-16", "utf-16-le", "kočka"),
+        ("utf-16be utf_16_be", "utf-16-be", "kočka"),
+        ("utf-8 utf8 utf-8-sig", "utf-8", "kočka"),
+    ],
+)
+def test_an_encoding_has_the_names_that_people_know(tmp_path, names, encoding, word):
+    recipe, _ = write(tmp_path, "csv", word, encoding)
+    assert {find(tmp_path, recipe, name).files[0].label for name in names.split()} == {word}
+
+
+def test_the_key_overrules_an_xml_declaration_and_is_strict_too(tmp_path):
+    text = "<?xml version='1.0' encoding='ISO-8859-1'?>" + VOC.replace("WORD", "šťáva")
+    write_files(tmp_path, {"a.jpg": b"", "a.xml": text.encode("cp1250")})
+    assert find(tmp_path, "detect", "cp1250").files[0].label["objects"][0]["label"] == "šťáva"
+    with pytest.raises(InputError, match=r"a\.xml, line 2, is not cp1252 text"):
+        find(tmp_path, "detect", "cp1252")
+
+
+def test_prepare_and_evaluate_each_follow_their_own_key_which_is_no_part_of_an_id(tmp_path):
+    data, workspace = write_shapes(tmp_path / "data", 8), tmp_path / "ws"
+    names = {"red": "červená", "green": "zelená", "blue": "modrá"}
+    table = "".join(f"{path.relative_to(data)},{names[path.parent.name]}\n" for path in data.glob("*/*"))
+    task = tiny_task("data.decoder=pillow", "data.text_encoding=cp1250", "train.max_steps=1")
+    (data / "labels.csv").write_text(table, "cp1250")
+    dataset, _ = prepared(task, data, workspace)
+    assert set(dataset.classes) == set(names.values())
+    bundle = train_here(task, dataset).folder.bundle.uri
+
+    def evaluated_classes(*overrides):
+        return set(evaluate(bundle, str(data), str(workspace), list(overrides), "", "")[0]["per_class"])
+
+    with pytest.raises(InputError, match=r"labels\.csv, line 1, is not UTF-8"):
+        evaluated_classes()
+    assert evaluated_classes("data.text_encoding=cp1250") == set(names.values())
+    (data / "labels.csv").write_text(table, "utf-8")
+    assert evaluated_classes() == set(names.values())
+    assert prepared(tiny_task("data.decoder=pillow"), data, workspace)[0].id == dataset.id

@@ -18,6 +18,7 @@ from kfvision.storage import Entry, Store, open_store
 from kfvision.storage.parallel import read_each
 from kfvision.storage.store import folders_above
 from kfvision.storage.unlisted import check_are_gone
+from kfvision.text import decode
 from kfvision.workspace import MARKER
 
 Label = Any  # a JSON value whose meaning is the task's
@@ -72,6 +73,7 @@ class Source:
     label_file: Entry | None = None  # if the user named one
     medium: Medium = IMAGES
     passed_over: frozenset[str] = frozenset()  # folders that are hidden, or are workspaces
+    text_encoding: str | None = None  # the recipe's
 
     def check_are_gone(self, paths: Collection[str]) -> None:
         """An earlier listing or a label file names these paths. Any that this listing lacks must really be gone."""
@@ -93,6 +95,9 @@ class Source:
             if frames:
                 raise ShortListing(store.uri, frames)
 
+    def read_text(self, key: str) -> str:
+        return decode(self.store.read(key), printable(self.store.uri_of(key)), self.text_encoding, "data.text_encoding")
+
     def check_is_unchanged(self, found: Found) -> None:
         """A listing takes time. One whose files are all as they were in a second listing is of a single moment.
 
@@ -108,9 +113,11 @@ class Source:
                     raise SourceChanged(self.store.uri_of(entry.key))
 
 
-def list_source(uri: str, scratch: Callable[[str], Store], medium: Medium = IMAGES) -> Source:
+def list_source(
+    uri: str, scratch: Callable[[str], Store], medium: Medium = IMAGES, text_encoding: str | None = None
+) -> Source:
     """`scratch` gives the place, by an id, where an archive's index is kept."""
-    return _as_medium(_list(uri, scratch, medium), medium)
+    return replace(_as_medium(_list(uri, scratch, medium), medium), text_encoding=text_encoding)
 
 
 def _as_medium(source: Source, medium: Medium) -> Source:

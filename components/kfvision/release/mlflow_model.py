@@ -22,6 +22,7 @@ REQUIREMENTS = (
     "timm",
     "torch",
     "torchvision",
+    "webencodings",
 )
 
 

@@ -48,7 +48,7 @@ def evaluate_folder(
     and as a function.
     """
     with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-        source = list_source(data, open_store(scratch).child, reader.medium)
+        source = list_source(data, open_store(scratch).child, reader.medium, reader.recipe.data.text_encoding)
         pictures = _SourcePictures(source, bundle.task.stored_form())
         scores = _score_source(bundle, source, reader, boxes, pictures)
         keys = scores.table["key"].to_pylist()

@@ -149,7 +149,7 @@ def _write_example(task: Task, workspace_uri: str) -> str:
 
 
 def _find_files(task: Task, data: str, scratch: Callable[[str], Store]) -> tuple[Source, Found]:
-    source = list_source(data, scratch, task.medium)
+    source = list_source(data, scratch, task.medium, task.recipe.data.text_encoding)
     found, where = task.find_files(source), printable(source.store.uri)
     if found.missing:
         missing = [{"path": path, "reason": reason} for path, reason in found.missing.items()]

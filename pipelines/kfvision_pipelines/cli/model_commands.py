@@ -26,10 +26,13 @@ def evaluate(
 ) -> tuple[dict[str, Any], str]:
     settings = override_settings(overrides)
     for setting in settings:
-        if setting.path not in (("data", "max_bad"), ("data", "label_column")):
+        if setting.path not in (("data", "max_bad"), ("data", "label_column"), ("data", "text_encoding")):
             raise InputError(
-                f"{setting.origin}: a model is scored with its own recipe. Set only data.max_bad or label_column."
+                f"{setting.origin}: a model is scored with its own recipe. "
+                "Set only data.max_bad, data.label_column or data.text_encoding."
             )
+    # The encoding of the training's label files says nothing of these, and a wrong one would misread them.
+    settings = [*override_settings(["data.text_encoding=null"]), *settings]
     with open_model(model, workspace) as bundle:
         recipe = check_settings([*stored_settings(bundle.recipe), *settings], bundle.task.recipe_type)
         result = evaluate_folder(

@@ -5,7 +5,6 @@ import re
 
 from kfvision.datasets.source import Found, Source
 from kfvision.tasks.classify.columns import class_name
-from kfvision.tasks.labels.reading import text_of
 
 CLASS_LISTS = ("classes.txt", "class_names.txt", "classnames.txt", "labels.txt", "synsets.txt")
 
@@ -17,8 +16,7 @@ def name_classes(found: Found, source: Source, label_file: str) -> None:
     key = next((key for key in keys if key != label_file and source.store.exists(key)), None)
     if key is None or not labels or not all(label.isdecimal() and len(label) < 9 for label in labels):
         return
-    text = text_of(source, key, source.store.read(key))
-    lines = [line.strip() for line in text.strip().splitlines()]
+    lines = [line.strip() for line in source.read_text(key).strip().splitlines()]
     lines = [line for line in lines if not re.match(r"#(\s|$)", line)]
     if names := _names_by_number(lines, set(map(int, labels))):
         found.notes.append(f"The classes are named by {key}: {min(names)} is '{names[min(names)]}'.")

@@ -44,7 +44,7 @@ def read_text(source: Source, entry: Entry, limit: int = MAX_SMALL_FILE_BYTES) -
 def text_of(source: Source, key: str, content: bytes, declared: str | None = None, is_whole: bool = True) -> str:
     """`declared` is the encoding that the file itself names. The recipe's key overrules it."""
     where = printable(source.store.uri_of(key))
-    return decode(content, where, declared, "data.text_encoding", is_whole)
+    return decode(content, where, source.text_encoding or declared, "data.text_encoding", is_whole)
 
 
 def text_unless_unrelated(

@@ -23,7 +23,9 @@ def evaluate(
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("-o", "--override", metavar="KEY=VALUE", help="data.max_bad or data.label_column."),
+        typer.Option(
+            "-o", "--override", metavar="KEY=VALUE", help="data.max_bad, data.label_column or data.text_encoding."
+        ),
     ] = None,
     boxes: BoxFile = "",
     detector: Detector = "",
