@@ -135,7 +135,7 @@ class Ingest:
         try:
             return "clip", *store_video(content, self._snapshot.form)
         except UnreadableImage as error:
-            return error
+            return error.detached()
 
     def _store_originals(self, read: list[tuple[SnapshotFile, bytes]], writer: ShardWriter) -> None:
         for (file, key, _), content in read:

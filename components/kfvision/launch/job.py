@@ -1,10 +1,12 @@
 """What the workers are to do, and the id that it gives the training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 from kfvision import progress, user_code
 from kfvision.datasets.manifest import Dataset
+from kfvision.datasets.samples import Sample
+from kfvision.datasets.splits import SPLITS
 from kfvision.errors import InputError
 from kfvision.identity import TRAINING_REVISION, content_id
 from kfvision.launch.finished import is_finished
@@ -15,6 +17,8 @@ from kfvision.training.folder import Job, StartingWeights, TrainingFolder
 from kfvision.training.selection import Selection
 from kfvision.training.starting_files import is_whole
 from kfvision.training.timetable import Timetable
+
+_ROWS_AT_ONCE = 256
 
 
 def count_workers(task: Task, nodes: int, gpus_per_node: int) -> int:
@@ -88,3 +92,15 @@ def _check_against_data(task: Task, dataset: Dataset, steps: int) -> None:
         raise InputError(f"{key} chooses by the val split, which is empty. Raise data.val_share, or change that key.")
     if (recipe.profile.start_step or 0) > steps:
         raise InputError(f"profile.start_step is {recipe.profile.start_step}, past the last step, {steps}. Lower it.")
+    task.check_samples(_named_samples(dataset))
+
+
+def _named_samples(dataset: Dataset) -> Iterator[tuple[str, Sample]]:
+    """Nothing is read until the first is asked for."""
+    for name in SPLITS:
+        split = dataset.split(name)
+        numbers = range(len(split))
+        paths = dataset.paths(name, numbers)
+        for start in numbers[::_ROWS_AT_ONCE]:
+            for row in split.rows(numbers[start : start + _ROWS_AT_ONCE]):
+                yield paths[row.number], row.sample

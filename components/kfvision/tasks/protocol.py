@@ -75,6 +75,9 @@ class Task(ABC):
     def check_classes(self, classes: Sequence[str], where: str) -> None:  # noqa: B027 (optional)
         """Raise InputError if a model cannot be trained on these classes."""
 
+    def check_samples(self, samples: Iterable[tuple[str, Sample]]) -> None:  # noqa: B027 (optional)
+        """Before training, with each sample's path: raise InputError if this recipe's model could not answer them."""
+
     def settle_label(self, label: Label, image: SourceImage, findings: Counter[str]) -> Label:
         """What `find_files` gave, now that the image is known. Count what the audit should list, or raise BadLabel."""
         return label
