@@ -20,6 +20,7 @@ s3:
   existingSecret: ""
 
 # -- PersistentVolumeClaims that every step and worker mounts, each as {name, mountPath}. Use ReadWriteMany.
+# An MLflow server's artifact root may lie on one of them.
 claims: []
 
 mlflow:

@@ -100,7 +100,8 @@ def _mlflow(site: Site | None, workspace_uri: str, name: str) -> str:
     folder = folder_of(root)
     if folder and sqlite_file(uri):
         _shared(site, str(folder))
-    return f"{state} Models can be stored in {shown(folder or root)}."
+    place = "the server's own store" if root.startswith("mlflow-artifacts:") else shown(folder or root)
+    return f"{state} Models can be stored in {place}."
 
 
 def _shared(site: Site | None, uri: str) -> Store:

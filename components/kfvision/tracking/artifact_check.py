@@ -68,7 +68,7 @@ def _check_server(client: "MlflowClient", name: str) -> str:
     if experiment is None:
         with _trial_experiment(client) as trial:  # the model's own would keep a wrong root for good
             _check_experiment(client, trial, "")
-            return str(trial.artifact_location).removesuffix(f"/{trial.experiment_id}")
+            return str(trial.artifact_location).removesuffix(str(trial.experiment_id))
     _check_experiment(client, experiment, name)
     return str(experiment.artifact_location)
 

@@ -76,17 +76,24 @@ def set_quiet_defaults() -> None:
 
 @contextmanager
 def connect(workspace: Workspace, quiet: bool = False) -> Iterator["MlflowClient"]:
-    """A client. Any of MLflow's failures inside the block becomes one message, with no credentials in it."""
+    """A client of the workspace's registry, which is created or mended if it is the workspace's own database."""
+    uri = tracking_uri(workspace)
+    if not has_registry(workspace):
+        _create_database(workspace)
+    follow_workspace(workspace)
+    with connect_to(uri, quiet) as client:
+        yield client
+
+
+@contextmanager
+def connect_to(uri: str, quiet: bool = False) -> Iterator["MlflowClient"]:
+    """Any of MLflow's failures inside the block becomes one message, with no credentials in it."""
     set_quiet_defaults()
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
     from requests import RequestException
 
-    uri = tracking_uri(workspace)
     try:
-        if not has_registry(workspace):
-            _create_database(workspace)
-        follow_workspace(workspace)
         with nullcontext() if quiet else noting_retries(shown(uri)):
             yield MlflowClient(uri, uri)
     except KfvisionError:
@@ -96,7 +103,7 @@ def connect(workspace: Workspace, quiet: bool = False) -> Iterator["MlflowClient
             raise
         remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
         message = shown(f"MLflow at {uri} failed: {error}")
-        raise KfvisionError(message + (f"\n{remedy}" if outside_uri(workspace) else "")) from None
+        raise KfvisionError(message + (f"\n{remedy}" if uri == server_uri() else "")) from None
 
 
 def shown(address_or_error: object) -> str:
@@ -116,6 +123,7 @@ def _came_through_mlflow(error: Exception) -> bool:
 
 
 def _create_database(workspace: Workspace) -> None:
+    set_quiet_defaults()
     store = workspace.mlflow()
     with store.lock("create.lock"):
         if not store.exists(DATABASE):
