@@ -238,3 +238,13 @@ def test_what_is_made_through_ui_stays_in_the_workspace(workspace, use):
         client = use(server.address)
         client.log_text(client.create_run(client.create_experiment("by hand")).info.run_id, "kept", "note.txt")
     assert list(Path(workspace.store.uri).rglob("note.txt")) and not list(Path().iterdir())
+
+
+def test_a_refusal_means_no_champion_only_if_the_model_was_not_there(mlflow_server, use, workspace, name):
+    """With `default_permission = NO_PERMISSIONS`, MLflow refuses others' models and missing ones alike."""
+    with proxy_to(mlflow_server, lambda _, path: "/alias" in path and 403) as address:
+        use(address)
+        with connect(workspace) as client:
+            assert Registry(client, name).champion() is None
+        with pytest.raises(KfvisionError, match="403"), connect(workspace) as client:
+            Registry(client, name).champion()

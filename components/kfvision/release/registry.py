@@ -11,6 +11,7 @@ from kfvision.release.bundle import RECORD, Bundle
 from kfvision.storage import open_store
 from kfvision.storage.formats import VERSIONS, Damaged
 from kfvision.tracking.client import connect, has_registry
+from kfvision.tracking.downloads import download
 from kfvision.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -59,7 +60,27 @@ class Registry:
         raise InputError(f"{reference} is not in the registry (its models: {names}). `kfvision ui` shows versions.")
 
     def champion(self) -> Version | None:
-        return self.find(alias=CHAMPION)
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return self.find(alias=CHAMPION)
+        except MlflowException as error:
+            # A server with permissions also refuses a model that is not there. Only creating it tells the two apart.
+            if error.error_code == "PERMISSION_DENIED" and self._create():
+                return None
+            raise
+
+    def _create(self) -> bool:
+        """False if the model is there already."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            self.client.create_registered_model(self.name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+            return False
+        return True
 
     def version_of(self, training_id: str) -> Version | None:
         return min(self.tagged("training", training_id), default=None)
@@ -75,13 +96,7 @@ class Registry:
                 break
 
     def add_version(self, source: str, run_id: str, tags: Mapping[str, object]) -> Version:
-        from mlflow.exceptions import MlflowException
-
-        try:
-            self.client.create_registered_model(self.name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
+        self._create()
         stamped = {
             _TAG + key: str(value) for key, value in {**tags, "format_version": VERSIONS["registry-entry"]}.items()
         }
@@ -117,7 +132,6 @@ class Registry:
 
     @contextmanager
     def download(self, version: Version, part: str = "") -> Iterator[str]:
-        from mlflow.artifacts import download_artifacts
         from mlflow.exceptions import MlflowException
 
         if "training" not in version.tags:
@@ -127,7 +141,7 @@ class Registry:
         with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
             uri = f"{source}/{part}".removesuffix("/")
             try:
-                path = download_artifacts(uri, dst_path=folder, tracking_uri=self.client.tracking_uri)
+                path = download(self.client, uri, folder, largest_in="" if part else BUNDLE_IN_MODEL)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise

@@ -40,10 +40,14 @@ from kfvision.workspace import end_run, show_life
 
 def register(verdict_uri: str, snapshot_uri: str = "", run_id: str = "") -> StepResult:
     """The snapshot, if it is given, adds its audit to the report. `run_id` is the pipeline engine's."""
+    from requests import RequestException
+
     registration = _Registration(verdict_uri, snapshot_uri, run_id)
     with locked_registry(registration.workspace, registration.candidate.name) as registry:
         try:
             outcome = registration.run(registry)
+        except RequestException:  # an OSError too, but of the server and not of a disk
+            raise
         except OSError as error:
             raise _not_written(error, registration.workspace.store.uri) from error
     if snapshot_uri:
@@ -122,7 +126,7 @@ class _Registration:
         run.set_status("FINISHED")
         with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
             own_dataset = self.dataset.sibling(lineage["dataset_id"]) or self.dataset
-            registry.client.log_artifacts(run.id, str(save_model(self._bundle, own_dataset, Path(scratch))), "model")
+            source = run.log_model(save_model(self._bundle, own_dataset, Path(scratch)))
         tags = {
             "training": self._training_id,
             "dataset": lineage["dataset_id"],
@@ -134,7 +138,7 @@ class _Registration:
             "code_sha256": lineage.get("code_sha256"),
             "run": self._run_id,
         }
-        return registry.add_version(f"{run.artifact_uri}/model", run.id, {key: one for key, one in tags.items() if one})
+        return registry.add_version(source, run.id, {key: one for key, one in tags.items() if one})
 
     def _act_on(self, verdict: Verdict, registry: Registry, version: Version) -> Verdict:
         """The champion is read last of all, since a run in another workspace does not share our lock."""
