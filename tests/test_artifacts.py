@@ -12,12 +12,13 @@ from mlflow.artifacts import download_artifacts, load_dict
 from kfvision import progress
 from kfvision.cluster.doctor import run_checks
 from kfvision.errors import InputError, KfvisionError
+from kfvision.gc.registry import registered_trainings
 from kfvision.steps.snapshot import snapshot
 from kfvision.tracking.client import connect, has_registry
 from kfvision.tracking.database import empty_database
 from kfvision.tracking.runs import TrainingRun
 from kfvision.workspace import Workspace
-from support import free_port, python_says, tiny_task, write_files
+from support import free_port, python_says, read_files, tiny_task, write_files
 
 
 @pytest.fixture(autouse=True)
@@ -181,3 +182,14 @@ def test_checking_the_workspaces_own_registry_imports_neither_mlflow_nor_torch(w
         f"check_artifacts(Workspace(open_store({str(home)!r})), 'pets');"
         "print(*set(sys.modules) & {'mlflow', 'sqlalchemy', 'torch'})"
     )
+
+
+def test_gc_neither_makes_nor_mends_the_workspaces_database_when_the_variable_names_it(workspace, home, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home}/mlflow/mlflow.db")
+    assert not registered_trainings(workspace) and not has_registry(workspace)
+    store_version(workspace, "pets")
+    moved = home.rename(home.with_name("moved"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{moved}/mlflow/mlflow.db")
+    before = read_files(moved)
+    registered_trainings(Workspace.create(str(moved)))
+    assert read_files(moved) == before

@@ -7,33 +7,30 @@ from pathlib import Path
 
 from kfvision.errors import KfvisionError
 from kfvision.release.registry import as_version
-from kfvision.storage import open_store
-from kfvision.tracking.client import check_has_somewhere_to_track, connect, has_registry, server_uri
+from kfvision.tracking.client import check_has_somewhere_to_track, connect_to, has_registry, outside_uri
+from kfvision.tracking.database import DATABASE, sqlite_uri
 from kfvision.workspace import Workspace
-
-_DATABASE = "mlflow.db"
 
 
 def registered_trainings(workspace: Workspace) -> dict[str, str]:
     """The dataset of each training that the registry shows, over all models. It writes nothing."""
     check_has_somewhere_to_track(workspace)
-    if server_uri():
-        return _ask(workspace)
+    if uri := outside_uri(workspace):
+        return _ask(uri)
     if not has_registry(workspace):
         return {}
     # Connecting would mend the paths in the database of a workspace that has been moved, so a copy is asked.
-    database = workspace.mlflow().local_path(_DATABASE)
+    database = workspace.mlflow().local_path(DATABASE)
     with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
-        scratch = Workspace(open_store(folder))
+        copy = Path(folder, DATABASE)
         try:
-            _copy_database(database, scratch.mlflow().local_path(_DATABASE))
-            return _ask(scratch)
+            _copy_database(database, copy)
+            return _ask(sqlite_uri(copy))
         except (sqlite3.Error, KfvisionError) as error:
             raise KfvisionError(f"{database} cannot be read: {error.__cause__ or error}. Restore it.") from error
 
 
 def _copy_database(source: Path, target: Path) -> None:
-    target.parent.mkdir()
     with (
         closing(sqlite3.connect(f"{source.as_uri()}?mode=ro", timeout=60, uri=True)) as original,
         closing(sqlite3.connect(target)) as copy,
@@ -41,9 +38,9 @@ def _copy_database(source: Path, target: Path) -> None:
         original.backup(copy)
 
 
-def _ask(workspace: Workspace) -> dict[str, str]:
+def _ask(uri: str) -> dict[str, str]:
     found: dict[str, str] = {}
-    with connect(workspace) as client:
+    with connect_to(uri) as client:
         token = None
         while True:  # a page may be empty because the server hides its versions, and yet not be the last
             page = client.search_model_versions(max_results=1000, page_token=token)
