@@ -92,7 +92,7 @@ TRAININGS = Kind(
     _ID,
     {
         r"result\.json": is_record("training"),
-        rf"checkpoints/(step-\d+\.safetensors|\.{_UUID}\.partial)": proofs.is_checkpoint,
+        rf"checkpoints/(step-\d+\.safetensors|\.{_UUID}\.partial|\.tmp\w{{6}})": proofs.is_checkpoint,
         r"bundle/weights\.safetensors": proofs.is_bundle_weights,
         r"(bundle/)?trained_keys\.safetensors": proofs.is_trained_keys,
         r"(choices|status|benchmark|curves/\d{12}|cluster/order|cluster/gave-up-[\w-]+)\.json": is_record("training"),

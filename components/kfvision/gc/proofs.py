@@ -80,7 +80,8 @@ def is_archive_blob(folder: Folder, key: str) -> bool:
 def is_checkpoint(training: Folder, key: str) -> bool:
     text = _tensors_header(training, key)["__metadata__"]["kfvision.checkpoint"]
     step = parse_record(text, "checkpoint", key)["history"]["step"]
-    return key.endswith((f"/step-{step:09}.safetensors", ".partial"))
+    is_draft = key.startswith("checkpoints/.")
+    return is_draft or key == f"checkpoints/step-{step:09}.safetensors"
 
 
 def is_trained_keys(training: Folder, key: str) -> bool:
