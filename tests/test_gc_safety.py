@@ -377,11 +377,13 @@ def test_a_users_copy_of_a_result_under_another_id_stays(history, workspace):
         shutil.copytree(next((workspace / "weights/copies").iterdir()), workspace / "weights/copies" / ("0" * 64)),
         write_files(workspace / "reports" / ("0" * 20), {"report.html": report.read_bytes()}),
     ]
+    bundle = workspace / "trainings" / history.finished.id / "bundle"
+    copies.append(shutil.copytree(bundle, workspace / "trainings" / ("1" * 20) / "bundle"))
     shard = next((workspace / "shards/originals").glob("*.tar"))
     pair = {f"{'0' * 20}{end}": shard.with_suffix(end).read_bytes() for end in (".tar", ".parquet")}
     copies.append(write_files(workspace / "shards" / ("0" * 20), pair))
     before = list(map(read_files, copies))
-    gc(workspace, "--keep-days", "0")
+    assert "datasets" in collect(str(workspace), 0).freed
     assert list(map(read_files, copies)) == before
 
 

@@ -47,12 +47,14 @@ class Kind:
         return False
 
 
-def _names_this_training(folder: Folder) -> bool:
-    return folder.name in (
+def training_ids(folder: Folder) -> set[str]:
+    """Those that its sound records give. The folder's own name is the only one, unless it is a copy."""
+    ids = (
         folder.text("job.json", "training", "id"),
         folder.text("result.json", "training", "id"),
         folder.text("bundle/bundle.json", "bundle", "lineage", "training_id"),
     )
+    return set(filter(None, ids))
 
 
 # The record that marks a result as finished comes first, so that a killed gc leaves none that seems whole.
@@ -104,7 +106,7 @@ TRAININGS = Kind(
         r"job\.json": is_record("training"),
     },
     subfolders=r"bundle|checkpoints|curves|ranks|profile|tensorboard(/all|/rank-\d+)?|cluster(/ended(/\d+)?)?",
-    is_in_place=_names_this_training,
+    is_in_place=lambda folder: folder.name in training_ids(folder),
 )
 WEIGHT_COPIES = Kind(
     "weights/copies",

@@ -6,7 +6,7 @@ from kfvision.datasets.source_index import source_id
 from kfvision.errors import InputError, KfvisionError
 from kfvision.gc.folder import Folder
 from kfvision.gc.inventory import DAY_S
-from kfvision.gc.kinds import SNAPSHOTS, TRAININGS, Kind
+from kfvision.gc.kinds import SNAPSHOTS, TRAININGS, Kind, training_ids
 from kfvision.gc.registry import registered_trainings
 from kfvision.release.registrations import REGISTERED
 from kfvision.workspace import ALIVE, ENDED, Workspace
@@ -98,7 +98,8 @@ def _add_training(needs: Needs, folder: Folder) -> None:
     if start := folder.text("job.json", "training", "start", "key"):
         needs.starting_weights.add(start.rpartition("/")[0])
     has_begun = "job.json" in folder.files or _has_model(folder) or _marks(folder)
-    if has_begun and folder.text("job.json", "training", "dataset_id") is None:
+    is_copy = training_ids(folder) and not TRAININGS.is_in_place(folder)
+    if has_begun and not is_copy and folder.text("job.json", "training", "dataset_id") is None:
         needs.unreadable.append(folder.store.uri_of("job.json"))
 
 
