@@ -5,6 +5,7 @@ Shards that are in use never give way to others. Each epoch reads every sample o
 
 import os
 import queue
+import re
 import shutil
 import threading
 import time
@@ -22,6 +23,7 @@ _SPARE_BYTES = 2 * 2**30  # for checkpoints on their way to the workspace
 _TOUCH_EVERY_S, _ASK_AGAIN_S, _UNUSED_S = 60, 600, 3600
 _EARLY_SHARE = 0.1  # of a shard that is on its way, so much is read by range. Then its readers wait for it
 _FETCHERS = 3
+_CACHED = re.compile(r"[0-9a-f]{20}\.tar(\.draft)?")  # the folder may hold a user's files too
 
 
 @dataclass
@@ -109,7 +111,7 @@ class ShardCache:
         files = []
         for file in os.scandir(self._disk.uri):
             with suppress(FileNotFoundError):
-                if not file.name.endswith(".lock"):
+                if _CACHED.fullmatch(file.name):
                     files.append((file.stat(), file.name))
         room = self._limit_bytes - sum(info.st_size for info, _ in files)
         is_over = room < 0  # the limit has been lowered

@@ -6,6 +6,7 @@ its index, and so stores them anew. The shard itself stays, since other datasets
 """
 
 import io
+import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,9 +75,9 @@ class _Member(NamedTuple):
 def read_pool(pool: Store) -> dict[bytes, Stored | str]:
     """Where each key is stored, or why it could not be."""
     found: dict[bytes, Stored | str] = {}
-    names = {entry.key for entry in pool.walk()}
-    for name in names:
-        if name.endswith(_SUSPECT):
+    names = {entry.key: entry.size for entry in pool.walk()}
+    for name, size in names.items():
+        if size == 0 and re.fullmatch("[0-9a-f]{20}" + re.escape(_SUSPECT), name):
             _forget_damaged_samples(pool, name.removesuffix(_SUSPECT))
     indexes = sorted(name for name in names if name.endswith(".parquet"))
     for name, index in zip(

@@ -116,9 +116,10 @@ class Snapshot:
 
     def delete_file_lists(self) -> None:
         """They have a row for each file, so a nightly run must not leave them behind."""
-        for entry in list(self.store.walk()):
-            if entry.key.endswith(".parquet"):
-                self.store.delete(entry.key)
+        self.store.delete("unchanged.parquet")
+        for part in range(self.parts):
+            self.store.delete(f"pending-{part}.parquet")
+            self.store.delete(f"read-{part}.parquet")
 
 
 def _to_table(files: list[SnapshotFile]) -> pa.Table:

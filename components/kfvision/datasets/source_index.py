@@ -4,6 +4,7 @@ Prepare only adds small files to it as it goes. So a killed one has lost little,
 """
 
 import os
+import re
 import uuid
 from collections.abc import Iterable, Sequence
 
@@ -16,6 +17,7 @@ from kfvision.storage.parallel import read_each
 from kfvision.workspace import Workspace
 
 _SCHEMA = pa.schema([("path", pa.large_binary()), ("signature", pa.large_string()), ("key", pa.binary(32))])
+_PIECE = re.compile(r"[0-9a-f]{32}\.parquet")
 _MOST_FILES = 200
 
 
@@ -33,8 +35,8 @@ class SourceIndex:
             write_table(self._store, f"{uuid.uuid4().hex}.parquet", "source-index", table)
 
     def keys_of(self, entries: Sequence[Entry]) -> dict[Entry, bytes]:
-        """Of those that are known. The index is rewritten once it is mostly stale, in many pieces, or damaged."""
-        names = [entry.key for entry in self._store.walk() if entry.key.endswith(".parquet")]
+        """Of those that are known. The index is rewritten once it is mostly stale, or in many pieces."""
+        names = [entry.key for entry in self._store.walk() if _PIECE.fullmatch(entry.key)]
         listed, found, rows = {entry.key: entry for entry in entries}, {}, 0
         tables = read_each(self._store, self._read, names)
         for table in filter(None, tables):
@@ -43,9 +45,10 @@ class SourceIndex:
                 for path, signature, key in zip(*batch.to_pydict().values(), strict=True):
                     if (entry := listed.get(os.fsdecode(path))) and entry.signature == signature:
                         found[entry] = key
-        if len(names) > _MOST_FILES or rows > 2 * len(entries) or any(table is None for table in tables):
+        sound = [name for name, table in zip(names, tables, strict=True) if table is not None]
+        if len(sound) > _MOST_FILES or rows > 2 * len(entries):
             self.add(found.items())
-            for name in names:
+            for name in sound:  # any other file may be a user's
                 self._store.delete(name)
         return found
 

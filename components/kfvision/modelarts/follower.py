@@ -10,6 +10,7 @@ from kfvision.errors import Stopped, error_of
 from kfvision.modelarts.link import Link
 from kfvision.modelarts.topology import Topology
 from kfvision.training.agent import Agent
+from kfvision.training.checkpoint_files import delete_checkpoints
 from kfvision.training.folder import TrainingFolder
 
 _POLL_S = 0.5
@@ -42,8 +43,7 @@ def follow(folder: TrainingFolder, topology: Topology, link: Link, grace_s: floa
 def _start(folder: TrainingFolder, topology: Topology, link: Link, order: dict[str, Any]) -> Agent:
     progress.note(f"Attempt {order['attempt']}: node {topology.node} of {topology.nodes}.")
     folder.clear_reports()
-    for entry in list(folder.checkpoints.walk()):
-        folder.checkpoints.delete(entry.key)
+    delete_checkpoints(folder.checkpoints)
     if order["checkpoint"]:
         link.receive_file(folder.checkpoints, *order["checkpoint"])
     agent = Agent(topology.workers_per_node, {})

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _RECORD, _CHECKSUM = "kfvision.checkpoint", "sha256"
+_NAME = re.compile(r"step-(\d{9})\.safetensors")
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.partial|\.tmp[0-9A-Za-z]{6}")
 
 
 class DamagedCheckpoint(Damaged):
@@ -26,8 +28,16 @@ def key_of(step: int) -> str:
 
 
 def saved_steps(store: Store) -> list[int]:
-    found = (re.fullmatch(r"step-(\d+)\.safetensors", entry.key) for entry in store.walk())
+    found = (_NAME.fullmatch(entry.key) for entry in store.walk())
     return sorted(int(match[1]) for match in found if match)
+
+
+def delete_checkpoints(store: Store, but_for: Collection[int] = ()) -> None:
+    """With the drafts that a killed save left, ours or safetensors'. Files of other names are a user's."""
+    kept = set(map(key_of, but_for))
+    for entry in list(store.walk()):
+        if entry.key not in kept and (_NAME.fullmatch(entry.key) or _DRAFT.fullmatch(entry.key)):
+            store.delete(entry.key)
 
 
 def under(prefix: str, tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:

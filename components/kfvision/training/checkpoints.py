@@ -14,6 +14,7 @@ from kfvision.release.tensors import is_finite
 from kfvision.storage import Store
 from kfvision.training.checkpoint_files import (
     DamagedCheckpoint,
+    delete_checkpoints,
     key_of,
     read_checkpoint,
     saved_steps,
@@ -86,7 +87,4 @@ class Checkpoints:
         write_checkpoint(self._store, key_of(step), self._copies, record)
         whole = [saved for saved in saved_steps(self._store) if saved < step and saved not in self.damaged_steps]
         self.damaged_steps = [damaged for damaged in self.damaged_steps if damaged != step]
-        kept = {key_of(kept) for kept in (*[*whole, step][-self._section.keep :], *best_steps)}
-        for entry in list(self._store.walk()):
-            if entry.key not in kept:  # this also clears what a killed save left behind
-                self._store.delete(entry.key)
+        delete_checkpoints(self._store, but_for={*[*whole, step][-self._section.keep :], *best_steps})

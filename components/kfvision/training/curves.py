@@ -1,5 +1,6 @@
 """A training's curves, in files of a thousand steps each, so that neither memory nor a write grows with the run."""
 
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -69,4 +70,4 @@ def _key_of(step: int) -> str:
 
 
 def _keys(store: Store) -> list[str]:
-    return sorted(entry.key for entry in store.walk() if entry.key.endswith(".json"))
+    return sorted(entry.key for entry in store.walk() if re.fullmatch(r"\d{12}\.json", entry.key))

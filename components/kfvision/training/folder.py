@@ -1,5 +1,6 @@
 """A training's folder in the workspace: all that its launcher and its workers say to each other."""
 
+import re
 import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -114,13 +115,15 @@ class TrainingFolder:
         write_record(self._reports, f"{report.rank}.json", "training", asdict(report))
 
     def read_reports(self) -> list[Report]:
-        keys = [entry.key for entry in self._reports.walk() if entry.key.endswith(".json")]
-        records = filter(None, read_each(self._reports, self._read_report, keys))
+        records = filter(None, read_each(self._reports, self._read_report, self._report_keys()))
         return sorted(map(Report.from_json, records), key=lambda report: report.rank)
 
     def clear_reports(self) -> None:
-        for entry in list(self._reports.walk()):
-            self._reports.delete(entry.key)
+        for key in self._report_keys():
+            self._reports.delete(key)
+
+    def _report_keys(self) -> list[str]:
+        return [entry.key for entry in self._reports.walk() if re.fullmatch(r"\d+\.json", entry.key)]
 
     def _read_report(self, key: str) -> dict[str, Any] | None:
         """On NFS, one can seem to be missing while it is being replaced."""
