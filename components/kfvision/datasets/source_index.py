@@ -6,7 +6,7 @@ Prepare only adds small files to it as it goes. So a killed one has lost little,
 import os
 import re
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import pyarrow as pa
 
@@ -19,6 +19,7 @@ from kfvision.workspace import Workspace
 _SCHEMA = pa.schema([("path", pa.large_binary()), ("signature", pa.large_string()), ("key", pa.binary(32))])
 _PIECE = re.compile(r"[0-9a-f]{32}\.parquet")
 _MOST_FILES = 200
+_MOST_GONE = 100  # each is asked for at every look, until the index is rewritten without it
 
 
 def source_id(source_uri: str) -> str:
@@ -34,19 +35,40 @@ class SourceIndex:
             table = pa.table([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA)
             write_table(self._store, f"{uuid.uuid4().hex}.parquet", "source-index", table)
 
+<<<<<<< ours
     def keys_of(self, entries: Sequence[Entry]) -> dict[Entry, bytes]:
         """Of those that are known. The index is rewritten once it is mostly stale, or in many pieces."""
         names = [entry.key for entry in self._store.walk() if _PIECE.fullmatch(entry.key)]
+=======
+    def keys_of(
+        self, entries: Sequence[Entry], check_are_gone: Callable[[Collection[str]], None]
+    ) -> dict[Entry, bytes]:
+        """Of those that are known. The index is rewritten once it is mostly stale, in many pieces, or damaged.
+
+        Before that, `check_are_gone` gets the paths that it knows and `entries` lacks.
+        """
+        names = [entry.key for entry in self._store.walk() if entry.key.endswith(".parquet")]
+>>>>>>> theirs
         listed, found, rows = {entry.key: entry for entry in entries}, {}, 0
+        unlisted: set[str] = set()
         tables = read_each(self._store, self._read, names)
         for table in filter(None, tables):
             rows += len(table)
             for batch in table.select(_SCHEMA.names).to_batches(2**16):
                 for path, signature, key in zip(*batch.to_pydict().values(), strict=True):
-                    if (entry := listed.get(os.fsdecode(path))) and entry.signature == signature:
+                    entry = listed.get(os.fsdecode(path))
+                    if entry is None:
+                        unlisted.add(os.fsdecode(path))
+                    elif entry.signature == signature:
                         found[entry] = key
+<<<<<<< ours
         sound = [name for name, table in zip(names, tables, strict=True) if table is not None]
         if len(sound) > _MOST_FILES or rows > 2 * len(entries):
+=======
+        check_are_gone(unlisted)
+        is_stale = rows > 2 * len(entries) or len(unlisted) > _MOST_GONE
+        if is_stale or len(names) > _MOST_FILES or any(table is None for table in tables):
+>>>>>>> theirs
             self.add(found.items())
             for name in sound:  # any other file may be a user's
                 self._store.delete(name)

@@ -118,7 +118,8 @@ def _describe(task: Task, form: StoredForm, store: Store, source: Source, found:
 
 def _sort_out(taken: Snapshot, source: Source, found: Found) -> tuple[list[SnapshotFile], list[SnapshotFile]]:
     """The files that need no reading, and those that do."""
-    keys, held = SourceIndex(taken.workspace, taken.source_uri).keys_of(source.entries), Holdings(taken)
+    keys = SourceIndex(taken.workspace, taken.source_uri).keys_of(source.entries, source.check_are_gone)
+    held = Holdings(taken)
     unchanged = [
         SnapshotFile(LabelledFile(Entry(path, 0, ""), None, None), refusal=why) for path, why in found.missing.items()
     ]

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any
 
 from kfvision import progress
-from kfvision.errors import Stopped, without_secrets
+from kfvision.errors import BucketGone, Stopped, without_secrets
 from kfvision.storage import Store
 from kfvision.tracking.client import connect
 from kfvision.tracking.runs import TrainingRun
@@ -55,6 +55,8 @@ class LiveCurves:
             status = self._status
             try:
                 self._send(status)
+            except BucketGone:  # the launcher meets it too, and says so
+                pass
             except Exception as error:  # the curves are in the workspace, and the next try sends what is missing
                 if not self._has_warned:
                     progress.note(
