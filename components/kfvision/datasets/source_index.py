@@ -35,20 +35,14 @@ class SourceIndex:
             table = pa.table([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA)
             write_table(self._store, f"{uuid.uuid4().hex}.parquet", "source-index", table)
 
-<<<<<<< ours
-    def keys_of(self, entries: Sequence[Entry]) -> dict[Entry, bytes]:
-        """Of those that are known. The index is rewritten once it is mostly stale, or in many pieces."""
-        names = [entry.key for entry in self._store.walk() if _PIECE.fullmatch(entry.key)]
-=======
     def keys_of(
         self, entries: Sequence[Entry], check_are_gone: Callable[[Collection[str]], None]
     ) -> dict[Entry, bytes]:
-        """Of those that are known. The index is rewritten once it is mostly stale, in many pieces, or damaged.
+        """Of those that are known. The index is rewritten once it is mostly stale, or in many pieces.
 
         Before that, `check_are_gone` gets the paths that it knows and `entries` lacks.
         """
-        names = [entry.key for entry in self._store.walk() if entry.key.endswith(".parquet")]
->>>>>>> theirs
+        names = [entry.key for entry in self._store.walk() if _PIECE.fullmatch(entry.key)]
         listed, found, rows = {entry.key: entry for entry in entries}, {}, 0
         unlisted: set[str] = set()
         tables = read_each(self._store, self._read, names)
@@ -61,14 +55,9 @@ class SourceIndex:
                         unlisted.add(os.fsdecode(path))
                     elif entry.signature == signature:
                         found[entry] = key
-<<<<<<< ours
-        sound = [name for name, table in zip(names, tables, strict=True) if table is not None]
-        if len(sound) > _MOST_FILES or rows > 2 * len(entries):
-=======
         check_are_gone(unlisted)
-        is_stale = rows > 2 * len(entries) or len(unlisted) > _MOST_GONE
-        if is_stale or len(names) > _MOST_FILES or any(table is None for table in tables):
->>>>>>> theirs
+        sound = [name for name, table in zip(names, tables, strict=True) if table is not None]
+        if rows > 2 * len(entries) or len(unlisted) > _MOST_GONE or len(sound) > _MOST_FILES:
             self.add(found.items())
             for name in sound:  # any other file may be a user's
                 self._store.delete(name)

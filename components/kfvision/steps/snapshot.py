@@ -17,7 +17,7 @@ from kfvision.datasets.snapshot import Snapshot, SnapshotFile
 from kfvision.datasets.source import Found, LabelledFile, Source, check_bad_share, list_source
 from kfvision.datasets.source_index import SourceIndex
 from kfvision.datasets.splits import SplitRule
-from kfvision.errors import InputError, SourceChanged, Unavailable, printable
+from kfvision.errors import BucketGone, InputError, SourceChanged, Unavailable, printable
 from kfvision.identity import content_id
 from kfvision.launch.starting_point import check_early
 from kfvision.machine import has_dali
@@ -103,6 +103,8 @@ def _until_steady(look: Callable[[], T]) -> T:
 def _check_models_can_be_stored(workspace: Workspace, name: str) -> None:
     try:
         check_artifacts(workspace, name)
+    except BucketGone:
+        raise
     except Unavailable:  # training needs no MLflow, and the register step refuses a wrong place too
         progress.note("MLflow does not answer, so where it keeps models is checked when this one is registered.")
 
