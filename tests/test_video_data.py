@@ -35,8 +35,14 @@ def task_with(*overrides):
     return load_task("glore-kinetics", [*SETTINGS, *overrides])
 
 
+def own_frames(count):
+    """Their top rows show the last number throughout, so that no clip is a copy of another's start."""
+    frames = numbered(count)
+    return [np.concatenate([frames[-1][:4], frame[4:]]) for frame in frames]
+
+
 def clip(number):
-    return movie(numbered(number + 1))
+    return movie(own_frames(number + 1))
 
 
 def labels_of(tmp_path, files, *overrides, data=""):
@@ -64,7 +70,7 @@ def test_kinetics_csv(tmp_path):
 
 def test_ucf101_lists_by_fold(tmp_path):
     names = "Archery/v_Archery_g01_c01.avi", "Archery/v_Archery_g02_c01.avi", "Biking/v_Biking_g01_c01.avi"
-    files = {f"UCF-101/{name}": movie(numbered(at + 2), "avi", "mpeg4") for at, name in enumerate(names)}
+    files = {f"UCF-101/{name}": movie(own_frames(at + 2), "avi", "mpeg4") for at, name in enumerate(names)}
     files["lists/classInd.txt"] = b"1 Archery\r\n2 Biking\r\n"
     for fold in (1, 2):
         files[f"lists/trainlist0{fold}.txt"] = f"{names[2 - fold]} 1\r\n{names[2]} 2\r\n".encode()
@@ -111,7 +117,9 @@ def test_a_plain_table_a_file_without_a_suffix_and_a_poster(tmp_path):
 
 
 def frames_in(folder, count, name="{}.png"):
-    return {f"{folder}/{name.format(at + 1)}": encoded(Image.fromarray(one)) for at, one in enumerate(numbered(count))}
+    return {
+        f"{folder}/{name.format(at + 1)}": encoded(Image.fromarray(one)) for at, one in enumerate(own_frames(count))
+    }
 
 
 @pytest.mark.parametrize("is_zipped", [False, True])

@@ -5,8 +5,9 @@ thousands of scenes of a fixed camera take no more than a few comparisons each. 
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from PIL import Image
 from scipy.cluster.hierarchy import DisjointSet
 
 from kfvision.datasets.fingerprints import SURELY_ALIKE_BITS, crowds, rough_fingerprint
-from kfvision.datasets.likeness import is_same_picture, is_same_video
+from kfvision.datasets.likeness import Shown, picture_mismatch, video_mismatch
 from kfvision.datasets.neighbours import nearest
 from kfvision.datasets.pictures import Picture, picture_of, stored_pictures
 from kfvision.storage.parallel import requests_in_order
@@ -23,9 +24,11 @@ from kfvision.storage.parallel import requests_in_order
 __all__ = ["Copies", "Picture", "copy_sets", "find_copies", "picture_of", "stored_pictures"]
 
 _THUMBNAIL = 16
-_MOST_LEVELS_APART = 24  # in any cell of two copies' thumbnails
+_COARSER_COLOURS = np.array([1, 3, 3], np.uint8)  # JPEG keeps brightness far better
+_MOST_LEVELS_APART = 20  # in any cell of two copies' thumbnails
 _NEIGHBOURS = 16
 _MOST_MISSES = 2
+_MOST_LEADERS_APART = 1.5  # a blurred copy may fit several scenes, and must not make them copies of each other
 
 
 class Copies(NamedTuple):
@@ -67,18 +70,16 @@ class _Search:
     def __init__(self, pictures: Sequence[Picture], is_wanted: NDArray[np.bool], is_among: NDArray[np.bool]) -> None:
         self._pictures, self._is_wanted, self._is_among = pictures, is_wanted, is_among
         self._glances: dict[int, _Glance | None] = {}
-        self._pixels = lru_cache(maxsize=32)(lambda at: pictures[at].pixels())
 
     def run(self) -> list[list[int]]:
         if not self._is_wanted.any() or not self._is_among.any():
             return []
         seen = self._candidates()
-        sets, first_with = DisjointSet(seen), dict[bytes, int]()
-        for at, glance in seen.items():
-            if glance.digest:
-                sets.merge(at, first_with.setdefault(glance.digest, at))
-        self._join_copies(seen, sets)
-        return sorted(sorted(one) for one in sets.subsets() if len(one) > 1)
+        places = list(seen)
+        kinds = [2 * glance.area.bit_length() + int(self._is_among[at]) for at, glance in seen.items()]
+        joining = _Joining([self._pictures[at] for at in places], list(seen.values()), kinds)
+        sets = joining.sets_from([row for row, at in enumerate(places) if self._is_wanted[at]])
+        return sorted(sorted(places[row] for row in one) for one in sets)
 
     def doubtful(self) -> list[int]:
         """The wanted pictures with a close look-alike, where the pixels of either were not at hand."""
@@ -109,48 +110,80 @@ class _Search:
         self._glances.update(zip(new, requests_in_order(_glance, (self._pictures[at] for at in new)), strict=True))
         return {at: glance for at in places if (glance := self._glances[at])}
 
-    def _join_copies(self, seen: Mapping[int, _Glance], sets: DisjointSet) -> None:
-        """In rounds. The largest picture of each set stands for it, and a set that has grown looks again."""
-        places = np.array(list(seen), np.int64)
-        thumbnails = np.array([glance.thumbnail for glance in seen.values()])
-        asking, differing = [at for at in seen if self._is_wanted[at]], set[frozenset[int]]()
+
+class _Joining:
+    """Joins copies into sets, in rounds. The largest picture of a set stands for it; one that has grown looks again."""
+
+    def __init__(self, pictures: Sequence[Picture], glances: Sequence[_Glance], kinds: Sequence[int]) -> None:
+        """Pictures of one kind, by size and side, were perhaps saved alike. Smaller ones have lower numbers."""
+        self._kinds = np.array(kinds)
+        self._pictures, self._areas = pictures, [glance.area for glance in glances]
+        self._thumbnails = np.array([glance.thumbnail for glance in glances])
+        self._shown = lru_cache(maxsize=8)(lambda at: _shown(pictures[at]))
+        self._mismatch = cache(self._compare)
+        self._sets, self._largest = DisjointSet(range(len(pictures))), list(range(len(pictures)))  # by a set's root
+        first_with = dict[bytes, int]()
+        for at, glance in enumerate(glances):
+            if glance.digest:
+                self._merge(at, first_with.setdefault(glance.digest, at))
+
+    def sets_from(self, asking: Sequence[int]) -> list[set[int]]:
         while asking:
-            largest = {sets[at]: at for at in sorted(seen, key=lambda at: seen[at].area)}
-            asked = np.searchsorted(places, sorted({largest[sets[at]] for at in asking}))
-            found = nearest(thumbnails, asked, np.searchsorted(places, sorted(largest.values())), _NEIGHBOURS)
-            asking = []
-            for row, neighbours in zip(asked, found, strict=True):
-                at, misses = int(places[row]), 0
-                for other in places[self._likeliest(at, thumbnails, row, neighbours)].tolist():
-                    if sets.connected(at, other):
-                        continue
-                    if frozenset((at, other)) not in differing and self._are_copies(at, other):
-                        sets.merge(at, other)
-                        asking.append(at)
-                    else:
-                        differing.add(frozenset((at, other)))
-                        misses += 1
-                        if misses == _MOST_MISSES:
-                            break
+            asking = [at for at, near in self._neighbours(asking) if self._join(at, near[near >= 0])]
+        return [one for one in self._sets.subsets() if len(one) > 1]
 
-    def _likeliest(
-        self, at: int, thumbnails: NDArray[np.uint8], row: int, neighbours: NDArray[np.int64]
-    ) -> NDArray[np.int64]:
+    def _neighbours(self, asking: Sequence[int]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+        """Other kinds are searched apart: scenes that share the flaws of one saving are nearer than their originals.
+
+        Small pictures go first, so that a blurred copy joins the picture that it is most like.
+        """
+        asked = np.unique([self._leader(at) for at in asking])
+        leaders = np.unique([self._leader(at) for at in range(len(self._pictures))])
+        for kind in np.unique(self._kinds[asked]):
+            some, is_alike = asked[self._kinds[asked] == kind], self._kinds[leaders] == kind
+            for among in (leaders[~is_alike], leaders[is_alike]):
+                yield from zip(some.tolist(), nearest(self._thumbnails, some, among, _NEIGHBOURS), strict=True)
+
+    def _join(self, at: int, neighbours: NDArray[np.int64]) -> bool:
+        has_grown, misses = False, 0
+        for other in self._likeliest(at, neighbours):
+            if self._sets.connected(at, other):
+                continue
+            leaders = sorted((self._leader(at), self._leader(other)))
+            if self._mismatch(*sorted((at, other))) <= 1 and self._mismatch(*leaders) <= _MOST_LEADERS_APART:
+                self._merge(at, other)
+                has_grown = True
+            else:
+                misses += 1
+                if misses == _MOST_MISSES:
+                    break
+        return has_grown
+
+    def _likeliest(self, at: int, neighbours: NDArray[np.int64]) -> list[int]:
         """By the largest difference, since saving changes all cells a little, and an object changes a few much."""
-        neighbours = neighbours[neighbours >= 0]
         if self._pictures[at].frames:  # with one frame more or less, a copy's thumbnail is of other moments
-            return neighbours
-        apart = abs(thumbnails[neighbours].astype(np.int16) - thumbnails[row]).max(1)
-        order = np.argsort(apart, kind="stable")
-        return neighbours[order[apart[order] <= _MOST_LEVELS_APART]]
+            return list(map(int, neighbours))
+        apart = abs(self._thumbnails[neighbours].astype(np.int16) - self._thumbnails[at]).max(1)
+        return [int(neighbours[one]) for one in np.argsort(apart, kind="stable") if apart[one] <= _MOST_LEVELS_APART]
 
-    def _are_copies(self, at: int, other: int) -> bool:
-        at, other = sorted((at, other))
-        mine, theirs = self._pictures[at].frames, self._pictures[other].frames
-        if mine or theirs:
-            return bool(mine and theirs and is_same_video(mine, theirs))
-        first, second = self._pixels(at), self._pixels(other)
-        return first is not None and second is not None and is_same_picture(first, second)
+    def _compare(self, at: int, other: int) -> float:
+        if self._pictures[at].frames or self._pictures[other].frames:
+            return video_mismatch(self._pictures[at], self._pictures[other])
+        first, second = self._shown(at), self._shown(other)
+        return picture_mismatch(first, second) if first and second else math.inf
+
+    def _leader(self, at: int) -> int:
+        return int(self._largest[self._sets[at]])
+
+    def _merge(self, at: int, other: int) -> None:
+        largest = max(self._leader(at), self._leader(other), key=lambda one: (self._areas[one], one))
+        self._sets.merge(at, other)
+        self._largest[self._sets[at]] = largest
+
+
+def _shown(picture: Picture) -> Shown | None:
+    pixels = picture.pixels()
+    return None if pixels is None else Shown.of(picture, pixels)
 
 
 def _glance(picture: Picture) -> _Glance | None:
@@ -158,6 +191,7 @@ def _glance(picture: Picture) -> _Glance | None:
     if pixels is None:
         return None
     small = Image.fromarray(pixels).resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR)
+    thumbnail = np.asarray(small.convert("YCbCr")) // _COARSER_COLOURS
     digest = None if picture.frames else hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
-    area = pixels.shape[0] * pixels.shape[1]
-    return _Glance(np.array(small).ravel(), digest, area, picture.fingerprint or rough_fingerprint(pixels))
+    area = math.prod(picture.source_size or pixels.shape[:2])
+    return _Glance(thumbnail.ravel(), digest, area, picture.fingerprint or rough_fingerprint(pixels))

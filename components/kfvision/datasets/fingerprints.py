@@ -15,8 +15,8 @@ _GREY = np.array([0.299, 0.587, 0.114], np.float32)
 _MEAN = np.full(_SIDE**2, 1 / _SIDE**2, np.float32)
 _FLAT = 2.0  # grey levels; the hash of a blank picture is noise
 
-SURELY_ALIKE_BITS, _PERHAPS_ALIKE_BITS = 32, 72  # of 256; the hashes of two photos differ in about half
-_MOST_LEVELS_APART = 6
+SURELY_ALIKE_BITS, _PERHAPS_ALIKE_BITS = 32, 80  # of 256; the hashes of two photos differ in about half
+_MOST_LEVELS_APART = 12
 _SORTS, _NEIGHBOURS = 16, 4
 
 

@@ -17,7 +17,15 @@ from kfvision.datasets.source import Label
 from kfvision.datasets.splits import SPLITS
 from kfvision.identity import content_id
 from kfvision.storage import Store, open_store
-from kfvision.storage.formats import read_record, read_table, reading_table, write_record, write_table
+from kfvision.storage.formats import (
+    Damaged,
+    read_record,
+    read_sound_record,
+    read_table,
+    reading_table,
+    write_record,
+    write_table,
+)
 from kfvision.storage.parallel import read_each
 from kfvision.workspace import Workspace
 
@@ -153,7 +161,8 @@ class Dataset:
 def dataset_id(task: str, form: StoredForm, samples: Sequence[Kept], defined: Mapping[str, Any]) -> str:
     rows = hashlib.sha256()
     for sample in samples:
-        rows.update(sample.key + json.dumps([sample.label, sample.split], sort_keys=True).encode())
+        row = [sample.label, sample.split, *([sample.group] if sample.group else [])]
+        rows.update(sample.key + json.dumps(row, sort_keys=True).encode())
     return content_id(task, form.id, rows.hexdigest(), *([defined] if defined else []))
 
 
@@ -167,12 +176,11 @@ def write_dataset(
 ) -> None:
     """Write the manifest, then the record that makes it a dataset.
 
-    A finished dataset is left alone, unless a shard that it names was deleted and its samples lie elsewhere now.
+    Each is left alone if it is what would be written. So damage is mended, and so are positions in a deleted shard.
     """
-    if store.exists("dataset.json") and _has_all_shards(store, form):
-        return
     columns: list[list[Any]] = [[] for _ in _SCHEMA]
-    for key, label, split, path in sorted(samples, key=lambda sample: SPLITS.index(sample.split)):
+    ordered = sorted(samples, key=lambda sample: SPLITS.index(sample.split))
+    for key, label, split, path, _ in ordered:
         stored, original = pixels[key], originals[key] if split == "test" else None
         assert isinstance(stored, Stored)
         original_position = original.position if isinstance(original, Stored) else (None,) * len(_POSITION)
@@ -180,16 +188,26 @@ def write_dataset(
         values = (key, json.dumps(label), split, path, *stored.position, *sizes, *original_position)
         for column, value in zip(columns, (*values, stored.sizes.frames), strict=True):
             column.append(value)
-    write_table(store, "manifest.parquet", "dataset", pa.table(columns, schema=_SCHEMA))
-    write_record(store, "dataset.json", "dataset", {**facts, "form": asdict(form), "pool": form.id})
+    table = pa.table(columns, schema=_SCHEMA)
+    if any(sample.group for sample in samples):
+        table = table.append_column("group", pa.array([sample.group for sample in ordered], pa.large_string()))
+    if not _holds_manifest(store, table):
+        write_table(store, "manifest.parquet", "dataset", table)
+    record = {**facts, "form": asdict(form), "pool": form.id}
+    if read_sound_record(store, "dataset.json", "dataset") != record:
+        write_record(store, "dataset.json", "dataset", record)
 
 
-def _has_all_shards(store: Store, form: StoredForm) -> bool:
-    workspace = Workspace.holding(store)
-    with reading_table(store, "manifest.parquet", "dataset") as file:
-        table = file.read(["shard", "original_shard"])
-    return all(
-        set(table[column].cast(pa.string()).drop_null().unique().to_pylist())
-        <= {entry.key for entry in workspace.shards(pool).walk()}
-        for column, pool in (("shard", form.id), ("original_shard", ORIGINALS))
-    )
+def _holds_manifest(store: Store, table: pa.Table) -> bool:
+    """By its values, since an early manifest has no checksum."""
+    try:
+        with reading_table(store, "manifest.parquet", "dataset") as file:
+            counted = sum(file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
+            stored = file.read()
+            stored.validate(full=True)
+    except Damaged:
+        return False
+    if counted != len(table) or not stored.schema.equals(table.schema):
+        return False
+    plain = pa.schema((one.name, pa.string()) if pa.types.is_dictionary(one.type) else one for one in table.schema)
+    return bool(stored.cast(plain).equals(table.cast(plain)))

@@ -11,13 +11,14 @@ from PIL import Image
 from kfvision.datasets.clips import ReadPart, read_stored_frames, store_video
 from kfvision.datasets.fingerprints import fingerprint
 from kfvision.datasets.pixels import StoredForm
-from kfvision.datasets.shards import ShardReader, Stored, read_pool
+from kfvision.datasets.shards import Geometry, ShardReader, Stored, read_pool
 from kfvision.images import Pixels, read_image, starts_like_image
 from kfvision.storage import Store
 from kfvision.storage.formats import Damaged
 from kfvision.workspace import Workspace
 
 _POOL_INDEX = re.compile(r"([0-9a-f]{20})/[0-9a-f]{20}\.parquet")
+Size = tuple[int, int]  # height and width
 
 
 class Frames(NamedTuple):
@@ -29,6 +30,7 @@ class Picture(NamedTuple):
     fingerprint: bytes | None
     pixels: Callable[[], Pixels | None]  # None if they are not at hand. Of a video: four frames, one below the other
     frames: Frames | None = None  # of a video
+    source_size: Size | None = None  # the more it was shrunk, the smaller the differences that can be told
 
 
 def pictures_in(pool: Store, held: Mapping[bytes, Stored]) -> dict[bytes, Picture]:
@@ -56,23 +58,27 @@ def picture_of(content: bytes, form: StoredForm) -> Picture:
     """A source file that is in no pool. Raises `UnreadableImage`."""
     if form.is_video:
         clip = _as_stored(content, form)
-        return _clip_picture(clip.fingerprint, clip.geometry.frames, partial(_read_source_clip, content, form))
+        return _clip_picture(clip.fingerprint, clip.geometry, partial(_read_source_clip, content, form))
     image = Image.fromarray(read_image(content))
     pixels = np.asarray(image.resize(form.size_for(image.height, image.width)[::-1], Image.Resampling.BILINEAR))
-    return Picture(fingerprint(pixels), partial(read_image, form.encode(pixels)[1]))
+    return Picture(fingerprint(pixels), partial(read_image, form.encode(pixels)[1]), None, (image.height, image.width))
 
 
 _as_stored = lru_cache(maxsize=4)(store_video)  # stored frames are many times larger than the video
 
 
-def _read_source_clip(content: bytes, form: StoredForm, start: int, length: int, _: object) -> bytearray:
-    return bytearray(_as_stored(content, form).content[start : start + length])
+def _read_source_clip(
+    content: bytes, form: StoredForm, start: int, length: int, check: Callable[[bytearray], bool]
+) -> bytearray:
+    part = bytearray(_as_stored(content, form).content[start : start + length])
+    check(part)  # which also cuts the frames out
+    return part
 
 
 def _stored_picture(reader: ShardReader, stored: Stored) -> Picture:
     if stored.sizes.frames > 1:
-        return _clip_picture(stored.fingerprint, stored.sizes.frames, partial(reader.read_part, stored.position))
-    return Picture(stored.fingerprint, partial(_read_still, reader, stored))
+        return _clip_picture(stored.fingerprint, stored.sizes, partial(reader.read_part, stored.position))
+    return Picture(stored.fingerprint, partial(_read_still, reader, stored), None, _source_size(stored.sizes))
 
 
 def _read_still(reader: ShardReader, stored: Stored) -> Pixels:
@@ -82,12 +88,17 @@ def _read_still(reader: ShardReader, stored: Stored) -> Pixels:
     return _read_frame(partial(reader.read_part, stored.position), 1, 0)  # a video of one frame
 
 
-def _clip_picture(mark: bytes | None, count: int, read: ReadPart) -> Picture:
+def _clip_picture(mark: bytes | None, sizes: Geometry, read: ReadPart) -> Picture:
+    count, size = sizes.frames, _source_size(sizes)
     frame = partial(_read_frame, read, count)
     if count == 1:
-        return Picture(mark, partial(frame, 0))
+        return Picture(mark, partial(frame, 0), None, size)
     numbers = [count * eighth // 8 for eighth in (1, 3, 5, 7)]
-    return Picture(mark, lambda: np.concatenate([frame(number) for number in numbers]), Frames(count, frame))
+    return Picture(mark, lambda: np.concatenate([frame(number) for number in numbers]), Frames(count, frame), size)
+
+
+def _source_size(sizes: Geometry) -> Size:
+    return sizes.source_height, sizes.source_width
 
 
 def _read_frame(read: ReadPart, count: int, number: int) -> Pixels:

@@ -32,6 +32,12 @@ class SplitRule:
     val_share: float
     test_share: float
 
+    def carved_share(self, split: str) -> float:
+        """The share of the files without a given side that goes to val or to test; 0 if the data gives that split."""
+        if split == "test":
+            return 0 if self.given & {"val", "test"} else self.test_share
+        return 0 if self.given >= {"val", "test"} else self.val_share
+
     def split_of(self, key: bytes, given_split: str | None, group: str | None = None) -> str:
         val_acts_as_test = "val" in self.given and "test" not in self.given
         if given_split == "test" or (given_split == "val" and val_acts_as_test):
@@ -42,8 +48,8 @@ class SplitRule:
         position = (
             int.from_bytes((hashlib.sha256(group.encode(errors="replace")).digest() if group else key)[:8]) / 2**64
         )
-        if position < self.test_share and not self.given & {"val", "test"}:
+        if position < self.carved_share("test"):
             return "test"
-        if position >= 1 - self.val_share and ("val" not in self.given or val_acts_as_test):
+        if self.carved_share("val") and position >= 1 - self.carved_share("val"):
             return "val"
         return "train"

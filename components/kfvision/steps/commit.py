@@ -7,6 +7,7 @@ from typing import Any
 from kfvision import progress
 from kfvision.datasets.audit import Audit, select_samples
 from kfvision.datasets.ingest import Holdings
+from kfvision.datasets.known_copies import KnownCopies
 from kfvision.datasets.manifest import Dataset, dataset_id, write_dataset
 from kfvision.datasets.settling import describe_findings
 from kfvision.datasets.snapshot import Snapshot
@@ -14,9 +15,9 @@ from kfvision.datasets.source import check_bad_share
 from kfvision.errors import InputError, printable
 from kfvision.release.retraining import weigh_changes
 from kfvision.steps import StepResult
-from kfvision.storage.formats import read_record, write_record
+from kfvision.storage.formats import Damaged, read_record, write_record
 from kfvision.tasks import task_from_record
-from kfvision.tasks.census import describe_splits
+from kfvision.tasks.census import describe_groups, describe_splits
 from kfvision.workspace import end_run
 
 
@@ -24,12 +25,13 @@ def commit(snapshot_uri: str) -> StepResult:
     snapshot = Snapshot.open(snapshot_uri)
     if not snapshot.store.exists("dataset.json"):
         try:
-            summary = _commit(snapshot)
+            summary, copies = _commit(snapshot)
         except InputError:
             end_run(snapshot_uri)
             raise
         retrain = _weigh_changes(snapshot, summary["id"])
-        write_record(snapshot.store, "run.json", "snapshot", {"retrain": retrain, "prepared_at": time.time()})
+        run = {"retrain": retrain, "prepared_at": time.time(), "copies": copies}
+        write_record(snapshot.store, "run.json", "snapshot", run)
         write_record(snapshot.store, "dataset.json", "snapshot", summary)
         snapshot.delete_file_lists()
     summary, retrain = (
@@ -43,7 +45,12 @@ def commit(snapshot_uri: str) -> StepResult:
 
 
 def _weigh_changes(snapshot: Snapshot, dataset_id: str) -> dict[str, Any] | None:
-    retrain = weigh_changes(task_from_record(snapshot.recipe).recipe, Dataset(snapshot.workspace.dataset(dataset_id)))
+    recipe, dataset = task_from_record(snapshot.recipe).recipe, Dataset(snapshot.workspace.dataset(dataset_id))
+    try:
+        retrain = weigh_changes(recipe, dataset)
+    except Damaged:  # the earlier data is gone, so its dataset cannot be made again
+        progress.note("What the last training used is damaged, so retrain.min_changed skips nothing this time.")
+        return None
     if retrain and retrain["skipped"] and retrain["changed"]:
         progress.note(
             "Skipping: {changed:,} samples changed, and retrain.min_changed is {min_changed:,}.".format(**retrain)
@@ -51,21 +58,28 @@ def _weigh_changes(snapshot: Snapshot, dataset_id: str) -> dict[str, Any] | None
     return retrain
 
 
-def _commit(snapshot: Snapshot) -> dict[str, Any]:
+def _commit(snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The summary, and the record of copies."""
     task, workspace, parts = task_from_record(snapshot.recipe), snapshot.workspace, range(snapshot.parts)
     decoded = sum(read_record(snapshot.store, f"part-{part}.json", "snapshot")["decoded"] for part in parts)
     files = [file for name in ("unchanged", *(f"read-{part}" for part in parts)) for file in snapshot.read_files(name)]
 
     held = Holdings(snapshot)
-    samples, audit = select_samples(files, held.pixels, snapshot.split_rule, task.merge_labels, task.settle_label)
+    held.check_are_complete(files)
+    copies, rule = KnownCopies(snapshot, held.pixels), snapshot.split_rule
+    samples, audit = select_samples(files, held.pixels, rule, task.merge_labels, task.settle_label, copies.sets_among)
     check_bad_share(audit.quarantined, len(files), task.recipe.data.max_bad, snapshot.source_uri)
     _report(audit)
-    facts = describe_splits(task, samples, printable(snapshot.source_uri))
+    facts = describe_splits(task, samples, audit.leaks, printable(snapshot.source_uri))
+    notes = describe_groups(samples, rule, task.recipe.gate.min_samples)
+    for note in notes:
+        progress.note(note)
     defined = snapshot.facts.get("defined", {})
     facts |= {"id": dataset_id(task.recipe.task, snapshot.form, samples, defined), "task": task.recipe.task}
     facts |= {"defined": defined}
     write_dataset(workspace.dataset(facts["id"]), facts, snapshot.form, samples, held.pixels, held.originals)
-    return {**facts, "processed": decoded, **asdict(audit), **snapshot.facts}
+    summary = {**facts, "processed": decoded, **asdict(audit), **snapshot.facts}
+    return summary | {"notes": [*summary["notes"], *notes]}, copies.record
 
 
 def _report(audit: Audit) -> None:
@@ -75,12 +89,13 @@ def _report(audit: Audit) -> None:
         progress.note(f"Quarantined {file['path']}: {file['reason']}")
     if len(audit.quarantined) > 5:
         progress.note(f"Quarantined {len(audit.quarantined) - 5} more; --json lists them.")
+    left_out = {leak["path"] for leak in audit.leaks}
     for what, pairs in (
-        ("Left out copies of val or test samples", [leak for leak in audit.leaks if "near" not in leak]),
-        ("Kept, though they look like val or test samples", [leak for leak in audit.leaks if "near" in leak]),
+        ("Left out copies of val or test samples", [leak for leak in audit.leaks if "group" not in leak]),
+        ("Left out files whose group is also in val or test", [leak for leak in audit.leaks if "group" in leak]),
         (
-            "Kept, though they look like samples with another label",
-            [one for one in audit.near_duplicates if not one["same_label"]],
+            "Kept, though they are copies of samples with another label",
+            [one for one in audit.near_duplicates if not one["same_label"] and one["path"] not in left_out],
         ),
     ):
         if pairs:
