@@ -6,11 +6,14 @@ from collections import Counter
 from functools import partial
 
 import pytest
+from safetensors.torch import save_file
 
+import small_net
 from flips import flip
 from kfvision.datasets.manifest import Dataset
 from kfvision.datasets.snapshot import Snapshot
 from kfvision.launch.job import describe_job
+from kfvision.models import hub
 from kfvision.release.bundle import Bundle, read_trained_keys
 from kfvision.release.retraining import remember_dataset
 from kfvision.release.scoring import read_scores
@@ -172,6 +175,17 @@ def test_starting_weights(workspace, tmp_path, pattern):
     start()
     (path,) = (folder / "weights").glob(pattern)
     assert not tally_of(path, start, folder / "weights", f"starting-point {pattern}")["refused"]
+
+
+@pytest.mark.parametrize("name", ["weights", "checksum"])
+def test_published_weights(tmp_path, monkeypatch, name):
+    save_file(small_net.build(3).state_dict(), on_hub := tmp_path / "model.safetensors")
+    monkeypatch.setattr(hub, "_download", lambda *_: on_hub)
+    weights = open_store(str(folder := tmp_path / "weights"))
+    key = hub.fetch_weights("me/mine", weights)
+    path = folder / (key if name == "weights" else f"{key}.json")
+    tally = tally_of(path, lambda: weights.read(hub.fetch_weights("me/mine", weights)), folder, f"published {name}")
+    assert not tally["refused"]
 
 
 def test_the_index_of_sync(tmp_path, monkeypatch):

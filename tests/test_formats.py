@@ -61,3 +61,11 @@ def test_other_programs_read_the_files_and_files_without_checksums_open(tmp_path
     assert RECORD.items() <= json.loads(new).items()
     for text in (json.dumps(stamp | RECORD), new.replace("\n", "\r\n")):
         assert formats.parse_record(text, "scores", "a file") == RECORD
+
+
+def test_a_damaged_column_name_shows_in_a_table_without_a_checksum(tmp_path):
+    stamp = json.dumps({"format": "kfvision.scores", "format_version": 1})
+    pq.write_table(TABLE.replace_schema_metadata({"kfvision": stamp}), path := tmp_path / "old.parquet")
+    path.write_bytes(path.read_bytes().replace(b"label", b"lacel", 1))
+    with pytest.raises(formats.Damaged):
+        formats.read_table(open_store(str(tmp_path)), path.name, "scores")

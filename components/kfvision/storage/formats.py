@@ -5,6 +5,8 @@ Files from before checksums have none, and neither have the chart's settings. A 
 by the start of its value, so that damage to one of them cannot make a file pass for one of those.
 """
 
+import base64
+import binascii
 import json
 import zlib
 from collections.abc import Iterator, Mapping
@@ -136,8 +138,10 @@ def reading_table(store: Store, key: str, kind: str) -> Iterator["pq.ParquetFile
             raise damaged(store.uri_of(key), kind)
         file = pq.ParquetFile(pa.BufferReader(content))
         _check(json.loads((file.schema_arrow.metadata or {}).get(b"kfvision", "{}")), is_sound, kind, store.uri_of(key))
+        if is_sound is None and not _names_agree(file):
+            raise damaged(store.uri_of(key), kind)
         yield file
-    except (OSError, pa.ArrowException, json.JSONDecodeError, UnicodeDecodeError) as error:
+    except (OSError, pa.ArrowException, binascii.Error, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise damaged(store.uri_of(key), kind, error) from error
 
 
@@ -162,6 +166,14 @@ def _is_sound_table(content: bytes) -> bool | None:
         return False if _TABLE_CHECKSUM.encode() in content else None
     start = found + len(_CRC)
     return content[start : start + len(_BLANK)] == _crc_around(content, start)
+
+
+def _names_agree(file: "pq.ParquetFile") -> bool:
+    """A table holds its columns' names twice, so damage to them shows without a checksum."""
+    import pyarrow as pa
+
+    copy = base64.b64decode((file.metadata.metadata or {}).get(b"ARROW:schema", b""))
+    return bool(pa.ipc.read_schema(pa.py_buffer(copy)).names == file.schema_arrow.names)
 
 
 def _check(stamp: object, is_sound: bool | None, kind: str, uri: str) -> None:
