@@ -80,7 +80,7 @@ class _SourcePictures:
     def add(self, key: bytes, entry: Entry, content: bytes) -> None:
         picture = picture_of(content, self._form)
         frames = picture.frames and Frames(picture.frames.length, partial(self._frame, entry))
-        self.found[key] = Picture(picture.fingerprint, lambda: self._again(entry).pixels(), frames)
+        self.found[key] = picture._replace(pixels=lambda: self._again(entry).pixels(), frames=frames)
 
     def _frame(self, entry: Entry, number: int) -> Pixels:
         frames = self._again(entry).frames
