@@ -19,6 +19,8 @@ from kfvision.release.bundle import Bundle
 from kfvision.release.retraining import remember_dataset, weigh_changes
 from kfvision.release.tensors import read_weights, write_bundle
 from kfvision.steps import train as train_step
+from kfvision.steps.commit import commit
+from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from kfvision.training.folder import TrainingFolder
@@ -86,6 +88,44 @@ def test_a_sample_that_is_damaged_after_its_first_read_is_refused(dataset):
     flip_sample(dataset, 0)
     with pytest.raises(InputError, match=rows[0].position.shard):
         split.read(rows)
+
+
+def test_the_next_prepare_stores_all_damaged_samples_of_a_shard_anew_and_no_others(data, dataset, tmp_path):
+    expected = pixels(dataset)
+    for number in (0, 5, 9):
+        flip_sample(dataset, number)
+    with pytest.raises(InputError, match="Run again"):
+        pixels(dataset)
+    again, summary = prepared(tiny_task(), data, tmp_path / "ws")
+    assert (again.id, summary["processed"], pixels(again)) == (dataset.id, 3, expected)
+
+
+def test_damage_between_two_steps_of_prepare_loses_no_sample(data, dataset, tmp_path):
+    taken = snapshot(tiny_task(), str(data), str(tmp_path / "ws"), for_training=False)
+    cut(next(tmp_path.glob(f"ws/shards/{dataset.form.id}/*.parquet")))
+    with pytest.raises(InputError, match="Start the run again"):
+        commit(taken.uri)
+    assert prepared(tiny_task(), data, tmp_path / "ws")[0].id == dataset.id
+
+
+def test_damage_to_an_unpacked_archive_quarantines_nothing(data, tmp_path):
+    archive, task = shutil.make_archive(data, "gztar", data), tiny_task("data.size=24")
+    prepared(tiny_task(), archive, tmp_path / "ws")
+    flip(max(tmp_path.glob("ws/sources/*/**/*"), key=lambda path: path.stat().st_size))
+    with pytest.raises(InputError, match="Run again"):
+        prepared(task, archive, tmp_path / "ws")
+    assert prepared(task, archive, tmp_path / "ws")[0].id == prepared(task, data, tmp_path / "other")[0].id
+
+
+def test_a_damaged_stored_recipe_is_refused_and_stored_again(data, tmp_path):
+    task = tiny_task("optimizer.lr=1e-5", name="żółw")
+    path = Path(snapshot(task, str(data), str(tmp_path / "ws"), for_training=False).recipe_uri)
+    flip_after(path, b"batch_size: 1")
+    with pytest.raises(InputError, match="Start the run again"):
+        load_task(str(path))
+    assert load_task(str(shutil.copy(path, path.with_name("mine.yaml")))).recipe.train.batch_size == 17
+    snapshot(task, str(data), str(tmp_path / "ws"), for_training=False)
+    assert load_task(str(path)).recipe == task.recipe
 
 
 @pytest.mark.parametrize("damage", [flip, cut, Path.unlink])

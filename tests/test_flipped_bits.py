@@ -25,6 +25,7 @@ from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from kfvision.storage.formats import Damaged, read_record
 from kfvision.sync.trees import sync
+from kfvision.tasks import load_task
 from kfvision.training.checkpoint_files import read_checkpoint
 from kfvision.training.folder import TrainingFolder
 from movies import write_motions
@@ -85,7 +86,7 @@ def test_what_prepare_stored(data, tmp_path, name, pattern, packed_as):
     task, workspace = tiny_task(), tmp_path / "ws"
     prepared(task, source, workspace)
     (path,) = workspace.glob(pattern)
-    tally_of(path, lambda: samples_of(prepared(task, source, workspace)[0]), workspace, name)
+    assert not tally_of(path, lambda: samples_of(prepared(task, source, workspace)[0]), workspace, name)["refused"]
 
 
 @pytest.mark.parametrize("pool", ["[0-9a-f]*", "originals"], ids=["shard", "shard of originals"])
@@ -150,6 +151,7 @@ READERS = {
     "evaluations/*/scores.json": lambda store, _: read_scores(store),
     "evaluations/*/scores.parquet": lambda store, _: read_scores(store),
     "verdicts/*/verdict.json": lambda store, _: read_verdict(store.uri),
+    "recipes/*.yaml": lambda store, key: load_task(store.uri_of(key)).recipe,
     "retraining/*.json": partial(read_record, kind="retraining"),
 }
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from kfvision import progress
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage import Store, open_store
-from kfvision.storage.formats import read_record, write_record
+from kfvision.storage.formats import read_sound_record, write_record
 
 MARKER = ".kfvision-workspace.json"
 # Empty files, which tell gc by their times what is in use.
@@ -31,8 +31,7 @@ class Workspace:
     def create(cls, uri: str) -> "Workspace":
         """Open the workspace at `uri`, making it if need be."""
         store = open_store(uri)
-        if store.exists(MARKER):
-            read_record(store, MARKER, "workspace")
+        if store.exists(MARKER) and read_sound_record(store, MARKER, "workspace") is not None:
             return cls(store)
         try:
             write_record(store, MARKER, "workspace", {})

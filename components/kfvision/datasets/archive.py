@@ -69,6 +69,9 @@ class Archive:
                 return content
         if not self._store.exists(self._entry.key) or self._store.entry(self._entry.key) != self._entry:
             raise SourceChanged(self.uri)
+        if member.blob:  # our own unpacked copy is at fault, so the sample must not be quarantined
+            self.scratch.delete("archive.json")
+            raise Damaged(f"{self.scratch.uri_of(member.blob)} is damaged or missing. Run again: it is unpacked anew.")
         raise OSError(errno.EBADMSG, "it is damaged in the archive")
 
     def read_listed(self, entry: Entry) -> bytes:

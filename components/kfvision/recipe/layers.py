@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from kfvision.errors import InputError
+from kfvision.recipe.stored import check_if_stored
 from kfvision.recipe.values import is_mark
 from kfvision.recipe.yaml_text import MAX_DEPTH, MAX_RECIPE_BYTES, parse_document, parse_value
 from kfvision.storage import Store, open_file
@@ -93,9 +94,11 @@ def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[b
         store, key = open_file(folder.uri_of(reference) if folder and is_relative else reference)
         if store.exists(key):
             try:
-                return bytes(store.read_range(key, 0, MAX_RECIPE_BYTES + 1)), store.uri_of(key), store
+                content = bytes(store.read_range(key, 0, MAX_RECIPE_BYTES + 1))
             except OSError as error:
                 raise InputError(f"{store.uri_of(key)} cannot be read: {error.strerror}. Check the file.") from error
+            check_if_stored(store, key, content)
+            return content, store.uri_of(key), store
     close = difflib.get_close_matches(reference, builtins, n=1)
     remedy = f"Did you mean '{close[0]}'?" if close else f"Give a YAML file or one of: {', '.join(builtins)}."
     where = f"{named_in}, extends: " if named_in else ""

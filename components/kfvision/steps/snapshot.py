@@ -168,6 +168,7 @@ def _find_files(task: Task, data: str, scratch: Callable[[str], Store]) -> tuple
 
 def _store_recipe(task: Task, workspace: Workspace) -> str:
     key = f"{content_id(task.recipe.model_dump(mode='json'))}.yaml"
-    if not workspace.recipes().exists(key):
-        workspace.recipes().write(key, task.recipe.to_yaml().encode())
-    return workspace.recipes().uri_of(key)
+    store, content = workspace.recipes(), task.recipe.to_yaml().encode()
+    if not store.exists(key) or store.read(key) != content:
+        store.write(key, content)
+    return store.uri_of(key)
