@@ -19,11 +19,12 @@ from kfvision.release.retraining import remember_dataset
 from kfvision.release.scoring import read_scores
 from kfvision.release.tensors import read_weights, weights_sha256
 from kfvision.release.verdict import read_verdict
+from kfvision.release.version_samples import write_samples
 from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
-from kfvision.storage.formats import Damaged, read_record
+from kfvision.storage.formats import Damaged, read_record, read_table
 from kfvision.sync.trees import sync
 from kfvision.tasks import load_task
 from kfvision.training.checkpoint_files import read_checkpoint
@@ -119,6 +120,7 @@ def workspace(data, tmp_path_factory):
     training.write_status("finished", 2, 2)
     gate(task.recipe, training.bundle.uri, dataset.store.uri, evaluate(training.bundle.uri, dataset.store.uri).uri)
     remember_dataset(task.recipe, dataset)
+    write_samples(open_store(str(folder / "packaged")), Bundle(training.bundle), dataset)
     shutil.rmtree(folder / "snapshots")
     shutil.rmtree(folder / "mlflow", ignore_errors=True)
     snapshot(tiny_task("data.size=24"), str(data), str(folder), for_training=False)
@@ -153,6 +155,7 @@ READERS = {
     "verdicts/*/verdict.json": lambda store, _: read_verdict(store.uri),
     "recipes/*.yaml": lambda store, key: load_task(store.uri_of(key)).recipe,
     "retraining/*.json": partial(read_record, kind="retraining"),
+    "packaged/samples.parquet": partial(read_table, kind="version-samples"),
 }
 
 

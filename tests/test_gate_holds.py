@@ -10,12 +10,13 @@ from PIL import Image
 
 from kfvision.datasets.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
+from kfvision.release import predictor
 from kfvision.release.registry import Registry, open_model
 from kfvision.tracking.client import connect
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import model_commands
 from kfvision_pipelines.cli.registry_commands import promote, rollback
-from releasing import GOOD, POOR, night, release, verdict_on
+from releasing import GOOD, POOR, night, register, release, verdict_on
 from support import SMALL_NET, kfvision, prepared, texture, tiny_task, write_shapes
 
 
@@ -103,12 +104,19 @@ def test_swapped_folders_are_held_from_a_second_workspace(run, data, workspace, 
     assert result["gate"]["outcome"] == "held" and expected in result["gate"]["reason"]
 
 
-def test_files_that_were_saved_again_are_the_samples_that_they_were(run, data):
+def test_the_groups_of_a_label_file_reach_the_comparison(run, data):
+    paths = sorted(path.relative_to(data) for path in data.glob("*/*"))
+    rows = (f"{path},{path.parent},patient {int(path.stem) // 2}\n" for path in paths)
+    (data / "labels.csv").write_text("file,label,group\n" + "".join(rows))
+    run(*POOR, "data.test_share=0.4", "gate.policy=always")
+    verdict = run("data.test_share=0.4")["gate"]
+    assert verdict["comparison"]["samples"] == 6 * verdict["comparison"]["groups"] >= 20
+    assert verdict["outcome"] == "held" and "groups that each count as one" in verdict["reason"]
+
+
+def test_files_that_were_saved_again_are_the_samples_that_they_were(run, data, workspace):
     first = run()
-    dataset = Dataset.open(
-        first["training"]["bundle"].replace(f"trainings/{first['training']['id']}/bundle", "datasets/")
-        + first["dataset"]["id"]
-    )
+    dataset = Dataset.open(f"{workspace}/datasets/{first['dataset']['id']}")
     trained = {
         Image.open(data / path).tobytes() for path in dataset.paths("train", range(dataset.split_sizes["train"]))
     }
@@ -175,8 +183,6 @@ def test_a_champion_whose_files_are_damaged_is_named_and_the_remedy_works(run, w
 
 
 def test_damaged_scores_are_made_again_and_damaged_weights_are_not_registered(new_dataset):
-    from releasing import register
-
     dataset = new_dataset()
     release(dataset, "first", *GOOD)
     (scores,) = Path(dataset.workspace.store.uri).glob("evaluations/*/scores.parquet")
@@ -208,8 +214,6 @@ class TestAnchor:
 
     @pytest.fixture
     def release_missing(self, run, data, workspace, monkeypatch):
-        from kfvision.release import predictor
-
         def predict(self, files, boxes=()):
             for content in files:
                 label, rank = ranks[content]

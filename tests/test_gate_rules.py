@@ -8,12 +8,13 @@ import pyarrow as pa
 import pytest
 from scipy.stats import bootstrap, t
 
-from kfvision.datasets.changes import Changes
+from kfvision.errors import InputError
 from kfvision.release import comparison as comparing
 from kfvision.release.bootstrap import paired_bootstrap
-from kfvision.release.data_changes import ClassChanges, DataChanges
+from kfvision.release.data_changes import Changes, ClassChanges, DataChanges
 from kfvision.release.policy import judge, judge_first
 from kfvision.tasks import load_task
+from kfvision.training.selection import Selection
 from simulated_scores import hits_table, simulated_groups, simulated_pair
 from support import tiny_task
 
@@ -220,6 +221,12 @@ def test_for_an_error_lower_is_better():
     assert (
         paired_bootstrap(task, small, large, 0.95).gain.low > 0 > paired_bootstrap(task, large, small, 0.95).gain.high
     )
+
+
+def test_an_error_cannot_select_the_worst_step():
+    with pytest.raises(InputError, match="Write -rmse"):
+        Selection(load_task("layout", ["select.metric=rmse"]))
+    assert Selection(load_task("layout", ["select.metric=-rmse"])).metric == "-rmse"
 
 
 @pytest.mark.parametrize(("found", "expected"), [(0, "held: .* no better"), (1, "held: .* chance"), (20, "promoted")])

@@ -1,6 +1,7 @@
 """A bundle describes itself: weights, recipe, class names, lineage, and the keys that it was trained on."""
 
 import hashlib
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from kfvision.identity import content_id
 from kfvision.storage import Store
 from kfvision.storage.formats import REMEDIES, Damaged, read_record
 from kfvision.tasks import task_from_record
+from kfvision.tasks.protocol import Task
 
 RECORD = "bundle.json"
 WEIGHTS = "weights.safetensors"
@@ -33,7 +35,7 @@ _TYPES = {
 
 
 class Bundle:
-    """Opening one imports no torch."""
+    """Opening one imports no torch, and needs none of the user's code that it names."""
 
     def __init__(self, store: Store) -> None:
         if not store.exists(RECORD) and not (store.exists(WEIGHTS) and store.exists(TRAINED_KEYS)):
@@ -46,12 +48,22 @@ class Bundle:
             raise _damaged(store, RECORD)
         self.store = store
         self.recipe: dict[str, Any] = record["recipe"]
-        self.task = task_from_record(self.recipe)
         self.classes: list[str] = record["classes"]
         self.lineage: dict[str, Any] = record["lineage"]
         self.weights_sha256: str = record["weights_sha256"]
-        self.code_sha256 = user_code.source_sha256(self.task.recipe.import_paths())  # of today
-        self.id = content_id(self.weights_sha256, self.classes, self.task.recipe.result_keys(), self.code_sha256)
+
+    @cached_property
+    def task(self) -> Task:
+        return task_from_record(self.recipe)
+
+    @cached_property
+    def code_sha256(self) -> str | None:
+        """Of the user's code as it is today."""
+        return user_code.source_sha256(self.task.recipe.import_paths())
+
+    @property
+    def id(self) -> str:
+        return content_id(self.weights_sha256, self.classes, self.task.recipe.result_keys(), self.code_sha256)
 
     def trained_keys(self) -> set[bytes]:
         return {key.tobytes() for key in read_trained_keys(self.store)}

@@ -8,12 +8,20 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from kfvision.datasets.changes import Changes
 from kfvision.datasets.copies import find_copies
 from kfvision.datasets.manifest import Dataset
 from kfvision.datasets.pictures import stored_pictures
 from kfvision.release.bundle import Bundle
 from kfvision.release.version_samples import pictures_of, read_samples, samples_of
+
+
+class Changes(NamedTuple):
+    added: int = 0
+    removed: int = 0
+    relabelled: int = 0
+    moved: int = 0  # to another split
+    shared_tests: int = 0  # in today's test split, and anywhere in the earlier dataset
+    relabelled_tests: int = 0
 
 
 @dataclass

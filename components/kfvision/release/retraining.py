@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kfvision.datasets.changes import changes_between
+import pyarrow.compute as pc
+
 from kfvision.datasets.manifest import Dataset
 from kfvision.datasets.shards import holds
 from kfvision.identity import content_id
@@ -24,12 +25,22 @@ def weigh_changes(recipe: Recipe, dataset: Dataset) -> dict[str, Any] | None:
         earlier = dataset.sibling(read_record(store, _key(recipe), "retraining")["dataset"])
         if earlier is None or earlier.form != dataset.form:
             return None
-        changed = changes_between(earlier, dataset).total
+        changed = _count_changes(earlier, dataset)
     except Damaged:  # this run trains, and changes count from it
         return None
     if 0 < changed < least and not _has_its_samples(earlier):
         return None
     return {"changed": changed, "min_changed": least, "skipped": changed < least, "earlier_dataset": earlier.id}
+
+
+def _count_changes(old: Dataset, new: Dataset) -> int:
+    """The samples that were added, removed, relabelled or moved to another split."""
+    if old.id == new.id:
+        return 0
+    before, now = (dataset.labels().select(["key", "label", "split"]) for dataset in (old, new))
+    both = now.join(before, "key", join_type="inner", right_suffix="_before")
+    differs = (pc.field("label") != pc.field("label_before")) | (pc.field("split") != pc.field("split_before"))
+    return len(now) + len(before) - 2 * len(both) + len(both.filter(differs))
 
 
 def _has_its_samples(dataset: Dataset) -> bool:

@@ -14,7 +14,7 @@ from kfvision.datasets.manifest import Dataset
 from kfvision.datasets.pictures import Picture, stored_pictures
 from kfvision.release.bundle import Bundle
 from kfvision.storage import Store
-from kfvision.storage.formats import read_table, write_table
+from kfvision.storage.formats import Damaged, read_table, write_table
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import Workspace
 
@@ -56,8 +56,11 @@ def read_samples(bundle: Bundle, today: Dataset) -> pa.Table | None:
     """Those of the model's own dataset, as `samples_of` gives them. None if neither it nor this workspace has them."""
     if bundle.store.exists(SAMPLES):
         return read_table(bundle.store, SAMPLES, _KIND).select(_SCHEMA.names).drop_null()
-    dataset = today.sibling(bundle.lineage["dataset_id"])
-    return samples_of(bundle.task, dataset) if dataset else None
+    try:
+        dataset = today.sibling(bundle.lineage["dataset_id"])
+        return samples_of(bundle.task, dataset) if dataset else None
+    except Damaged:  # only a prepare of that day's data could make it again
+        return None
 
 
 def pictures_of(bundle: Bundle, keys: Collection[bytes], workspace: Workspace | None) -> dict[bytes, Picture]:

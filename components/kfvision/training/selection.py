@@ -26,6 +26,10 @@ class Selection:
             for name in names:
                 if name.removeprefix("-") not in task.metric_names:
                     raise InputError(f"{key} names '{name}', but the metrics are: {', '.join(task.metric_names)}.")
+        if self.metric in task.lower_is_better:
+            raise InputError(
+                f"select.metric is '{self.metric}', an error, so the worst step would win. Write -{self.metric}."
+            )
 
     def keys_that_need_val(self) -> list[str]:
         recipe = self._recipe
