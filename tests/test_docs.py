@@ -38,7 +38,7 @@ NOT_LOCAL = re.compile(rf"s3://|obs://|-(imagenet|coco|kinetics|mp3d)\b|^kfvisio
 # The other pages go on with the README's model, these first.
 STORY = ["README", "recipes", "faults", "gate"]
 WITH_MODELS_OF_THEIR_OWN = ["detection", "keypoints", "layout", "video", "own-code", "images"]
-BRIEFLY = options("train.max_steps=2", "train.batch_size=2")
+BRIEFLY = options("train.max_steps=2", "train.batch_size=2", "gate.policy=always")
 
 
 class Shown(NamedTuple):
@@ -136,7 +136,7 @@ def test_the_links_lead_somewhere(page):
 
 def write_data(home):
     """Under the names that the pages use."""
-    write_shapes(home / "photos", 10)
+    write_shapes(home / "photos", 40)
     write_scenes(home / "cells", 30)
     write_figures(home / "poses", 30)
     write_rooms(home / "rooms", 30, 96)

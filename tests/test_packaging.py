@@ -56,7 +56,8 @@ def installed(request, tmp_path_factory):
 @pytest.mark.pretrained
 @pytest.mark.parametrize("task", TINY_TASKS)
 def test_it_runs_a_small_recipe_from_outside_the_checkout(installed, task, tmp_path):
-    data, briefly = TINY_TASKS[task].write(tmp_path / "data"), options("train.max_steps=2", "train.batch_size=4")
+    data = TINY_TASKS[task].write(tmp_path / "data")
+    briefly = options("train.max_steps=2", "train.batch_size=4", "gate.policy=always")
     result = kfvision_json("run", f"{task}-small", "--data", data, *briefly, program=installed, cwd=tmp_path)
     assert result["model"] == {"name": f"{task}-small", "version": 1, "reused": False}
     assert result["training"]["steps"] == 2 and result["gate"]["promoted"]

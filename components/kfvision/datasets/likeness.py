@@ -88,7 +88,7 @@ def _same_moment(number: int, length: int, longer: int) -> list[int]:
 
 
 def _is_tiny(first: Shown, second: Shown) -> bool:
-    return min(*first.pixels.shape[:2], *second.pixels.shape[:2]) < _SMALLEST_SIDE
+    return bool(min(*first.pixels.shape[:2], *second.pixels.shape[:2]) < _SMALLEST_SIDE)
 
 
 def _frame_mismatch(first: Shown, second: Shown) -> float:
