@@ -119,6 +119,13 @@ def test_names_in_a_code_page_are_read_from_their_unicode_field_or_refused(shape
         prepared(tiny_task(), pack(False), tmp_path / "ws")
 
 
+def test_a_zip_that_wrongly_calls_its_names_utf8_is_not_called_damaged(tmp_path):
+    path = packed(tmp_path / "a.zip", {"é/1.png": b"1", "b/2.png": b"2"})
+    path.write_bytes(path.read_bytes().replace("é".encode(), "ée".encode("cp1252")))
+    with pytest.raises(InputError, match=r"code page that it does not state, such as '\\xe9e/1\.png'. Unpack it"):
+        prepared(tiny_task(), path, tmp_path / "ws")
+
+
 def test_too_many_members_a_password_and_a_workbook_are_refused(tmp_path, monkeypatch):
     path = packed(tmp_path / "a.zip", {"a/1.png": b"1", "b/2.png": b"2"})
     content = bytearray(path.read_bytes())

@@ -195,12 +195,36 @@ def test_a_table_keeps_the_splits_of_its_images_folders(find):
         ({"labels.txt": "0 dog\n1 cat"}, None),
         ({"log.jsonl": '{"step": 1}\n{"st'}, None),
         ({"labels.xlsx": "PK"}, "labels.xlsx is not read"),
-        ({"labels.csv": "file,label\nother.png,cat"}, "labels.csv name no image"),
+        ({"labels.csv": "id,name\ncat,Katze\ndog,Hund"}, "labels.csv name no image"),
+        ({"labels.txt": "cat dog"}, None),
+        ({"labelling guide.txt": "Name them like 2024-1.jpg."}, "guide.txt name no image"),
+        ({"cat/0_labels.txt": "", "test.csv": "file,label\nother.png,cat"}, None),
     ],
 )
 def test_class_folders_stand_beside_other_tables(find, table, expected):
     found = find(FOLDERS | table)
     assert len(sides(found)) == 8 and (not expected or expected in found.notes[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("labels.csv", "", "has no rows"),
+        ("labels.txt", "\ufeff\r\n", "has no rows"),
+        ("meta/Annotations.tsv", "image\tspecies\n", "has no rows"),
+        ("trainLabels.jsonl", "[]", "has no rows"),
+        ("train.csv", bytes(400), "holds zero bytes"),
+        ("train.txt", "a.png cat\nb.png dog", "name none of the 8 images"),
+        ("export.csv", "file,class" + rows("{n}.jpg,{c}"), "name none of the 8 images"),
+    ],
+)
+@pytest.mark.parametrize("test", [{}, {"test.csv": "file,label" + rows("{n}.png,{c}", [6, 7])}])
+def test_folders_do_not_stand_in_for_a_table_that_labels_nothing(find, name, content, cause, test):
+    batches = {f"batch{number // 4}/{number}.png": b"" for number in range(8)} | test
+    with pytest.raises(InputError, match=f"{name}.* {cause}.* move it away"):
+        find(batches | {name: content})
+    assert len(sides(find(FOLDERS | test))) == 8
+    assert len(sides(find(batches | {name: "file,label" + rows("{n}.png,{c}", range(6 if test else 8))}))) == 8
 
 
 def test_a_label_file_comes_before_folders_that_are_no_classes(find):

@@ -1,7 +1,9 @@
 """Text is read in the encoding that is stated, or refused. None is guessed."""
 
 import json
+import os
 import re
+import shutil
 from contextlib import nullcontext
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from kfvision.datasets.source import list_source
 from kfvision.errors import InputError
 from kfvision.release import given_boxes
+from kfvision.steps.snapshot import snapshot
 from kfvision.tasks import load_task
 from kfvision_pipelines.cli.model_commands import evaluate
 from rooms import as_json, as_text, plan
@@ -154,6 +157,34 @@ def test_an_xml_file_may_declare_its_encoding(tmp_path, declared, encoding, word
     text = f"<?xml version='1.0' encoding='{declared}'?>{VOC.replace('WORD', word)}"
     found = find(write_files(tmp_path, {"a.jpg": b"", "a.xml": text.encode(encoding)}), "detect")
     assert found.files[0].label["objects"][0]["label"] == word
+
+
+def test_the_remedy_has_no_encoding_that_could_be_pasted_and_misread_the_file(tmp_path):
+    for encoding in ("cp1250", "utf-16be"):
+        recipe, path = write(tmp_path / encoding, "csv", "kočka", encoding)
+        with pytest.raises(InputError, match=rf"-o data\.text_encoding=NAME.* {encoding}"):
+            find(path.parent, recipe)
+
+
+@pytest.mark.parametrize("table", [{}, {"train.txt": b"a.png\nb.png"}])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_class_folder_whose_name_is_not_utf8_is_refused_until_it_is_renamed(tmp_path, table, packed):
+    name, data = os.fsdecode("kuş".encode("cp1254")), tmp_path / "data"
+    write_files(data, {f"{name}/a.png": b"", "dog/b.png": b""} | table)
+
+    def look():
+        snapshot(tiny_task(), shutil.make_archive(data, "tar", data) if packed else str(data), str(tmp_path / "ws"))
+
+    with pytest.raises(InputError, match=r"ku\\xfe/a\.png is not UTF-8.* Rename"):
+        look()
+    (data / name).rename(data / "kuş")
+    look()
+
+
+def test_a_class_that_was_exported_with_such_a_name_is_refused(tmp_path):
+    data = write_files(tmp_path / "data", {"a.jpg": b"", "a.json": COCO.replace("WORD", r"ku\udcfe").encode()})
+    with pytest.raises(InputError, match=r"a\.jpg is not UTF-8.* Correct it in COCO JSON: a\.json"):
+        snapshot(load_task("detect", []), str(data), str(tmp_path / "ws"))
 
 
 def test_a_file_of_zeros_is_no_image_without_objects(tmp_path):

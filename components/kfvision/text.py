@@ -7,6 +7,9 @@ import webencodings
 from kfvision.errors import InputError
 
 _PADDING = "\0\x1a\r\n\t "  # what some tools leave at a file's end
+# Never one example alone: it would be pasted, and a wrong code page reads nearly any file without an error.
+_CODE_PAGES = "Windows saves Western European text as cp1252, Central European as cp1250 and Turkish as cp1254"
+_WIDE_ENCODINGS = "UTF-16 is utf-16le or utf-16be"
 _NO_BREAK_SPACE_TO_SPACE = bytes.maketrans(b"\xa0", b" ")
 _NOT_ASCII_TEXT = bytes([0, *range(0x80, 0xA0), *range(0xA1, 0x100)])
 
@@ -54,17 +57,17 @@ def decode(content: bytes, where: str, encoding: str | None = None, key: str = "
         before = decode(content[: len(content) - len(error.object) + error.start], where, encoding, key)
         is_marked = content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         expected = "what its byte-order mark says" if is_marked else f"{encoding or 'UTF-8'} text"
-        raise _refusal(where, before, f"is not {expected}", "" if is_marked else key, "cp1252") from None
+        raise _refusal(where, before, f"is not {expected}", "" if is_marked else key, _CODE_PAGES) from None
     # UTF-16 without a mark, and UTF-32, are often valid in the stated encoding too, with zeros between the letters.
     if "\0" in text and "\0" in (text.rstrip(_PADDING) or text):
         cause = "holds zero bytes, as UTF-32 does, and UTF-16 without a byte-order mark"
-        raise _refusal(where, text[: text.index("\0")], cause, key, "utf-16le")
+        raise _refusal(where, text[: text.index("\0")], cause, key, _WIDE_ENCODINGS)
     return text
 
 
-def _refusal(where: str, before: str, cause: str, key: str, example: str) -> Undecodable:
+def _refusal(where: str, before: str, cause: str, key: str, examples: str) -> Undecodable:
     line = 1 + before.count("\n") + before.count("\r") - before.count("\r\n")
-    or_name_it = f", or name the encoding that all label files are in, such as -o {key}={example}" if key else ""
+    or_name_it = f", or name the encoding that all label files are in with -o {key}=NAME. {examples}" if key else ""
     return Undecodable(f"{where}, line {line}, {cause}. Save it as UTF-8{or_name_it}.")
 
 

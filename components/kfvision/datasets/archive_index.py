@@ -77,6 +77,8 @@ def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, Member]:
         infos = zipfile.ZipFile(file).infolist()
     except NotImplementedError as error:
         raise limits.refusal(f"cannot be read ({error})") from None
+    except UnicodeDecodeError as error:
+        raise _unstated_code_page(error.object, limits) from None
     limits.check(sum(info.file_size for info in infos), len(infos))
     members = {}
     for info in infos:
@@ -101,7 +103,11 @@ def _name_in_zip(info: zipfile.ZipInfo, limits: _Limits) -> str:
     try:
         return decode(_unicode_path(info.extra, raw) or raw, limits.uri)
     except Undecodable:
-        raise limits.refusal(f"has names in a code page that it does not state, such as {ascii(raw)[1:]}") from None
+        raise _unstated_code_page(raw, limits) from None
+
+
+def _unstated_code_page(name: bytes, limits: _Limits) -> InputError:
+    return limits.refusal(f"has names in a code page that it does not state, such as {ascii(name)[1:]}")
 
 
 def _unicode_path(extra: bytes, raw_name: bytes) -> bytes | None:

@@ -22,6 +22,7 @@ from kfvision.identity import content_id
 from kfvision.launch.starting_point import check_early
 from kfvision.machine import has_dali
 from kfvision.storage import Entry, Store, open_store
+from kfvision.tasks.labels.class_names import check_class_names
 from kfvision.tasks.protocol import Task
 from kfvision.tracking.artifact_check import check_artifacts
 from kfvision.tracking.client import check_has_somewhere_to_track
@@ -154,6 +155,7 @@ def _write_example(task: Task, workspace_uri: str) -> str:
 def _find_files(task: Task, data: str, scratch: Callable[[str], Store]) -> tuple[Source, Found]:
     source = list_source(data, scratch, task.medium, task.recipe.data.text_encoding)
     found, where = task.find_files(source), printable(source.store.uri)
+    check_class_names(found, task.classes_in, where)
     if found.missing:
         missing = [{"path": path, "reason": reason} for path, reason in found.missing.items()]
         check_bad_share(missing, len(missing) + len(found.files), task.recipe.data.max_bad, source.store.uri)

@@ -26,7 +26,7 @@ def find_class_folders(source: Source, entries: Sequence[Entry], root: str) -> F
     if not places:
         example = printable(next(iter(images)).key)
         raise InputError(f"{where} holds {source.medium.plural} such as {example}, but no class folder. {_LAYOUT_HELP}")
-    names = {name: unicodedata.normalize("NFC", printable(name)) for name, _ in places.values()}
+    names = {name: unicodedata.normalize("NFC", name) for name, _ in places.values()}
     files = [
         LabelledFile(entry, names[places[folders][0]], places[folders][1])
         for entry, folders in images.items()

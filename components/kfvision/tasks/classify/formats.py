@@ -22,6 +22,8 @@ def find_files(source: Source, label_column: str | int | None) -> Found:
         return note_unlabelled(label_files.read([label_files.named(source.label_file)]), images)
 
     candidates, in_folders = label_files.candidates(), None
+    if label_files.failed and not any(one.is_sure and one.split in (None, "train") for one in candidates):
+        raise label_files.refusal_of(label_files.failed[0])  # its images may lie in folders that are no classes
     with suppress(*((InputError,) if candidates or label_files.unusable else ())):
         in_folders = find_class_folders(source, images, root)
     if in_folders and len({file.label for file in in_folders.files}) < 2 and (candidates or label_files.unusable):

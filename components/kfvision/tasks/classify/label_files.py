@@ -18,7 +18,7 @@ from kfvision.storage import Entry
 from kfvision.tasks.classify.class_list import CLASS_LISTS, name_classes
 from kfvision.tasks.classify.columns import LABEL_NAMES, Listed, class_name, label_headings, read_listed
 from kfvision.tasks.labels.paths import split_of_path
-from kfvision.tasks.labels.reading import text_of
+from kfvision.tasks.labels.reading import MAX_LIST_BYTES, read_text, text_of
 from kfvision.text import Undecodable, ascii_in
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list")
@@ -44,10 +44,15 @@ class LabelFiles:
         self._source, self._images, self._root, self._column = source, images, root, column
         self._noun = source.medium.noun
         self.unusable: list[str] = []  # the files whose names promise labels, with what is wrong
+        self.failed: list[Entry] = []  # those that are surely label files, and label nothing
 
     @cached_property
     def _names(self) -> ListedNames:
         return ListedNames(self._images, self._source.medium.has_suffix)
+
+    @cached_property
+    def _image_folders(self) -> set[str]:
+        return {posixpath.dirname(image.key) for image in self._images}
 
     def named(self, entry: Entry) -> Candidate:
         return Candidate(entry, self._split_by_name(entry), True)
@@ -68,6 +73,20 @@ class LabelFiles:
             elif name.endswith(_OTHER_TABLES) and _SAYS_LABELS.search(name):
                 self.unusable.append(f"{printable(entry.key)} is not read. Save its table as CSV UTF-8.")
         return found
+
+    def refusal_of(self, entry: Entry) -> InputError:
+        """For one that has `failed`."""
+        where = printable(self._source.store.uri_of(entry.key))
+        try:
+            text = read_text(self._source, entry, MAX_LIST_BYTES)
+        except Undecodable as error:
+            return InputError(f"{error} If it gives no labels, move it away.")
+        cause = (
+            f"has no rows. Write each {self._noun}'s path and label"
+            if len(_filled_lines(text[:_LONG_HEAD_BYTES])) <= 1
+            else f"has rows that name none of the {len(self._images):,} {self._noun}s. Correct their paths"
+        )
+        return InputError(f"{where} {cause}, or move it away if the folders are the classes.")
 
     def read(self, files: Sequence[Candidate]) -> Found:
         tables = {file: self._read_whole(file.entry) for file in files}
@@ -98,19 +117,38 @@ class LabelFiles:
         try:
             table = self._open_head(entry, head)
         except Undecodable as error:
-            return self._undecodable_candidate(entry, is_so_named, ascii_in(head), error)
+            candidate = self._undecodable_candidate(entry, is_so_named, ascii_in(head), error)
+            if candidate is None and self._is_surely_for_labels(entry, ascii_in(head)):
+                self.failed.append(entry)
+            return candidate
         except InputError:  # all of it is read before it is refused, since its head may end anywhere
             text = ascii_in(head)
             has_labels = _has_label_heading(text) and self._source.medium.end_of_name(re.sub(r"[,}\]]", " ", text))
             is_meant = _SAYS_LABELS.search(name) or name.startswith("train.") or has_labels
             table = self._read_whole(entry) if is_meant else None
         if table is None:
+            if self._is_surely_for_labels(entry, ascii_in(head)):
+                self.failed.append(entry)
             if _SAYS_LABELS.search(name) and name not in CLASS_LISTS:
                 self.unusable.append(
                     f"The first rows of {printable(entry.key)} name no {self._noun}. Check its paths and quotes."
                 )
             return None
         return self._judged(entry, is_so_named, table)
+
+    def _is_surely_for_labels(self, entry: Entry, text: str) -> bool:
+        """Of a file that names no image. It may also be a list of the classes, a guide, or a note on one image."""
+        folder, name = posixpath.split(entry.key)
+        if self._split_by_name(entry) in ("val", "test"):
+            return False  # it gives no classes to train on
+        name, lines = name.lower(), _filled_lines(text)
+        name_says_so = bool(_SAYS_LABELS.search(name)) or name.startswith("train.")
+        naming_files = sum(bool(self._source.medium.end_of_name(re.sub(r"[,;|}]", " ", line))) for line in lines)
+        if len(lines) > 1:
+            is_meant = (name_says_so or _has_label_heading(text)) and 2 * naming_files >= len(lines)
+        else:  # one line of a table is its heading
+            is_meant = name_says_so and not (lines and name.endswith(".txt"))
+        return is_meant and (folder == self._root.rstrip("/") or folder not in self._image_folders)
 
     def _head(self, entry: Entry) -> bytes:
         head = bytes(self._source.store.read_range(entry.key, 0, _HEAD_BYTES))
@@ -172,7 +210,7 @@ class LabelFiles:
                 continue
             matches = self._names.find(row.name, base, row.split or file.split, row.label)
             if len(matches) == 1:
-                label = row.label or class_name(printable(posixpath.basename(posixpath.dirname(matches[0].key))))
+                label = row.label or class_name(posixpath.basename(posixpath.dirname(matches[0].key)))
                 split = row.split or (None if self._source.label_file else file.split)
                 found.files.append(LabelledFile(matches[0], label, split, row.group))
             else:
@@ -214,6 +252,10 @@ class LabelFiles:
 
     def _split_by_name(self, entry: Entry) -> str | None:
         return split_of_path(entry.key[len(self._root) :])
+
+
+def _filled_lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if re.search(r"\w", line)]
 
 
 def _has_label_heading(text: str, column: str | int | None = None) -> bool:
