@@ -7,12 +7,13 @@ from unittest.mock import patch
 import pytest
 
 from kfvision.datasets.source import list_source
-from kfvision.errors import KfvisionError
+from kfvision.errors import InputError, KfvisionError
 from kfvision.media import VIDEOS
+from kfvision.tasks import load_task
 from kfvision.workspace import MARKER
 from s3_proxy import hiding
 from s3_server import upload
-from support import prepared, tiny_task, write_files, write_shapes
+from support import prepared, read_files, tiny_task, write_files, write_shapes
 
 
 @pytest.fixture(autouse=True)
@@ -77,3 +78,25 @@ def test_a_folder_of_frames_is_gone_only_without_its_frames(tmp_path):
     source.check_are_gone(["run/a/1.jpg", "run/deleted"])
     with pytest.raises(KfvisionError, match=r"it lacks run/b/\d\.jpg"):
         source.check_are_gone(["run/b"])
+
+
+def test_files_on_a_disk_that_is_not_mounted_are_not_gone(photos, tmp_path):
+    (photos / "red/more").symlink_to(write_shapes(tmp_path / "disk", 2, first_seed=50) / "red")
+    assert size_of(photos, tmp_path) == 38
+    (tmp_path / "disk").rename(tmp_path / "unmounted")
+    with pytest.raises(InputError, match="red/more is a link to nothing"):
+        size_of(photos, tmp_path)
+    (photos / "red/more").unlink()
+    assert size_of(photos, tmp_path) == 36
+
+
+def test_an_image_does_not_lose_its_boxes_because_their_file_is_not_listed(photos, tmp_path):
+    images = {f"images/{key}": content for key, content in read_files(photos / "red").items()}
+    labels = {f"labels/{number}.txt": b"0 0.5 0.5 0.6 0.6\n" for number in range(12)}
+    data = write_files(tmp_path / "boxes", images | labels | {"classes.txt": b"disc\n"})
+    task = load_task("detect-small", ["data.val_share=0.2", "data.test_share=0.2"])
+    first = prepared(task, data, tmp_path / "ws")[0]
+    with leaving_out("7.txt"), pytest.raises(KfvisionError, match=r"it lacks labels/7\.txt"):
+        prepared(task, data, tmp_path / "ws")
+    (data / "labels/7.txt").unlink()
+    assert prepared(task, data, tmp_path / "ws")[0].id != first.id

@@ -224,3 +224,16 @@ def test_a_flush_that_fails_deletes_nothing(source, target):
     ):
         sync(source, target, delete=True)
     assert (target / "old").exists()
+
+
+@pytest.mark.parametrize("include", [[], ["*.jpg"]])
+def test_the_twins_of_files_on_a_disk_that_is_not_mounted_stay(source, target, tmp_path, include):
+    disk = write_files(tmp_path / "disk", {"2019/fox.jpg": b"f"})
+    (source / "cat/archive").symlink_to(disk)
+    sync(source, target)
+    disk.rename(tmp_path / "unmounted")
+    with pytest.raises(InputError, match=r"cat/archive.* is a link to nothing"):
+        sync(source, target, delete=True, include=include)
+    assert (target / "cat/archive/2019/fox.jpg").exists()
+    (source / "cat/archive").unlink()
+    assert sync(source, target, delete=True, include=include).deleted == ["cat/archive/2019/fox.jpg"]

@@ -45,6 +45,15 @@ class ShortListing(SourceChanged):
         KfvisionError.__init__(self, printable(message))
 
 
+class BrokenLink(InputError):
+    """What lay behind it may be on a disk that is not mounted, and so does not count as gone."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(
+            f"{printable(path)} is a link to nothing. Mount the disk that it leads to, or remove the link."
+        )
+
+
 def error_of(exit_status: int, message: str) -> KfvisionError:
     """The error that another process ended with."""
     return (InputError if exit_status == InputError.exit_status else KfvisionError)(message)

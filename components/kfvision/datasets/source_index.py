@@ -1,6 +1,7 @@
 """The key of each source file as last read, so that an unchanged file is not read again.
 
 Prepare only adds small files to it as it goes. So a killed one has lost little, and a small change writes little.
+Files of labels are in it too, without a key, so that a listing which lacks one is noticed.
 """
 
 import os
@@ -10,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import pyarrow as pa
 
+from kfvision.datasets.source import LABEL_SUFFIXES
 from kfvision.identity import content_id
 from kfvision.storage import Entry
 from kfvision.storage.formats import Damaged, read_table, write_table
@@ -30,7 +32,7 @@ class SourceIndex:
     def __init__(self, workspace: Workspace, source_uri: str) -> None:
         self._store = workspace.source(source_id(source_uri))
 
-    def add(self, keys: Iterable[tuple[Entry, bytes]]) -> None:
+    def add(self, keys: Iterable[tuple[Entry, bytes | None]]) -> None:
         if rows := [(os.fsencode(entry.key), entry.signature, key) for entry, key in keys]:
             table = pa.table([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA)
             write_table(self._store, f"{uuid.uuid4().hex}.parquet", "source-index", table)
@@ -44,23 +46,26 @@ class SourceIndex:
         """
         names = [entry.key for entry in self._store.walk() if _PIECE.fullmatch(entry.key)]
         listed, found, rows = {entry.key: entry for entry in entries}, {}, 0
-        unlisted: set[str] = set()
+        known: set[str] = set()
         tables = read_each(self._store, self._read, names)
         for table in filter(None, tables):
             rows += len(table)
             for batch in table.select(_SCHEMA.names).to_batches(2**16):
                 for path, signature, key in zip(*batch.to_pydict().values(), strict=True):
+                    known.add(os.fsdecode(path))
                     entry = listed.get(os.fsdecode(path))
-                    if entry is None:
-                        unlisted.add(os.fsdecode(path))
-                    elif entry.signature == signature:
+                    if key and entry and entry.signature == signature:
                         found[entry] = key
+        unlisted = known - listed.keys()
         check_are_gone(unlisted)
+        labels = [(entry, None) for entry in entries if entry.key.lower().endswith(LABEL_SUFFIXES)]
         sound = [name for name, table in zip(names, tables, strict=True) if table is not None]
         if rows > 2 * len(entries) or len(unlisted) > _MOST_GONE or len(sound) > _MOST_FILES:
-            self.add(found.items())
+            self.add([*found.items(), *labels])
             for name in sound:  # any other file may be a user's
                 self._store.delete(name)
+        else:
+            self.add(row for row in labels if row[0].key not in known)
         return found
 
     def _read(self, name: str) -> pa.Table | None:

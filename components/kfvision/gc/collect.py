@@ -1,5 +1,6 @@
 """Deletes under the workspace's lock, and only files that it listed before it worked out what is needed."""
 
+import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from kfvision.gc.shards import Readers, sweep_pool
 from kfvision.storage import open_store
 from kfvision.storage.formats import read_record
 from kfvision.storage.parallel import read_each
+from kfvision.storage.unlisted import check_are_gone
 from kfvision.workspace import ALIVE, MARKER, Workspace
 
 _BY_AGE = (kinds.EVALUATIONS, kinds.VERDICTS, kinds.REPORTS, kinds.LOGS, kinds.RECIPES)
@@ -101,6 +103,7 @@ class _Collector:
 
     def _collect_data(self, needs: Needs) -> None:
         datasets, pools = self._inventory.results(kinds.DATASETS), self._inventory.results(kinds.POOLS)
+        self._check_are_gone(needs.datasets - {folder.name for folder in datasets})
         readers, is_sure, may_rewrite = Readers(), True, not needs.unfinished
         for folder in datasets:
             if folder.name not in needs.datasets and not (folder.age_s < self._keep_s and _is_dataset(folder)):
@@ -113,6 +116,11 @@ class _Collector:
         for pool in pools if is_sure else ():
             sweep = sweep_pool(pool, self._keep_s, readers, may_rewrite, dry_run=self._check_is_held is None)
             self._delete(kinds.POOLS, pool, sweep.keys, less_bytes=sweep.rewritten_bytes)
+
+    def _check_are_gone(self, datasets: set[str]) -> None:
+        """The shards of a needed dataset must not go because a listing has left it out."""
+        names = (name for name in datasets if re.fullmatch(kinds.DATASETS.results, name))  # a tag may hold any text
+        check_are_gone(self._inventory.workspace.store, (f"datasets/{name}/manifest.parquet" for name in names), ())
 
     def _collect_weights(self, needs: Needs) -> None:
         """Published weights stay: a closed site cannot fetch them again."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from kfvision.gc.folder import File, Folder
 from kfvision.gc.kinds import Kind
 from kfvision.storage import Store
+from kfvision.storage.unlisted import check_links_lead_somewhere
 from kfvision.workspace import Workspace
 
 DAY_S = 24 * 3600
@@ -52,7 +53,10 @@ class Inventory:
         """It follows links, since a result that was moved to another disk still needs what it needed."""
         our_folders = f"({kind.results})(/({kind.subfolders}))?"
         unlinked = self.workspace.store.local_path("").resolve() / kind.path
-        for key, size, _ in parent.walk(lambda key, _: not re.fullmatch(our_folders, key)):
+        entries = list(parent.walk(lambda key, _: not re.fullmatch(our_folders, key)))
+        moved = [f"{kind.path}/{entry.key}" for entry in entries if re.fullmatch(our_folders, entry.key)]
+        check_links_lead_somewhere(self.workspace.store, [kind.path, *moved])
+        for key, size, _ in entries:
             if not _has_our_name(key, kind):
                 continue
             path = parent.local_path(key)

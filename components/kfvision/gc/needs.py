@@ -9,6 +9,7 @@ from kfvision.gc.inventory import DAY_S
 from kfvision.gc.kinds import SNAPSHOTS, TRAININGS, Kind, training_ids
 from kfvision.gc.registry import registered_trainings
 from kfvision.release.registrations import REGISTERED
+from kfvision.storage.unlisted import check_are_gone
 from kfvision.workspace import ALIVE, ENDED, Workspace
 
 _SILENT_RUN_S = DAY_S  # a run that never said that it ended counts as dead after so long a silence
@@ -59,6 +60,7 @@ def find_needs(
         if is_in_use or folder.age_s < keep_s:
             needs.checkpoints.add(folder.name)
         elif not has_version and not _has_model(folder):
+            check_are_gone(folder.store, ("result.json", "bundle/bundle.json"), folder.files)
             continue
         _add_training(needs, folder)
         if _has_model(folder) and not has_version and not is_in_use and TRAININGS.is_in_place(folder):

@@ -11,11 +11,10 @@ from typing import Any
 
 import pyarrow.compute as pc
 import yaml
-from safetensors import SafetensorError
 
 from kfvision.gc.folder import Folder
 from kfvision.identity import content_id
-from kfvision.release.bundle import RECORD, TRAINED_KEYS, WEIGHTS
+from kfvision.release.bundle import RECORD, TRAINED_KEYS, WEIGHTS, Bundle, read_trained_keys
 from kfvision.storage.formats import parse_record, read_table, reading_table
 from kfvision.training.folder import Report
 from kfvision.workspace import ALIVE
@@ -85,20 +84,17 @@ def is_checkpoint(training: Folder, key: str) -> bool:
 
 
 def is_trained_keys(training: Folder, key: str) -> bool:
-    keys = _tensors_header(training, key)["keys"]
-    return bool(keys["dtype"] == "U8" and keys["shape"][1:] == [32])
+    if _tensors_header(training, key)["keys"]["shape"][1:] != [32]:
+        return False
+    read_trained_keys(training.store.child(key).parent())
+    return True
 
 
 def is_bundle_weights(training: Folder, key: str) -> bool:
-    from safetensors.torch import load
-
-    from kfvision.release.tensors import weights_sha256
-
-    expected = training.text(f"bundle/{RECORD}", "bundle", "weights_sha256")
-    try:
-        return expected is not None and weights_sha256(load(training.store.read(key))) == expected
-    except SafetensorError:
+    if training.record(f"bundle/{RECORD}", "bundle") is None:
         return False
+    Bundle(training.store.child("bundle")).read_weights_file()
+    return True
 
 
 def is_workers_report(training: Folder, key: str) -> bool:

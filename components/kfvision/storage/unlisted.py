@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from functools import partial
 
-from kfvision.errors import KfvisionError, ShortListing, printable
+from kfvision.errors import BrokenLink, KfvisionError, ShortListing, printable
 from kfvision.storage.parallel import read_each
 from kfvision.storage.store import Store, folders_above
 
@@ -20,6 +20,8 @@ _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 def check_are_gone(store: Store, unlisted: Iterable[str], listed: Collection[str]) -> None:
     """Raises ShortListing if one of the unlisted keys is a file of the store."""
     keys = sorted(unlisted)
+    if store.is_local:
+        check_links_lead_somewhere(store, {above for key in keys for above in folders_above(key)})
     is_there = partial(_is_on_disk if store.is_local else _is_in_bucket, store)
     found = [key for key, answer in zip(keys, read_each(store, is_there, keys), strict=True) if answer]
     if found:
@@ -28,6 +30,12 @@ def check_are_gone(store: Store, unlisted: Iterable[str], listed: Collection[str
         )
     if found:
         raise ShortListing(store.uri, found)
+
+
+def check_links_lead_somewhere(store: Store, keys: Iterable[str]) -> None:
+    for path in map(store.uri_of, sorted(keys)):
+        if os.path.lexists(path) and not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a long name)
+            raise BrokenLink(path)
 
 
 def fits_bucket(key: str) -> bool:
