@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 import small_net
 from flips import cut, flip, flip_after
 from kfvision.datasets.manifest import Dataset
+from kfvision.datasets.shards import ShardReader
 from kfvision.errors import InputError
 from kfvision.launch.job import describe_job
 from kfvision.models import hub
@@ -297,3 +298,45 @@ def test_the_remedy_for_a_damaged_model_works_on_the_command_line(data, tmp_path
     assert "repeat the command that trained it" in kfvision("predict", bundle, data / "red/0.png", status=2).stderr
     assert kfvision_json(*command)["training"]["resumed_from_step"] == 3 and read_files(bundle) == expected
     assert TrainingFolder(open_store(str(bundle.parent))).read_status()["state"] == "finished"
+
+
+@pytest.mark.parametrize("damage", [flip, Path.unlink])
+def test_a_model_that_no_checkpoint_can_give_again_is_put_aside_before_it_is_trained_anew(dataset, trained, damage):
+    expected = read_files(bundle := Path(trained(task := tiny_task(*QUICK), dataset)["bundle"]))
+    shutil.rmtree(bundle.parent / "checkpoints")
+    damage(bundle.parent / "result.json")
+    assert trained(task, dataset)["resumed_from_step"] == 0
+    assert [read_files(aside) for aside in bundle.parent.glob("bundle-*")] == [expected]
+
+
+def test_published_weights_with_damage_all_over_are_not_taken_for_a_replacement(tmp_path):
+    weights, path = open_store(str(tmp_path)), tmp_path / "net.safetensors"
+    save_file({"w": torch.arange(50_000.0)}, path)
+    hub.checked_sha256(weights, path.name)
+    for place in range(1000, 200_000, 4000):
+        flip(path, place)
+    with pytest.raises(InputError, match="seems damaged"):
+        hub.checked_sha256(weights, path.name)
+
+
+def test_a_users_copy_of_a_shard_is_not_built_on(data, dataset, tmp_path):
+    pool, expected = tmp_path / "ws/shards" / dataset.form.id, pixels(dataset)
+    shutil.copytree(pool, pool / "0 backup")
+    again = prepared(tiny_task(), data, tmp_path / "ws")[0]
+    shutil.rmtree(pool / "0 backup")
+    assert pixels(again) == expected
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize("damage", [lambda content: content[:700], lambda content: content[::-1], None])
+def test_a_shard_in_a_bucket_is_mended_by_the_next_prepare(data, root, damage):
+    dataset = prepared(tiny_task(), data, root)[0]
+    pool, shard = dataset.workspace.shards(dataset.form.id), dataset.split("train").rows([0])[0].position.shard
+    expected = [ShardReader(pool, caches=False).read(row.position) for row in dataset.split("train").rows(range(9))]
+    if damage:
+        pool.write(shard, damage(pool.read(shard)))
+    else:
+        pool.delete(shard)
+    with pytest.raises(InputError, match="Run again"):
+        pixels(dataset)
+    assert pixels(prepared(tiny_task(), data, root)[0])[:9] == expected

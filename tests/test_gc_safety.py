@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ import pytest
 from safetensors.numpy import save
 from typer.testing import CliRunner
 
+from flips import flip
 from kfvision.datasets.manifest import Dataset
 from kfvision.errors import KfvisionError
 from kfvision.gc.collect import collect
@@ -28,6 +30,7 @@ from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.register import register
 from kfvision.storage import open_store
+from kfvision.storage.folder import FolderStore
 from kfvision.sync.trees import sync
 from kfvision.tracking.client import connect
 from kfvision.tracking.database import empty_database
@@ -347,11 +350,10 @@ def test_it_names_a_damaged_file_that_holds_the_shards_back(history, workspace, 
     assert "shards" in collect(str(workspace), 14).freed
 
 
-def test_a_damaged_model_keeps_the_checkpoints_that_can_make_it_again(history, workspace):
+@pytest.mark.parametrize("name", ["weights", "trained_keys"])
+def test_a_damaged_model_keeps_the_checkpoints_that_can_make_it_again(history, workspace, name):
     folder = workspace / "trainings" / history.finished.id
-    weights = bytearray((folder / "bundle/weights.safetensors").read_bytes())
-    weights[-1] ^= 1
-    write_files(folder, {"bundle/weights.safetensors": weights})
+    flip(folder / f"bundle/{name}.safetensors", -1)
     age(workspace)
     gc(workspace)
     assert read_files(folder / "checkpoints")
@@ -366,6 +368,16 @@ def test_what_was_moved_behind_a_link_stays_and_keeps_what_it_needs(history, wor
     link.symlink_to(disk)
     before = read_files(disk)
     assert "datasets" in collect(str(workspace), 14).freed and read_files(disk) == before
+    assert needed_by(workspace, history.finished) == needed_by(history.workspace, history.finished)
+
+
+@pytest.mark.parametrize("moved", ["trainings", "trainings/{id}", "datasets", "datasets/{dataset}"])
+def test_what_lies_on_a_disk_that_is_not_mounted_keeps_what_it_needs(history, workspace, tmp_path, moved):
+    link = workspace / moved.format(**vars(history.finished))
+    link.rename(tmp_path / "unmounted")
+    link.symlink_to(tmp_path / "disk")
+    assert f"{link} is a link to nothing" in gc(workspace, status=2)
+    (tmp_path / "unmounted").rename(tmp_path / "disk")
     assert needed_by(workspace, history.finished) == needed_by(history.workspace, history.finished)
 
 
@@ -405,3 +417,27 @@ def test_in_a_bucket_the_same_files_go(history, workspace, garbage, root, monkey
         collect(root, 0)
     assert before - {entry.key for entry in open_store(root).walk()} == garbage
     assert needed_by(root, history.registered) == needed_by(history.workspace, history.registered)
+
+
+def test_a_shard_from_which_a_damaged_sample_was_dropped_goes_once_it_is_unused(tmp_path):
+    photos, workspace = write_shapes(tmp_path / "photos", 10), tmp_path / "ws"
+    split = prepared(tiny_task(), photos, workspace)[0].split("train")
+    (row,) = split.rows([4])
+    flip(next(workspace.glob(f"shards/*/{row.position.shard}")), row.position.offset + 9)
+    with pytest.raises(KfvisionError, match="Run again"):
+        split.read([row])
+    assert prepared(tiny_task(), photos, workspace)[1]["processed"] == 1
+    collect(str(workspace), 0)
+    assert not read_files(workspace / "shards")
+
+
+@pytest.mark.parametrize("unlisted", ["{dataset}", "result.json bundle"])
+def test_what_a_listing_of_the_workspace_leaves_out_is_not_taken_for_gone(history, workspace, unlisted):
+    names, walk = set(unlisted.format(**vars(history.finished)).split()), FolderStore.walk
+
+    def short_walk(*arguments):
+        return (entry for entry in walk(*arguments) if names.isdisjoint(entry.key.split("/")))
+
+    with patch.object(FolderStore, "walk", short_walk), pytest.raises(KfvisionError, match="incomplete"):
+        collect(str(workspace), 14)
+    assert needed_by(workspace, history.finished) == needed_by(history.workspace, history.finished)

@@ -1,8 +1,8 @@
 """A pool of immutable tar shards in WebDataset's layout, each with an index that is written after it.
 
 A pool holds each sample at most once per writer, under its key, whatever its path, label or split.
-Every read is checked. A reader that meets damage marks the shard, and the next prepare takes the damaged samples out of
-its index, and so stores them anew. The shard itself stays, since other datasets may read its sound samples.
+Every read is checked. A reader that meets damage marks the shard, and the next prepare flags the damaged samples in
+its index, and stores them anew. The shard itself stays, since other datasets may read its sound samples.
 """
 
 import io
@@ -26,6 +26,8 @@ from kfvision.storage.parallel import in_order
 ORIGINALS = "originals"  # the pool of test samples' source files, byte for byte
 
 _SUSPECT = ".suspect"  # an empty file beside a shard in which a reader has met damage
+_IS_DAMAGED = "is_damaged"  # a column that an index gets then. Its rows stay, since their hash is its name
+_NAME = re.compile(r"[0-9a-f]{20}\.(tar|parquet|suspect)")  # any other file is a user's
 _SHARD_BYTES = 64 * 2**20
 _SHARD_SAMPLES = 8192
 
@@ -75,10 +77,10 @@ class _Member(NamedTuple):
 def read_pool(pool: Store) -> dict[bytes, Stored | str]:
     """Where each key is stored, or why it could not be."""
     found: dict[bytes, Stored | str] = {}
-    names = {entry.key: entry.size for entry in pool.walk()}
+    names = {entry.key: entry.size for entry in pool.walk() if _NAME.fullmatch(entry.key)}
     for name, size in names.items():
-        if size == 0 and re.fullmatch("[0-9a-f]{20}" + re.escape(_SUSPECT), name):
-            _forget_damaged_samples(pool, name.removesuffix(_SUSPECT))
+        if size == 0 and name.endswith(_SUSPECT):
+            _flag_damaged_samples(pool, name.removesuffix(_SUSPECT))
     indexes = sorted(name for name in names if name.endswith(".parquet"))
     for name, index in zip(
         indexes, in_order(partial(_read_index_if_sound, pool), indexes, 1 if pool.is_local else 8), strict=True
@@ -92,7 +94,10 @@ def read_pool(pool: Store) -> dict[bytes, Stored | str]:
 
 def read_index(pool: Store, name: str) -> dict[bytes, Stored | str]:
     shard = name.removesuffix(".parquet") + ".tar"
-    columns = _read_index_table(pool, name).to_pydict()
+    table = _read_index_table(pool, name)
+    if _IS_DAMAGED in table.column_names:
+        table = table.filter([not flag for flag in table[_IS_DAMAGED].to_pylist()])
+    columns = table.select(_INDEX_SCHEMA.names).to_pydict()
     return {
         key: refusal or Stored(Position(shard, offset, length, crc32), Geometry(*sizes), fingerprint)
         for key, refusal, offset, length, crc32, *sizes, fingerprint in zip(*columns.values(), strict=True)
@@ -111,7 +116,7 @@ def _read_index_table(pool: Store, name: str) -> pa.Table:
     if "orientation" not in table.column_names:  # format 1
         for column, value in (("orientation", 0), ("frames", 1)):
             table = table.append_column(column, pa.repeat(value, len(table)))
-    return table.select(_INDEX_SCHEMA.names)
+    return table
 
 
 def _read_index_if_sound(pool: Store, name: str) -> dict[bytes, Stored | str]:
@@ -122,20 +127,20 @@ def _read_index_if_sound(pool: Store, name: str) -> dict[bytes, Stored | str]:
         return {}
 
 
-def _forget_damaged_samples(pool: Store, stem: str) -> None:
+def _flag_damaged_samples(pool: Store, stem: str) -> None:
     try:
         shard = memoryview(pool.read(f"{stem}.tar"))
     except FileNotFoundError:
         shard = memoryview(b"")
 
-    def is_sound(row: dict[str, Any]) -> bool:
-        return row["refusal"] is not None or zlib.crc32(shard[row["offset"] :][: row["length"]]) == row["crc32"]
+    def is_damaged(row: dict[str, Any]) -> bool:
+        return row["refusal"] is None and zlib.crc32(shard[row["offset"] :][: row["length"]]) != row["crc32"]
 
     with suppress(Damaged):
-        index = _read_index_table(pool, f"{stem}.parquet")
-        sound = [is_sound(row) for row in index.to_pylist()]
-        if not all(sound):
-            write_table(pool, f"{stem}.parquet", "shard-index", index.filter(sound))
+        index = _read_index_table(pool, f"{stem}.parquet").select(_INDEX_SCHEMA.names)
+        flags = [is_damaged(row) for row in index.to_pylist()]
+        if any(flags):
+            write_table(pool, f"{stem}.parquet", "shard-index", index.append_column(_IS_DAMAGED, pa.array(flags)))
     pool.delete(stem + _SUSPECT)
 
 

@@ -7,9 +7,11 @@ import numpy as np
 
 from kfvision import progress
 from kfvision.datasets.manifest import Dataset
-from kfvision.release.bundle import RECORD, TRAINED_KEYS, Bundle, read_trained_keys
+from kfvision.release.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, Bundle, read_trained_keys
 from kfvision.storage.formats import Damaged
+from kfvision.training.checkpoint_files import saved_steps
 from kfvision.training.folder import Job, TrainingFolder
+from kfvision.training.starting_files import sha256_of_copy
 
 
 def is_finished(folder: TrainingFolder, dataset: Dataset) -> bool:
@@ -28,10 +30,21 @@ def reuse_or_reopen(folder: TrainingFolder, job: Job, dataset: Dataset) -> bool:
     if is_finished(folder, dataset):
         _mend_small_files(folder, job)
         return True
+    if folder.bundle.exists(WEIGHTS) and not saved_steps(folder.checkpoints):
+        _put_bundle_aside(folder)
     if folder.has_result():
         progress.note(f"The model or the result of training {job.id} is damaged or missing, so it is made again.")
         folder.delete_result()
     return False
+
+
+def _put_bundle_aside(folder: TrainingFolder) -> None:
+    """Training again may give other weights, as it does on a GPU."""
+    files = {name: folder.bundle.read(name) for name in FILES if folder.bundle.exists(name)}
+    aside = folder.store.child(f"bundle-{sha256_of_copy(files.values())[:8]}")
+    for name, content in files.items():
+        aside.write(name, content)
+    progress.note(f"No checkpoint is left, so the training starts anew. Its earlier model is kept in {aside.uri}.")
 
 
 def _agrees_with_the_workspace(bundle: Bundle, folder: TrainingFolder, dataset: Dataset) -> bool:

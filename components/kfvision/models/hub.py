@@ -13,7 +13,7 @@ from kfvision.errors import InputError
 from kfvision.storage import Store
 from kfvision.storage.formats import Damaged, read_sound_record, write_record
 
-_PIECES = 16
+_PIECES = 256  # so many that damage in some hundreds of places still leaves a quarter whole
 
 
 def fetch_weights(repository: str, weights: Store) -> str:
