@@ -1,23 +1,26 @@
 """Nights on which the gate cannot tell, on real MLflow. Each test has a model name of its own."""
 
+import os
 import shlex
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+from fixed_camera import background, scenes
 from kfvision.datasets.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.release import predictor
 from kfvision.release.registry import Registry, open_model
 from kfvision.tracking.client import connect
 from kfvision.workspace import Workspace
-from kfvision_pipelines.cli import model_commands
+from kfvision_pipelines.cli import model_commands, summary
 from kfvision_pipelines.cli.registry_commands import promote, rollback
 from releasing import GOOD, POOR, night, register, release, verdict_on
-from support import SMALL_NET, kfvision, prepared, texture, tiny_task, write_shapes
+from support import SMALL_NET, encoded, kfvision, prepared, texture, tiny_task, write_files, write_shapes
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +51,8 @@ def swap(first, second):
         old.rename(new)
 
 
-def save_again(folder, scale=1):
-    for number, path in enumerate(sorted(folder.rglob("*.png"))):
+def save_again(folder, scale=1, but=0):
+    for number, path in enumerate(sorted(folder.rglob("*.png"))[but:]):
         with Image.open(path) as image:
             image.resize((image.width * scale, image.height * scale)).save(path.with_name(f"again {number}.png"))
         path.unlink()
@@ -71,6 +74,7 @@ def test_a_first_model_that_names_the_commonest_class_is_held_until_the_printed_
     assert result["gate"]["outcome"] == "held"
     command = result["gate"]["overrule"]
     assert command in capsys.readouterr().err and "top5" not in Path(result["report"]).read_text()
+    assert command in summary.closing(result, [])
     assert "version 1 is the champion" in kfvision(*shlex.split(command)[1:]).stdout
     assert "top5" in result["metrics"]
 
@@ -89,7 +93,7 @@ def test_a_class_that_has_lost_most_of_its_data_is_held(run, data, how):
     [
         ("with the version", "have another label"),
         ("nowhere", "labels cannot be compared"),
-        ("but the files were saved again", "None of the champion's samples of 'green', 'red'"),
+        ("but most files were saved again", "2 of 2 samples that were 'green'"),
     ],
 )
 def test_swapped_folders_are_held_from_a_second_workspace(run, data, workspace, tmp_path, monkeypatch, kept, expected):
@@ -97,11 +101,26 @@ def test_swapped_folders_are_held_from_a_second_workspace(run, data, workspace, 
     if kept == "nowhere":  # as in a version of the first release
         (files_of(workspace, run.name, 1) / "samples.parquet").unlink(missing_ok=True)
     elif kept != "with the version":
-        save_again(data / "red"), save_again(data / "green")
+        save_again(data / "red", but=2), save_again(data / "green", but=2)
     swap(data / "red", data / "green")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{workspace}/mlflow/mlflow.db")
     result = run("gate.min_samples=3", workspace=tmp_path / "second")
     assert result["gate"]["outcome"] == "held" and expected in result["gate"]["reason"]
+
+
+@pytest.mark.long
+def test_look_alikes_that_only_the_first_workspace_can_tell_apart_are_named(run, workspace, tmp_path, monkeypatch):
+    files = enumerate(scenes(60, background("texture", (160, 120)), 0))
+    data = write_files(tmp_path / "camera", {f"{'ab'[number % 2]}/{number}.png": encoded(one) for number, one in files})
+
+    def verdict(workspace, *overrides):
+        return night(tiny_task(SMALL_NET, *POOR, "gate.min_samples=5", *overrides, name=run.name), data, workspace)
+
+    first = verdict(workspace, "gate.policy=always")
+    (data / Dataset.open(f"{workspace}/datasets/{first['dataset']['id']}").paths("train", [0])[0]).unlink()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{workspace}/mlflow/mlflow.db")
+    assert outcome(verdict(tmp_path / "second")).endswith("Run in the workspace that has them.")
+    assert verdict(workspace, "gate.margin=0.03")["gate"]["comparison"]["samples"] == first["evaluation"]["samples"]
 
 
 def test_the_groups_of_a_label_file_reach_the_comparison(run, data):
@@ -112,6 +131,29 @@ def test_the_groups_of_a_label_file_reach_the_comparison(run, data):
     verdict = run("data.test_share=0.4")["gate"]
     assert verdict["comparison"]["samples"] == 6 * verdict["comparison"]["groups"] >= 20
     assert verdict["outcome"] == "held" and "groups that each count as one" in verdict["reason"]
+
+
+def test_evaluate_leaves_out_the_rest_of_a_training_pictures_group(run, data, workspace):
+    result = run(*POOR)
+    dataset = Dataset.open(f"{workspace}/datasets/{result['dataset']['id']}")
+    (trained,), tests = dataset.paths("train", [0]), dataset.paths("test", range(7))
+    rows = zip([trained, *tests], "AAABBCCC", strict=True)
+    (data / "labels.csv").write_text("file,label,group\n" + "".join(f"{p},{Path(p).parent},{g}\n" for p, g in rows))
+    scored = model_commands.evaluate(result["training"]["bundle"], str(data), workspace, [], "", "")[0]
+    assert (scored["evaluation"]["trained_on"], scored["unseen"]["samples"]) == (3, 5)
+
+
+def test_a_floor_that_no_test_sample_can_show_holds_the_model(run, data, workspace):
+    first = run(*POOR)
+    dataset = Dataset.open(f"{workspace}/datasets/{first['dataset']['id']}")
+    trained = set(dataset.paths("train", range(0, dataset.split_sizes["train"], 3)))
+    for path in list(data.glob("*/*")):
+        name = path.relative_to(data)
+        os.renames(path, data / ("test" if str(name) in trained else "train") / name)
+    start = f"model.pretrained={first['training']['bundle']}"
+    result = run(*POOR, start, "gate.policy=always", "gate.floors={top1: 0.1}")
+    assert (result["metrics"], result["evaluation"]["trained_on"]) == ({}, len(trained))
+    assert outcome(result).startswith("held: gate.floors names top1")
 
 
 def test_files_that_were_saved_again_are_the_samples_that_they_were(run, data, workspace):
@@ -161,8 +203,11 @@ def test_going_back_holds_later_models_until_a_person_promotes_a_newer_one(run, 
             client.set_registered_model_alias(run.name, "champion", "1")
     assert run("gate.margin=0.5")["gate"]["outcome"] == "held"
     write_shapes(data, 1, first_seed=100)
-    for overrides in ((), (always,)):
-        assert "until a person promotes a newer version" in outcome(run(*overrides))
+    assert "until a person promotes a newer version" in outcome(run())
+    if way != "MLflow":
+        with connect(Workspace.create(workspace)) as client:
+            client.delete_model_version(run.name, "2")
+    assert "until a person promotes a newer version" in outcome(run(always))
     promote(f"models:/{run.name}/3", workspace, "", "")
     assert run(*POOR, always)["gate"]["promoted"]
 
@@ -247,6 +292,15 @@ class TestAnchor:
         assert release_missing(5, not_worse).startswith("held")
         promote(f"models:/{run.name}/4", workspace, "", "")
         assert release_missing(7, not_worse).startswith("promoted")
+
+    def test_an_anchor_whose_code_is_gone_holds_the_model(self, release_missing, tmp_path, monkeypatch):
+        (code := tmp_path / "first_net.py").write_text("from small_net import build")
+        monkeypatch.syspath_prepend(tmp_path)
+        assert release_missing(0, "model.name=first_net:build").startswith("promoted")
+        assert release_missing(1, "gate.policy=not_worse").startswith("promoted")
+        code.unlink()
+        del sys.modules["first_net"]
+        assert "cannot be compared with version 1" in release_missing(2, "gate.policy=not_worse")
 
     def test_a_slide_through_new_classes_stops(self, release_missing, data):
         assert release_missing(0).startswith("promoted")

@@ -160,9 +160,9 @@ def test_an_old_class_is_compared_on_the_same_images_when_a_new_one_shares_some(
     assert comparison.new_classes == {"new": 1}
 
 
-def with_class(before=(80, 20), now=(80, 20), shared=100, relabelled=0):
+def with_class(before=(80, 20), now=(80, 20), shared=100, relabelled=0, gone=0):
     sizes = (Counter(train=train, test=test) for train, test in (before, now))
-    return DataChanges(Changes(shared_tests=1000), 5000, {"a": ClassChanges(*sizes, shared, relabelled)})
+    return DataChanges(Changes(shared_tests=1000), 5000, {"a": ClassChanges(*sizes, shared, relabelled, gone)})
 
 
 @pytest.mark.parametrize(
@@ -172,8 +172,10 @@ def with_class(before=(80, 20), now=(80, 20), shared=100, relabelled=0):
         (DataChanges(Changes(shared_tests=100, relabelled_tests=3), 100, {}), "held: 3 of 100 test samples have"),
         (with_class(relabelled=51), "held: 51 of 100 samples that were 'a'"),
         (None, "held: The champion's labels cannot be compared"),
-        (DataChanges(Changes(), 0, {}), "held: None of the champion's samples is found"),
-        (with_class(shared=0), "held: None of the champion's samples of 'a' is found"),
+        (DataChanges(Changes(), 0, {}), "held: Too few of the champion's samples are found"),
+        (with_class(shared=2, gone=98), "held: Too few of the champion's samples of 'a' are found"),
+        (with_class(shared=2), "promoted"),  # two images with many objects
+        (with_class(shared=2, relabelled=2), "held: 2 of 2 samples that were 'a'"),
         (with_class(now=(40, 10)), "promoted"),
         (with_class(now=(2, 3)), "held: 'a' has lost most of its samples: 5 are left of the 100"),
         (with_class(now=(35, 20)), "held: 'a' has lost most of its training samples"),

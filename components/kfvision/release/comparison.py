@@ -31,6 +31,7 @@ class Comparison:
     classes: dict[str, dict[str, float]]  # `samples`, `groups`, `challenger` and `champion`, on those samples
     new_classes: dict[str, float | None]  # None with too few test samples
     lost_classes: list[str]  # the rival knows them, and the challenger does not
+    unconfirmed: int = 0  # left out, since they look like training pictures that are not at hand
 
     def to_json(self) -> dict[str, Any]:
         record = asdict(self)

@@ -30,6 +30,7 @@ class ClassChanges:
     now: Counter[str] = field(default_factory=Counter)
     shared: int = 0  # the samples that had this class, and are still there
     relabelled: int = 0  # those of them that no longer have it
+    gone: int = 0  # the samples that had this class, and are not found
 
 
 class DataChanges(NamedTuple):
@@ -77,7 +78,11 @@ def changes_since(earlier: Bundle, dataset: Dataset) -> DataChanges | None:
         for name in set(was.classes):
             classes[name].shared += 1
             classes[name].relabelled += name not in row.classes
-    counts = Changes(added=len(now) - len(earlier_key), removed=len(before) - len(set(earlier_key.values())), **tally)
+    removed = before.keys() - earlier_key.values()
+    for key in removed:
+        for name in set(before[key].classes):
+            classes[name].gone += 1
+    counts = Changes(added=len(now) - len(earlier_key), removed=len(removed), **tally)
     return DataChanges(counts, len(earlier_key), dict(sorted(classes.items())))
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import pyarrow.compute as pc
 
 from kfvision.datasets.manifest import Dataset
+from kfvision.errors import InputError
 from kfvision.release import policy
 from kfvision.release.baseline import baseline_scores
 from kfvision.release.bundle import Bundle
@@ -84,7 +85,12 @@ class _Evidence:
             verdict = Verdict(*policy.judge_first(self._against_baseline()), None)
         else:
             verdict = self._against_champion(champion)
-        return replace(verdict, outcome="rejected", reason=broken) if broken else verdict
+        if broken:
+            return replace(verdict, outcome="rejected", reason=broken)
+        if verdict.promoted and (unknown := [name for name in self._gate.floors if name not in metrics]):
+            reason = f"gate.floors names {unknown[0]}, but no test sample that is new to the model gives it. Add some."
+            return replace(verdict, outcome="held", reason=reason)
+        return verdict
 
     def _against_baseline(self) -> Comparison | None:
         baseline, classes = baseline_scores(self._task, self._dataset), set(self.bundle.classes)
@@ -114,7 +120,7 @@ class _Evidence:
                 raise DamagedVersion(f"Version {number} has been deleted.")
             comparison, changes = self._against(anchor)
             doubt = policy.has_slid(self._gate, comparison, changes, number)
-        except DamagedVersion as error:
+        except InputError as error:  # also where the user's code that it names has gone
             doubt = f"It cannot be compared with version {number}, the last that was better or chosen. {error}"
         if is_better:  # than a champion that has slid, which must not lower the mark
             has_caught_up = comparison and comparison.paired and comparison.paired.gain.value >= 0
@@ -126,7 +132,10 @@ class _Evidence:
             theirs = read_scores(score_test_split(rival, self._dataset, f"Scoring version {version.number}"))
             changes = changes_since(rival, self._dataset)
         known = set(self.bundle.classes), set(rival.classes)
-        return compare(self._task, self._scores.unseen, theirs.unseen, known, self._tests), changes
+        comparison = compare(self._task, self._scores.unseen, theirs.unseen, known, self._tests)
+        return replace(
+            comparison, unconfirmed=len(self._scores.leaked.unconfirmed | theirs.leaked.unconfirmed)
+        ), changes
 
     @cached_property
     def _tests(self) -> dict[bytes, Tested]:

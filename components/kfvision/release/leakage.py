@@ -1,6 +1,6 @@
 """Which of the samples that a model is scored on it has met in training. They would flatter it."""
 
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Hashable, Mapping, Set
 from typing import NamedTuple
 
 from kfvision.datasets.copies import find_copies
@@ -17,23 +17,22 @@ class Leaked(NamedTuple):
 
 
 def leaked_among(
-    bundle: Bundle, keys: Collection[bytes], pictures: Mapping[bytes, Picture], workspace: Workspace | None
+    bundle: Bundle, group_of: Mapping[bytes, Hashable], pictures: Mapping[bytes, Picture], workspace: Workspace | None
 ) -> Leaked:
+    """`group_of` has each sample's group, or else its own key. A group of which it trained on one is not new to it."""
     trained = bundle.trained_keys()
-    same = trained.intersection(keys)
+    same = trained.intersection(group_of)
     others = {key: picture for key, picture in pictures.items() if key not in same}
     at_hand = {key: pictures[key] for key in same if key in pictures}
     copies = find_copies(others, pictures_of(bundle, trained - at_hand.keys(), workspace) | at_hand)
-    return Leaked(same | copies.confirmed.keys(), copies.unconfirmed)
+    met = {group_of[key] for key in same | copies.confirmed.keys() if key in group_of}
+    trained_on = {key for key, group in group_of.items() if group in met}
+    return Leaked(trained_on, copies.unconfirmed - trained_on)
 
 
 def leaked_in_test(bundle: Bundle, dataset: Dataset) -> Leaked:
-    """A group of which it trained on one sample is no longer new to it."""
     tests = dataset.labels()
     rows = zip(*(tests[name].to_pylist() for name in ("key", "split", "group")), strict=True)
     group_of = {key: group or key for key, split, group in rows if split == "test"}
     pictures = stored_pictures(dataset.workspace, group_of.keys(), dataset.form.id)
-    leaked = leaked_among(bundle, group_of.keys(), pictures, dataset.workspace)
-    met = {group_of[key] for key in leaked.trained_on}
-    trained_on = {key for key, group in group_of.items() if group in met}
-    return Leaked(trained_on, leaked.unconfirmed - trained_on)
+    return leaked_among(bundle, group_of, pictures, dataset.workspace)

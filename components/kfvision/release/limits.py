@@ -23,8 +23,8 @@ def check_floors_are_metrics(task: Task) -> None:
 
 def broken_limits(gate: GateSection, bundle: Bundle, metrics: Mapping[str, float], dataset: Dataset) -> Iterator[str]:
     for name, floor in gate.floors.items():
-        if not (value := metrics.get(name, float("nan"))) >= floor:
-            yield f"{name} is {value:.4f}, and gate.floors asks for {floor:g}."
+        if name in metrics and metrics[name] < floor:
+            yield f"{name} is {metrics[name]:.4f}, and gate.floors asks for {floor:g}."
     if gate.max_size_mb and (size := bundle.store.entry(WEIGHTS).size / 2**20) > gate.max_size_mb:
         yield f"Its weights take {size:.3g} MiB, and gate.max_size_mb is {gate.max_size_mb:g}."
     if gate.max_latency_ms and (latency := _latency_ms(bundle, dataset)) > gate.max_latency_ms:

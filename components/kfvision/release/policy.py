@@ -85,7 +85,8 @@ def _relabelled(gate: GateSection, changes: DataChanges) -> str | None:
             f"champion's dataset (gate.max_relabelled is {gate.max_relabelled:g}). Check the labels."
         )
     for name, one in changes.classes.items():  # two small classes among many may be swapped within that share
-        if one.shared >= FEWEST_OF_A_CLASS and one.relabelled > max(_MOST, gate.max_relabelled) * one.shared:
+        is_mostly_other = one.relabelled > max(_MOST, gate.max_relabelled) * one.shared
+        if is_mostly_other and one.before.total() >= FEWEST_OF_A_CLASS:
             return (
                 f"{one.relabelled:,} of {one.shared:,} samples that were '{name}' in the champion's dataset have "
                 "another label now. Check the labels."
@@ -110,20 +111,28 @@ def _lost_data(comparison: Comparison, changes: DataChanges, rival: str) -> str 
 
 def _not_compared(changes: DataChanges) -> str | None:
     strangers = [
-        name for name, one in changes.classes.items() if not one.shared and one.before.total() >= FEWEST_OF_A_CLASS
+        name
+        for name, one in changes.classes.items()
+        if one.shared < min(one.gone, FEWEST_OF_A_CLASS) and one.before.total() >= FEWEST_OF_A_CLASS
     ]
     if changes.shared and not strangers:
         return None
     which = f" of {_names(strangers)}" if strangers else ""
-    return f"None of the champion's samples{which} is found in this data, so the labels cannot be compared. Check them."
+    return f"Too few of the champion's samples{which} are found in this data to compare the labels. Check them."
 
 
 def _too_few(gate: GateSection, comparison: Comparison) -> str | None:
     if comparison.paired is None or comparison.groups < gate.min_samples:
         groups = f", in {comparison.groups} groups that each count as one" * (comparison.groups < comparison.samples)
+        remedy = "Add test samples."
+        if comparison.unconfirmed:
+            remedy = (
+                f"{comparison.unconfirmed:,} more look like training pictures that are not in this workspace. "
+                "Run in the workspace that has them."
+            )
         return (
             f"There are too few test samples to decide: {comparison.samples} that neither model trained on, of classes "
-            f"that both know{groups} (gate.min_samples is {gate.min_samples}). Add test samples."
+            f"that both know{groups} (gate.min_samples is {gate.min_samples}). {remedy}"
         )
     if not math.isfinite(comparison.paired.gain.value):
         return f"These test samples give no {comparison.metric}. Choose another gate.metric."

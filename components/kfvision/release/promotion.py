@@ -27,6 +27,7 @@ def promote(
         replaced = {"replaced": champion.number} if champion else {}
         registry.tag(version, replaced | {"anchor": anchor or version.number} | _record("promoted", by, why))
         registry.untag(version, "rolled_back")
+        registry.untag(version, "returned_from")
         registry.set_alias(CHAMPION, version)
     _drop_as_challenger(registry, version)
 
@@ -58,7 +59,7 @@ def version_before(registry: Registry, champion: Version) -> Version:
 def roll_back(registry: Registry, champion: Version, to: Version, by: str, why: str) -> None:
     undone = {"rolled_back.to": to.number, "rolled_back": champion.tags.get("dataset", "-")}
     registry.tag(champion, _record("rolled_back", by, why) | undone)
-    registry.tag(to, {"anchor": to.number})
+    registry.tag(to, {"anchor": to.number, "returned_from": champion.number})
     registry.untag(to, "rolled_back")
     registry.set_alias(CHAMPION, to)
     _drop_as_challenger(registry, to)
@@ -67,14 +68,16 @@ def roll_back(registry: Registry, champion: Version, to: Version, by: str, why: 
 def rollback_hold(registry: Registry, champion: Version | None) -> str | None:
     """Says who left a newer champion for this one: by `rollback`, by `promote`, or in MLflow's own pages."""
     number, tags = champion or (0, {})
-    passed_by_gate = int(tags.get("replaced", 0)) if tags.get("promoted.by") == THE_GATE else 0
+    replaced, is_by_gate = int(tags.get("replaced", 0)), tags.get("promoted.by") == THE_GATE
+    passed_by_gate = replaced if is_by_gate else 0
+    left = int(tags.get("returned_from", 0 if is_by_gate else replaced))  # known even if it has been deleted since
     for version in sorted(registry.versions(), key=lambda version: -version.number):
         is_newer = version.number > number
         if version.tags.get("rolled_back") and (is_newer or version.tags.get("rolled_back.to") == str(number)):
             return rollback_note(version)
         if champion and is_newer and version.number > passed_by_gate and has_been_champion(version):
-            return f"Version {version.number} was the champion, and a person went back to version {number}."
-    return None
+            left = max(left, version.number)
+    return f"Version {left} was the champion, and a person went back to version {number}." if left > number else None
 
 
 def has_been_champion(version: Version) -> bool:

@@ -5,7 +5,7 @@ It holds hashes and class names: no path, no label in full and no pixels.
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 import pyarrow as pa
@@ -16,9 +16,10 @@ from kfvision.release.bundle import Bundle
 from kfvision.storage import Store
 from kfvision.storage.formats import Damaged, read_table, write_table
 from kfvision.tasks.protocol import Task
-from kfvision.workspace import Workspace
+from kfvision.workspace import MARKER, Workspace
 
 SAMPLES = "samples.parquet"  # beside the bundle's files, in the MLflow model
+FINGERPRINTS = "fingerprints.parquet"  # beside a workspace's copy of a bundle that trainings start from
 
 _KIND = "version-samples"
 _SCHEMA = pa.schema(
@@ -47,9 +48,19 @@ def write_samples(store: Store, bundle: Bundle, dataset: Dataset) -> None:
     inherited = sorted(bundle.trained_keys().difference(samples["key"].to_pylist()))
     table = pa.concat_tables([samples, pa.Table.from_pylist([{"key": key} for key in inherited], _SCHEMA)])
     keys = table["key"].to_pylist()
-    pictures = stored_pictures(dataset.workspace, set(keys), dataset.form.id)
-    fingerprints = pa.array([pictures[key].fingerprint if key in pictures else None for key in keys], pa.binary())
-    write_table(store, SAMPLES, _KIND, table.append_column("fingerprint", fingerprints))
+    pictures = pictures_of(bundle, set(keys), dataset.workspace, dataset.form.id)
+    write_table(store, SAMPLES, _KIND, table.append_column("fingerprint", _fingerprints(keys, pictures)))
+
+
+def hand_down_fingerprints(ancestor: Bundle, workspace: Workspace, copy_sha256: str) -> None:
+    """The models that start from it must know its training pictures, whose pixels may be in another workspace."""
+    store = _copy_folder(workspace, copy_sha256)
+    if store.exists(FINGERPRINTS):
+        return
+    keys = sorted(ancestor.trained_keys())
+    pictures = pictures_of(ancestor, set(keys), home_of(ancestor, workspace.store))
+    table = pa.table({"key": pa.array(keys, pa.binary(32)), "fingerprint": _fingerprints(keys, pictures)})
+    write_table(store, FINGERPRINTS, _KIND, table)
 
 
 def read_samples(bundle: Bundle, today: Dataset) -> pa.Table | None:
@@ -63,12 +74,39 @@ def read_samples(bundle: Bundle, today: Dataset) -> pa.Table | None:
         return None
 
 
-def pictures_of(bundle: Bundle, keys: Collection[bytes], workspace: Workspace | None) -> dict[bytes, Picture]:
+def home_of(bundle: Bundle, otherwise: Store | None) -> Workspace | None:
+    """The workspace that may hold the model's training pictures: the one that it lies in, or else the given one."""
+    stores = [otherwise] if otherwise else []
+    if bundle.store.uri.endswith(f"/trainings/{bundle.lineage.get('training_id')}/bundle"):
+        stores.insert(0, bundle.store.parent().parent().parent())
+    return next((Workspace(store) for store in stores if store.exists(MARKER)), None)
+
+
+def pictures_of(
+    bundle: Bundle, keys: Collection[bytes], workspace: Workspace | None, prefer: str | None = None
+) -> dict[bytes, Picture]:
     """These samples of the model: with pixels where the workspace has them, or else by their fingerprints alone."""
-    pictures = stored_pictures(workspace, keys) if workspace and keys else {}
-    if len(pictures) < len(keys) and bundle.store.exists(SAMPLES):
-        kept = read_table(bundle.store, SAMPLES, _KIND)
+    pictures = stored_pictures(workspace, keys, prefer) if workspace and keys else {}
+    if len(pictures) < len(keys) and (kept := _kept_fingerprints(bundle, workspace)):
         for key, fingerprint in zip(kept["key"].to_pylist(), kept["fingerprint"].to_pylist(), strict=True):
             if fingerprint and key in keys and key not in pictures:
                 pictures[key] = Picture(fingerprint, lambda: None)
     return pictures
+
+
+def _kept_fingerprints(bundle: Bundle, workspace: Workspace | None) -> pa.Table | None:
+    """A version's own, or else those that its starting weights handed down."""
+    if bundle.store.exists(SAMPLES):
+        return read_table(bundle.store, SAMPLES, _KIND)
+    start = bundle.lineage.get("starting_weights")
+    if workspace and start and (store := _copy_folder(workspace, start["sha256"])).exists(FINGERPRINTS):
+        return read_table(store, FINGERPRINTS, _KIND)
+    return None
+
+
+def _copy_folder(workspace: Workspace, sha256: str) -> Store:
+    return workspace.weights().child(f"copies/{sha256}")
+
+
+def _fingerprints(keys: Sequence[bytes], pictures: Mapping[bytes, Picture]) -> pa.Array:
+    return pa.array([pictures[key].fingerprint if key in pictures else None for key in keys], pa.binary())

@@ -21,10 +21,10 @@ from kfvision.release.given_boxes import FindBoxes
 from kfvision.release.leakage import leaked_among
 from kfvision.release.registry import open_model
 from kfvision.release.scoring import Scores, ToScore, figures_of, read_scores, score_files, score_test_split
+from kfvision.release.version_samples import home_of
 from kfvision.steps import StepResult
 from kfvision.storage import Entry, open_store
 from kfvision.tasks.protocol import Task
-from kfvision.workspace import MARKER, Workspace
 
 
 def evaluate(model: str, dataset_uri: str) -> StepResult:
@@ -50,23 +50,23 @@ def evaluate_folder(
     with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
         source = list_source(data, open_store(scratch).child, reader.medium, reader.recipe.data.text_encoding)
         pictures = _SourcePictures(source, bundle.task.stored_form())
-        scores = _score_source(bundle, source, reader, boxes, pictures)
-        keys = scores.table["key"].to_pylist()
-        scores = replace(scores, leaked=leaked_among(bundle, keys, pictures.found, _home_of(bundle, workspace_uri)))
+        found = reader.find_files(source)
+        scores = _score_source(bundle, source, found, reader, boxes, pictures)
+        home = home_of(bundle, open_store(workspace_uri) if workspace_uri else None)
+        scores = replace(scores, leaked=leaked_among(bundle, _groups(found, scores), pictures.found, home))
     unseen = scores.summary(bundle, *boxes[:1] if boxes else ())
     evaluation = unseen.pop("evaluation")
     return figures_of(bundle.task, scores.table) | {
-        "evaluation": evaluation | {"samples": len(keys)},
+        "evaluation": evaluation | {"samples": len(scores.table)},
         "unseen": unseen | {"samples": evaluation["samples"]},
     }
 
 
-def _home_of(bundle: Bundle, workspace_uri: str) -> Workspace | None:
-    """The workspace that may hold the model's training pictures: the one that it lies in, or else the given one."""
-    stores = [open_store(workspace_uri)] if workspace_uri else []
-    if bundle.store.uri.endswith(f"/trainings/{bundle.lineage.get('training_id')}/bundle"):
-        stores.insert(0, bundle.store.parent().parent().parent())
-    return next((Workspace(store) for store in stores if store.exists(MARKER)), None)
+def _groups(found: Found, scores: Scores) -> dict[bytes, str | bytes]:
+    """Each scored sample's, or else its own key."""
+    by_path = {printable(file.entry.key): str(file.group) for file in found.files if file.group is not None}
+    rows = zip(scores.table["key"].to_pylist(), scores.table["path"].to_pylist(), strict=True)
+    return {key: by_path.get(path) or key for key, path in rows}
 
 
 class _SourcePictures:
@@ -95,9 +95,13 @@ class _SourcePictures:
 
 
 def _score_source(
-    bundle: Bundle, source: Source, reader: Task, boxes: tuple[str, FindBoxes] | None, pictures: _SourcePictures
+    bundle: Bundle,
+    source: Source,
+    found: Found,
+    reader: Task,
+    boxes: tuple[str, FindBoxes] | None,
+    pictures: _SourcePictures,
 ) -> Scores:
-    found = reader.find_files(source)
     present = {name for file in found.files for name in bundle.task.classes_in(file.label)}
     unknown = sorted(present.difference(bundle.classes))
     if present and len(unknown) == len(present):

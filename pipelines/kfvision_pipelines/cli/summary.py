@@ -97,6 +97,8 @@ def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]
             yield "Left out", f"{len(unreadable):,} unreadable, such as {unreadable[0]['path']}"
     if model := result.get("model"):
         yield "Gate", f"{HEADLINES[result['gate']['outcome']]} {result['gate']['reason']}"
+        if overrule := result["gate"]["overrule"]:
+            yield "Overrule", overrule
         state = "already there; nothing registered" if model["reused"] else "registered"
         yield "Model", f"{model['name']} version {model['version']} {state}"
         yield "Report", result["report"]
