@@ -147,7 +147,8 @@ def test_copies_are_found_across_stored_forms_and_doubted_without_pixels(tmp_pat
     assert find_copies(wanted, elsewhere) == ({b: [b]}, {b"copy"})
     for shard in (tmp_path / "ws/shards" / old.form.id).glob("*.tar"):
         shard.write_bytes(bytes(shard.stat().st_size))
-    assert find_copies(wanted, among) == ({b: [b]}, {b"copy"})
+    with pytest.raises(InputError, match="Run again"):  # or the damage would change the scores, which are then stored
+        find_copies(wanted, among)
 
 
 def test_sorting_finds_the_pairs_that_comparing_all_does():

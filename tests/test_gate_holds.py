@@ -143,6 +143,20 @@ def test_evaluate_leaves_out_the_rest_of_a_training_pictures_group(run, data, wo
     assert (scored["evaluation"]["trained_on"], scored["unseen"]["samples"]) == (3, 5)
 
 
+def test_an_own_task_may_number_its_groups(data, tmp_path):
+    def dataset_id(kind):
+        def find_files(source):
+            found = tiny_task().find_files(source)
+            found.files = [file._replace(group=kind(int(Path(file.entry.key).stem) // 2)) for file in found.files]
+            return found
+
+        task = tiny_task()
+        task.find_files = find_files
+        return prepared(task, data, tmp_path / "workspace")[0].id
+
+    assert dataset_id(int) == dataset_id(str)
+
+
 def test_a_floor_that_no_test_sample_can_show_holds_the_model(run, data, workspace):
     first = run(*POOR)
     dataset = Dataset.open(f"{workspace}/datasets/{first['dataset']['id']}")
@@ -154,6 +168,23 @@ def test_a_floor_that_no_test_sample_can_show_holds_the_model(run, data, workspa
     result = run(*POOR, start, "gate.policy=always", "gate.floors={top1: 0.1}")
     assert (result["metrics"], result["evaluation"]["trained_on"]) == ({}, len(trained))
     assert outcome(result).startswith("held: gate.floors names top1")
+
+
+@pytest.mark.parametrize("start", ["version", pytest.param("bundle", marks=pytest.mark.long)])
+def test_a_warm_start_from_another_workspace_inflates_no_score(run, data, workspace, tmp_path, monkeypatch, start):
+    first = run(*POOR)
+    dataset = Dataset.open(f"{workspace}/datasets/{first['dataset']['id']}")
+    paths = dataset.paths("train", range(dataset.split_sizes["train"]))
+    trained = {Image.open(data / path).tobytes() for path in paths}
+    save_again(data)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{workspace}/mlflow/mlflow.db")
+    source = f"models:/{run.name}/1" if start == "version" else first["training"]["bundle"]
+    second = run(*POOR, f"model.pretrained={source}", workspace=tmp_path / "second")
+    tests = Dataset.open(f"{tmp_path}/second/datasets/{second['dataset']['id']}").test_originals()
+    met = sum(Image.open(data / one.path).tobytes() in trained for one in tests)
+    assert second["evaluation"]["unconfirmed"] == met > 0
+    scored = model_commands.evaluate(f"models:/{run.name}/2", str(data), str(tmp_path), [], "", "")[0]
+    assert scored["unseen"]["samples"] < 120 - second["dataset"]["splits"]["train"]
 
 
 def test_files_that_were_saved_again_are_the_samples_that_they_were(run, data, workspace):

@@ -255,3 +255,8 @@ def test_prepare_and_evaluate_each_follow_their_own_key_which_is_no_part_of_an_i
     (data / "labels.csv").write_text(table, "utf-8")
     assert evaluated_classes() == set(names.values())
     assert prepared(tiny_task("data.decoder=pillow"), data, workspace)[0].id == dataset.id
+
+    (data / "labels.csv").unlink()
+    (data / "red").rename(data / os.fsdecode("červená".encode("cp1250")))
+    with pytest.raises(InputError, match=r"is not UTF-8 text\. Rename its folder"):
+        evaluated_classes()

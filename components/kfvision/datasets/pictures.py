@@ -14,7 +14,6 @@ from kfvision.datasets.pixels import StoredForm
 from kfvision.datasets.shards import Geometry, ShardReader, Stored, read_pool
 from kfvision.images import Pixels, read_image, starts_like_image
 from kfvision.storage import Store
-from kfvision.storage.formats import Damaged
 from kfvision.workspace import Workspace
 
 _POOL_INDEX = re.compile(r"([0-9a-f]{20})/[0-9a-f]{20}\.parquet")
@@ -48,8 +47,7 @@ def stored_pictures(workspace: Workspace, keys: Collection[bytes], prefer: str |
             break
         pool = workspace.shards(name)
         held = {key: one for key, one in read_pool(pool).items() if key in lacking and isinstance(one, Stored)}
-        for key, picture in pictures_in(pool, held).items():
-            found[key] = picture._replace(pixels=partial(_unless_damaged, picture.pixels))
+        found |= pictures_in(pool, held)
         lacking -= held.keys()
     return found
 
@@ -103,10 +101,3 @@ def _source_size(sizes: Geometry) -> Size:
 
 def _read_frame(read: ReadPart, count: int, number: int) -> Pixels:
     return read_image(bytes(read_stored_frames(read, count, [number])[0]))
-
-
-def _unless_damaged(pixels: Callable[[], Pixels | None]) -> Pixels | None:
-    try:
-        return pixels()
-    except Damaged:
-        return None

@@ -112,9 +112,12 @@ WEIGHT_COPIES = Kind(
     "weights/copies",
     "[0-9a-f]{64}",
     {
+        r"fingerprints\.parquet": (
+            lambda folder, key: bool(proofs.copied_weights(folder)) and is_table("version-samples")(folder, key)
+        ),
         r"weights\.safetensors|trained_keys\.safetensors|bundle\.json": (
             lambda folder, key: key in proofs.copied_weights(folder)
-        )
+        ),
     },
 )
 RESOLVED_WEIGHTS = Kind("weights/resolved", "", {rf"{_ID}\.json": is_record("starting-point")})

@@ -10,6 +10,7 @@ from kfvision.errors import InputError
 from kfvision.models.hub import checked_sha256, fetch_weights
 from kfvision.release.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, read_trained_keys
 from kfvision.release.registry import open_model
+from kfvision.release.version_samples import hand_down_fingerprints
 from kfvision.storage import Store, open_file
 from kfvision.training.checkpoint_files import read_checkpoint_record
 from kfvision.training.folder import StartingWeights
@@ -36,7 +37,9 @@ def copy_weights(source: str, workspace: Workspace) -> StartingWeights:
     with open_model(source, workspace.store.uri) as bundle:
         bundle.verify()
         shown = f"{source} (training {bundle.lineage.get('training_id')})"
-        return _copy("bundle", {name: bundle.store.read(name) for name in FILES}, shown, weights)
+        start = _copy("bundle", {name: bundle.store.read(name) for name in FILES}, shown, weights)
+        hand_down_fingerprints(bundle, workspace, start.sha256)
+        return start
 
 
 def read_file_record(store: Store, key: str, recipe_key: str) -> dict[str, Any] | None:

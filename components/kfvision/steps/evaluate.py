@@ -24,6 +24,7 @@ from kfvision.release.scoring import Scores, ToScore, figures_of, read_scores, s
 from kfvision.release.version_samples import home_of
 from kfvision.steps import StepResult
 from kfvision.storage import Entry, open_store
+from kfvision.tasks.labels.class_names import check_class_names
 from kfvision.tasks.protocol import Task
 
 
@@ -102,6 +103,7 @@ def _score_source(
     boxes: tuple[str, FindBoxes] | None,
     pictures: _SourcePictures,
 ) -> Scores:
+    check_class_names(found, bundle.task.classes_in, printable(source.store.uri))
     present = {name for file in found.files for name in bundle.task.classes_in(file.label)}
     unknown = sorted(present.difference(bundle.classes))
     if present and len(unknown) == len(present):

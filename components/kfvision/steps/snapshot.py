@@ -156,6 +156,8 @@ def _find_files(task: Task, data: str, scratch: Callable[[str], Store]) -> tuple
     source = list_source(data, scratch, task.medium, task.recipe.data.text_encoding)
     found, where = task.find_files(source), printable(source.store.uri)
     check_class_names(found, task.classes_in, where)
+    # A user's own task may give a number, or any other value, for a group.
+    found.files = [file if file.group is None else file._replace(group=str(file.group)) for file in found.files]
     if found.missing:
         missing = [{"path": path, "reason": reason} for path, reason in found.missing.items()]
         check_bad_share(missing, len(missing) + len(found.files), task.recipe.data.max_bad, source.store.uri)
