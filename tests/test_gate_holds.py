@@ -75,6 +75,8 @@ def test_a_first_model_that_names_the_commonest_class_is_held_until_the_printed_
     command = result["gate"]["overrule"]
     assert command in capsys.readouterr().err and "top5" not in Path(result["report"]).read_text()
     assert command in summary.closing(result, [])
+    with pytest.raises(InputError, match="has no champion"), open_model(f"models:/{run.name}@champion", workspace):
+        pass
     assert "version 1 is the champion" in kfvision(*shlex.split(command)[1:]).stdout
     assert "top5" in result["metrics"]
 
@@ -199,6 +201,10 @@ def test_files_that_were_saved_again_are_the_samples_that_they_were(run, data, w
     unseen = sum(Image.open(data / path).tobytes() not in trained for path in tests)
     assert 0 < unseen < len(tests) / 2
     assert second["gate"]["comparison"]["samples"] == second["evaluation"]["samples"] == unseen
+    now = dataset.sibling(second["dataset"]["id"])
+    vals = now.paths("val", range(now.split_sizes["val"]))
+    unseen_vals = sum(Image.open(data / path).tobytes() not in trained for path in vals)
+    assert second["training"]["val_metrics"]["samples"] == unseen_vals < len(vals)
     assert (second["gate"]["changes"]["added"], second["gate"]["changes"]["shared_tests"]) == (0, len(tests))
     swap(data / "red", data / "blue")
     assert "have another label" in outcome(run("gate.min_samples=1"))
@@ -256,6 +262,14 @@ def test_a_champion_whose_files_are_damaged_is_named_and_the_remedy_works(run, w
         pass
     shutil.copytree(first["training"]["bundle"], weights.parent)
     assert run(*POOR, "train.seed=1")["gate"]["comparison"]
+
+
+def test_a_version_is_not_promoted_on_the_scores_of_other_weights_of_its_training(run, workspace):
+    assert run("gate.policy=manual")["gate"]["outcome"] == "held"
+    with connect(Workspace.create(workspace)) as client:
+        client.set_model_version_tag(run.name, "1", "kfvision.weights_sha256", "0" * 64)
+    assert outcome(run()).startswith("held: This training is already version 1, with other weights")
+    assert run("train.attempt=1")["gate"]["promoted"]
 
 
 def test_damaged_scores_are_made_again_and_damaged_weights_are_not_registered(new_dataset):

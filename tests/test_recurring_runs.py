@@ -68,7 +68,7 @@ def test_a_schedule_is_made_replaced_paused_and_deleted_by_its_name():
 
 @pytest.mark.shared_data
 def test_submit_reads_its_own_runs_verdict(shapes, tmp_path, monkeypatch, mlflow_server):
-    settings = [GOOD, POOR, GOOD]
+    settings = [GOOD, (*POOR, "gate.policy=manual"), GOOD]
 
     def execute(*_):
         return night(tiny_task(*settings.pop(0), name="asked"), shapes, tmp_path, api.runs[-1]["run_id"])
@@ -80,5 +80,6 @@ def test_submit_reads_its_own_runs_verdict(shapes, tmp_path, monkeypatch, mlflow
             submit(*arguments)
         monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
         assert submit(*arguments)[0]["gate"] == {"promoted": True}
-        kfvision("submit", "digits", "--name", "asked", "--host", api.address, "--require-promotion", status=3)
+        held = kfvision("submit", "digits", "--name", "asked", "--host", api.address, "--require-promotion", status=3)
+        assert "kfvision promote models:/asked/2" in held.stdout
         assert submit(*arguments)[0]["gate"] == {"promoted": True}

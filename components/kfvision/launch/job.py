@@ -12,6 +12,8 @@ from kfvision.identity import TRAINING_REVISION, content_id
 from kfvision.launch.finished import is_finished
 from kfvision.launch.resuming import copy_resumed, is_present_file
 from kfvision.launch.starting_point import champions_weights, is_moving, once, pretrained_weights, resolved_model
+from kfvision.release.bundle import read_trained_keys
+from kfvision.release.leakage import leaked_in_val
 from kfvision.tasks.protocol import Task
 from kfvision.training.folder import Job, StartingWeights, TrainingFolder
 from kfvision.training.selection import Selection
@@ -83,7 +85,23 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
     record["data"] |= dataset.defined
     if cpu_only:
         record["train"]["device"] = "cpu"
-    return Job(id_with(start), record, dataset.id, start, code, steps)
+    leaked_val = _leaked_val(start, TrainingFolder(workspace.training(id_with(start))), dataset)
+    if leaked_val and len(leaked_val) == dataset.split_sizes["val"] and (keys := Selection(task).keys_that_need_val()):
+        raise InputError(
+            f"{keys[0]} chooses by the val split, but the starting weights were trained on all of it. "
+            "Add new samples, or change that key."
+        )
+    return Job(id_with(start), record, dataset.id, start, code, steps, leaked_val)
+
+
+def _leaked_val(start: StartingWeights | None, folder: TrainingFolder, dataset: Dataset) -> list[int]:
+    if start is None or start.kind in ("published", "file") or is_finished(folder, dataset):
+        return []
+    inherited = read_trained_keys(dataset.workspace.weights().child(start.key).parent())
+    rows = leaked_in_val({key.tobytes() for key in inherited}, start.sha256, dataset)
+    if rows:
+        progress.note(f"Left out of val: {len(rows):,} samples that the starting weights have met in training.")
+    return rows
 
 
 def _check_against_data(task: Task, dataset: Dataset, steps: int) -> None:

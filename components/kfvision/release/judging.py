@@ -25,6 +25,8 @@ from kfvision.storage import open_store
 def decide(candidate: Candidate, registry: Registry) -> Verdict:
     evidence = _Evidence(candidate, registry)
     champion, registered = registry.champion(), registry.version_of(evidence.bundle.lineage["training_id"])
+    if registered and registered.tags["weights_sha256"] != evidence.bundle.weights_sha256:
+        return _of_other_weights(registered, champion)
     if registered and champion and registered.number == champion.number and _was_cut_short(champion):
         replaced = registry.find(number=champion.tags["replaced"]) if "replaced" in champion.tags else None
         return replace(evidence.verdict(replaced), outcome="promoted", reason=champion.tags["promoted.why"])
@@ -39,6 +41,16 @@ def decide(candidate: Candidate, registry: Registry) -> Verdict:
     if candidate.gate.policy == "manual":
         return replace(verdict, outcome="held", reason=f"gate.policy is 'manual'. {verdict.reason}")
     return verdict
+
+
+def _of_other_weights(version: Version, champion: Version | None) -> Verdict:
+    """The same training was done twice, as in two workspaces, and a GPU does not repeat its rounding."""
+    number = champion.number if champion else None
+    reason = (
+        f"This training is already version {version.number}, with other weights, so these scores are not that "
+        "version's. To register these settings anew, raise train.attempt."
+    )
+    return Verdict("promoted" if version.number == number else "held", reason, number, reused=True)
 
 
 def _was_cut_short(champion: Version) -> bool:
@@ -133,9 +145,8 @@ class _Evidence:
             changes = changes_since(rival, self._dataset)
         known = set(self.bundle.classes), set(rival.classes)
         comparison = compare(self._task, self._scores.unseen, theirs.unseen, known, self._tests)
-        return replace(
-            comparison, unconfirmed=len(self._scores.leaked.unconfirmed | theirs.leaked.unconfirmed)
-        ), changes
+        unconfirmed = self._scores.leaked.unconfirmed | theirs.leaked.unconfirmed
+        return replace(comparison, unconfirmed=len(unconfirmed)), changes
 
     @cached_property
     def _tests(self) -> dict[bytes, Tested]:

@@ -1,6 +1,7 @@
 """One registered model in MLflow: its versions, one for each training, and their aliases."""
 
 import re
+import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -55,6 +56,12 @@ class Registry:
     def get(self, alias: str | None = None, number: str | None = None) -> Version:
         if version := self.find(alias, number):
             return version
+        if alias == CHAMPION and (waiting := self.find(alias=CHALLENGER)):
+            command = shlex.join(["kfvision", "promote", f"models:/{self.name}/{waiting.number}"])
+            raise InputError(
+                f"'{self.name}' has no champion, since the gate has promoted none of its versions. Name a version, "
+                f"or make one the champion: {command}"
+            )
         names = ", ".join(model.name for model in self.client.search_registered_models(max_results=20)) or "none"
         reference = f"models:/{self.name}" + (f"@{alias}" if alias else f"/{number}")
         raise InputError(f"{reference} is not in the registry (its models: {names}). `kfvision ui` shows versions.")

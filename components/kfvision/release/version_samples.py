@@ -86,22 +86,31 @@ def pictures_of(
     bundle: Bundle, keys: Collection[bytes], workspace: Workspace | None, prefer: str | None = None
 ) -> dict[bytes, Picture]:
     """These samples of the model: with pixels where the workspace has them, or else by their fingerprints alone."""
+    if bundle.store.exists(SAMPLES):
+        return _pictures(keys, workspace, prefer, bundle.store, SAMPLES)
+    start = bundle.lineage.get("starting_weights")
+    if workspace and start:
+        return inherited_pictures(start["sha256"], keys, workspace, prefer)
+    return stored_pictures(workspace, keys, prefer) if workspace else {}
+
+
+def inherited_pictures(
+    copy_sha256: str, keys: Collection[bytes], workspace: Workspace, prefer: str | None = None
+) -> dict[bytes, Picture]:
+    """Likewise, with the fingerprints that these starting weights handed down."""
+    return _pictures(keys, workspace, prefer, _copy_folder(workspace, copy_sha256), FINGERPRINTS)
+
+
+def _pictures(
+    keys: Collection[bytes], workspace: Workspace | None, prefer: str | None, store: Store, table: str
+) -> dict[bytes, Picture]:
     pictures = stored_pictures(workspace, keys, prefer) if workspace and keys else {}
-    if len(pictures) < len(keys) and (kept := _kept_fingerprints(bundle, workspace)):
+    if len(pictures) < len(keys) and store.exists(table):
+        kept = read_table(store, table, _KIND)
         for key, fingerprint in zip(kept["key"].to_pylist(), kept["fingerprint"].to_pylist(), strict=True):
             if fingerprint and key in keys and key not in pictures:
                 pictures[key] = Picture(fingerprint, lambda: None)
     return pictures
-
-
-def _kept_fingerprints(bundle: Bundle, workspace: Workspace | None) -> pa.Table | None:
-    """A version's own, or else those that its starting weights handed down."""
-    if bundle.store.exists(SAMPLES):
-        return read_table(bundle.store, SAMPLES, _KIND)
-    start = bundle.lineage.get("starting_weights")
-    if workspace and start and (store := _copy_folder(workspace, start["sha256"])).exists(FINGERPRINTS):
-        return read_table(store, FINGERPRINTS, _KIND)
-    return None
 
 
 def _copy_folder(workspace: Workspace, sha256: str) -> Store:

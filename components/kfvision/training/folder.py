@@ -2,7 +2,7 @@
 
 import re
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from kfvision.storage import Store
@@ -27,6 +27,7 @@ class Job:
     start: StartingWeights | None
     code_sha256: str | None  # of the user's own code
     steps: int
+    leaked_val: list[int] = field(default_factory=list)  # the rows of val that the starting weights have met
 
 
 @dataclass(frozen=True)

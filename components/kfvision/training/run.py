@@ -69,7 +69,14 @@ class Run:
         self._inputs = self.step_feed.inputs(range(self.history.step + 1, self.job.steps + 1))
         unmixed = replace(self.step_feed, feed=self._feed(self.train_split), mix=MixSection())
         self._validation = Validation(
-            self.task, self.method, val_split, self._feed(val_split), unmixed, self.learner, world
+            self.task,
+            self.method,
+            val_split,
+            self._feed(val_split),
+            unmixed,
+            self.learner,
+            world,
+            set(self.job.leaked_val),
         )
         if world.is_main:
             inherited = inherited_keys(self.job.start, folder.workspace.weights())

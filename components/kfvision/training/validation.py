@@ -1,6 +1,6 @@
 """Scores the val split during training, each sample once, on any number of workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class Validation:
     statistics_feed: StepFeed  # training samples, for precise BatchNorm
     learner: Learner
     world: World
+    left_out: Set[int]  # rows
 
     def run(self, should_stop: Callable[[], bool]) -> dict[Weights, dict[str, float]]:
         """The metrics of each kind of weights. If any worker is to stop, all raise Stopped."""
@@ -56,7 +57,9 @@ class Validation:
         for model in models.values():
             world.copy_from_main(model.eval().buffers())
         batch_size = max(1, train.batch_size // (world.size * train.accumulate))
-        plans = map(self._plan, evaluation_batches(len(self.split), batch_size, world.rank, world.size))
+        kept = [row for row in range(len(self.split)) if row not in self.left_out]
+        batches = evaluation_batches(len(kept), batch_size, world.rank, world.size)
+        plans = (self._plan([kept[place] for place in places]) for places in batches)
         rows: dict[Weights, dict[int, Any]] = {kind: {} for kind in models}
         world.pulse.enter("validating")
         for batch, numbers in self.feed.batches(plans, self.statistics_feed.ahead):
@@ -69,14 +72,14 @@ class Validation:
                     rows[kind][number] = self.task.score(prediction, sample.label)
 
         shares, metrics = world.gather(rows), {}
-        for kind in models if len(self.split) else ():
+        for kind in models if kept else ():
             scores = [row for _, row in sorted(item for share in shares for item in share[kind].items())]
-            if len(scores) < len(self.split):
+            if len(scores) < len(kept):
                 raise Stopped
             metrics[kind] = finite_figures(self.task.metrics(pa.Table.from_pylist(scores))) | {"samples": len(scores)}
         return metrics
 
-    def _plan(self, numbers: range) -> list[Planned]:
+    def _plan(self, numbers: list[int]) -> list[Planned]:
         rows = [
             row._replace(sample=row.sample._replace(boxes=self.task.boxes_of(row.sample.label)))
             for row in self.split.rows(numbers)

@@ -10,7 +10,8 @@ from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
 from kfvision.recipe.layers import builtin_recipes
 from kfvision.release.limits import check_floors_are_metrics
-from kfvision.release.registry import Registry
+from kfvision.release.policy import HEADLINES
+from kfvision.release.registry import Registry, Version
 from kfvision.storage import BUCKET_SCHEMES, open_store
 from kfvision.tasks.protocol import Task
 from kfvision.tracking.client import connect, server_uri
@@ -43,8 +44,12 @@ def submit(
     result: dict[str, Any] = {"run": {"id": run_id, "url": url, "state": state}}
     if not asks_verdict:
         return result, f"{'Succeeded' if wait else 'Submitted'}: {url}"
-    promoted = _is_promoted(name, run_id)
-    return result | {"gate": {"promoted": promoted}}, f"{'Promoted' if promoted else 'Not promoted'}: {url}"
+    version, promoted = _version_of_run(name, run_id)
+    text = f"{'Promoted' if promoted else 'Not promoted'}: {url}"
+    if not promoted and version.tags.get("gate.outcome") == "held":
+        command = shlex.join(["kfvision", "promote", f"models:/{name}/{version.number}"])
+        text += f"\n{HEADLINES['held']} {version.tags['gate.reason']}\nTo make it the champion: {command}"
+    return result | {"gate": {"promoted": promoted}}, text
 
 
 def checked_parameters(request: Request) -> tuple[str, dict[str, Any]]:
@@ -81,13 +86,14 @@ def _parameters(request: Request, task: Task) -> dict[str, Any]:
     }
 
 
-def _is_promoted(name: str, run_id: str) -> bool:
+def _version_of_run(name: str, run_id: str) -> tuple[Version, bool]:
+    """With whether it is the champion."""
     with connect(Workspace(open_store(DEFAULT_WORKSPACE))) as client:
         registry = Registry(client, name)
         if not (versions := registry.tagged("run", run_id) or registry.tagged("last_run", run_id)):
             raise KfvisionError(f"MLflow has no version from the run {run_id}. Check that MLFLOW_TRACKING_URI is its.")
         champion = registry.champion()
-    return champion is not None and champion.number == versions[0].number
+    return versions[0], champion is not None and champion.number == versions[0].number
 
 
 def _wait(server: Server, run_id: str, url: str) -> str:
