@@ -60,7 +60,7 @@ def test_three_workers_keep_to_the_limit_and_fetch_little_twice(root, proxy, tmp
     whole = [
         one.path
         for one in proxy.requests
-        if one.method == "GET" and one.path.endswith(".tar") and "Range" not in one.headers
+        if one.method == "GET" and one.path.partition("?")[0].endswith(".tar") and "Range" not in one.headers
     ]
     assert len(whole) == len(set(whole)) == len(list(tmp_path.glob("cache/shards/*.tar")))
 
