@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,18 @@ def test_a_first_model_that_names_the_commonest_class_is_held_until_the_printed_
         pass
     assert "version 1 is the champion" in kfvision(*shlex.split(command)[1:]).stdout
     assert "top5" in result["metrics"]
+
+
+def test_a_first_model_that_names_the_commonest_class_of_test_is_held_too(run, data, monkeypatch):
+    shutil.rmtree(data)
+    seeds = iter(range(100))
+    for folder, count in {"train/a": 12, "train/b": 8, "test/a": 3, "test/b": 27}.items():
+        (data / folder).mkdir(parents=True)
+        for seed in islice(seeds, count):
+            texture(seed, 48, 48).save(data / folder / f"{seed}.png")
+    answer = {"label": "b", "score": 1.0, "top5": []}
+    monkeypatch.setattr(predictor.Predictor, "predict", lambda _, files, boxes=(): (answer for _ in files))
+    assert outcome(run(*POOR)).startswith("held: top1 is 0.9000, against 0.9000")
 
 
 @pytest.mark.parametrize("how", ["deleted", "quarantined"])

@@ -21,6 +21,8 @@ from kfvision.release.scoring import read_scores, score_test_split
 from kfvision.release.verdict import Candidate, Verdict
 from kfvision.storage import open_store
 
+_FEWEST_TO_FIT = 20
+
 
 def decide(candidate: Candidate, registry: Registry) -> Verdict:
     evidence = _Evidence(candidate, registry)
@@ -94,7 +96,7 @@ class _Evidence:
         if self._gate.policy == "always":
             verdict = Verdict("promoted", "gate.policy is 'always'.", champion.number if champion else None)
         elif champion is None:
-            verdict = Verdict(*policy.judge_first(self._against_baseline()), None)
+            verdict = Verdict(*self._against_baselines(), None)
         else:
             verdict = self._against_champion(champion)
         if broken:
@@ -104,8 +106,18 @@ class _Evidence:
             return replace(verdict, outcome="held", reason=reason)
         return verdict
 
-    def _against_baseline(self) -> Comparison | None:
-        baseline, classes = baseline_scores(self._task, self._dataset), set(self.bundle.classes)
+    def _against_baselines(self) -> Decision:
+        """Where test is unlike train, always giving test's commonest answer beats the guess that is fitted to train.
+
+        Among a few samples the commonest answer is chance, so a guess that knows it would be unfair.
+        """
+        decision = policy.judge_first(self._against_baseline("train"))
+        if decision.outcome == "promoted" and len(self._tests) >= _FEWEST_TO_FIT:
+            return policy.judge_first(self._against_baseline("test"))
+        return decision
+
+    def _against_baseline(self, fitted_on: str) -> Comparison | None:
+        baseline, classes = baseline_scores(self._task, self._dataset, fitted_on), set(self.bundle.classes)
         if baseline is None:
             return None
         return compare(self._task, self._scores.unseen, baseline, (classes, classes), self._tests)
