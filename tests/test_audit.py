@@ -117,6 +117,14 @@ def test_a_video_saved_again_is_a_leak_and_other_clips_of_its_camera_are_not(tmp
     assert summary["splits"] == {"train": 3, "val": 0, "test": 2}
 
 
+def test_a_still_cameras_clips_of_other_lengths_are_no_copies(tmp_path):
+    scenes = [np.asarray(photo(seed, 96, 64)) for seed in (5, 6)]
+    lengths = {"train/a/long.mp4": (0, 80), "test/a/short.mp4": (0, 36), "train/b/other.mp4": (1, 36)}
+    files = {path: movie([scenes[scene]] * count) for path, (scene, count) in lengths.items()}
+    task = load_task("video-small", ["data.val_share=0"], "")
+    assert not prepared(task, write_files(tmp_path / "data", files), tmp_path / "ws")[1]["leaks"]
+
+
 def test_an_unchanged_prepare_reads_no_pixels_and_a_changed_one_gives_the_fresh_id(tmp_path, monkeypatch):
     data, task = given_split(tmp_path / "data"), task_storing(64)
     write_files(data, {"train/red/a.png": encoded(photo(1)), "test/red/a.jpg": halved(encoded(photo(1)))})

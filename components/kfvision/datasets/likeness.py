@@ -65,6 +65,8 @@ def video_mismatch(first: Picture, second: Picture) -> float:
     if first.frames.length > second.frames.length:
         return video_mismatch(second, first)
     short, long = first.frames, second.frames
+    if short.form_id == long.form_id and long.length > short.length + 1:
+        return math.inf
     numbers = range(0, short.length, math.ceil(short.length / _MOST_FRAMES))
     middle, found = len(numbers) // 2, []
     for number in (*numbers[middle:], *numbers[:middle]):  # clips often start alike

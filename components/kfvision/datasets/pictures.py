@@ -23,6 +23,7 @@ Size = tuple[int, int]  # height and width
 class Frames(NamedTuple):
     length: int
     read: Callable[[int], Pixels]
+    form_id: str  # lengths compare only within one stored form
 
 
 class Picture(NamedTuple):
@@ -35,7 +36,7 @@ class Picture(NamedTuple):
 def pictures_in(pool: Store, held: Mapping[bytes, Stored]) -> dict[bytes, Picture]:
     """Their pixels raise an error if a shard is damaged."""
     reader = ShardReader(pool, caches=False)
-    return {key: _stored_picture(reader, stored) for key, stored in held.items()}
+    return {key: _stored_picture(reader, stored, pool.name) for key, stored in held.items()}
 
 
 def stored_pictures(workspace: Workspace, keys: Collection[bytes], prefer: str | None = None) -> dict[bytes, Picture]:
@@ -56,7 +57,7 @@ def picture_of(content: bytes, form: StoredForm) -> Picture:
     """A source file that is in no pool. Raises `UnreadableImage`."""
     if form.is_video:
         clip = _as_stored(content, form)
-        return _clip_picture(clip.fingerprint, clip.geometry, partial(_read_source_clip, content, form))
+        return _clip_picture(clip.fingerprint, clip.geometry, partial(_read_source_clip, content, form), form.id)
     image = Image.fromarray(read_image(content))
     pixels = np.asarray(image.resize(form.size_for(image.height, image.width)[::-1], Image.Resampling.BILINEAR))
     return Picture(fingerprint(pixels), partial(read_image, form.encode(pixels)[1]), None, (image.height, image.width))
@@ -73,9 +74,9 @@ def _read_source_clip(
     return part
 
 
-def _stored_picture(reader: ShardReader, stored: Stored) -> Picture:
+def _stored_picture(reader: ShardReader, stored: Stored, form_id: str) -> Picture:
     if stored.sizes.frames > 1:
-        return _clip_picture(stored.fingerprint, stored.sizes, partial(reader.read_part, stored.position))
+        return _clip_picture(stored.fingerprint, stored.sizes, partial(reader.read_part, stored.position), form_id)
     return Picture(stored.fingerprint, partial(_read_still, reader, stored), None, _source_size(stored.sizes))
 
 
@@ -86,13 +87,14 @@ def _read_still(reader: ShardReader, stored: Stored) -> Pixels:
     return _read_frame(partial(reader.read_part, stored.position), 1, 0)  # a video of one frame
 
 
-def _clip_picture(mark: bytes | None, sizes: Geometry, read: ReadPart) -> Picture:
+def _clip_picture(mark: bytes | None, sizes: Geometry, read: ReadPart, form_id: str) -> Picture:
     count, size = sizes.frames, _source_size(sizes)
     frame = partial(_read_frame, read, count)
     if count == 1:
         return Picture(mark, partial(frame, 0), None, size)
     numbers = [count * eighth // 8 for eighth in (1, 3, 5, 7)]
-    return Picture(mark, lambda: np.concatenate([frame(number) for number in numbers]), Frames(count, frame), size)
+    frames = Frames(count, frame, form_id)
+    return Picture(mark, lambda: np.concatenate([frame(number) for number in numbers]), frames, size)
 
 
 def _source_size(sizes: Geometry) -> Size:

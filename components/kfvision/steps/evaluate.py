@@ -9,7 +9,7 @@ from typing import Any
 
 from kfvision import progress
 from kfvision.datasets.manifest import Dataset
-from kfvision.datasets.pictures import Frames, Picture, picture_of
+from kfvision.datasets.pictures import Picture, picture_of
 from kfvision.datasets.pixels import StoredForm
 from kfvision.datasets.settling import BadLabel, Settler, SourceImage, describe_findings
 from kfvision.datasets.source import Found, Source, check_bad_share, list_source, read_file
@@ -80,7 +80,7 @@ class _SourcePictures:
 
     def add(self, key: bytes, entry: Entry, content: bytes) -> None:
         picture = picture_of(content, self._form)
-        frames = picture.frames and Frames(picture.frames.length, partial(self._frame, entry))
+        frames = picture.frames and picture.frames._replace(read=partial(self._frame, entry))
         self.found[key] = picture._replace(pixels=lambda: self._again(entry).pixels(), frames=frames)
 
     def _frame(self, entry: Entry, number: int) -> Pixels:
