@@ -141,6 +141,19 @@ def test_a_new_class_must_reach_its_floor_and_cost_the_others_little(ours, new, 
     assert re.match(expected, decision(LABELS + "cccc", ours, missing() + "aaaa", new=new))
 
 
+@pytest.mark.parametrize(
+    ("ours", "expected"),
+    [
+        ("cccc" + missing()[4:] + "c" * 25, "promoted: .* 0.9600 .* On all test samples the gain is at least"),
+        ("cbbb" + missing()[4:] + "c" * 25, "rejected: .* worse by more"),
+        ("c" * 20 + missing()[20:] + "c" * 25, "rejected: .* worse by more"),
+    ],
+    ids=["a few taken for it", "mistakes among the old", "no better as a whole"],
+)
+def test_a_new_class_may_draw_old_samples_only_if_the_whole_is_better(ours, expected):
+    assert re.match(expected, decision(LABELS + "c" * 25, ours, missing() + "a" * 25, new="c"))
+
+
 def test_an_old_class_is_compared_on_the_same_images_when_a_new_one_shares_some():
     task, a, new = load_task("detect"), {"label": "a", "box": [0, 0, 9, 9]}, {"label": "new", "box": [20, 20, 29, 29]}
     images = [([a], [a])] * 20 + [([new], [a, new])] * 20  # both miss the 'a' beside a 'new'

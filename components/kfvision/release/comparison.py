@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kfvision.release.bootstrap import Paired, gate_metric, paired_bootstrap
+from kfvision.release.bootstrap import Interval, Paired, gate_metric, paired_bootstrap
 from kfvision.tasks.figures import finite_figures
 from kfvision.tasks.protocol import Task
 
@@ -21,6 +21,13 @@ class Tested(NamedTuple):
     group: Hashable  # its own key, if it is in none
 
 
+class NewClassGain(NamedTuple):
+    """The two sides of a new class, for which some old samples are taken."""
+
+    overall: Interval  # the gain on all test samples, those of the new classes too
+    among_old: float  # the gain on the old samples that were not taken for a new class
+
+
 @dataclass(frozen=True)
 class Comparison:
     metric: str
@@ -32,10 +39,12 @@ class Comparison:
     new_classes: dict[str, float | None]  # None with too few test samples
     lost_classes: list[str]  # the rival knows them, and the challenger does not
     unconfirmed: int = 0  # left out, since they look like training pictures that are not at hand
+    new_class_gain: NewClassGain | None = None
 
     def to_json(self) -> dict[str, Any]:
         record = asdict(self)
         paired = record.pop("paired")
+        del record["new_class_gain"]
         return record | {
             name: finite_figures(one._asdict()) for name, one in (paired._asdict() if paired else {}).items()
         }
@@ -67,6 +76,25 @@ def compare(
         classes,
         {name: judged.get(name) for name in sorted(new_classes)},
         sorted(known[1] - known[0]),
+        new_class_gain=_new_class_gain(task, _rows(challenger, fair), _rows(rival, fair), new_classes, tests)
+        if with_new
+        else None,
+    )
+
+
+def _new_class_gain(
+    task: Task, ours: pa.Table, theirs: pa.Table, new_classes: Set[str], tests: Mapping[bytes, Tested]
+) -> NewClassGain | None:
+    """Only where a sample has one class, so that a new class competes with the old ones."""
+    pairs, confidence = task.confusions(ours), task.recipe.gate.confidence
+    is_old = [new_classes.isdisjoint(pair) for pair in pairs]
+    if len(pairs) != len(ours) or not any(is_old):
+        return None
+    groups = [tests[key].group for key in ours["key"].to_pylist()]
+    metric, sign = gate_metric(task)
+    our_figure, their_figure = (task.metrics(scores.filter(is_old))[metric] for scores in (ours, theirs))
+    return NewClassGain(
+        paired_bootstrap(task, ours, theirs, confidence, groups).gain, sign * (our_figure - their_figure)
     )
 
 

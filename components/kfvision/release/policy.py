@@ -183,7 +183,8 @@ def _vanished_class(gate: GateSection, comparison: Comparison) -> str | None:
 
 def _by_metric(gate: GateSection, comparison: Comparison) -> Decision:
     if comparison.new_classes or gate.policy == "not_worse":
-        return _by_margin(gate, comparison)
+        decision = _by_margin(gate, comparison)
+        return decision if decision.outcome == "promoted" else _worth_its_new_classes(gate, comparison) or decision
     assert comparison.paired
     gain, sure = comparison.paired.gain, f"{100 * gate.confidence:g}% confidence"
     if gain.low > 0:
@@ -195,6 +196,19 @@ def _by_metric(gate: GateSection, comparison: Comparison) -> Decision:
         return Decision("rejected", f"{too_few}.")
     needed = max(comparison.samples + 1, math.ceil(comparison.samples * (1 - gain.low / gain.value) ** 2))
     return Decision("rejected", f"{too_few}, which takes about {needed:,} or more.")
+
+
+def _worth_its_new_classes(gate: GateSection, comparison: Comparison) -> Decision | None:
+    """Any model takes some old samples for a new class, which is a mistake that the champion cannot make."""
+    gain = comparison.new_class_gain
+    if gain is None or not (gain.overall.low > 0 and gain.among_old >= -gate.margin - _ROUNDING):
+        return None
+    return Decision(
+        "promoted",
+        f"It adds {_names(comparison.new_classes)}, and is within gate.margin but for the samples that it takes for "
+        f"a new class. On all test samples the gain is at least {gain.overall.low:.4f}, with "
+        f"{100 * gate.confidence:g}% confidence.",
+    )
 
 
 def _by_margin(gate: GateSection, comparison: Comparison) -> Decision:
