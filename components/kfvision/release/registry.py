@@ -57,10 +57,9 @@ class Registry:
         if version := self.find(alias, number):
             return version
         if alias == CHAMPION and (waiting := self.find(alias=CHALLENGER)):
-            command = shlex.join(["kfvision", "promote", f"models:/{self.name}/{waiting.number}"])
             raise InputError(
                 f"'{self.name}' has no champion, since the gate has promoted none of its versions. Name a version, "
-                f"or make one the champion: {command}"
+                f"or make one the champion, with the same --workspace: {promote_command(self.name, waiting.number)}"
             )
         names = ", ".join(model.name for model in self.client.search_registered_models(max_results=20)) or "none"
         reference = f"models:/{self.name}" + (f"@{alias}" if alias else f"/{number}")
@@ -176,6 +175,10 @@ def open_model(reference: str, workspace_uri: str) -> Iterator[Bundle]:
         registry = Registry(client, name)
         with registry.bundle(registry.get(alias, number)) as bundle:
             yield bundle
+
+
+def promote_command(name: str, number: int, *options: str) -> str:
+    return shlex.join(["kfvision", "promote", f"models:/{name}/{number}", *options])
 
 
 def parse_reference(reference: str) -> tuple[str, str | None, str | None]:

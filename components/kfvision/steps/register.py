@@ -1,6 +1,5 @@
 """Makes a training one version in the registry, acts on the gate's verdict, and writes the report."""
 
-import shlex
 import shutil
 import tempfile
 from dataclasses import asdict
@@ -21,7 +20,7 @@ from kfvision.release.package_check import check_package
 from kfvision.release.policy import HEADLINES
 from kfvision.release.promotion import THE_GATE, locked_registry, promote, rollback_hold
 from kfvision.release.registrations import mark_registered
-from kfvision.release.registry import CHALLENGER, Registry, Version
+from kfvision.release.registry import CHALLENGER, Registry, Version, promote_command
 from kfvision.release.retraining import remember_dataset
 from kfvision.release.scoring import read_scores
 from kfvision.release.verdict import Verdict, read_verdict
@@ -163,8 +162,8 @@ class _Registration:
         store = self.workspace.report(
             content_id(model["name"], self._training_id, verdict.outcome, audit, skipped or 0)
         )
-        words = "promote", "models:/{name}/{version}".format(**model), "--workspace", self.workspace.store.uri
-        overrule = shlex.join(["kfvision", *words]) if verdict.outcome == "held" else None
+        command = promote_command(model["name"], model["version"], "--workspace", self.workspace.store.uri)
+        overrule = command if verdict.outcome == "held" else None
         outcome = {
             "gate": verdict.summary | {"overrule": overrule},
             "model": model,

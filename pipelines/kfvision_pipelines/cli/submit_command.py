@@ -11,7 +11,7 @@ from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
 from kfvision.recipe.layers import builtin_recipes
 from kfvision.release.limits import check_floors_are_metrics
 from kfvision.release.policy import HEADLINES
-from kfvision.release.registry import Registry, Version
+from kfvision.release.registry import Registry, Version, promote_command
 from kfvision.storage import BUCKET_SCHEMES, open_store
 from kfvision.tasks.protocol import Task
 from kfvision.tracking.client import connect, server_uri
@@ -47,7 +47,7 @@ def submit(
     version, promoted = _version_of_run(name, run_id)
     text = f"{'Promoted' if promoted else 'Not promoted'}: {url}"
     if not promoted and version.tags.get("gate.outcome") == "held":
-        command = shlex.join(["kfvision", "promote", f"models:/{name}/{version.number}"])
+        command = promote_command(name, version.number)
         text += f"\n{HEADLINES['held']} {version.tags['gate.reason']}\nTo make it the champion: {command}"
     return result | {"gate": {"promoted": promoted}}, text
 
