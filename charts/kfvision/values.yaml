@@ -27,9 +27,10 @@ mlflow:
   # -- Your own server. Credentials go into the Secret, never into this address.
   trackingUri: ""
   # -- A Secret with MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD.
+  # With `server`, the last two are its login (12 characters or more). Empty: the Secret kfvision-mlflow is generated.
   existingSecret: ""
   server:
-    # -- Run a server with SQLite and artifacts on one volume. It has no login, and admits only this namespace.
+    # -- Run a server with SQLite and artifacts on one volume. It asks for a login, and admits only this namespace.
     enabled: false
     size: 50Gi
     # -- Empty: the cluster's default.

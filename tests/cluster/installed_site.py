@@ -1,6 +1,8 @@
 """A namespace that enforces "restricted", with the chart installed in it."""
 
+import base64
 import contextlib
+import json
 import os
 from pathlib import Path
 
@@ -85,7 +87,9 @@ def running_site(scratch, patch):
             site.install(hooks=True)
             mlflow = site.kubectl("get", "pod", "-l", "app.kubernetes.io/component=mlflow", "-o", "jsonpath={..podIP}")
             others = {"MLFLOW_TRACKING_URI": f"http://{mlflow}:5000", "KF_PIPELINES_ENDPOINT": site.kfp.address}
-            for name, value in (s3 | others).items():
+            secret = json.loads(site.kubectl("get", "secret", "kfvision-mlflow", "-o", "json"))
+            login = {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
+            for name, value in (s3 | others | login).items():
                 patch.setenv(name, value)
             yield site
 

@@ -91,7 +91,7 @@ securityContext:
 {{- if or .trackingUri .server.enabled }}
 - {name: MLFLOW_TRACKING_URI, value: {{ .trackingUri | default (printf "http://kfvision-mlflow.%s.svc:5000" $.Release.Namespace) | quote }}}
 {{- end }}
-{{- with $secret := .existingSecret }}
+{{- with $secret := include "kfvision.mlflowSecret" $ }}
 {{- range $key := list "MLFLOW_TRACKING_TOKEN" "MLFLOW_TRACKING_USERNAME" "MLFLOW_TRACKING_PASSWORD" }}
 - {name: {{ $key }}, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ $key }}, optional: true}}}
 {{- end }}

@@ -3,7 +3,23 @@
 {{- $selector := dict "app.kubernetes.io/name" "kfvision" "app.kubernetes.io/component" "mlflow" }}
 {{- $pod := include "kfvision.pod" $ | fromYaml }}
 {{- $_ := set $pod.securityContext "fsGroup" 1000 }}
+{{- $login := dict }}
+{{- if not $.Values.mlflow.existingSecret }}
+{{- $kept := (lookup "v1" "Secret" $.Release.Namespace "kfvision-mlflow").data | default dict }}
+{{- range $key, $new := dict "MLFLOW_TRACKING_USERNAME" "kfvision" "MLFLOW_TRACKING_PASSWORD" (randAlphaNum 32) }}
+  {{- $_ := set $login $key (get $kept $key | default (b64enc $new)) }}
+{{- end }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: kfvision-mlflow
+  labels: {{- include "kfvision.labels" $ | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep  # as the volume is, so that clients outside the chart keep their login
+data: {{ toJson $login }}
+{{- end }}
 {{- if not .existingClaim }}
+---
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
