@@ -1,11 +1,12 @@
 PYTHON ?= python3
 RECIPE ?= $(if $(DATA),classify,digits)
+RUNS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 NEEDS_MORE := shared_data or pretrained or packaging or faults or tools or browser
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test test-marked test-long test-cluster test-own-cluster test-image test-gpu lint specs bench bench-data bench-gpu lock
+.PHONY: install run test test-marked test-long test-cluster test-kubeflow test-image test-gpu lint specs bench bench-data bench-gpu lock
 
 install: $(INSTALLED)
 
@@ -22,10 +23,10 @@ run: install
 	$(BIN)/kfvision run "$(RECIPE)" $(if $(DATA),--data "$$KFVISION_DATA") $(ARGS)
 
 test: install
-	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not ($(NEEDS_MORE) or cluster or long or gpu)" $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not ($(NEEDS_MORE) or cluster or kubeflow or long or gpu)" $(ARGS)
 
 test-marked: install
-	$(BIN)/pytest $(SIDE_BY_SIDE) -m "($(NEEDS_MORE)) and not (gpu or long)" $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "($(NEEDS_MORE)) and not (gpu or long or kubeflow)" $(ARGS)
 
 test-long: install
 	tests/cluster/install.sh
@@ -36,8 +37,10 @@ test-cluster: install
 	tests/cluster/install.sh
 	tests/cluster/on_node.sh pytest tests/cluster -m "cluster$(if $(SLOW),, and not long)" $(ARGS)
 
-test-own-cluster: install
-	$(BIN)/pytest tests/cluster/test_pipeline.py -k "submitted and not TrainJob" --own-cluster="$(S3)" $(ARGS)
+# See docs/cluster.md. The last file changes the release, so it runs alone.
+test-kubeflow: install
+	$(BIN)/pytest --kubeflow tests/kubeflow -n $(RUNS) --ignore tests/kubeflow/test_chart_life.py $(ARGS)
+	$(BIN)/pytest --kubeflow tests/kubeflow/test_chart_life.py
 
 test-image:
 	tests/image/build_and_run.sh

@@ -13,11 +13,11 @@ _USERS_SETTINGS = ("MLFLOW_", "KFVISION_", "AWS_", "OBS_", "S3_", "MA_", "VC_", 
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failed one")
-    parser.addoption("--own-cluster", metavar="S3_FOLDER", help="use your cluster, and keep the test's files there")
+    parser.addoption("--kubeflow", action="store_true", help="use the Kubeflow that the environment names")
 
 
 def pytest_configure(config):
-    if not config.getoption("--own-cluster"):
+    if not config.getoption("--kubeflow"):
         for name in [name for name in os.environ if name.startswith(_USERS_SETTINGS)]:
             del os.environ[name]
         os.environ.update(
@@ -42,10 +42,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Chromium")
     if item.get_closest_marker("tools") and not (TOOLS / "minio").exists():
         pytest.skip("needs MinIO and helm, which tests/cluster/install.sh installs")
-    if item.get_closest_marker("cluster") and not (
-        "NODE_ADDRESS" in os.environ or item.config.getoption("--own-cluster")
-    ):
+    if item.get_closest_marker("cluster") and "NODE_ADDRESS" not in os.environ:
         pytest.skip("needs the node that `make test-cluster` starts")
+    if item.get_closest_marker("kubeflow") and not item.config.getoption("--kubeflow"):
+        pytest.skip("needs a real Kubeflow, and `make test-kubeflow`")
     if item.get_closest_marker("gpu"):
         import torch
 

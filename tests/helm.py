@@ -21,7 +21,15 @@ EVERYTHING = {
     "env": [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
     "gpuResource": "example.com/gpu",
     "serviceAccountAnnotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/vision"},
-    "steps": {"retryAllFailures": True},
+    "steps": {
+        "retryAllFailures": True,
+        "runAsNonRoot": True,
+        "nodeSelector": {"pool": "steady"},
+        "tolerations": [{"key": "steady", "operator": "Exists", "tolerationSeconds": 60, "effect": "NoExecute"}],
+        "podLabels": {"team": "vision"},
+        "podAnnotations": {"cost": "a: b"},
+    },
+    "gc": {"cron": "0 5 * * 0"},
     "prepare": {"resources": {"requests": {"cpu": 8}, "limits": {"memory": "9Gi"}}},
     "evaluate": {"gpus": 1},
     "training": {"queue": "gpus", "minNodes": 2},
@@ -31,6 +39,7 @@ EVERYTHING = {
         "nodeSelector": {"pool": "spot"},
         "tolerations": [{"key": "spot", "operator": "Exists"}],
         "priorityClassName": "low",
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "rack", "whenUnsatisfiable": "ScheduleAnyway"}],
         "podTemplate": {
             "metadata": {"annotations": {"k8s.v1.cni.cncf.io/networks": "rdma"}},
             "spec": {

@@ -1,5 +1,6 @@
 """What the chart renders, and the jobs that follow from it. tests/cluster has the API server's word on them."""
 
+import gzip
 import json
 import re
 
@@ -13,6 +14,7 @@ from kfvision import __version__
 from kfvision.cluster.manifests import PYTORCH_JOB, TRAIN_JOB, JobRequest
 from kfvision_pipelines import components
 from kfvision_pipelines.compiling import MessageToDict
+from support import SHARED_CRDS
 
 pytestmark = pytest.mark.tools
 
@@ -38,6 +40,18 @@ def test_it_renders_with_its_defaults_and_has_the_packages_version():
         ({"workspace": "relative/folder"}, "workspace"),
         ({"mlflow": {"trackingUri": "https://me:password@mlflow"}}, "trackingUri"),
         ({"mlflow": {"trackingUri": "http://a", "server": {"enabled": True}}}, "Keep one"),
+        ({"gc": {"cron": "0 5 * * 0"}}, "gc.cron needs the chart's workspace"),
+        ({"image": {"digest": "latest"}}, "image/digest"),
+        ({"claims": [{"name": "a.b", "mountPath": "/a"}]}, "KFP cannot mount 'a.b'"),
+        ({"claims": [{"name": "a", "mountPath": path} for path in ("/a", "/b")]}, "'a' twice"),
+        (
+            {"steps": {"resources": {"requests": {"ephemeral-storage": "9Gi"}}}},
+            "steps.resources.requests has ephemeral",
+        ),
+        (
+            {"evaluate": {"gpus": 1, "resources": {"limits": {"ephemeral-storage": "9Gi"}}}},
+            "evaluate.resources: .* ephemeral-storage and nvidia.com/gpu",
+        ),
         ({"argo": {"enabled": True, "cron": "0 2 * * *"}}, "argo.parameters.data"),
     ],
 )
@@ -52,7 +66,7 @@ def test_the_role_reads_only_the_named_secrets_and_workers_get_none_of_mlflows(o
     assert named["secrets"] == {"s3-keys", "mlflow-login", "hub"} and named["configmaps"] == {"kfvision", "our-ca"}
     assert not any("secrets" in rule["resources"] for rule in rendered({})["Role", "kfvision"]["rules"])
     subjects = {subject["name"] for subject in objects["RoleBinding", "kfvision"]["subjects"]}
-    assert subjects == {"pipeline-runner", "default-editor", "kfvision-steps"}
+    assert subjects == {"pipeline-runner", "default-editor", "kfvision-steps", "kfvision-watchdog"}
     settings = settings_of(objects)
     assert settings.workspace == EVERYTHING["workspace"] and "MLFLOW" not in str(settings.pod_template)
 
@@ -86,8 +100,11 @@ def test_a_train_job_has_the_same_pod_in_its_runtime(objects):
     settings, jobset = settings_of(objects), objects["TrainingRuntime", "kfvision"]["spec"]["template"]["spec"]
     (job,) = (one["template"]["spec"] for one in jobset["replicatedJobs"])
     assert (job["backoffLimit"], job["template"]["spec"].pop("restartPolicy")) == (0, "Never")
+    assert job["template"]["spec"].pop("terminationGracePeriodSeconds") == settings.max_grace_seconds + 10
     job["template"]["spec"]["containers"][0]["name"] = "worker"
-    assert job["template"] == settings.pod_template and jobset["failurePolicy"] == {"maxRestarts": 100}
+    assert job["template"] == settings.pod_template and jobset["failurePolicy"]["maxRestarts"] == 100
+    (rule,) = jobset["failurePolicy"]["rules"]
+    assert (job["activeDeadlineSeconds"], rule["action"]) == (14 * 24 * 3600, "FailJobSet")
     trainer = TRAIN_JOB.manifest(REQUEST, settings)["spec"]["trainer"]
     assert (trainer["numNodes"], trainer["numProcPerNode"]) == (4, 8)
     assert trainer["resourcesPerNode"]["limits"]["example.com/gpu"] == "8"
@@ -102,6 +119,9 @@ def test_the_sites_pipeline_has_what_kfps_sdk_would_write(objects):
         kubernetes.add_node_selector(task, "pool", "spot")
         kubernetes.add_toleration(task, "spot", "Exists")
         kubernetes.set_security_context(task, run_as_non_root=True)
+        kubernetes.set_timeout(task, 24 * 3600)
+        kubernetes.add_pod_label(task, "team", "vision")
+        kubernetes.add_pod_annotation(task, "cost", "a: b")
         kubernetes.mount_pvc(task, "photos", "/mnt/photos")
         kubernetes.set_image_pull_secrets(task, ["pull"])
         kubernetes.set_image_pull_policy(task, "Always")
@@ -125,7 +145,7 @@ def test_the_sites_pipeline_has_what_kfps_sdk_would_write(objects):
 def test_under_argo_too_only_evaluate_asks_for_a_gpu(objects):
     steps = [one for one in objects["WorkflowTemplate", "kfvision"]["spec"]["templates"] if "container" in one]
     assert [step["name"] for step in steps if "gpu" in str(step["container"]["resources"])] == ["evaluate"]
-    assert [step["name"] for step in steps if "tolerations" in step and step["nodeSelector"]] == ["evaluate"]
+    assert [step["name"] for step in steps if step["nodeSelector"] != {"pool": "steady"}] == ["evaluate"]
     assert {step["container"]["image"] for step in steps} == {"registry.example/vision:7"}
 
 
@@ -143,3 +163,120 @@ def test_steps_are_told_which_folders_they_all_share():
         "value": "/mnt/photos:/mnt/models",
     }
     assert "KFVISION_SHARED_FOLDERS" not in str(settings_of(rendered({})).env)
+
+
+def kfp_documents(objects):
+    return check_documents(*yaml.safe_load_all(objects["ConfigMap", "kfvision-pipeline"]["data"]["pipeline.yaml"]))
+
+
+def kfp_pods(objects):
+    return kfp_documents(objects)[1]["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+
+
+def unknown_fields(value, schema, path=""):
+    if isinstance(value, list):
+        return [field for item in value for field in unknown_fields(item, schema["items"], path)]
+    if not isinstance(value, dict) or "properties" not in schema:
+        return []
+    known = schema["properties"]
+    inner = [field for key in value.keys() & known for field in unknown_fields(value[key], known[key], f"{path}.{key}")]
+    return [f"{path}.{key}" for key in value.keys() - known] + inner
+
+
+@pytest.mark.shared_data
+@pytest.mark.parametrize("folder", ["older/trainer-v2.1", "older/trainer-v2.2", "."])
+def test_each_release_of_trainer_knows_every_field(objects, folder):
+    made = {"trainjobs": TRAIN_JOB.manifest(REQUEST, settings_of(objects))}
+    made["trainingruntimes"] = rendered(EVERYTHING | {"training": {"gangScheduler": "volcano"}})[
+        "TrainingRuntime", "kfvision"
+    ]
+    files = [(one, file) for plural, one in made.items() for file in (SHARED_CRDS / folder).glob(f"*_{plural}.*")]
+    assert files
+    for one, file in files:
+        crd = yaml.load(
+            gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes(), yaml.CSafeLoader
+        )
+        schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+        assert unknown_fields(one, schema) == []
+        assert unknown_fields({"spec": {"invented": 1}}, schema) == [".spec.invented"]
+
+
+def test_by_default_the_pipeline_has_no_field_that_kfp_2_15_refuses():
+    assert not any("securityContext" in pod for pod in kfp_pods(rendered({})).values())
+
+
+def test_every_step_has_a_deadline_and_the_exit_task_needs_no_claim():
+    values = {"steps": {"deadlineSeconds": 2_000_000}, "training": {"deadlineSeconds": 3_000_000}}
+    objects = rendered(values | {"argo": {"enabled": True}, "claims": [{"name": "photos", "mountPath": "/photos"}]})
+    argo = {
+        one["name"]: one for one in objects["WorkflowTemplate", "kfvision"]["spec"]["templates"] if "container" in one
+    }
+    assert len(argo) == 8
+    for label, pod in kfp_pods(objects).items():
+        step = label.removeprefix("exec-")
+        expected = 5_000_000 if step == "train" else 2_000_000
+        assert (pod["activeDeadlineSeconds"], argo[step]["activeDeadlineSeconds"]) == (str(expected), expected)
+        assert ("pvcMount" in pod, "/photos" in str(argo[step])) == (step != "cleanup",) * 2
+
+
+def test_a_steps_disk_reaches_kfp_as_a_limit_and_plain_argo_takes_what_kfp_cannot():
+    pipeline, _ = kfp_documents(rendered({"prepare": {"resources": {"limits": {"ephemeral-storage": "9Gi"}}}}))
+    resources = pipeline["deploymentSpec"]["executors"]["exec-prepare"]["container"]["resources"]
+    assert resources == {"accelerator": {"resourceType": "ephemeral-storage", "resourceCount": "9Gi"}}
+    values = {"argo": {"enabled": True}, "steps": {"resources": {"requests": {"ephemeral-storage": "9Gi"}}}}
+    values["claims"] = [{"name": "a.b", "mountPath": "/a"}]
+    assert "'ephemeral-storage': '9Gi'" in str(rendered(values)["WorkflowTemplate", "kfvision"])
+
+
+def test_workers_ask_for_their_disk_and_get_the_volumes_group(objects):
+    pod = settings_of(objects).pod_template["spec"]
+    assert pod["containers"][0]["resources"]["requests"]["ephemeral-storage"] == "30Gi"
+    assert pod["volumes"][0] == {"name": "tmp", "emptyDir": {"sizeLimit": "30Gi"}}
+    argo = objects["WorkflowTemplate", "kfvision"]["spec"]
+    assert pod["securityContext"]["fsGroup"] == argo["securityContext"]["fsGroup"] == 100
+    assert "fsGroup" not in str(settings_of(rendered(EVERYTHING | {"fsGroup": None})).pod_template)
+
+
+@pytest.mark.parametrize(
+    ("served", "training", "policy", "scheduler"),
+    [
+        ("scheduling.volcano.sh/v1beta1", {}, ["volcano"], "volcano"),
+        ("scheduling.x-k8s.io/v1alpha1", {}, ["coscheduling"], None),
+        ("scheduling.volcano.sh/v1beta1", {"queue": "gpus"}, [], None),
+        ("scheduling.volcano.sh/v1beta1", {"minNodes": 1}, [], None),
+        ("other.example/v1", {}, [], None),
+    ],
+)
+def test_gangs_are_scheduled_where_the_cluster_can(served, training, policy, scheduler):
+    spec = rendered({"training": training}, "--api-versions", f"{served}/PodGroup")["TrainingRuntime", "kfvision"][
+        "spec"
+    ]
+    pod = spec["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+    assert (list(spec.get("podGroupPolicy", ())), pod.get("schedulerName")) == (policy, scheduler)
+
+
+def test_the_roles_have_no_right_on_a_kind_that_the_cluster_lacks():
+    def resources(*words):
+        roles = [one for (kind, _), one in rendered({"pipeline": {"upload": "api"}}, *words).items() if kind == "Role"]
+        return {resource for role in roles for rule in role["rules"] for resource in rule["resources"]}
+
+    assert "trainjobs" in resources() and not {"pytorchjobs", "pipelines/versions"} & resources()
+    assert {"pytorchjobs", "trainjobs"} <= resources("--api-versions", "kubeflow.org/v1/PyTorchJob")
+
+
+def test_a_digest_names_every_image():
+    digest = "sha256:" + "0f" * 32
+    text = json.dumps(list(rendered(EVERYTHING | {"image": {"repository": "r.example/v", "digest": digest}}).values()))
+    assert set(re.findall(r"r\.example/v[@:][\w:]+", text)) == {f"r.example/v@{digest}"} and "kfvision:0" not in text
+
+
+@pytest.mark.parametrize("kind", [PYTORCH_JOB, TRAIN_JOB])
+def test_a_jobs_policy_admits_its_own_pods_alone(kind):
+    policy = kind.network_policy({"metadata": {"name": "kfvision-a", "uid": "12345678-9"}})
+    own = {"matchLabels": {kind.pod_label: "kfvision-a"}}
+    assert policy["spec"] == {
+        "podSelector": own,
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [{"podSelector": own}]}],
+    }
+    assert policy["metadata"]["ownerReferences"][0].items() >= {"kind": kind.name, "uid": "12345678-9"}.items()

@@ -3,6 +3,8 @@ image:
   repository: kfvision
   # -- Empty: the chart's appVersion.
   tag: ""
+  # -- Such as sha256:1f0e…. It takes the place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   # -- Names of Secrets.
   pullSecrets: []
@@ -21,7 +23,11 @@ s3:
 
 # -- PersistentVolumeClaims that every step and worker mounts, each as {name, mountPath}. Use ReadWriteMany.
 # An MLflow server's artifact root may lie on one of them.
+# With readOnly: true, workers do not write to it, and fsGroup leaves its files alone.
 claims: []
+
+# -- The group that gets to write to `claims`, if their driver supports that. The image's user is in it. null: none.
+fsGroup: 100
 
 mlflow:
   # -- Your own server. Credentials go into the Secret, never into this address.
@@ -65,11 +71,33 @@ rbac:
 serviceAccountAnnotations: {}
 
 steps:
-  # -- CPU and memory of every step. The train step only watches its workers.
+  # -- For every step. The train step only watches its workers. Without a CPU limit, a step works with as many
+  # threads as it requests CPUs, and at least four. Beside cpu and memory, KFP can pass on one limit alone.
   resources:
     requests: {cpu: 500m, memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
+  podLabels: {}
+  podAnnotations: {}
+  # -- Under plain Argo only: KFP has no field for it.
+  priorityClassName: ""
+  # -- How long a step's pod may take to start, before the watchdog fails the run.
+  startTimeoutSeconds: 3600
+  # -- How long one try of a step may run. The train step gets training.deadlineSeconds more.
+  deadlineSeconds: 86400
+  # The upload fits the next two to the server by itself. They are for the pipeline in the ConfigMap, and for
+  # pipeline.upload=kubernetes.
   # -- Also retry a step that exits with an error, whatever the server's default. It needs KFP 2.18.
   retryAllFailures: false
+  # -- auto, true or false. It needs KFP 2.16. auto: if the namespace enforces the "restricted" Pod Security level.
+  runAsNonRoot: auto
+
+watchdog:
+  # -- One small pod that fails a run whose step cannot start, tells the webhook of each failed run, and deletes
+  # the job of a terminated one.
+  enabled: true
+  resources:
+    requests: {cpu: 20m, memory: 192Mi}
 
 prepare:
   # -- New files are split over up to this many pods, with one more for each filesPerPart.
@@ -93,7 +121,15 @@ training:
   minNodes: 0
   # -- How long pods may take to run. Time in a queue does not count.
   startTimeoutSeconds: 1200
+  # -- How long a job may run. For a TrainJob it counts anew whenever its pods are replaced.
   deadlineSeconds: 1209600
+  # -- The largest faults.grace_s that a TrainJob allows.
+  maxGraceSeconds: 600
+  # -- auto, volcano, coscheduling or none: what starts a TrainJob's pods all together or not at all.
+  # auto: the one whose PodGroup the cluster has, unless `queue` or `minNodes` is set.
+  gangScheduler: auto
+  # -- Give each job a NetworkPolicy that admits only its own pods.
+  networkPolicy: true
   # -- Workers save and stop when their train step has been silent for so long.
   orphanAfterSeconds: 600
   # -- When a PyTorchJob that ended without its train step is deleted.
@@ -115,11 +151,17 @@ worker:
   shmSize: 8Gi
   # -- GiB of shards that a pod keeps on its disk. It reads the rest from S3 as it goes.
   cacheGb: 20
+  # -- GiB for its other files, such as checkpoints on their way. A pod requests both, and its /tmp holds no more.
+  scratchGb: 10
   # -- For workers alone, such as NCCL_SOCKET_IFNAME.
   env: []
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
   priorityClassName: ""
+  # -- Such as scheduler-plugins-scheduler. Empty: the default one, or volcano for its gangs.
+  schedulerName: ""
   # -- Merged into the workers' pod template. Lists are added to, and the container named `worker` is ours.
   podTemplate: {}
 
@@ -139,3 +181,10 @@ argo:
   cron: ""
   parameters: {}
   paused: false
+  # -- How long a Workflow stays after its end. The pods of one that succeeded go after a day.
+  ttlSeconds: 604800
+
+gc:
+  # -- Five fields, in UTC. If set, a CronJob runs `kfvision gc` on `workspace`.
+  cron: ""
+  keepDays: 14

@@ -8,10 +8,13 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+CORES_VARIABLE = "KFVISION_MAX_CORES"
+
 
 def usable_cores() -> int:
     """The cores that this process may use. In a pod, that is its CPU limit and not the node's count."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, int(os.environ.get(CORES_VARIABLE) or cores))
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(cores, math.ceil(int(quota) / int(period)))

@@ -21,6 +21,9 @@ spec:
       value: ''
   entrypoint: pipeline
   onExit: cleanup
+  podGC:
+    deleteDelayDuration: 24h
+    strategy: OnWorkflowSuccess
   podMetadata:
     labels:
       sidecar.istio.io/inject: 'false'
@@ -173,7 +176,8 @@ spec:
       - name: pipelinechannel--recipe
       - name: pipelinechannel--workspace
     name: exit-handler-1
-  - container:
+  - activeDeadlineSeconds: 86400
+    container:
       args:
       - snapshot={{inputs.parameters.snapshot}}
       command:
@@ -182,8 +186,10 @@ spec:
       - kfvision_pipelines.argo_step
       - commit
       env:
-      - name: KFP_RETRY_INDEX
-        value: '{{retries}}'
+      - name: KFP_POD_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: metadata.name
       image: kfvision:0.1.0
       securityContext:
         allowPrivilegeEscalation: false
@@ -210,7 +216,8 @@ spec:
         maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
-  - container:
+  - activeDeadlineSeconds: 86400
+    container:
       args:
       - dataset={{inputs.parameters.dataset}}
       - model={{inputs.parameters.model}}
@@ -220,8 +227,10 @@ spec:
       - kfvision_pipelines.argo_step
       - evaluate
       env:
-      - name: KFP_RETRY_INDEX
-        value: '{{retries}}'
+      - name: KFP_POD_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: metadata.name
       image: kfvision:0.1.0
       securityContext:
         allowPrivilegeEscalation: false
@@ -263,7 +272,8 @@ spec:
       - name: pipelinechannel--snapshot-Output
       - name: pipelinechannel--snapshot-Output-loop-item
     name: for-loop-2
-  - container:
+  - activeDeadlineSeconds: 86400
+    container:
       args:
       - part={{inputs.parameters.part}}
       command:
@@ -272,8 +282,10 @@ spec:
       - kfvision_pipelines.argo_step
       - prepare
       env:
-      - name: KFP_RETRY_INDEX
-        value: '{{retries}}'
+      - name: KFP_POD_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: metadata.name
       image: kfvision:0.1.0
       securityContext:
         allowPrivilegeEscalation: false
@@ -297,7 +309,8 @@ spec:
         maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
-  - container:
+  - activeDeadlineSeconds: 86400
+    container:
       args:
       - dataset={{inputs.parameters.dataset}}
       - model={{inputs.parameters.model}}
@@ -309,8 +322,10 @@ spec:
       - kfvision_pipelines.argo_step
       - gate
       env:
-      - name: KFP_RETRY_INDEX
-        value: '{{retries}}'
+      - name: KFP_POD_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: metadata.name
       image: kfvision:0.1.0
       securityContext:
         allowPrivilegeEscalation: false
@@ -340,7 +355,8 @@ spec:
         maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
-  - container:
+  - activeDeadlineSeconds: 86400
+    container:
       args:
       - snapshot={{inputs.parameters.snapshot}}
       - verdict={{inputs.parameters.verdict}}
@@ -350,8 +366,10 @@ spec:
       - kfvision_pipelines.argo_step
       - register
       env:
-      - name: KFP_RETRY_INDEX
-        value: '{{retries}}'
+      - name: KFP_POD_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: metadata.name
       image: kfvision:0.1.0
       securityContext:
         allowPrivilegeEscalation: false
@@ -380,7 +398,8 @@ spec:
         maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
-  - container:
+  - activeDeadlineSeconds: 86400
+    container:
       args:
       - data={{inputs.parameters.data}}
       - gpus_per_node={{inputs.parameters.gpus_per_node}}
@@ -395,6 +414,11 @@ spec:
       - -m
       - kfvision_pipelines.argo_step
       - snapshot
+      env:
+      - name: KFP_POD_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: metadata.name
       image: kfvision:0.1.0
       securityContext:
         allowPrivilegeEscalation: false
@@ -434,7 +458,8 @@ spec:
       - name: snapshot
         valueFrom:
           path: /tmp/outputs/snapshot
-  - container:
+  - activeDeadlineSeconds: 1296000
+    container:
       args:
       - dataset={{inputs.parameters.dataset}}
       - gpus_per_node={{inputs.parameters.gpus_per_node}}
@@ -446,8 +471,10 @@ spec:
       - kfvision_pipelines.argo_step
       - train
       env:
-      - name: KFP_RETRY_INDEX
-        value: '{{retries}}'
+      - name: KFP_POD_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: metadata.name
       image: kfvision:0.1.0
       securityContext:
         allowPrivilegeEscalation: false
@@ -482,13 +509,19 @@ spec:
         maxDuration: 31536000s
       limit: 2
       retryPolicy: Always
-  - container:
+  - activeDeadlineSeconds: 86400
+    container:
       args: []
       command:
       - python3
       - -m
       - kfvision_pipelines.argo_step
       - cleanup
+      env:
+      - name: KFP_POD_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: metadata.name
       image: kfvision:0.1.0
       securityContext:
         allowPrivilegeEscalation: false
@@ -504,6 +537,8 @@ spec:
     name: cleanup
     outputs:
       parameters: []
+  ttlStrategy:
+    secondsAfterCompletion: 604800
   volumes:
   - emptyDir: {}
     name: tmp

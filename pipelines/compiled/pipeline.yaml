@@ -49,7 +49,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: commit
+            name: Build the dataset
         evaluate:
           cachingOptions: {}
           componentRef:
@@ -73,7 +73,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: evaluate
+            name: Score on test data
         for-loop-2:
           componentRef:
             name: comp-for-loop-2
@@ -90,7 +90,7 @@ components:
             items:
               inputParameter: pipelinechannel--snapshot-Output
           taskInfo:
-            name: for-loop-2
+            name: Prepare new files
         gate:
           cachingOptions: {}
           componentRef:
@@ -124,7 +124,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: gate
+            name: Compare with champion
         register:
           cachingOptions: {}
           componentRef:
@@ -148,7 +148,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: register
+            name: Register and report
         snapshot:
           cachingOptions: {}
           componentRef:
@@ -170,7 +170,7 @@ components:
               workspace:
                 componentInputParameter: pipelinechannel--workspace
           taskInfo:
-            name: snapshot
+            name: Check and list the data
         train:
           cachingOptions: {}
           componentRef:
@@ -198,7 +198,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: train
+            name: Train
     inputDefinitions:
       parameters:
         pipelinechannel--data:
@@ -232,7 +232,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: prepare
+            name: Decode one part
     inputDefinitions:
       parameters:
         pipelinechannel--snapshot-Output:
@@ -552,15 +552,18 @@ deploymentSpec:
           \ chart's, or the step's KFVISION_WORKSPACE.\n        name: The registered model's name. Empty: the recipe's.\n\
           \        overrides: Items such as train.epochs=3, separated by spaces.\n        max_parts: The most parts that prepare\
           \ is split into. 0: the chart's, or else one.\n        nodes: As train will get it, so that its job can be checked.\n\
-          \        gpus_per_node: Likewise.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step()\
-          \ as site:\n        from kfvision.steps.check import check_site\n        from kfvision.steps.snapshot import FILES_PER_PART,\
-          \ snapshot\n\n        task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace,\
-          \ site)\n        data, files_per_part = data.strip() if site else data, FILES_PER_PART  # a form keeps pasted spaces\n\
-          \        if site:\n            check_site(site, task, data, workspace, int(nodes), int(gpus_per_node))\n       \
-          \     max_parts, files_per_part = max_parts or site.settings.max_parts, site.settings.files_per_part\n        result\
-          \ = snapshot(task, data, workspace, int(max_parts), files_per_part=files_per_part)\n        runtime.tell_runner_of(result.uri)\n\
-          \        parts = [runtime.as_parameter(part) for part in result.parts]\n        return runtime.as_parameter(result.uri),\
-          \ runtime.as_parameter(result.recipe_uri), parts\n\n"
+          \        gpus_per_node: Likewise.\n    \"\"\"\n    from kfvision_pipelines import runtime\n    from kfvision_pipelines.parameters\
+          \ import as_parameter, as_typed\n\n    with runtime.step() as site:\n        from kfvision.steps.check import check_site\n\
+          \        from kfvision.steps.snapshot import snapshot\n\n        if site:\n            data, recipe, workspace,\
+          \ overrides = as_typed(\n                site.own_container, data=data, recipe=recipe, workspace=workspace, overrides=overrides\n\
+          \            )\n        task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace,\
+          \ site)\n        if site:\n            data = data.strip()  # a form keeps pasted spaces\n            check_site(site,\
+          \ task, data, workspace, int(nodes), int(gpus_per_node))\n            max_parts, per_part = int(max_parts) or site.settings.max_parts,\
+          \ site.settings.files_per_part\n            # KFP's UI shows a loop of no parts as running for ever.\n         \
+          \   result = snapshot(task, data, workspace, max_parts, files_per_part=per_part, min_parts=1)\n        else:\n \
+          \           result = snapshot(task, data, workspace, int(max_parts))\n        runtime.tell_runner_of(result.uri)\n\
+          \        return as_parameter(result.uri), as_parameter(result.recipe_uri), [as_parameter(one) for one in result.parts]\n\
+          \n"
         image: kfvision:0.1.0
     exec-train:
       container:
@@ -590,7 +593,9 @@ deploymentSpec:
           \ dataset, int(nodes), int(gpus_per_node), site))\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
-  description: Turn a folder of labelled images or videos into a registered, servable model.
+  description: 'Train a model on labelled images or videos, compare it with the champion, and register it in MLflow.
+
+    Only `data` must be filled in. A run does only what is left to do, so starting one again is safe.'
   name: kfvision
 root:
   dag:
@@ -602,7 +607,7 @@ root:
         dependentTasks:
         - exit-handler-1
         taskInfo:
-          name: cleanup
+          name: Clean up
         triggerPolicy:
           strategy: ALL_UPSTREAM_TASKS_COMPLETED
       exit-handler-1:
@@ -625,40 +630,40 @@ root:
             pipelinechannel--workspace:
               componentInputParameter: workspace
         taskInfo:
-          name: exit-handler-1
+          name: Data to model (open for the steps)
   inputDefinitions:
     parameters:
       data:
-        description: The folder of labelled files, such as s3://bucket/photos.
+        description: Your labelled images or videos, such as s3://bucket/photos with a folder for each class.
         parameterType: STRING
       gpus_per_node:
         defaultValue: 1.0
-        description: 'Workers in each pod, one for each GPU. 0: one worker on the CPU.'
+        description: How many GPUs each of those pods gets. With 0, they train on the CPU.
         isOptional: true
         parameterType: NUMBER_INTEGER
       name:
         defaultValue: ''
-        description: 'The registered model''s name. Empty: the recipe''s.'
+        description: The model's name in MLflow, such as pets. Leave it empty for the recipe's name.
         isOptional: true
         parameterType: STRING
       nodes:
         defaultValue: 1.0
-        description: How many pods train.
+        description: How many pods train together.
         isOptional: true
         parameterType: NUMBER_INTEGER
       overrides:
         defaultValue: ''
-        description: Items such as train.epochs=3, separated by spaces.
+        description: Changes to the recipe, with spaces between them, such as train.epochs=30 optimizer.lr=1e-3
         isOptional: true
         parameterType: STRING
       recipe:
         defaultValue: classify
-        description: A built-in recipe's name, or a YAML file.
+        description: 'What to train: classify, detect, keypoints, video or layout, each also with -small; or a YAML file.'
         isOptional: true
         parameterType: STRING
       workspace:
         defaultValue: ''
-        description: 'Where results are kept. Empty: the chart''s.'
+        description: Where datasets and checkpoints are kept. Leave it empty for the usual place.
         isOptional: true
         parameterType: STRING
 schemaVersion: 2.1.0
@@ -669,29 +674,21 @@ platforms:
     deploymentSpec:
       executors:
         exec-cleanup:
-          securityContext:
-            runAsNonRoot: true
+          activeDeadlineSeconds: '86400'
         exec-commit:
-          securityContext:
-            runAsNonRoot: true
+          activeDeadlineSeconds: '86400'
         exec-evaluate:
-          securityContext:
-            runAsNonRoot: true
+          activeDeadlineSeconds: '86400'
         exec-gate:
-          securityContext:
-            runAsNonRoot: true
+          activeDeadlineSeconds: '86400'
         exec-prepare:
-          securityContext:
-            runAsNonRoot: true
+          activeDeadlineSeconds: '86400'
         exec-register:
-          securityContext:
-            runAsNonRoot: true
+          activeDeadlineSeconds: '86400'
         exec-snapshot:
-          securityContext:
-            runAsNonRoot: true
+          activeDeadlineSeconds: '86400'
         exec-train:
+          activeDeadlineSeconds: '1296000'
           podMetadata:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
-          securityContext:
-            runAsNonRoot: true

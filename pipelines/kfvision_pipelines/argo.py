@@ -36,6 +36,9 @@ def workflow_template(compiled: Compiled) -> Spec:
         # The uid is for Argo's own containers too.
         "securityContext": {"runAsNonRoot": True, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
         "volumes": [{"name": "tmp", "emptyDir": {}}],
+        # A failed run keeps its pods, and so its logs, for as long as it stays.
+        "ttlStrategy": {"secondsAfterCompletion": 7 * 24 * 3600},
+        "podGC": {"strategy": "OnWorkflowSuccess", "deleteDelayDuration": "24h"},
     }
     for name, task in exits.items():
         if len(exits) > 1 or set(task["dependentTasks"]) != tasks.keys() or "inputs" in task:
@@ -106,8 +109,7 @@ class _Templates:
         )
         _only(executor, f"'{name}'", "container")
         _only(executor["container"], f"the container of '{name}'", "args command image")
-        _only(pod, f"the pod of '{name}'", "podMetadata securityContext")
-        _only(pod.get("securityContext", {}), f"the pod of '{name}'", "runAsNonRoot")
+        _only(pod, f"the pod of '{name}'", "activeDeadlineSeconds podMetadata")
         function = executor["container"]["args"][executor["container"]["args"].index("--function_to_execute") + 1]
         # Each value is one argument, and meets no shell.
         inputs = [f"{one['name']}={{{{inputs.parameters.{one['name']}}}}}" for one in _parameters(component, "default")]
@@ -116,18 +118,21 @@ class _Templates:
             "image": executor["container"]["image"],
             "command": ["python3", "-m", "kfvision_pipelines.argo_step", function],
             "args": inputs,
+            # A host name is cut at 63 characters.
+            "env": [{"name": "KFP_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
             "securityContext": _RESTRICTED,
             "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
         }
-        step = {
+        step: Spec = {
             "container": container,
             "outputs": {"parameters": [{"name": one, "valueFrom": {"path": f"{OUTPUTS}/{one}"}} for one in outputs]},
         }
+        if "activeDeadlineSeconds" in pod:
+            step["activeDeadlineSeconds"] = int(pod["activeDeadlineSeconds"])
         if "podMetadata" in pod:
             step["metadata"] = pod["podMetadata"]
         if retry:
             _only(retry, f"the retries of '{name}'", "backoffDuration backoffFactor backoffMaxDuration maxRetryCount")
-            container["env"] = [{"name": "KFP_RETRY_INDEX", "value": "{{retries}}"}]
             backoff = {"duration": retry["backoffDuration"], "factor": int(retry["backoffFactor"])}
             step["retryStrategy"] = {
                 "limit": retry["maxRetryCount"],

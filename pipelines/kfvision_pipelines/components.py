@@ -41,20 +41,27 @@ def snapshot(
         gpus_per_node: Likewise.
     """
     from kfvision_pipelines import runtime
+    from kfvision_pipelines.parameters import as_parameter, as_typed
 
     with runtime.step() as site:
         from kfvision.steps.check import check_site
-        from kfvision.steps.snapshot import FILES_PER_PART, snapshot
+        from kfvision.steps.snapshot import snapshot
 
-        task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace, site)
-        data, files_per_part = data.strip() if site else data, FILES_PER_PART  # a form keeps pasted spaces
         if site:
+            data, recipe, workspace, overrides = as_typed(
+                site.own_container, data=data, recipe=recipe, workspace=workspace, overrides=overrides
+            )
+        task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace, site)
+        if site:
+            data = data.strip()  # a form keeps pasted spaces
             check_site(site, task, data, workspace, int(nodes), int(gpus_per_node))
-            max_parts, files_per_part = max_parts or site.settings.max_parts, site.settings.files_per_part
-        result = snapshot(task, data, workspace, int(max_parts), files_per_part=files_per_part)
+            max_parts, per_part = int(max_parts) or site.settings.max_parts, site.settings.files_per_part
+            # KFP's UI shows a loop of no parts as running for ever.
+            result = snapshot(task, data, workspace, max_parts, files_per_part=per_part, min_parts=1)
+        else:
+            result = snapshot(task, data, workspace, int(max_parts))
         runtime.tell_runner_of(result.uri)
-        parts = [runtime.as_parameter(part) for part in result.parts]
-        return runtime.as_parameter(result.uri), runtime.as_parameter(result.recipe_uri), parts
+        return as_parameter(result.uri), as_parameter(result.recipe_uri), [as_parameter(one) for one in result.parts]
 
 
 @component

@@ -10,15 +10,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kfvision.cluster.api import is_in_pod, own_namespace
 from kfvision.errors import InputError, Unavailable, without_secrets
+from kfvision_pipelines.kfp_versions import Documents, Release, check_release, fitted, release_of
 
 PIPELINE = "kfvision"
 IN_CLUSTER = "http://ml-pipeline.kubeflow.svc:8888"
 
 _NOTEBOOK_TOKEN = "/var/run/secrets/kubeflow/pipelines/token"
+
+
+class About(NamedTuple):
+    release: Release | None
+    has_pages: bool  # the UI's server passes requests on to the API server, which has none
 
 
 @dataclass(frozen=True)
@@ -69,15 +75,33 @@ class Server:
             logging.disable(logging.NOTSET)
 
 
+def about(client: Any) -> About:
+    """The SDK's model of this answer drops the version."""
+    answer = client._healthz_api.healthz_service_get_healthz(_request_timeout=15, _preload_content=False)
+    health = json.loads(answer.data)
+    return About(release_of(health.get("tag_name") or health.get("apiServerTagName") or ""), "tag_name" not in health)
+
+
+@contextmanager
+def as_file(documents: Documents) -> Iterator[str]:
+    """KFP's client takes a pipeline in no other way."""
+    from kfvision_pipelines.compiling import as_yaml
+
+    with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
+        (path := Path(scratch, "pipeline.yaml")).write_text(as_yaml(*documents))
+        yield str(path)
+
+
 @contextmanager
 def pipeline_to_run(client: Any, namespace: str | None, image: str = "") -> Iterator[dict[str, str]]:
     """Arguments for KFP's client. Without an image it is the chart's, which knows the site's image and volumes."""
     if image:
-        from kfvision_pipelines.compiling import as_yaml, compile_pipeline
+        from kfvision_pipelines.compiling import compile_pipeline
 
-        with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-            (path := Path(scratch, "pipeline.yaml")).write_text(as_yaml(*compile_pipeline(image)))
-            yield {"pipeline_package_path": str(path)}
+        release = about(client).release
+        check_release(release)
+        with as_file(fitted(compile_pipeline(image), release)) as path:
+            yield {"pipeline_package_path": path}
         return
     pipeline_id = client.get_pipeline_id(PIPELINE, namespace)
     listed = pipeline_id and client.list_pipeline_versions(pipeline_id, page_size=1, sort_by="created_at desc")
@@ -88,10 +112,14 @@ def pipeline_to_run(client: Any, namespace: str | None, image: str = "") -> Iter
 
 def _refusal(address: str, error: Any) -> Exception:
     try:
-        cause = json.loads(error.body)["message"]
+        body = json.loads(error.body)
+        is_upload = "error_message" in body  # those endpoints are not gRPC's, and answer in their own way
+        cause = body["error_message" if is_upload else "message"]
     except (ValueError, KeyError, TypeError):
-        cause = error.reason
-    message = f"{address} answers {error.status}: {cause}."
+        is_upload, cause = False, error.reason
+    message = f"{address} answers {error.status}: {str(cause).rstrip('.')}."
+    if is_upload and error.status == 400:
+        return InputError(f"{message} It answers so also if this account may not create pipelines in the namespace.")
     if error.status in (401, 403):
         return InputError(f"{message} Check --token and --namespace. A notebook needs Kubeflow's pipeline PodDefault.")
     if error.status == 404:

@@ -22,7 +22,7 @@ from kfvision.storage.patience import briefly
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import Workspace, end_run
 from kfvision_pipelines import events
-from kfvision_pipelines.runtime import as_parameter
+from kfvision_pipelines.parameters import as_parameter
 from kfvision_pipelines.signals import handling_stop
 from kfvision_pipelines.step_server import StepServer
 

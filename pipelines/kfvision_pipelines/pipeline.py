@@ -8,6 +8,8 @@ from kfvision_pipelines import components
 
 RETRIES = 2
 _RETRY_WITHIN = "8760h"  # KFP hands this to Argo as a deadline for the step, and its default is one hour
+_STEP_DEADLINE_S = 24 * 3600  # the chart puts its own values in place of these two
+_TRAINING_DEADLINE_S = 14 * 24 * 3600
 
 
 def build_pipeline(retries: int = RETRIES) -> Any:
@@ -23,25 +25,27 @@ def build_pipeline(retries: int = RETRIES) -> Any:
         nodes: int = 1,
         gpus_per_node: int = 1,
     ) -> None:
-        """Turn a folder of labelled images or videos into a registered, servable model.
+        """Train a model on labelled images or videos, compare it with the champion, and register it in MLflow.
+
+        Only `data` must be filled in. A run does only what is left to do, so starting one again is safe.
 
         Args:
-            data: The folder of labelled files, such as s3://bucket/photos.
-            recipe: A built-in recipe's name, or a YAML file.
-            workspace: Where results are kept. Empty: the chart's.
-            name: The registered model's name. Empty: the recipe's.
-            overrides: Items such as train.epochs=3, separated by spaces.
-            nodes: How many pods train.
-            gpus_per_node: Workers in each pod, one for each GPU. 0: one worker on the CPU.
+            data: Your labelled images or videos, such as s3://bucket/photos with a folder for each class.
+            recipe: What to train: classify, detect, keypoints, video or layout, each also with -small; or a YAML file.
+            workspace: Where datasets and checkpoints are kept. Leave it empty for the usual place.
+            name: The model's name in MLflow, such as pets. Leave it empty for the recipe's name.
+            overrides: Changes to the recipe, with spaces between them, such as train.epochs=30 optimizer.lr=1e-3
+            nodes: How many pods train together.
+            gpus_per_node: How many GPUs each of those pods gets. With 0, they train on the CPU.
         """
         cleanup = components.cleanup()
-        with dsl.ExitHandler(cleanup):
+        with dsl.ExitHandler(cleanup, name="Data to model (open for the steps)"):
             size = {"nodes": nodes, "gpus_per_node": gpus_per_node}
             listed = components.snapshot(
                 data=data, recipe=recipe, workspace=workspace, name=name, overrides=overrides, **size
             )
             snapshot, resolved = listed.outputs["snapshot"], listed.outputs["recipe"]
-            with dsl.ParallelFor(listed.outputs["Output"]) as part:
+            with dsl.ParallelFor(listed.outputs["Output"], name="Prepare new files") as part:
                 prepared = components.prepare(part=part)
             # Ordered with after(): collecting the outputs of an empty loop fails in kfp.local.
             dataset = components.commit(snapshot=snapshot).after(prepared)
@@ -50,10 +54,21 @@ def build_pipeline(retries: int = RETRIES) -> Any:
             verdict = components.gate(recipe=resolved, model=model.output, dataset=dataset.output, scores=scores.output)
             version = components.register(verdict=verdict.output, snapshot=snapshot)
 
-        for task in (listed, prepared, dataset, model, scores, verdict, version, cleanup):
+        titles = {
+            listed: "Check and list the data",
+            prepared: "Decode one part",
+            dataset: "Build the dataset",
+            model: "Train",
+            scores: "Score on test data",
+            verdict: "Compare with champion",
+            version: "Register and report",
+            cleanup: "Clean up",
+        }
+        for task, title in titles.items():
+            task.set_display_name(title)
             # KFP's cache sees neither the data nor the registry. Each step finds its own earlier result instead.
             task.set_caching_options(False)
-            kubernetes.set_security_context(task, run_as_non_root=True)
+            kubernetes.set_timeout(task, _STEP_DEADLINE_S + (_TRAINING_DEADLINE_S if task is model else 0))
             if retries and task not in (listed, cleanup):  # the first step's errors are to be seen at once
                 task.set_retry(retries, backoff_duration="10s", backoff_max_duration=_RETRY_WITHIN)
         kubernetes.add_pod_annotation(model, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false")

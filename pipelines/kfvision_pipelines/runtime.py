@@ -3,21 +3,20 @@
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from kfvision import progress, webhook
-from kfvision.cluster.api import Api, is_in_pod
-from kfvision.errors import InputError, KfvisionError, Stopped, printable
+from kfvision.cluster.api import WORKFLOWS, Api, is_in_pod
+from kfvision.errors import InputError, KfvisionError, Stopped, printable, without_secrets
 from kfvision.interpreter import spare_full_collections
 from kfvision.recipe.layers import split_overrides
-from kfvision.storage import BUCKET_SCHEMES, QUOTED
 from kfvision_pipelines import events
+from kfvision_pipelines.parameters import as_parameter
 from kfvision_pipelines.signals import stop_as_exception
 
 if TYPE_CHECKING:
@@ -25,8 +24,8 @@ if TYPE_CHECKING:
     from kfvision.steps import StepResult
     from kfvision.tasks.protocol import Task
 
-# kfp.local replaces each of these wherever it stands in a parameter's value.
-_REWRITTEN_BY_KFP = re.compile(r"python3|kfp-workspace|\{\{")
+_TERMINATION_LOG = Path("/dev/termination-log")
+_TERMINATION_BYTES = 3000  # of the 4,096 that the kubelet keeps
 
 
 @contextmanager
@@ -46,8 +45,7 @@ def step() -> Iterator["Site | None"]:
             yield site
     except (Exception, Stopped) as error:
         if not is_local_run() and not isinstance(error, Stopped):  # a local run's own process tells it
-            cause = error if isinstance(error, KfvisionError) else f"{type(error).__name__}. See its log."
-            webhook.notify("failed", f"A step failed: {cause}", run=site.run_id if site else "")
+            _tell_of(str(error) if isinstance(error, KfvisionError) else f"{type(error).__name__}. See its log.", site)
         if not isinstance(error, KfvisionError | Stopped):
             raise
         if events.are_enabled():
@@ -56,6 +54,24 @@ def step() -> Iterator["Site | None"]:
         else:
             sys.stderr.write(f"error: {printable(str(error))}\n")
         raise SystemExit(error.exit_status) from None
+
+
+def _tell_of(cause: str, site: "Site | None") -> None:
+    """Argo copies a container's last words into the Workflow, where the watchdog finds them if the run fails."""
+    if is_in_pod():
+        with suppress(OSError):
+            _TERMINATION_LOG.write_bytes(f"error: {without_secrets(printable(cause))}".encode()[:_TERMINATION_BYTES])
+    if not (site and _is_watched(site)):
+        webhook.notify("failed", f"A step failed: {cause}", run=site.run_id if site else "")
+
+
+def _is_watched(site: "Site") -> bool:
+    from kfvision.cluster.workflows import NOTICE_LABEL
+
+    with suppress(KfvisionError):
+        workflow = site.api.get(WORKFLOWS, site.owner["name"]) if site.owner else None
+        return bool(workflow and workflow["metadata"].get("labels", {}).get(NOTICE_LABEL) == "due")
+    return False
 
 
 def is_local_run() -> bool:
@@ -69,6 +85,7 @@ def _site() -> "Site":
     logging.getLogger().setLevel(logging.WARNING)  # KFP's executor turns on every library's chatter
     site = Site.read(Api())
     site.set_environment()
+    site.keep_to_requested_cores()
     return site
 
 
@@ -103,14 +120,3 @@ def hand_on(result: "StepResult") -> str:
     else:
         sys.stderr.write(json.dumps(result.summary) + "\n")
     return as_parameter(result.uri)
-
-
-def as_parameter(uri: str) -> str:
-    """An address that KFP would rewrite, or that is not UTF-8, travels with percent escapes."""
-    if not uri.startswith(("/", *BUCKET_SCHEMES)) or not (_REWRITTEN_BY_KFP.search(uri) or printable(uri) != uri):
-        return uri
-    if uri.startswith(BUCKET_SCHEMES):
-        scheme, path = uri.replace("://", f"{QUOTED}://", 1).split("://", 1)
-    else:
-        scheme, path = "file", uri
-    return f"{scheme}://" + _REWRITTEN_BY_KFP.sub(lambda m: f"%{ord(m[0][0]):02X}{m[0][1:]}", quote(os.fsencode(path)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from kfvision.errors import InputError
 from kfvision_pipelines import cron
+from kfvision_pipelines.parameters import escaped
 
 _OURS = "Made by kfvision."
 
@@ -45,7 +46,7 @@ class Schedules:
             max_concurrency=1,
             no_catchup=True,
             enabled=enabled,
-            params=dict(parameters),
+            params=escaped(parameters),
             **pipeline,
         )
         self.delete(old)

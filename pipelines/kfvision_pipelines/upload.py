@@ -1,46 +1,96 @@
-"""The chart's hook: `python -m kfvision_pipelines.upload FILE VERSION SCHEDULE_AS_JSON`."""
+"""The chart's hooks: `python -m kfvision_pipelines.upload FILE VERSION SCHEDULE_AS_JSON`, or `--uninstall`."""
 
 import json
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
-from kfvision.errors import KfvisionError
-from kfvision_pipelines.kfp_server import PIPELINE, Server, pipeline_to_run
+import yaml
+
+from kfvision.cluster.api import Api
+from kfvision.cluster.manifests import KINDS
+from kfvision.cluster.versions import TRAINER_TOO_OLD, UPGRADE_TRAINER, operator_of
+from kfvision.errors import InputError, KfvisionError
+from kfvision_pipelines.kfp_server import PIPELINE, Server, about, as_file, pipeline_to_run
+from kfvision_pipelines.kfp_versions import check_release, fitted
 from kfvision_pipelines.schedules import Schedules, describe
 
 CHARTS_SCHEDULE = "kfvision (chart)"  # no model can have this name
 
 
+def check_operators(api: Api) -> str:
+    found = [operator_of(api, kind) for kind in KINDS if api.serves(kind.resource)]
+    if found == [TRAINER_TOO_OLD]:
+        raise InputError(UPGRADE_TRAINER)
+    return f"The cluster has {' and '.join(found) or 'no training operator yet'}."
+
+
 def upload(server: Server, path: str, version: str) -> str:
+    pipeline, platform = yaml.safe_load_all(Path(path).read_bytes())
     with server.connect() as (client, namespace):
-        pipeline_id = client.get_pipeline_id(PIPELINE, namespace)
-        if pipeline_id is None:
-            pipeline_id = client.upload_pipeline(path, PIPELINE, namespace=namespace).pipeline_id
-        versions = client.list_pipeline_versions(
-            pipeline_id, page_size=200, sort_by="created_at desc"
-        ).pipeline_versions
-        if versions and versions[0].display_name.startswith(version):
-            return f"The newest version of '{PIPELINE}' is {version} already."
-        # After a rollback, the same content has to become the newest version again, and names are unique.
-        repeats = sum(one.display_name.startswith(version) for one in versions or ())
-        client.upload_pipeline_version(path, f"{version}-{repeats + 1}" if repeats else version, pipeline_id)
-    return f"Uploaded version {version} of '{PIPELINE}'."
+        release = about(client).release
+        said = check_release(release)
+        version += f"-kfp{release.major}-{release.minor}" if release else ""
+        with as_file(fitted((pipeline, platform), release)) as file:
+            is_new = _make_newest(client, namespace, file, version, *_help_of(pipeline))
+    return f"{said}\nThe newest version of '{PIPELINE}' is {version} {'now' if is_new else 'already'}."
+
+
+def _help_of(pipeline: dict[str, Any]) -> tuple[str, str]:
+    """For the pipeline and its version, in Markdown. The UI's form shows no help of its own."""
+    parameters = pipeline["root"]["inputDefinitions"]["parameters"]
+    lines = [f"- `{name}`: {parameters[name]['description']}" for name in sorted(parameters)]
+    return pipeline["pipelineInfo"]["description"], "\n".join(lines)
+
+
+def _make_newest(client: Any, namespace: str | None, file: str, version: str, purpose: str, help_: str) -> bool:
+    pipeline_id = client.get_pipeline_id(PIPELINE, namespace)
+    if pipeline_id is None:
+        pipeline_id = client.upload_pipeline(file, PIPELINE, purpose, namespace=namespace).pipeline_id
+    listed = client.list_pipeline_versions(pipeline_id, page_size=200, sort_by="created_at desc").pipeline_versions
+    are_this = [bool(re.fullmatch(rf"{re.escape(version)}(-\d+)?", one.display_name)) for one in listed or ()]
+    if are_this[:1] == [True]:
+        return False
+    # After a rollback, the same content has to become the newest version again, and names are unique.
+    name = f"{version}-{sum(are_this) + 1}" if any(are_this) else version
+    client.upload_pipeline_version(file, name, pipeline_id, description=help_)
+    return True
 
 
 def set_schedule(server: Server, cron: str, parameters: dict[str, Any], paused: bool) -> str:
     """It is made anew at each upgrade, and so runs the newest version."""
+    if not cron:
+        return remove_schedule(server)
     with server.connect() as (client, namespace), pipeline_to_run(client, namespace) as pipeline:
-        schedules = Schedules(client, namespace)
-        if not cron:
-            schedules.delete(schedules.named(CHARTS_SCHEDULE))
-            return "The chart has no schedule."
-        made = describe(schedules.set(CHARTS_SCHEDULE, cron, parameters, pipeline, PIPELINE, not paused))
-    return f"The schedule is {'paused' if paused else 'next due at ' + ', '.join(made['next'])}."
+        made = Schedules(client, namespace).set(CHARTS_SCHEDULE, cron, parameters, pipeline, PIPELINE, not paused)
+    return f"The schedule is {'paused' if paused else 'next due at ' + ', '.join(describe(made)['next'])}."
+
+
+def remove_schedule(server: Server) -> str:
+    with server.connect() as connection:
+        schedules = Schedules(*connection)
+        schedules.delete(schedules.named(CHARTS_SCHEDULE))
+    return "The chart has no schedule."
+
+
+def main(*words: str) -> int:
+    hint = ""
+    try:
+        if words == ("--uninstall",):
+            hint = "`helm uninstall --no-hooks` skips this, and leaves the schedule."
+            print(remove_schedule(Server()))
+            return 0
+        path, version, schedule = words
+        print(check_operators(Api()))
+        hint = "The chart's pipeline.host names the server, and pipeline.upload=none skips this."
+        print(upload(Server(), path, version))
+        print(set_schedule(Server(), **json.loads(schedule)))
+    except KfvisionError as error:
+        print(f"error: {error} {hint}", file=sys.stderr)
+        return error.exit_status
+    return 0
 
 
 if __name__ == "__main__":
-    try:
-        print(upload(Server(), *sys.argv[1:3]))
-        print(set_schedule(Server(), **json.loads(sys.argv[3])))
-    except KfvisionError as error:
-        sys.exit(f"error: {error} The chart's pipeline.host names the server, and pipeline.upload=none skips this.")
+    sys.exit(main(*sys.argv[1:]))

@@ -1,6 +1,4 @@
-import os
 import uuid
-from types import SimpleNamespace
 
 import pytest
 
@@ -8,10 +6,7 @@ from cluster.installed_site import running_site
 
 
 @pytest.fixture(scope="session")
-def installed(request, tmp_path_factory):
-    if root := request.config.getoption("--own-cluster"):
-        yield SimpleNamespace(root=root.rstrip("/"), namespace=os.environ.get("NAMESPACE", ""), is_ours=False)
-        return
+def installed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, running_site(tmp_path_factory.mktemp("minio"), patch) as site:
         yield site
 
@@ -19,13 +14,12 @@ def installed(request, tmp_path_factory):
 @pytest.fixture
 def site(installed):
     yield installed
-    while installed.is_ours and installed.runs:
+    while installed.runs:
         workflow = installed.runs.pop().workflow
         for pod in workflow.pods:
             workflow.logs.get(pod) or print(f"--- {pod}\n{workflow.log(pod)}")
         installed.kubectl("delete", "workflow", workflow.object["metadata"]["name"], "--ignore-not-found")
-    if installed.is_ours:
-        installed.wait_until_no_job()
+    installed.wait_until_no_job()
 
 
 @pytest.fixture

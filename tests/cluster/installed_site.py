@@ -24,7 +24,7 @@ _SMALL = {"requests": {"cpu": "50m", "memory": "64Mi"}}
 
 
 class InstalledSite:
-    namespace, root, is_ours = NAMESPACE, f"s3://{BUCKET}", True
+    namespace, root = NAMESPACE, f"s3://{BUCKET}"
 
     def __init__(self, s3_endpoint):
         config.load_kube_config(os.environ["KUBECONFIG"], client_configuration=(settings := client.Configuration()))

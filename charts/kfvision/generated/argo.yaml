@@ -40,6 +40,9 @@ template:
         value: ''
     entrypoint: pipeline
     onExit: cleanup
+    podGC:
+      deleteDelayDuration: 24h
+      strategy: OnWorkflowSuccess
     podMetadata:
       labels:
         sidecar.istio.io/inject: 'false'
@@ -192,7 +195,8 @@ template:
         - name: pipelinechannel--recipe
         - name: pipelinechannel--workspace
       name: exit-handler-1
-    - container:
+    - activeDeadlineSeconds: 86400
+      container:
         args:
         - snapshot={{inputs.parameters.snapshot}}
         command:
@@ -201,8 +205,10 @@ template:
         - kfvision_pipelines.argo_step
         - commit
         env:
-        - name: KFP_RETRY_INDEX
-          value: '{{retries}}'
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         image: kfvision:0.1.0
         securityContext:
           allowPrivilegeEscalation: false
@@ -229,7 +235,8 @@ template:
           maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
-    - container:
+    - activeDeadlineSeconds: 86400
+      container:
         args:
         - dataset={{inputs.parameters.dataset}}
         - model={{inputs.parameters.model}}
@@ -239,8 +246,10 @@ template:
         - kfvision_pipelines.argo_step
         - evaluate
         env:
-        - name: KFP_RETRY_INDEX
-          value: '{{retries}}'
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         image: kfvision:0.1.0
         securityContext:
           allowPrivilegeEscalation: false
@@ -282,7 +291,8 @@ template:
         - name: pipelinechannel--snapshot-Output
         - name: pipelinechannel--snapshot-Output-loop-item
       name: for-loop-2
-    - container:
+    - activeDeadlineSeconds: 86400
+      container:
         args:
         - part={{inputs.parameters.part}}
         command:
@@ -291,8 +301,10 @@ template:
         - kfvision_pipelines.argo_step
         - prepare
         env:
-        - name: KFP_RETRY_INDEX
-          value: '{{retries}}'
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         image: kfvision:0.1.0
         securityContext:
           allowPrivilegeEscalation: false
@@ -316,7 +328,8 @@ template:
           maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
-    - container:
+    - activeDeadlineSeconds: 86400
+      container:
         args:
         - dataset={{inputs.parameters.dataset}}
         - model={{inputs.parameters.model}}
@@ -328,8 +341,10 @@ template:
         - kfvision_pipelines.argo_step
         - gate
         env:
-        - name: KFP_RETRY_INDEX
-          value: '{{retries}}'
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         image: kfvision:0.1.0
         securityContext:
           allowPrivilegeEscalation: false
@@ -359,7 +374,8 @@ template:
           maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
-    - container:
+    - activeDeadlineSeconds: 86400
+      container:
         args:
         - snapshot={{inputs.parameters.snapshot}}
         - verdict={{inputs.parameters.verdict}}
@@ -369,8 +385,10 @@ template:
         - kfvision_pipelines.argo_step
         - register
         env:
-        - name: KFP_RETRY_INDEX
-          value: '{{retries}}'
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         image: kfvision:0.1.0
         securityContext:
           allowPrivilegeEscalation: false
@@ -399,7 +417,8 @@ template:
           maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
-    - container:
+    - activeDeadlineSeconds: 86400
+      container:
         args:
         - data={{inputs.parameters.data}}
         - gpus_per_node={{inputs.parameters.gpus_per_node}}
@@ -414,6 +433,11 @@ template:
         - -m
         - kfvision_pipelines.argo_step
         - snapshot
+        env:
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         image: kfvision:0.1.0
         securityContext:
           allowPrivilegeEscalation: false
@@ -453,7 +477,8 @@ template:
         - name: snapshot
           valueFrom:
             path: /tmp/outputs/snapshot
-    - container:
+    - activeDeadlineSeconds: 1296000
+      container:
         args:
         - dataset={{inputs.parameters.dataset}}
         - gpus_per_node={{inputs.parameters.gpus_per_node}}
@@ -465,8 +490,10 @@ template:
         - kfvision_pipelines.argo_step
         - train
         env:
-        - name: KFP_RETRY_INDEX
-          value: '{{retries}}'
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         image: kfvision:0.1.0
         securityContext:
           allowPrivilegeEscalation: false
@@ -501,13 +528,19 @@ template:
           maxDuration: 31536000s
         limit: 2
         retryPolicy: Always
-    - container:
+    - activeDeadlineSeconds: 86400
+      container:
         args: []
         command:
         - python3
         - -m
         - kfvision_pipelines.argo_step
         - cleanup
+        env:
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         image: kfvision:0.1.0
         securityContext:
           allowPrivilegeEscalation: false
@@ -523,6 +556,8 @@ template:
       name: cleanup
       outputs:
         parameters: []
+    ttlStrategy:
+      secondsAfterCompletion: 604800
     volumes:
     - emptyDir: {}
       name: tmp

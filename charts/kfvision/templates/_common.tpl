@@ -7,7 +7,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "kfvision.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- if .Values.image.digest }}{{ .Values.image.repository }}@{{ .Values.image.digest }}
+{{- else }}{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
 {{- end }}
 
 {{/* What all our pods have. It meets the "restricted" Pod Security level. */}}
@@ -15,11 +17,30 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 securityContext:
   runAsNonRoot: true
   seccompProfile: {type: RuntimeDefault}
+  {{- if and .Values.claims .Values.fsGroup }}
+  fsGroup: {{ int .Values.fsGroup }}
+  fsGroupChangePolicy: OnRootMismatch
+  {{- end }}
 imagePullSecrets:
   {{- range .Values.image.pullSecrets }}
   - name: {{ quote . }}
   {{- else }} []
   {{- end }}
+{{- end }}
+
+{{/* The chart's own pods run where steps do. */}}
+{{- define "kfvision.ownPod" -}}
+{{ include "kfvision.pod" . }}
+nodeSelector: {{ toJson (.Values.steps.nodeSelector | default dict) }}
+tolerations: {{ toJson (.Values.steps.tolerations | default list) }}
+{{- with .Values.steps.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+enableServiceLinks: false
+{{- end }}
+
+{{- define "kfvision.ownPodLabels" -}}
+{{ merge (dict "sidecar.istio.io/inject" "false") (.Values.steps.podLabels | default dict) | toJson }}
 {{- end }}
 
 {{- define "kfvision.container" -}}
@@ -34,14 +55,14 @@ securityContext:
 {{- define "kfvision.volumes" -}}
 - {name: tmp, emptyDir: {}}
 {{- range $number, $claim := .Values.claims }}
-- {name: claim-{{ $number }}, persistentVolumeClaim: {claimName: {{ quote $claim.name }}}}
+- {name: claim-{{ $number }}, persistentVolumeClaim: {claimName: {{ quote $claim.name }}{{ if $claim.readOnly }}, readOnly: true{{ end }}}}
 {{- end }}
 {{- end }}
 
 {{- define "kfvision.volumeMounts" -}}
 - {name: tmp, mountPath: /tmp}
 {{- range $number, $claim := .Values.claims }}
-- {name: claim-{{ $number }}, mountPath: {{ quote $claim.mountPath }}}
+- {name: claim-{{ $number }}, mountPath: {{ quote $claim.mountPath }}{{ if $claim.readOnly }}, readOnly: true{{ end }}}
 {{- end }}
 {{- end }}
 
@@ -99,9 +120,32 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* The resources of the step (root, name), as JSON. */}}
-{{- define "kfvision.stepResources" -}}
+{{/* What the step (root, name) asks for and where it runs, as JSON, for KFP and Argo alike. */}}
+{{- define "kfvision.step" -}}
 {{- $values := .root.Values }}
 {{- $own := get (dict "prepare" $values.prepare.resources "evaluate" $values.evaluate.resources) .name }}
-{{- toJson ($own | default $values.steps.resources | default dict) }}
+{{- $step := dict "resources" (deepCopy ($own | default $values.steps.resources | default dict)) }}
+{{- $_ := set $step "key" (printf "%s.resources" (ternary "steps" .name (empty $own))) }}
+{{- $place := $values.steps }}
+{{- if and (eq .name "evaluate") $values.evaluate.gpus }}
+  {{- $_ := merge $step.resources (dict "limits" (dict $values.gpuResource (toString $values.evaluate.gpus))) }}
+  {{- $place = $values.worker }}
+{{- end }}
+{{- $_ := set $step "nodeSelector" ($place.nodeSelector | default dict) }}
+{{- $_ := set $step "tolerations" ($place.tolerations | default list) }}
+{{- $training := ternary $values.training.deadlineSeconds 0 (eq .name "train") }}
+{{- $_ := set $step "deadlineSeconds" (add $values.steps.deadlineSeconds $training | toString) }}
+{{- /* The exit task has to start also when a claim is what is missing. */}}
+{{- $_ := set $step "hasClaims" (ne .name "cleanup") }}
+{{- toJson $step }}
+{{- end }}
+
+{{- define "kfvision.hasTrainJobs" -}}
+{{- $isServed := .Capabilities.APIVersions.Has "trainer.kubeflow.org/v1alpha1/TrainingRuntime" }}
+{{- if or (eq .Values.training.kind "TrainJob") (and (eq .Values.training.kind "auto") $isServed) }}true{{ end }}
+{{- end }}
+
+{{- define "kfvision.hasPyTorchJobs" -}}
+{{- $isServed := .Capabilities.APIVersions.Has "kubeflow.org/v1/PyTorchJob" }}
+{{- if or (not (include "kfvision.hasTrainJobs" .)) (and (eq .Values.training.kind "auto") $isServed) }}true{{ end }}
 {{- end }}

@@ -1,29 +1,26 @@
 {{/* The compiled pipeline with this site's image, resources and volumes, as JSON: pipelineSpec and platformSpec. */}}
 {{- define "kfvision.pipeline" -}}
 {{- $compiled := .Files.Get "generated/pipeline.yaml" | fromYaml }}
+{{- $isForKfp := or (not .Values.argo.enabled) (ne (include "kfvision.upload" .) "none") }}
+{{- if $isForKfp }}{{ include "kfvision.checkClaimsForKfp" . }}{{ end }}
+{{- $isNonRoot := include "kfvision.runAsNonRoot" . }}
 {{- range $label, $executor := $compiled.pipelineSpec.deploymentSpec.executors }}
-  {{- $name := trimPrefix "exec-" $label }}
-  {{- $given := include "kfvision.stepResources" (dict "root" $ "name" $name) | fromJson }}
-  {{- $resources := dict }}
-  {{- range $bound, $suffix := dict "requests" "Request" "limits" "Limit" }}
-    {{- range $what, $amount := pick (get $given $bound | default dict) "cpu" "memory" }}
-      {{- $_ := set $resources (printf "resource%s%s" (title $what) $suffix) (toString $amount) }}
-    {{- end }}
-  {{- end }}
+  {{- $step := include "kfvision.step" (dict "root" $ "name" (trimPrefix "exec-" $label)) | fromJson }}
   {{- $pod := get $compiled.platformSpec.platforms.kubernetes.deploymentSpec.executors $label }}
-  {{- if and (eq $name "evaluate") $.Values.evaluate.gpus }}
-    {{- $_ := set $resources "accelerator" (dict "resourceType" $.Values.gpuResource "resourceCount" (toString $.Values.evaluate.gpus)) }}
-    {{- with $.Values.worker.nodeSelector }}{{ $_ := set $pod "nodeSelector" (dict "labels" .) }}{{ end }}
-    {{- with $.Values.worker.tolerations }}{{ $_ := set $pod "tolerations" . }}{{ end }}
-  {{- end }}
-  {{- $_ := set $executor.container "resources" $resources }}
+  {{- $_ := set $executor.container "resources" (include "kfvision.kfpResources" (list $step $isForKfp) | fromJson) }}
+  {{- $_ := set $pod "activeDeadlineSeconds" $step.deadlineSeconds }}
+  {{- with $step.nodeSelector }}{{ $_ := set $pod "nodeSelector" (dict "labels" .) }}{{ end }}
+  {{- with $step.tolerations }}{{ $_ := set $pod "tolerations" . }}{{ end }}
+  {{- with $.Values.steps.podLabels }}{{ $_ := merge $pod (dict "podMetadata" (dict "labels" (deepCopy .))) }}{{ end }}
+  {{- with $.Values.steps.podAnnotations }}{{ $_ := merge $pod (dict "podMetadata" (dict "annotations" (deepCopy .))) }}{{ end }}
+  {{- if $isNonRoot }}{{ $_ := set $pod "securityContext" (dict "runAsNonRoot" true) }}{{ end }}
   {{- $_ := set $executor.container "image" (include "kfvision.image" $) }}
   {{- $_ := set $pod "imagePullPolicy" $.Values.image.pullPolicy }}
   {{- range $.Values.image.pullSecrets }}
     {{- $secret := dict "secretName" . "secretNameParameter" (dict "runtimeValue" (dict "constant" .)) }}
     {{- $_ := set $pod "imagePullSecret" (append ($pod.imagePullSecret | default list) $secret) }}
   {{- end }}
-  {{- range $.Values.claims }}
+  {{- range ternary ($.Values.claims | default list) list $step.hasClaims }}
     {{- $mount := dict "constant" .name "mountPath" .mountPath "pvcNameParameter" (dict "runtimeValue" (dict "constant" .name)) }}
     {{- $_ := set $pod "pvcMount" (append ($pod.pvcMount | default list) $mount) }}
   {{- end }}
@@ -36,6 +33,54 @@
   {{- end }}
 {{- end }}
 {{- toJson $compiled }}
+{{- end }}
+
+{{/* KFP has fields for CPU and memory, and one for a further limit, which it calls the accelerator. */}}
+{{- define "kfvision.kfpResources" -}}
+{{- $step := first . }}
+{{- $resources := dict }}
+{{- range $bound, $suffix := dict "requests" "Request" "limits" "Limit" }}
+  {{- range $what, $amount := pick (get $step.resources $bound | default dict) "cpu" "memory" }}
+    {{- $_ := set $resources (printf "resource%s%s" (title $what) $suffix) (toString $amount) }}
+  {{- end }}
+{{- end }}
+{{- $limits := omit ($step.resources.limits | default dict) "cpu" "memory" }}
+{{- range $what, $amount := $limits }}
+  {{- $_ := set $resources "accelerator" (dict "resourceType" $what "resourceCount" (toString $amount)) }}
+{{- end }}
+{{- if last . }}
+  {{- if gt (len $limits) 1 }}
+    {{- fail (printf "%s: beside cpu and memory, KFP can give a step one limit, and it would have %s. Keep one." $step.key (keys $limits | sortAlpha | join " and ")) }}
+  {{- end }}
+  {{- range $what, $amount := omit ($step.resources.requests | default dict) "cpu" "memory" }}
+    {{- if ne (toString $amount) (toString (get $limits $what)) }}
+      {{- fail (printf "%s.requests has %s, which KFP can pass on only as a limit. Move it to limits: it is then requested too." $step.key $what) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toJson $resources }}
+{{- end }}
+
+{{/* KFP names a step's volume after its claim. */}}
+{{- define "kfvision.checkClaimsForKfp" -}}
+{{- $seen := list }}
+{{- range .Values.claims }}
+  {{- if or (contains "." .name) (gt (len .name) 63) }}
+    {{- fail (printf "claims: KFP cannot mount '%s', whose name has a dot or over 63 characters. Use a claim with another name." .name) }}
+  {{- end }}
+  {{- if has .name $seen }}
+    {{- fail (printf "claims: KFP cannot mount '%s' twice. Keep one mountPath." .name) }}
+  {{- end }}
+  {{- $seen = append $seen .name }}
+{{- end }}
+{{- end }}
+
+{{- define "kfvision.runAsNonRoot" -}}
+{{- if eq (toString .Values.steps.runAsNonRoot) "auto" }}
+  {{- $labels := dig "metadata" "labels" dict (lookup "v1" "Namespace" "" .Release.Namespace) }}
+  {{- if eq (get $labels "pod-security.kubernetes.io/enforce") "restricted" }}true{{ end }}
+{{- else if .Values.steps.runAsNonRoot }}true
+{{- end }}
 {{- end }}
 
 {{/* KFP never changes a version, so its name follows from its content. */}}

@@ -31,6 +31,13 @@
 {{- end }}
 
 {{- define "kfvision.workerPodBase" -}}
+{{- $resources := deepCopy (.Values.worker.resources | default dict) }}
+{{- $disk := printf "%dGi" (addf .Values.worker.cacheGb .Values.worker.scratchGb | ceil | int) }}
+{{- if not (hasKey ($resources.limits | default dict) "ephemeral-storage") }}
+  {{- $_ := merge $resources (dict "requests" (dict "ephemeral-storage" $disk)) }}
+{{- end }}
+{{- $volumes := include "kfvision.volumes" . | fromYamlArray }}
+{{- $_ := set (first $volumes) "emptyDir" (dict "sizeLimit" $disk) }}
 metadata:
   labels:
     app.kubernetes.io/name: kfvision
@@ -45,16 +52,18 @@ spec:
   enableServiceLinks: false
   nodeSelector: {{ toJson (.Values.worker.nodeSelector | default dict) }}
   tolerations: {{ toJson (.Values.worker.tolerations | default list) }}
-  {{- with .Values.worker.priorityClassName }}
-  priorityClassName: {{ quote . }}
+  {{- range $key, $value := pick .Values.worker "affinity" "topologySpreadConstraints" "priorityClassName" "schedulerName" }}
+  {{- if $value }}
+  {{ $key }}: {{ toJson $value }}
+  {{- end }}
   {{- end }}
   volumes:
-    {{- include "kfvision.volumes" . | nindent 4 }}
+    {{- toYaml $volumes | nindent 4 }}
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.worker.shmSize }}}}
   containers:
     - name: worker
       {{- include "kfvision.container" . | nindent 6 }}
-      resources: {{ toJson (.Values.worker.resources | default dict) }}
+      resources: {{ toJson $resources }}
       volumeMounts:
         {{- include "kfvision.volumeMounts" . | nindent 8 }}
         - {name: shm, mountPath: /dev/shm}
@@ -64,4 +73,16 @@ spec:
         {{- with .Values.worker.env }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+{{- end }}
+
+{{/* Kueue admits a job as a whole by itself, and a job that may start with fewer pods is no gang. */}}
+{{- define "kfvision.gangScheduler" -}}
+{{- with .Values.training }}
+{{- if ne .gangScheduler "auto" }}{{ .gangScheduler }}
+{{- else if or .queue .minNodes }}none
+{{- else if $.Capabilities.APIVersions.Has "scheduling.volcano.sh/v1beta1/PodGroup" }}volcano
+{{- else if $.Capabilities.APIVersions.Has "scheduling.x-k8s.io/v1alpha1/PodGroup" }}coscheduling
+{{- else }}none
+{{- end }}
+{{- end }}
 {{- end }}

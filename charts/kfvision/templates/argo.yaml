@@ -3,19 +3,25 @@
 {{- $labels := include "kfvision.labels" . | fromYaml }}
 {{- with $argo.template }}
   {{- $_ := set .metadata "labels" $labels }}
-  {{- $_ := set .spec "imagePullSecrets" (include "kfvision.pod" $ | fromYaml).imagePullSecrets }}
+  {{- $pod := include "kfvision.pod" $ | fromYaml }}
+  {{- $_ := set .spec "imagePullSecrets" $pod.imagePullSecrets }}
+  {{- $_ := merge .spec.securityContext $pod.securityContext }}
   {{- $_ := set .spec "volumes" (include "kfvision.volumes" $ | fromYamlArray) }}
+  {{- $_ := set .spec.ttlStrategy "secondsAfterCompletion" (int $.Values.argo.ttlSeconds) }}
+  {{- $_ := set .spec.podMetadata "labels" (include "kfvision.ownPodLabels" $ | fromJson) }}
+  {{- with $.Values.steps.podAnnotations }}{{ $_ := set $argo.template.spec.podMetadata "annotations" . }}{{ end }}
+  {{- with $.Values.steps.priorityClassName }}{{ $_ := set $argo.template.spec "podPriorityClassName" . }}{{ end }}
   {{- range .spec.templates }}
     {{- if .container }}
-      {{- $resources := include "kfvision.stepResources" (dict "root" $ "name" .name) | fromJson }}
-      {{- if and (eq .name "evaluate") $.Values.evaluate.gpus }}
-        {{- $resources = merge $resources (dict "limits" (dict $.Values.gpuResource (toString $.Values.evaluate.gpus))) }}
-        {{- $_ := set . "nodeSelector" ($.Values.worker.nodeSelector | default dict) }}
-        {{- $_ := set . "tolerations" ($.Values.worker.tolerations | default list) }}
-      {{- end }}
+      {{- $step := include "kfvision.step" (dict "root" $ "name" .name) | fromJson }}
+      {{- $_ := set . "activeDeadlineSeconds" (int $step.deadlineSeconds) }}
+      {{- $_ := set . "nodeSelector" $step.nodeSelector }}
+      {{- $_ := set . "tolerations" $step.tolerations }}
       {{- $_ := mergeOverwrite .container (include "kfvision.container" $ | fromYaml) }}
-      {{- $_ := set .container "resources" $resources }}
-      {{- $_ := set .container "volumeMounts" (include "kfvision.volumeMounts" $ | fromYamlArray) }}
+      {{- $_ := set .container "resources" $step.resources }}
+      {{- if $step.hasClaims }}
+        {{- $_ := set .container "volumeMounts" (include "kfvision.volumeMounts" $ | fromYamlArray) }}
+      {{- end }}
     {{- end }}
   {{- end }}
 {{ toYaml . }}

@@ -27,16 +27,21 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
-  {{- if ne .Values.training.kind "TrainJob" }}
+  {{- /* Kubernetes lets nobody grant a right that they lack, and a namespace's owner has none on an absent kind. */}}
+  {{- if include "kfvision.hasPyTorchJobs" . }}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [create, get, list, delete]}
   {{- end }}
-  {{- if ne .Values.training.kind "PyTorchJob" }}
+  {{- if include "kfvision.hasTrainJobs" . }}
   - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [create, get, list, delete]}
   - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes], verbs: [get], resourceNames: [kfvision]}
   {{- end }}
   {{- with .Values.training.queue }}
   - {apiGroups: [kueue.x-k8s.io], resources: [localqueues], verbs: [get], resourceNames: [{{ quote . }}]}
   {{- end }}
+  {{- if .Values.training.networkPolicy }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+  {{- end }}
+  - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
   # Argo's own container reports a step's outputs with this.
   - {apiGroups: [argoproj.io], resources: [workflowtaskresults], verbs: [create, patch]}
 ---
@@ -49,4 +54,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kfvision}
 subjects:
   {{- range append (.Values.rbac.serviceAccounts | default list) "kfvision-steps" | uniq }}
   - {kind: ServiceAccount, name: {{ quote . }}, namespace: {{ quote $.Release.Namespace }}}
+  {{- end }}
+  {{- if .Values.watchdog.enabled }}
+  - {kind: ServiceAccount, name: kfvision-watchdog, namespace: {{ quote .Release.Namespace }}}
   {{- end }}

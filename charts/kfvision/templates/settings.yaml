@@ -4,6 +4,7 @@
   "env" (include "kfvision.stepEnv" . | fromYamlArray)
   "maxParts" .Values.prepare.maxParts
   "filesPerPart" .Values.prepare.filesPerPart
+  "stepStartTimeoutSeconds" .Values.steps.startTimeoutSeconds
   "gpuResource" .Values.gpuResource
   "rdmaResources" (.Values.worker.rdmaResources | default dict)
   "workerImage" .Values.worker.image

@@ -19,7 +19,7 @@ metadata:
   name: kfvision-upload
   labels: {{- include "kfvision.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [pipelines.kubeflow.org], resources: [pipelines, pipelines/versions], verbs: [create, get, list]}
+  - {apiGroups: [pipelines.kubeflow.org], resources: [pipelines], verbs: [create, get, list]}
   - {apiGroups: [pipelines.kubeflow.org], resources: [experiments], verbs: [create, get, list]}
   - {apiGroups: [pipelines.kubeflow.org], resources: [jobs], verbs: [create, list, delete]}
 ---
@@ -31,40 +31,53 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kfvision-upload}
 subjects:
   - {kind: ServiceAccount, name: kfvision-upload, namespace: {{ quote .Release.Namespace }}}
+{{- $upload := list "/pipeline/pipeline.yaml" (include "kfvision.pipelineVersion" .) ($schedule | toJson | replace "$" "$$") }}
+{{- $hooks := dict "upload" (dict "when" "post-install,post-upgrade,post-rollback" "words" $upload) }}
+{{- if .Values.pipeline.cron }}
+  {{- $_ := set $hooks "uninstall" (dict "when" "pre-delete" "words" (list "--uninstall")) }}
+{{- end }}
+{{- range $name, $hook := $hooks }}
+{{- /* KFP cannot give a step an fsGroup. A new volume gets its group when the upload's pod mounts it. */}}
+{{- $mounting := dict "Values" (dict "claims" (ternary $.Values.claims list (eq $name "upload"))) }}
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: kfvision-upload
-  labels: {{- include "kfvision.labels" . | nindent 4 }}
+  name: kfvision-{{ $name }}
+  labels: {{- include "kfvision.labels" $ | nindent 4 }}
   annotations:
-    helm.sh/hook: post-install,post-upgrade,post-rollback
+    helm.sh/hook: {{ $hook.when }}
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
   backoffLimit: 3
+  podFailurePolicy:
+    rules:
+      - {action: FailJob, onExitCodes: {operator: In, values: [2]}}  # another try would be refused too
   template:
     metadata:
-      labels: {sidecar.istio.io/inject: "false"}
+      labels: {{ include "kfvision.ownPodLabels" $ }}
     spec:
-      {{- include "kfvision.pod" . | nindent 6 }}
+      {{- include "kfvision.ownPod" $ | nindent 6 }}
       serviceAccountName: kfvision-upload
       restartPolicy: Never
       volumes:
-        - {name: tmp, emptyDir: {}}
+        {{- include "kfvision.volumes" $mounting | nindent 8 }}
         - {name: pipeline, configMap: {name: kfvision-pipeline}}
         - name: token
           projected:
             sources:
               - serviceAccountToken: {path: token, audience: pipelines.kubeflow.org}
       containers:
-        - name: upload
-          {{- include "kfvision.container" . | nindent 10 }}
-          command: [python3, -m, kfvision_pipelines.upload, /pipeline/pipeline.yaml, {{ include "kfvision.pipelineVersion" . }}, {{ $schedule | toJson | replace "$" "$$" | toJson }}]
+        - name: {{ $name }}
+          {{- include "kfvision.container" $ | nindent 10 }}
+          command: {{ concat (list "python3" "-m" "kfvision_pipelines.upload") $hook.words | toJson }}
           env:
-            - {name: KF_PIPELINES_ENDPOINT, value: {{ quote .Values.pipeline.host }}}
-          resources: {{ toJson (.Values.steps.resources | default dict) }}
+            - {name: KF_PIPELINES_ENDPOINT, value: {{ quote $.Values.pipeline.host }}}
+          resources: {{ toJson ($.Values.steps.resources | default dict) }}
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
+            {{- include "kfvision.volumeMounts" $mounting | nindent 12 }}
             - {name: pipeline, mountPath: /pipeline}
             - {name: token, mountPath: /var/run/secrets/kubeflow/pipelines}
+{{- end }}
 {{- end }}

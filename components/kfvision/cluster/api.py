@@ -31,13 +31,15 @@ class Resource(NamedTuple):
 PODS, EVENTS = Resource("v1", "pods"), Resource("v1", "events")
 LOCAL_QUEUES = tuple(Resource(f"kueue.x-k8s.io/{version}", "localqueues") for version in ("v1beta2", "v1beta1"))
 CONFIG_MAPS, SECRETS = Resource("v1", "configmaps"), Resource("v1", "secrets")
+NETWORK_POLICIES = Resource("networking.k8s.io/v1", "networkpolicies")
+WORKFLOWS = Resource("argoproj.io/v1alpha1", "workflows")
 
 
 class Refused(InputError):
     def __init__(self, status: int, message: str) -> None:
         remedies = {
             401: "Log in again, or check the pod's token.",
-            403: "If a right is missing, add this account to the chart's rbac.serviceAccounts.",
+            403: "If a right is missing, add this account to the chart's rbac.serviceAccounts, and run `helm upgrade`.",
         }
         super().__init__(f"Kubernetes refuses: {message.rstrip('.')}. {remedies.get(status, '')}".rstrip())
         self.status = status
@@ -92,6 +94,9 @@ class Api:
         created: Object = json.loads(self._request("POST", self._path(resource), query, body))
         return created
 
+    def patch(self, resource: Resource, name: str, changes: Object) -> None:
+        self._request("PATCH", self._path(resource, name), body=changes)
+
     def delete(self, resource: Resource, target: Object) -> None:
         """That very object, and no successor of its name.
 
@@ -110,6 +115,12 @@ class Api:
     def serves(self, resource: Resource) -> bool:
         listed = self._if_there(resource.root) or {"resources": []}
         return any(one["name"] == resource.plural for one in listed["resources"])
+
+    def schemas(self, resource: Resource) -> Object:
+        """Those of its API group and version, which every account may read. A new CRD's take a moment to appear."""
+        document = self._if_there(f"/openapi/v3{resource.root}") or {}
+        found: Object = document.get("components", {}).get("schemas", {})
+        return found
 
     def allows(self, verb: str, resource: Resource, subresource: str = "") -> bool:
         what = {"namespace": self.namespace, "verb": verb, "group": resource.group, "resource": resource.plural}
@@ -141,6 +152,7 @@ class Api:
                     path,
                     method,
                     query_params=list((query or {}).items()),
+                    header_params={"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {},
                     body=body,
                     auth_settings=["BearerToken"],
                     _return_http_data_only=True,

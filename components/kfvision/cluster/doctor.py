@@ -5,10 +5,11 @@ import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kfvision.cluster.api import EVENTS, LOCAL_QUEUES, PODS
+from kfvision.cluster.api import EVENTS, LOCAL_QUEUES, NETWORK_POLICIES, PODS
 from kfvision.cluster.manifests import JobRequest
 from kfvision.cluster.operators import choose_kind
 from kfvision.cluster.site import Site
+from kfvision.cluster.versions import operator_of
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage import Store, open_store
 from kfvision.tracking.artifact_check import check_artifacts
@@ -43,27 +44,35 @@ def be_impatient() -> None:
 
 
 def run_checks(
-    site: Site | None, workspace: str, data: str, nodes: int = 1, gpus_per_node: int = 1, name: str = ""
+    site: Site | None,
+    workspace: str,
+    data: str,
+    nodes: int = 1,
+    gpus_per_node: int = 1,
+    name: str = "",
+    grace_s: float = 0,
 ) -> list[Check]:
     """With a model's name, its experiment is checked; without, the one that a new model would get."""
-    checks = [attempt("job", lambda: _job(site, nodes, gpus_per_node))] if site else []
+    checks = [attempt("job", lambda: _job(site, nodes, gpus_per_node, grace_s))] if site else []
     checks.append(attempt("workspace", lambda: _workspace(site, workspace)))
     if data:
         checks.append(attempt("data", lambda: _data(site, data)))
     return [*checks, attempt("mlflow", lambda: _mlflow(site, workspace, name))]
 
 
-def _job(site: Site, nodes: int, gpus_per_node: int) -> str:
-    kind = choose_kind(site, JobRequest("check", nodes, gpus_per_node, 120, site.image, site.owner))
+def _job(site: Site, nodes: int, gpus_per_node: int, grace_s: float) -> str:
+    kind = choose_kind(site, JobRequest("check", nodes, gpus_per_node, grace_s, site.image, site.owner))
     rights = [(verb, kind.resource, "") for verb in ("get", "list", "delete")]
     rights += [("list", PODS, ""), ("get", PODS, "log"), ("list", EVENTS, "")]
+    if site.settings.network_policy:
+        rights.append(("create", NETWORK_POLICIES, ""))
     lacking = [right for right in rights if not site.api.allows(*right)]
     if lacking:
         listed = ", ".join(f"{verb} {resource.plural}/{part}".rstrip("/") for verb, resource, part in lacking)
         raise InputError(f"This account may not {listed}. Add it to the chart's rbac.serviceAccounts.")
     if (queue := site.settings.queue) and not any(site.api.get(version, queue) for version in LOCAL_QUEUES):
         raise InputError(f"There is no LocalQueue '{queue}', so the job would never start. Check training.queue.")
-    return f"A {kind.name} can be created, watched and deleted."
+    return f"A {kind.name} can be created, watched and deleted, with {operator_of(site.api, kind)}."
 
 
 def _workspace(site: Site | None, uri: str) -> str:

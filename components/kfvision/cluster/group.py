@@ -47,12 +47,16 @@ class ClusterGroup:
 
     def __exit__(self, kind: type | None, error: BaseException | None, *_: object) -> None:
         self._closing.set()
-        # Else the step's retry attaches, or the pods end as orphans.
-        if not (isinstance(error, Unavailable) or (isinstance(error, Stopped) and self._site.is_being_evicted())):
-            try:
-                self._job.delete()
-            except KfvisionError as failure:
-                progress.note(f"The {self._job} is left to end by itself. {failure}")
+        self._let_go(error)
+
+    def _let_go(self, error: BaseException | None) -> None:
+        """The job stays if the step's retry may attach to it. Should none come, the run's end deletes it."""
+        if isinstance(error, Unavailable) or (isinstance(error, Stopped) and self._site.is_losing_its_pod()):
+            return
+        try:
+            self._job.delete()
+        except KfvisionError as failure:
+            progress.note(f"The {self._job} is left to end by itself. {failure}")
 
     def start(self) -> int:
         self._job.look()
@@ -86,6 +90,7 @@ class ClusterGroup:
     def abandon(self, reason: BaseException) -> None:
         """Deleting the job signals its pods. They save after this step has ended, so it cannot vouch for that."""
         if isinstance(reason, Stopped):
+            self._let_go(reason)  # at once: KFP's launcher dies of the signal, and this container within a second
             reason.say("The checkpoints that the workers have written are kept")
 
     def cause(self, hang: Failure | None) -> Failure:

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from kfvision import progress
-from kfvision.cluster.api import EVENTS, PODS, Object, Refused
+from kfvision.cluster.api import EVENTS, NETWORK_POLICIES, PODS, Object, Refused, Resource
 from kfvision.cluster.manifests import DIGEST_ANNOTATION, JobRequest, condition
 from kfvision.cluster.operators import choose_kind
 from kfvision.cluster.pods import is_lost
@@ -19,6 +19,7 @@ _LAST_LINES = "20"
 class ClusterJob:
     def __init__(self, site: Site, request: JobRequest) -> None:
         self._api, self._start_timeout_s = site.api, site.settings.start_timeout_seconds
+        self._is_isolated = site.settings.network_policy
         self.kind, self.name = choose_kind(site, request), request.name
         self._manifest = self.kind.manifest(request, site.settings)
         self._object: Object = {}
@@ -31,6 +32,21 @@ class ClusterJob:
         return f"{self.kind.name} {self._api.namespace}/{self.name}"
 
     def create_or_attach(self) -> None:
+        """Workers open no port before their first order, so a policy that follows the job comes in time."""
+        self._create_or_attach()
+        if self._is_isolated:
+            self._create(NETWORK_POLICIES, self.kind.network_policy(self._object))
+
+    def _create(self, resource: Resource, manifest: Object) -> Object | None:
+        """None if it is there already."""
+        try:
+            return self._api.create(resource, manifest)
+        except Refused as error:
+            if error.status != 409:
+                raise
+            return None
+
+    def _create_or_attach(self) -> None:
         """A job that has ended, or is another run's, gives way. Its workers save as they go, and are waited for."""
         self._object, deadline = {}, time.monotonic() + self._start_timeout_s
         while (found := self._api.get(self.kind.resource, self.name)) or not all(map(is_lost, self._list_pods())):
@@ -47,12 +63,11 @@ class ClusterJob:
             if time.monotonic() > deadline:
                 raise KfvisionError(f"An earlier {self} does not go away. Look for a pod of it that stays Terminating.")
             time.sleep(_POLL_S)
-        try:
-            self._object = self._api.create(self.kind.resource, self._manifest)
-        except Refused as error:
-            if error.status != 409:  # our own request, whose answer was lost
-                raise
-        progress.note(f"Created the {self}.")
+        if created := self._create(self.kind.resource, self._manifest):
+            self._object = created
+            progress.note(f"Created the {self}.")
+        else:  # by our own request, whose answer was lost
+            self._create_or_attach()
 
     def delete(self) -> None:
         if ours := self._object or self._api.get(self.kind.resource, self.name):
@@ -93,7 +108,8 @@ class ClusterJob:
 
     @property
     def is_queued(self) -> bool:
-        return bool(self._object.get("spec", {}).get("suspend"))
+        spec = self._object.get("spec", {})
+        return bool(spec.get("suspend") or spec.get("runPolicy", {}).get("suspend"))
 
     def warnings(self) -> dict[str, str]:
         """The events of the job and its pods, by the object's name."""

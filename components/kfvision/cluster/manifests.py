@@ -6,17 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kfvision.cluster.api import Object, Resource
+from kfvision.cluster.api import NETWORK_POLICIES, Object, Resource
 from kfvision.cluster.site import NAME, Settings
 from kfvision.identity import content_id
 from kfvision.training.orders import RENDEZVOUS_PORT
-from kfvision.training.pod import UID_VARIABLE
+from kfvision.training.pod import EXIT_MARGIN_S, UID_VARIABLE
 
 OWNER_LABEL = "kfvision.io/workflow"
 DIGEST_ANNOTATION = "kfvision.io/digest"
 RUNTIMES = Resource("trainer.kubeflow.org/v1alpha1", "trainingruntimes")
-
-_EXIT_MARGIN_S = 10  # from the end of the workers' time to save until the kubelet kills the pod
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class JobRequest:
 
     @property
     def pod_grace_s(self) -> int:
-        return math.ceil(self.grace_s) + _EXIT_MARGIN_S
+        return math.ceil(self.grace_s) + EXIT_MARGIN_S
 
     def min_nodes(self, settings: Settings) -> int:
         return min(settings.min_nodes or self.nodes, self.nodes)
@@ -66,6 +64,19 @@ class JobKind(NamedTuple):
             "ownerReferences": [request.owner] if request.owner else [],
         }
         return {"apiVersion": self.resource.api_version, "kind": self.name, "metadata": metadata, "spec": spec}
+
+    def network_policy(self, job: Object) -> Object:
+        """It admits only the job's own pods to each other, and goes with the job. The step talks through storage."""
+        name, uid = job["metadata"]["name"], job["metadata"]["uid"]
+        own_pods = {"podSelector": {"matchLabels": {self.pod_label: name}}}
+        owner = {"apiVersion": self.resource.api_version, "kind": self.name, "name": name, "uid": uid}
+        return {
+            "apiVersion": NETWORK_POLICIES.api_version,
+            "kind": "NetworkPolicy",
+            # An earlier job of this name may have left one that is about to be collected.
+            "metadata": {"name": f"{name}-{uid[:8]}", "ownerReferences": [owner]},
+            "spec": own_pods | {"policyTypes": ["Ingress"], "ingress": [{"from": [own_pods]}]},
+        }
 
 
 def condition(job: Object, *types: str) -> Object | None:
@@ -112,6 +123,7 @@ def _pytorch_job(request: JobRequest, settings: Settings) -> Object:
             "ttlSecondsAfterFinished": settings.ttl_seconds,
             "backoffLimit": settings.max_pod_restarts,
             "cleanPodPolicy": "Running",
+            "schedulingPolicy": {"minAvailable": request.min_nodes(settings)},  # for an operator that schedules gangs
         },
         # No Master: it brings an init container that the "restricted" level refuses.
         "pytorchReplicaSpecs": {
@@ -121,17 +133,12 @@ def _pytorch_job(request: JobRequest, settings: Settings) -> Object:
 
 
 def _train_job(request: JobRequest, settings: Settings) -> Object:
+    """Each release of Trainer patches pods by another field. So the grace period and the deadline are the runtime's."""
     trainer = _container(request, settings)
     trainer["resourcesPerNode"] = trainer.pop("resources")
-    pod = {"spec": {"terminationGracePeriodSeconds": request.pod_grace_s}}
-    jobs = [{"name": "node", "template": {"spec": {"template": pod}}}]
     return {
         "runtimeRef": {"apiGroup": RUNTIMES.group, "kind": "TrainingRuntime", "name": NAME},
         "trainer": trainer | {"numNodes": request.nodes, "numProcPerNode": request.workers_per_node},
-        "runtimePatches": [
-            {"manager": "kfvision.io/launcher", "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}}}
-        ],
-        "activeDeadlineSeconds": settings.deadline_seconds,
     }
 
 

@@ -1,19 +1,18 @@
 """KFP retries a step whatever its error. A training that has given up is not started again by such a retry."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kfvision.cluster.api import Object
+from kfvision.cluster.site import Site
 from kfvision.errors import KfvisionError, Unavailable, error_of
 from kfvision.storage import Store
 from kfvision.storage.formats import read_record, write_record
 
 
 @contextmanager
-def giving_up_once(training: Store, workflow: Object | None) -> Iterator[None]:
-    key = f"cluster/gave-up-{workflow['uid'] if workflow else 'alone'}.json"
-    if os.environ.get("KFP_RETRY_INDEX", "0") != "0" and training.exists(key):
+def giving_up_once(training: Store, site: Site) -> Iterator[None]:
+    key = f"cluster/gave-up-{site.owner['uid'] if site.owner else 'alone'}.json"
+    if site.is_a_retry and training.exists(key):
         record = read_record(training, key, "training")
         raise error_of(record["exit_status"], record["message"])
     training.delete(key)  # a person who retries the run starts at 0 again

@@ -1,7 +1,9 @@
 """What the chart installed in this namespace. Steps read it through the API, so they need no mount."""
 
 import base64
+import math
 import os
+import re
 import socket
 import sys
 from contextlib import suppress
@@ -14,10 +16,13 @@ from pydantic.alias_generators import to_camel
 
 from kfvision.cluster.api import CONFIG_MAPS, PODS, SECRETS, Api, Object, is_in_pod
 from kfvision.errors import InputError, KfvisionError
+from kfvision.machine import CORES_VARIABLE, usable_cores
 from kfvision.storage.formats import Damaged, parse_record
 from kfvision.trust import trust_private_ca
 
 NAME = "kfvision"  # of the ConfigMap, the TrainJob runtime and the pipeline
+
+_FEWEST_THREADS = 4  # a request is a floor, and a node often has cores to spare
 
 
 class Settings(BaseModel):
@@ -41,6 +46,10 @@ class Settings(BaseModel):
     rdma_resources: dict[str, Any]
     worker_image: str
     pod_template: dict[str, Any]
+    # A stored record may lack these.
+    max_grace_seconds: int = 600
+    network_policy: bool = False
+    step_start_timeout_seconds: int = 3600
 
 
 @dataclass(frozen=True)
@@ -88,13 +97,36 @@ class Site:
         name = os.environ.get("KFP_POD_NAME") or socket.gethostname()
         return (is_in_pod() and self.api.get(PODS, name)) or {"metadata": {}, "spec": {"containers": []}}
 
-    def is_being_evicted(self) -> bool:
-        """Unlike the end of a run, an eviction is followed by the step's retry."""
+    @property
+    def own_container(self) -> Object:
+        """Empty unless this is a step."""
+        return next((one for one in self._own_pod["spec"]["containers"] if one["name"] == "main"), {})
+
+    def is_losing_its_pod(self) -> bool:
+        """Unlike the end of a run, a deletion or an eviction may be followed by the step's retry."""
         with suppress(KfvisionError):
             pod = self.api.get(PODS, self._own_pod["metadata"].get("name", "-")) or {}
             conditions = pod.get("status", {}).get("conditions", ())
-            return any((one["type"], one["status"]) == ("DisruptionTarget", "True") for one in conditions)
+            is_evicted = any((one["type"], one["status"]) == ("DisruptionTarget", "True") for one in conditions)
+            return is_evicted or "deletionTimestamp" in pod.get("metadata", {})
         return False
+
+    @property
+    def is_a_retry(self) -> bool:
+        """Argo numbers the tries of a node, as in `executor(1)`. KFP passes that on only since 2.16.1."""
+        node = self._own_pod["metadata"].get("annotations", {}).get("workflows.argoproj.io/node-name", "")
+        number = re.search(r"\((\d+)\)$", node)
+        return os.environ.get("KFP_RETRY_INDEX", number[1] if number else "0") != "0"
+
+    def keep_to_requested_cores(self) -> None:
+        """A step without a CPU limit sees all of its node's cores, and has no memory for a thread on each."""
+        resources = self.own_container.get("resources", {})
+        if self.own_container and "cpu" not in resources.get("limits", {}):
+            from kubernetes.utils import parse_quantity
+
+            requested = math.ceil(parse_quantity(resources.get("requests", {}).get("cpu", 0)))
+            os.environ.setdefault(CORES_VARIABLE, str(max(_FEWEST_THREADS, requested)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
 
     @property
     def owner(self) -> Object | None:
@@ -113,8 +145,8 @@ class Site:
     @property
     def image(self) -> str:
         """That of the step, so that it and its workers are of one release."""
-        own = (container["image"] for container in self._own_pod["spec"]["containers"] if container["name"] == "main")
-        return self.settings.worker_image or next(own, self.settings.pod_template["spec"]["containers"][0]["image"])
+        image: str = (self.own_container or self.settings.pod_template["spec"]["containers"][0])["image"]
+        return self.settings.worker_image or image
 
 
 def default_workspace(site: Site | None) -> str:

@@ -9,7 +9,7 @@ from kfvision.tasks.protocol import Task
 
 def check_site(site: Site, task: Task, data: str, workspace: str, nodes: int, gpus_per_node: int) -> None:
     count_workers(task, nodes, gpus_per_node)
-    checks = run_checks(site, workspace, data, nodes, gpus_per_node, task.recipe.name)
+    checks = run_checks(site, workspace, data, nodes, gpus_per_node, task.recipe.name, task.recipe.faults.grace_s)
     failures = [check.message for check in checks if not check.ok]
     if failures:
         raise InputError("\n".join(dict.fromkeys(failures)))

@@ -37,7 +37,7 @@ T = TypeVar("T")
 class SnapshotResult(NamedTuple):
     uri: str
     recipe_uri: str  # the recipe with nothing left to extend or override
-    parts: list[str]  # empty when the workspace holds everything
+    parts: list[str]  # it may be empty when the workspace holds everything
 
 
 def snapshot(
@@ -47,6 +47,7 @@ def snapshot(
     max_parts: int = 1,
     for_training: bool = True,
     files_per_part: int = FILES_PER_PART,
+    min_parts: int = 0,
 ) -> SnapshotResult:
     form = _stored_form(task)
     if for_training:
@@ -78,7 +79,7 @@ def snapshot(
         if begin.cache_info().currsize:
             end_run(store.uri)
         raise
-    parts = min(max(1, max_parts), math.ceil(len(pending) / files_per_part))
+    parts = max(min_parts, min(max(1, max_parts), math.ceil(len(pending) / files_per_part)))
     taken.write_files("unchanged", unchanged)
     for part in range(parts):
         taken.write_files(f"pending-{part}", pending[len(pending) * part // parts : len(pending) * (part + 1) // parts])

@@ -70,5 +70,5 @@ def _group(task: Task, folder: TrainingFolder, nodes: int, gpus_per_node: int, s
     # The workers go on through an outage of the storage for this long, so their launcher does too.
     os.environ.setdefault("KFVISION_S3_PATIENCE_S", str(site.settings.orphan_after_seconds))
     request = JobRequest(folder.store.uri, nodes, gpus_per_node, grace_s, site.image, site.owner)
-    with giving_up_once(folder.store, site.owner), ClusterGroup(folder, site, request) as pods:
+    with giving_up_once(folder.store, site), ClusterGroup(folder, site, request) as pods:
         yield pods

@@ -7,6 +7,7 @@ import argparse
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -20,6 +21,7 @@ from kfvision.training.orders import RENDEZVOUS_PORT, Order, Orders
 from kfvision.trust import trust_private_ca
 
 UID_VARIABLE = "KFVISION_POD_UID"
+EXIT_MARGIN_S = 10  # from the end of the workers' time to save until their pod ends, whatever it is doing
 
 _POLL_S = 1.0
 
@@ -35,6 +37,10 @@ class Pod:
 
     def terminate(self, *_: object) -> None:
         self._is_terminated = True
+        # A TrainJob's pods all have the longest grace period that the chart allows, so each keeps to its own.
+        limit = threading.Timer(self._grace_s + EXIT_MARGIN_S, os._exit, [128 + signal.SIGTERM])
+        limit.daemon = True
+        limit.start()
         if self._agent:
             self._agent.ask_to_stop()  # at once: this process may be waiting for the storage
 

@@ -1,13 +1,19 @@
 """`compile` and `doctor`."""
 
+import os
 from typing import Any
 
 from kfvision.errors import InputError
 from kfvision.storage import open_file
 from kfvision_pipelines.cron import five_fields
+from kfvision_pipelines.kfp_server import Server, about
+from kfvision_pipelines.kfp_versions import as_non_root, check_release
+from kfvision_pipelines.parameters import escaped
 
 
-def compile_to(target: str, image: str, output: str, cron: str, data: str, recipe: str) -> tuple[dict[str, Any], str]:
+def compile_to(
+    target: str, image: str, output: str, cron: str, data: str, recipe: str, run_as_non_root: bool
+) -> tuple[dict[str, Any], str]:
     if target not in ("kfp", "argo"):
         raise InputError(f"--target is '{target}'. Give kfp or argo.")
     if target == "kfp" and (cron or data or recipe):
@@ -21,9 +27,11 @@ def compile_to(target: str, image: str, output: str, cron: str, data: str, recip
 
     compiled = compile_pipeline(image or IMAGE)
     documents: tuple[dict[str, Any], ...] = compiled
+    if run_as_non_root:
+        documents = compiled.pipelineSpec, as_non_root(compiled.platformSpec)
     if target == "argo":
         parameters = {"data": data} | ({"recipe": recipe} if recipe else {})
-        documents = argo.workflow_template(compiled), argo.cron_workflow(cron, parameters)
+        documents = argo.workflow_template(compiled), argo.cron_workflow(cron, escaped(parameters))
     if not output:
         return {"documents": list(documents)}, as_yaml(*documents).rstrip()
     store, key = open_file(output)
@@ -31,7 +39,9 @@ def compile_to(target: str, image: str, output: str, cron: str, data: str, recip
     return {"output": store.uri_of(key)}, f"Wrote {store.uri_of(key)}"
 
 
-def doctor(namespace: str, account: str, workspace: str, data: str) -> tuple[dict[str, Any], str]:
+def doctor(
+    namespace: str, account: str, workspace: str, data: str, host: str, token: str
+) -> tuple[dict[str, Any], str]:
     from kfvision.cluster.api import Api
     from kfvision.cluster.doctor import attempt, be_impatient, run_checks
     from kfvision.cluster.site import Site, default_workspace
@@ -44,7 +54,13 @@ def doctor(namespace: str, account: str, workspace: str, data: str) -> tuple[dic
         site.set_environment()
         return f"It is installed in the namespace '{site.api.namespace}'."
 
+    def read_kfp() -> str:
+        with Server(host, site.api.namespace if site else namespace, token).connect() as (client, _):
+            return check_release(about(client).release)
+
     checks = [attempt("chart", read_chart)]
+    if host or os.environ.get("KF_PIPELINES_ENDPOINT"):
+        checks.append(attempt("kfp", read_kfp))
     be_impatient()
     workspace = workspace or default_workspace(site)
     if site or workspace:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,7 +19,8 @@ from kfvision.tracking.client import connect, server_uri
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 from kfvision_pipelines.cli.request import Request
-from kfvision_pipelines.kfp_server import Server, pipeline_to_run
+from kfvision_pipelines.kfp_server import Server, about, pipeline_to_run
+from kfvision_pipelines.parameters import escaped
 
 _POLL_S = 5
 _PATIENCE_S = 600  # with a server that does not answer
@@ -35,17 +37,19 @@ def submit(
     title = f"{name} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
     with server.connect() as (client, namespace), pipeline_to_run(client, namespace, image) as pipeline:
         experiment_id = client.create_experiment(experiment, namespace=namespace).experiment_id
-        run_id = client.run_pipeline(experiment_id, title, params=parameters, **pipeline).run_id
-    url = f"{address}/#/runs/details/{run_id}"
+        run_id = client.run_pipeline(experiment_id, title, params=escaped(parameters), **pipeline).run_id
+        has_pages = about(client).has_pages
+    url = f"{address}/#/runs/details/{run_id}" if has_pages else f"{address}/apis/v2beta1/runs/{run_id}"
+    shown = url if has_pages else f"'{title}' in the Kubeflow UI, with the id {run_id}"
     state, wait = "PENDING", wait or asks_verdict
     if wait:
-        progress.note(f"Submitted the run {url}")
-        state = _wait(server, run_id, url)
+        progress.note(f"Submitted the run {shown}")
+        state = _wait(server, run_id, shown)
     result: dict[str, Any] = {"run": {"id": run_id, "url": url, "state": state}}
     if not asks_verdict:
-        return result, f"{'Succeeded' if wait else 'Submitted'}: {url}"
+        return result, f"{'Succeeded' if wait else 'Submitted'}: {shown}"
     version, promoted = _version_of_run(name, run_id)
-    text = f"{'Promoted' if promoted else 'Not promoted'}: {url}"
+    text = f"{'Promoted' if promoted else 'Not promoted'}: {shown}"
     if not promoted and version.tags.get("gate.outcome") == "held":
         command = promote_command(name, version.number)
         text += f"\n{HEADLINES['held']} {version.tags['gate.reason']}\nTo make it the champion: {command}"
@@ -96,7 +100,7 @@ def _version_of_run(name: str, run_id: str) -> tuple[Version, bool]:
     return versions[0], champion is not None and champion.number == versions[0].number
 
 
-def _wait(server: Server, run_id: str, url: str) -> str:
+def _wait(server: Server, run_id: str, shown: str) -> str:
     state, heard_at = "", time.monotonic()
     try:
         while state not in _ENDS:
@@ -112,10 +116,18 @@ def _wait(server: Server, run_id: str, url: str) -> str:
                 progress.note(f"The run is {now}.")
             state, heard_at = now, time.monotonic()
     except Stopped as stop:
-        stop.args = (f"Stopped waiting. The run goes on: {url}",)
+        stop.args = (f"Stopped waiting. The run goes on: {shown}",)
         raise
     if state != "SUCCEEDED":
         details = (run.run_details and run.run_details.task_details) or ()
-        steps = ", ".join(sorted({task.display_name for task in details if task.state == "FAILED"}))
-        raise KfvisionError(f"The run ended as {state}{steps and f', in: {steps}'}. The steps' logs say why: {url}")
+        steps = _failed_steps(details)
+        raise KfvisionError(f"The run ended as {state}{steps and f', in: {steps}'}. The steps' logs say why: {shown}")
     return state
+
+
+def _failed_steps(nodes: Iterable[Any]) -> str:
+    """KFP lists all of Argo's nodes: groups, tries such as `train(0)`, and each step's driver and executor."""
+    from kfvision_pipelines.components import COMPONENTS
+
+    failed = {node.display_name.removesuffix("-driver") for node in nodes if node.state == "FAILED"}
+    return ", ".join(step for step in COMPONENTS if step in failed)

@@ -2,13 +2,11 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: kfvision-doctor
-  labels:
-    {{- include "kfvision.labels" . | nindent 4 }}
-    sidecar.istio.io/inject: "false"
+  labels: {{ merge (include "kfvision.labels" . | fromYaml) (include "kfvision.ownPodLabels" . | fromJson) | toJson }}
   annotations:
     helm.sh/hook: test
 spec:
-  {{- include "kfvision.pod" . | nindent 2 }}
+  {{- include "kfvision.ownPod" . | nindent 2 }}
   serviceAccountName: kfvision-steps
   restartPolicy: Never
   volumes: {{- include "kfvision.volumes" . | nindent 4 }}
@@ -16,5 +14,9 @@ spec:
     - name: doctor
       {{- include "kfvision.container" . | nindent 6 }}
       command: [kfvision, doctor]
+      {{- if ne (include "kfvision.upload" .) "none" }}
+      env:
+        - {name: KF_PIPELINES_ENDPOINT, value: {{ quote .Values.pipeline.host }}}
+      {{- end }}
       resources: {{ toJson (.Values.steps.resources | default dict) }}
       volumeMounts: {{- include "kfvision.volumeMounts" . | nindent 8 }}

@@ -54,12 +54,15 @@ def compile_(
     cron: Annotated[str, typer.Option("--cron", metavar="CRON", help="The CronWorkflow's schedule, in UTC.")] = "",
     data: Annotated[str, typer.Option("--data", metavar="URI", help="The CronWorkflow's data.")] = "",
     recipe: Annotated[str, typer.Option("--recipe", metavar="RECIPE", help="The CronWorkflow's recipe.")] = "",
+    run_as_non_root: Annotated[
+        bool, typer.Option("--run-as-non-root", help='For a "restricted" namespace. It needs KFP 2.16.')
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write the pipeline as YAML, for Kubeflow or for plain Argo."""
     from kfvision_pipelines.cli import cluster_commands
 
-    execute(lambda: cluster_commands.compile_to(target, image, output, cron, data, recipe), as_json)
+    execute(lambda: cluster_commands.compile_to(target, image, output, cron, data, recipe, run_as_non_root), as_json)
 
 
 def submit(
@@ -99,10 +102,13 @@ def doctor(
     workspace: SiteWorkspace = "",
     namespace: Namespace = "",
     account: Annotated[str, typer.Option("--as", metavar="ACCOUNT", help="Check as this service account.")] = "",
+    host: Host = "",
+    token: Token = "",
     as_json: Json = False,
 ) -> None:
     """Check what a run on the cluster will need."""
     from kfvision_pipelines.cli import cluster_commands
 
-    if not execute(lambda: cluster_commands.doctor(namespace, account, workspace, data or ""), as_json)["ok"]:
+    result = execute(lambda: cluster_commands.doctor(namespace, account, workspace, data or "", host, token), as_json)
+    if not result["ok"]:
         raise typer.Exit(InputError.exit_status)

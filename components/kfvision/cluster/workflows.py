@@ -1,0 +1,82 @@
+"""Reads the Argo Workflow of a run, whether KFP made it or not."""
+
+import base64
+import gzip
+import json
+import re
+from datetime import datetime
+from itertools import pairwise
+from typing import NamedTuple
+
+from kfvision.cluster.api import Object
+from kfvision.cluster.site import NAME
+
+COMPLETED_LABEL = "workflows.argoproj.io/completed"
+NOTICE_LABEL = "kfvision.io/notice"  # "due" while the watchdog owes the webhook a word if the run fails
+
+# KFP's nodes end in `.train-driver` or `.train.executor`, and a retry adds its number.
+_STEP_IN_NODE_NAME = re.compile(r"([\w-]+?)(-driver)?(\(\d+\))?(\.executor(\(\d+\))?)?$")
+
+
+class Try(NamedTuple):
+    """One pod of a step, or the wish for one."""
+
+    node_id: str
+    step: str
+    phase: str
+    message: str
+    started_at: datetime
+    is_retried: bool
+
+
+def is_ours(workflow: Object) -> bool:
+    """A user's own pipeline is not, whatever components it has: nobody knows how long its steps may wait."""
+    spec = workflow["spec"]
+    arguments = (template.get("container", {}).get("args", ()) for template in spec.get("templates", ()))
+    is_kfps = any(("--pipeline_name", NAME) in pairwise(words) for words in arguments)
+    return is_kfps or spec.get("workflowTemplateRef", {}).get("name") == NAME
+
+
+def is_terminated(workflow: Object) -> bool:
+    """KFP sets the deadline to 0, and Argo's own commands set `shutdown`."""
+    return workflow["spec"].get("activeDeadlineSeconds") == 0 or bool(workflow["spec"].get("shutdown"))
+
+
+def has_ended(workflow: Object) -> bool:
+    return workflow.get("status", {}).get("phase") in ("Succeeded", "Failed", "Error")
+
+
+def run_id(workflow: Object) -> str:
+    return str(workflow["metadata"].get("labels", {}).get("pipeline/runid") or workflow["metadata"]["name"])
+
+
+def tries(workflow: Object) -> list[Try]:
+    """The earliest comes first."""
+    status = workflow.get("status", {})
+    packed = status.get("compressedNodes")  # Argo's form for a large graph
+    nodes = json.loads(gzip.decompress(base64.b64decode(packed))) if packed else status.get("nodes", {})
+    pods = [node for node in nodes.values() if node["type"] == "Pod" and node.get("startedAt")]
+    names = {node["name"] for node in pods}
+    found = [
+        Try(
+            node["id"],
+            _step_of(node["name"]),
+            node.get("phase", ""),
+            node.get("message", ""),
+            datetime.fromisoformat(node["startedAt"]),
+            is_retried=_next_try(node["name"]) in names,
+        )
+        for node in pods
+    ]
+    return sorted(found, key=lambda one: one.started_at)
+
+
+def _step_of(node_name: str) -> str:
+    found = _STEP_IN_NODE_NAME.search(node_name)
+    step = found[1] if found else node_name
+    return "cleanup" if step == "onExit" else step
+
+
+def _next_try(node_name: str) -> str | None:
+    numbered = re.fullmatch(r"(.*)\((\d+)\)", node_name)
+    return f"{numbered[1]}({int(numbered[2]) + 1})" if numbered else None

@@ -1,0 +1,59 @@
+"""Keeps the text of a parameter as it was typed, though KFP, Argo and the kubelet each rewrite some."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from kfvision.errors import printable
+from kfvision.recipe.layers import split_overrides
+from kfvision.storage import BUCKET_SCHEMES, QUOTED
+
+# kfp.local replaces the first; KFP mounts a volume for the second; Argo fills in {{x}}; the kubelet, $$ and $(X).
+# It matches the first character alone.
+_REWRITTEN = re.compile(r"p(?=ython3)|k(?=fp-workspace)|\{(?=\{)|\$(?=[$(])")
+
+
+def as_parameter(uri: str) -> str:
+    """An address that would be rewritten, or that is not UTF-8, travels with percent escapes."""
+    if not uri.startswith(("/", *BUCKET_SCHEMES)) or not (_REWRITTEN.search(uri) or printable(uri) != uri):
+        return uri
+    if uri.startswith(BUCKET_SCHEMES):
+        scheme, path = uri.replace("://", f"{QUOTED}://", 1).split("://", 1)
+    else:
+        scheme, path = "file", uri
+    return f"{scheme}://" + _REWRITTEN.sub(lambda first: f"%{ord(first[0]):02X}", quote(os.fsencode(path)))
+
+
+def escaped(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The pipeline's parameters, each spelled so that it arrives with its meaning."""
+    spellings = {"data": as_parameter, "workspace": as_parameter, "recipe": _recipe, "overrides": _overrides}
+    return {name: spellings[name](value) if name in spellings else value for name, value in parameters.items()}
+
+
+def _recipe(recipe: str) -> str:
+    if not recipe.startswith('{"'):
+        return as_parameter(recipe)
+    return _REWRITTEN.sub(lambda first: f"\\u{ord(first[0]):04x}", recipe)  # in JSON, they occur only in strings
+
+
+def _overrides(overrides: str) -> str:
+    """To a shell's rules, two single quotes are nothing, in or out of single quotes."""
+    if not _REWRITTEN.search(overrides):
+        return overrides
+    return _REWRITTEN.sub(lambda first: f"{first[0]}''", shlex.join(split_overrides(overrides)))
+
+
+def as_typed(container: Mapping[str, Any], **received: str) -> list[str]:
+    """The kubelet turns $$ into $ in a container's arguments. The pod's spec still has what the form was given."""
+    words = [*container.get("command", ()), *container.get("args", ())]
+    if "kfvision_pipelines.argo_step" in words:
+        typed = dict(word.split("=", 1) for word in container.get("args", ()) if "=" in word)
+    elif "--executor_input" in words:
+        typed = json.loads(words[words.index("--executor_input") + 1]).get("inputs", {}).get("parameterValues", {})
+    else:
+        typed = {}
+    return [typed[name] if "$" in typed.get(name, "") else value for name, value in received.items()]

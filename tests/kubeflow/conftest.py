@@ -1,0 +1,85 @@
+"""What the suite needs of its environment is in docs/cluster.md."""
+
+import base64
+import contextlib
+import os
+import subprocess
+import tempfile
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from kubeflow.chart import install
+from kubeflow.kubeflow_site import Site
+from support import free_port, serving
+
+
+def pytest_sessionstart(session):
+    """Once for all of xdist's workers, which inherit the environment."""
+    if not session.config.getoption("--kubeflow") or "PYTEST_XDIST_WORKER" in os.environ:
+        return
+    if missing := [name for name in ("NAMESPACE", "KF_PIPELINES_ENDPOINT", "S3") if not os.environ.get(name)]:
+        pytest.exit(f"Set {', '.join(missing)}. See docs/cluster.md.", 2)
+    site, stack = Site(), contextlib.ExitStack()
+    session.config.add_cleanup(stack.close)
+    if os.environ.get("VALUES"):
+        if site.is_the_test_node:
+            stack.enter_context(_receiving_posts(os.environ["NODE_ADDRESS"]))
+        install(site)
+    if "MLFLOW_TRACKING_URI" not in os.environ:
+        stack.enter_context(_reaching_the_charts_mlflow(site))
+
+
+@contextlib.contextmanager
+def _receiving_posts(address):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.write(self.rfile.read(int(self.headers["Content-Length"])) + b"\n")
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with tempfile.NamedTemporaryFile(buffering=0) as posts, ThreadingHTTPServer((address, 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        os.environ.update(WEBHOOK_POSTS=posts.name, WEBHOOK_URL=f"http://{address}:{server.server_port}")
+        yield
+        server.shutdown()
+
+
+@contextlib.contextmanager
+def _reaching_the_charts_mlflow(site):
+    references = [one["valueFrom"] for one in site.settings["env"] if one["name"] == "MLFLOW_TRACKING_PASSWORD"]
+    secret = site.get("secret", references[0]["secretKeyRef"]["name"])
+    os.environ.update({key: base64.b64decode(value).decode() for key, value in secret["data"].items()})
+    port = free_port()
+    forward = ["kubectl", "port-forward", "-n", site.namespace, "service/kfvision-mlflow", f"{port}:5000"]
+    with serving(forward, port, "/health", stdout=subprocess.DEVNULL) as server:
+        os.environ["MLFLOW_TRACKING_URI"] = server.address
+        yield
+
+
+@pytest.fixture(scope="session")
+def site():
+    return Site()
+
+
+@pytest.fixture
+def name():
+    """For a model, and for its folder in the bucket."""
+    return f"kfvision-test-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def folder(name):
+    return f"{os.environ['S3'].rstrip('/')}/{name}"
+
+
+@pytest.fixture
+def pipeline_file(site, tmp_path):
+    text = site.kubectl("get", "configmap", "kfvision-pipeline", "-o", r"jsonpath={.data.pipeline\.yaml}")
+    (tmp_path / "pipeline.yaml").write_text(text)
+    return tmp_path / "pipeline.yaml"

@@ -1,0 +1,58 @@
+"""Text that KFP, Argo or the kubelet would rewrite keeps its meaning."""
+
+import json
+import re
+import shlex
+
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kfvision.storage import open_store
+from kfvision_pipelines.parameters import as_typed, escaped
+
+PIECES = [
+    "$",
+    "$$",
+    "$(HOME)",
+    "{{",
+    "{",
+    "workflow.name}}",
+    "/kfp-workspace",
+    "python3",
+    "'",
+    '"',
+    "\\",
+    " ",
+    "%24",
+    "é",
+]
+TEXT = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join)
+
+
+@given(TEXT)
+@settings(max_examples=150, derandomize=True, deadline=None)
+def test_nothing_is_left_to_rewrite_and_the_meaning_stays(text):
+    recipe = {"model": {"options": {text: text}}}
+    plain = {"data": f"s3://bucket/a{text}z", "workspace": f"/mnt/a{text}z", "nodes": 2}
+    plain |= {"recipe": json.dumps(recipe), "overrides": shlex.join([f"a={text}", "b=kfp-workspace"])}
+    sent = escaped(plain)
+    assert not re.search(r"\$[$(]|\{\{|kfp-workspace|python3", " ".join(map(str, sent.values())))
+    assert open_store(sent["workspace"]).uri == open_store(plain["workspace"]).uri
+    assert open_store(sent["data"]).uri == open_store(plain["data"]).uri
+    assert yaml.safe_load(sent["recipe"]) == recipe and sent["nodes"] == 2
+    assert shlex.split(sent["overrides"]) == [f"a={text}", "b=kfp-workspace"]
+
+
+def test_plain_parameters_stay_readable():
+    plain = {"data": "s3://bucket/my photos", "recipe": "classify", "overrides": "a=[1, 2]", "workspace": ""}
+    assert escaped(plain) == plain
+
+
+def test_the_first_step_takes_from_its_pods_spec_what_the_kubelet_has_changed():
+    inputs = json.dumps({"inputs": {"parameterValues": {"data": "/a$$b", "nodes": 2}}})
+    of_kfp = {"command": ["launch", "--executor_input", inputs, "--"], "args": ["--executor_input", "{{$}}"]}
+    of_argo = {"command": ["python3", "-m", "kfvision_pipelines.argo_step", "snapshot"], "args": ["data=/a$$b"]}
+    for container in (of_kfp, of_argo):
+        assert as_typed(container, data="/a$b", recipe="classify") == ["/a$$b", "classify"]
+    assert as_typed({}, data="/a$b") == ["/a$b"]
