@@ -7,7 +7,10 @@ node_path=$checkout/.venv/bin:$checkout/.tools/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
 usage="usage: on_node.sh COMMAND...                    start a node, run the command on it, remove the node
        on_node.sh --keep STATE_DIR              start a node and keep it until a signal comes
-       on_node.sh --enter STATE_DIR COMMAND...  run the command on a kept node"
+       on_node.sh --enter STATE_DIR COMMAND...  run the command on a kept node
+
+A node that starts with NODE_PROGRAMS=FOLDER shows that folder at /var/lib/programs, in pods too, and installs no CRDs.
+With NODE_OUTBOX=FOLDER, what it writes to /run/outbox goes to that folder."
 
 fail() {
     echo "$*" >&2
@@ -49,7 +52,8 @@ start() {
     (
         echo "$BASHPID" >"$cgroup/cgroup.procs"
         exec setsid env -i --default-signal PATH="$node_path" \
-            unshare --mount --propagation private bash "$scripts/expose.sh" "$checkout" "$uid" \
+            unshare --mount --propagation private \
+            bash "$scripts/expose.sh" "$checkout" "$uid" "${NODE_PROGRAMS-}" "${NODE_OUTBOX-}" \
             nsenter --target "$holder" --user --setuid 0 --setgid 0 \
             setpriv --pdeathsig KILL \
             unshare --mount --net --pid --cgroup --uts --ipc --fork --kill-child --mount-proc bash "$scripts/boot.sh"

@@ -59,6 +59,7 @@ END
 }
 
 # A test restarts the API server by killing it.
+# With WatchList and an etcd before 3.4.31, it refuses a watch that gives no resource version, as Argo's do.
 keep_apiserver_running() {
     while true; do
         kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address="$address" --advertise-address="$address" \
@@ -67,7 +68,7 @@ keep_apiserver_running() {
             --token-auth-file=tokens.csv --authorization-mode=RBAC \
             --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key \
             --service-account-issuer=https://kubernetes.default.svc --shutdown-watch-termination-grace-period=1s \
-            --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
+            --enable-admission-plugins=OwnerReferencesPermissionEnforcement --feature-gates=WatchList=false \
             --disable-admission-plugins=TaintNodesByCondition &
         echo $! >apiserver.pid
         wait $! || true
@@ -94,7 +95,11 @@ daemon etcd --data-dir /var/lib/etcd --heartbeat-interval 10 --election-timeout 
     --listen-peer-urls http://127.0.0.1:2380
 keep_apiserver_running >"$logs/kube-apiserver.log" 2>&1 &
 start_containerd # before the kubelet, which would try to pull the pause image
-python "$scripts/crds.py" "$crds"
+if [[ -d /var/lib/programs ]]; then
+    await kubectl get --raw /readyz # the programs bring their own CRDs
+else
+    python "$scripts/crds.py" "$crds"
+fi
 
 daemon kubelet --config "$scripts/kubelet.yaml" --kubeconfig kubeconfig --node-ip "$address"
 daemon kube-scheduler --kubeconfig=kubeconfig --leader-elect=false --secure-port=0

@@ -1,4 +1,4 @@
-"""Installs the upstream CRDs in the given folder, as soon as the API server answers. Runs in /run/node."""
+"""Installs the upstream CRDs in the given folder, as soon as the API server answers."""
 
 import contextlib
 import gc
@@ -15,8 +15,8 @@ import yaml
 
 FILES = ["argoproj.io_*", "trainer.kubeflow.org_*", "kubeflow.org_pytorchjobs.*", "pipelines.kubeflow.org_*"]
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-TOKEN = Path("tokens.csv").read_text().partition(",")[0]
-TLS = ssl.create_default_context(cafile="server.crt")
+TOKEN = Path("/run/node/tokens.csv").read_text().partition(",")[0]
+TLS = ssl.create_default_context(cafile="/run/node/server.crt")
 
 
 def call(path, body=None):

@@ -1,10 +1,10 @@
-# expose.sh CHECKOUT UID COMMAND...
+# expose.sh CHECKOUT UID PROGRAMS OUTBOX COMMAND...
 # Runs as the real root in a private mount namespace, and lays out the files that the node's user will see.
 set -euo pipefail
 shopt -s dotglob nullglob
 umask 022
-checkout=$1 uid=$2
-shift 2
+checkout=$1 uid=$2 programs=$3 outbox=$4
+shift 4
 
 if [[ /proc/self/ns/mnt -ef /proc/$PPID/ns/mnt ]]; then
     echo "expose.sh needs a mount namespace of its own. Use on_node.sh." >&2
@@ -47,6 +47,11 @@ for folder in "$checkout" "$checkout/.venv" "$checkout/.tools" "$(dirname "$chec
     sources+=("/proc/self/fd/$held" "/proc/self/fd/$held")
     targets+=("$(realpath "$folder")" "$folder")
 done
+if [[ $programs ]]; then
+    exec {held}<"$programs"
+    sources+=("/proc/self/fd/$held") targets+=(/var/lib/programs)
+fi
+if [[ $outbox ]]; then exec {writable}<"$outbox"; fi
 
 for folder in /run /var/lib /var/log /root; do cover "$folder"; done
 for folder in /tmp /var/tmp /dev/shm; do cover "$folder" 1777; done
@@ -60,5 +65,11 @@ for source in "${sources[@]}"; do
     held=${source##*/}
     exec {held}<&-
 done
+if [[ $outbox ]]; then
+    mkdir /run/outbox
+    mount --no-mtab --no-canonicalize --bind "/proc/self/fd/$writable" /run/outbox
+    chown "$uid:$uid" /run/outbox
+    exec {writable}<&-
+fi
 cd /
 exec "$@"

@@ -14,6 +14,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[3]
 # Fixed places, because a pod's own /tmp would hide a checkout that lies there.
 POD_CHECKOUT, POD_VENV = Path("/opt/kfvision"), Path("/opt/venv")
+PROGRAMS = Path("/var/lib/programs")
 VENV = Path(sys.prefix)
 PYTHON = Path(sys.executable).resolve()
 SYSTEM = [path for path in map(Path, ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives"]) if path.exists()]
@@ -65,7 +66,7 @@ def mounts():
     packages = Path(sysconfig.get_path("purelib"))
     pod_packages = POD_VENV / packages.relative_to(VENV)
     installation = Path(sys.base_prefix).resolve()
-    sources = {path: path for path in [*SYSTEM, installation] if not path.is_symlink()}
+    sources = {path: path for path in [*SYSTEM, installation, PROGRAMS] if path.exists() and not path.is_symlink()}
     sources |= {POD_CHECKOUT: CHECKOUT, pod_packages: packages}
     # Moves the editable install too. PYTHONPATH would do that only until a pod set its own.
     for file in packages.glob("*.pth"):
