@@ -48,10 +48,11 @@ def check_parameters(pipeline, values):
 
 
 class KfpApi:
-    def __init__(self, execute=lambda pipeline, platform, values: True, token=None):
+    def __init__(self, execute=lambda pipeline, platform, values: True, token=None, version="2.17.0", has_pages=True):
         """With a token it has several users. `execute` runs in a thread, and tells whether the run succeeded."""
         self._swagger = json.loads((SHARED_CRDS / "kfp_api_single_file.swagger.json").read_text())
-        self._execute, self._token = execute, token
+        self._execute, self._token, self._version, self._has_pages = execute, token, version, has_pages
+        self._release = tuple(map(int, version.split(".")[:2]))
         self.experiments, self.pipelines, self.versions, self.runs, self.documents = [], [], [], [], {}
         self.schedules = []
 
@@ -64,7 +65,7 @@ class KfpApi:
                 try:
                     status, body = api.handle(self)
                 except Invalid as error:
-                    status, body = 400, {"message": str(error)}
+                    status, body = 400, {"error_message" if "/upload" in self.path else "message": str(error)}
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.end_headers()
@@ -95,8 +96,11 @@ class KfpApi:
         operation, in_path = found[0]
         name = operation["operationId"].rpartition("_")[2]
         if name == "GetHealthz":
-            return 200, {"multi_user": self._token is not None}
+            tag = "apiServerTagName" if self._has_pages else "tag_name"  # the UI's server answers this by itself
+            return 200, {"multi_user": self._token is not None, tag: self._version}
         if self._token and request.headers.get("Authorization") != f"Bearer {self._token}":
+            if name.startswith("Upload"):
+                raise Invalid("Failed to create a pipeline due to authorization error")
             return 401, {"message": "Unauthenticated"}
         if unknown := query.keys() - {one["name"] for one in operation.get("parameters", ())}:
             raise Invalid(f"unknown query parameters {unknown}")
@@ -109,6 +113,8 @@ class KfpApi:
                     f"Content-Type: {request.headers['Content-Type']}\n\n".encode() + content
                 )
                 body = check_documents(*yaml.safe_load_all(form.get_payload()[0].get_payload(decode=True)))
+                if "POLICY_" in str(body) and self._release < (2, 18):
+                    raise Invalid('unknown field "policy"')
         return 200, getattr(self, name)(query | in_path, body) or {}
 
     def _check(self, value, schema, where):
@@ -167,6 +173,8 @@ class KfpApi:
             documents = self.documents[reference["pipeline_version_id"]]
         else:
             documents = check_documents(body["pipeline_spec"]["pipeline_spec"], body["pipeline_spec"]["platform_spec"])
+        if "securityContext" in str(documents[1]) and self._release < (2, 16):
+            raise Invalid('failed to unmarshal kubernetes config: unknown field "securityContext"')
         check_parameters(documents[0], values := body["runtime_config"].get("parameters", {}))
         return documents, values
 
@@ -201,6 +209,9 @@ class KfpApi:
             try:
                 has_succeeded = self._execute(*documents, values)
             finally:
+                # Argo's nodes, as KFP lists them after the train step has failed.
+                nodes = [] if has_succeeded else ["root", "exit-handler-1(0)", "train", "train(0)", "executor(0)"]
+                run["run_details"] = {"task_details": [{"display_name": one, "state": "FAILED"} for one in nodes]}
                 run["state"] = "SUCCEEDED" if has_succeeded else "FAILED"
 
         threading.Thread(target=execute, daemon=True).start()

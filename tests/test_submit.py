@@ -6,6 +6,7 @@ import shlex
 import subprocess
 
 import pytest
+import yaml
 
 from kfp_api import KfpApi
 from kfvision.errors import InputError, KfvisionError, Unavailable
@@ -13,7 +14,9 @@ from kfvision.recipe.layers import split_overrides
 from kfvision.tasks import load_task
 from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.cli.submit_command import submit
+from kfvision_pipelines.compiling import as_yaml
 from kfvision_pipelines.kfp_server import Server
+from kfvision_pipelines.kfp_versions import Release, fitted
 from kfvision_pipelines.upload import upload
 from support import KFVISION, REPOSITORY, free_port, kfvision
 
@@ -131,4 +134,43 @@ def test_the_command_exits_1_when_the_run_fails():
     with KfpApi(lambda *_: False, token="t0ken").serving() as api:
         words = shlex.split(f"submit digits --host {api.address} --namespace a --image i --wait")
         done = kfvision(*words, status=1, env=os.environ | {"KFVISION_KFP_TOKEN": "t0ken"})
-    assert "The run ended as FAILED" in done.stderr and "t0ken" not in done.stderr + str(api.runs)
+    assert "The run ended as FAILED, in: train. " in done.stderr and "t0ken" not in done.stderr + str(api.runs)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_non_root", "retries_all", "said"),
+    [
+        ("2.15.0", False, False, "none whose pod vanishes"),
+        ("2.16.1", True, False, "none whose pod vanishes"),
+        ("2.17.0", True, False, "none that fails"),
+        ("2.18.0", True, True, "fails or whose pod vanishes"),
+    ],
+)
+def test_the_upload_has_all_that_the_server_takes_and_nothing_else(tmp_path, version, is_non_root, retries_all, said):
+    everything = tmp_path / "pipeline.yaml"
+    everything.write_text(as_yaml(*fitted(tuple(yaml.safe_load_all(COMPILED.read_text())), Release(2, 18))))
+    for file in (COMPILED, everything):
+        with KfpApi(version=version).serving() as api:
+            assert said in upload(Server(api.address), str(file), "v1")
+        text = str(api.documents[api.versions[-1]["pipeline_version_id"]])
+        assert (text.count("runAsNonRoot"), text.count("POLICY_ALWAYS")) == (8 * is_non_root, 6 * retries_all)
+
+
+def test_a_kfp_that_cannot_run_it_is_named_before_anything_is_uploaded():
+    with KfpApi(version="2.3.0").serving() as api, pytest.raises(InputError, match=r"Pipelines 2\.3 cannot run"):
+        upload(Server(api.address), str(COMPILED), "v1")
+    assert not api.pipelines
+
+
+def test_a_refused_upload_keeps_its_cause():
+    with KfpApi(token="right").serving() as api:
+        expected = "400: Failed to create a pipeline due to authorization error. .* may not create pipelines"
+        with pytest.raises(InputError, match=expected), Server(api.address, "team", "wrong").connect() as (client, _):
+            client.upload_pipeline(str(COMPILED), "kfvision", namespace="team")
+
+
+def test_the_api_server_alone_gets_no_link_to_a_page_and_rewritten_text_is_escaped():
+    with KfpApi(version="2.15.0", has_pages=False).serving() as api:
+        result, text = submit(request(data="s3://kfp-workspace/x"), Server(api.address), "mine", "image", wait=False)
+    assert "#/runs" not in text + result["run"]["url"] and result["run"]["id"] in text
+    assert parameters_of(api)[0]["data"] == "s3+quoted://%6Bfp-workspace/x"

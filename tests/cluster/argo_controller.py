@@ -1,4 +1,4 @@
-"""A stand-in for Argo's controller: it runs a WorkflowTemplate's DAGs, loops, retries and exit handler as pods."""
+"""A stand-in for Argo's controller: it runs a WorkflowTemplate's DAGs, loops and exit handler as pods."""
 
 import json
 import re
@@ -28,8 +28,8 @@ def _run(workflow, spec, name, given):
     scope = {f"inputs.parameters.{one['name']}": values[one["name"]] for one in template["inputs"]["parameters"]}
     if "container" in template:
         pod = {key: spec[key] for key in ("serviceAccountName", "securityContext", "volumes", "imagePullSecrets")}
-        pod["containers"] = [_filled(template["container"], scope | {"retries": "{{retries}}"}) | {"name": "main"}]
-        folder = workflow.run(name, pod, int(template.get("retryStrategy", {}).get("limit", 0)))
+        pod["containers"] = [_filled(template["container"], scope) | {"name": "main"}]
+        folder = workflow.run(name, pod)
         paths = {key: source["path"] for key, source in _by_name(template["outputs"], "valueFrom").items()}
         return {key: (folder / path.removeprefix("/tmp/outputs/")).read_text() for key, path in paths.items()}
 

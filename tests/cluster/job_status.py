@@ -1,6 +1,5 @@
 """What the two operator stand-ins share."""
 
-import re
 from datetime import UTC, datetime
 
 
@@ -10,10 +9,6 @@ def now():
 
 def seconds_since(timestamp):
     return (datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds()
-
-
-def is_dns_label(name):
-    return bool(re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name))
 
 
 def condition(status, kind, value="True"):

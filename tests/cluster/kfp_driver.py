@@ -43,18 +43,16 @@ class KfpRun:
             "imagePullPolicy": settings["imagePullPolicy"],
             "command": container["command"],
             "args": [json.dumps(executor_input) if word == "{{$}}" else word for word in container["args"]],
-            "env": [
-                {"name": "KFP_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
-                {"name": "KFP_RETRY_INDEX", "value": "{{retries}}"},
-            ],
+            "env": [{"name": "KFP_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
             "resources": {"requests": requests},
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-            | settings["securityContext"],
+            | settings.get("securityContext", {}),
             "volumeMounts": [{"name": one["constant"], "mountPath": one["mountPath"]} for one in mounts],
         }
         return {
             "serviceAccountName": self._account,
             "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+            "activeDeadlineSeconds": int(settings["activeDeadlineSeconds"]),
             "containers": [main],
             "volumes": [
                 {"name": one["constant"], "persistentVolumeClaim": {"claimName": one["constant"]}} for one in mounts
@@ -90,8 +88,8 @@ class KfpRun:
             items = [{loop["itemInput"]: item} for item in inputs[loop["items"]["inputParameter"]]] if loop else [{}]
             with ThreadPoolExecutor() as threads:
                 return list(threads.map(lambda item: self._dag(component, inputs | item), items))
-        step, retries = name.removeprefix("comp-"), int(task.get("retryPolicy", {}).get("maxRetryCount", 0))
-        folder = self.workflow.run(step, self.pod(step, inputs), retries)
+        step = name.removeprefix("comp-")
+        folder = self.workflow.run(step, self.pod(step, inputs))
         written = json.loads((folder / "executor_output.json").read_text())
         for key, one in written.get("artifacts", {}).items():
             self.artifacts[key] = one["artifacts"][0]["metadata"], folder / key

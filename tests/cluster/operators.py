@@ -1,4 +1,4 @@
-"""Stand-ins for Kubeflow's training operators, written from their source. The real ones cannot be installed here."""
+"""Stand-ins for Kubeflow's training operators, which CI does not have. tests/kubeflow meets the real ones."""
 
 import contextlib
 import json
@@ -16,14 +16,13 @@ OPERATORS = {"PyTorchJob": pytorchjob_operator.reconcile, "TrainJob": trainjob_o
 GROUPS = {
     "Event": "api/v1",
     "Pod": "api/v1",
-    "Service": "api/v1",
+    "NetworkPolicy": "apis/networking.k8s.io/v1",
     "Job": "apis/batch/v1",
     "PyTorchJob": "apis/kubeflow.org/v1",
     "Workflow": "apis/argoproj.io/v1alpha1",
     "WorkflowTemplate": "apis/argoproj.io/v1alpha1",
     "TrainJob": "apis/trainer.kubeflow.org/v1alpha1",
     "TrainingRuntime": "apis/trainer.kubeflow.org/v1alpha1",
-    "ClusterTrainingRuntime": "apis/trainer.kubeflow.org/v1alpha1",
 }
 
 
@@ -34,9 +33,10 @@ class Api:
         self.connection, self.namespace = connection, namespace
 
     def call(self, method, kind, name="", body=None, **query):
-        scope = "" if kind.startswith("Cluster") else f"/namespaces/{self.namespace}"
         response = self.connection.call_api(
-            f"/{GROUPS[kind]}{scope}/{kind.lower()}s/{name}".rstrip("/"),
+            f"/{GROUPS[kind]}/namespaces/{self.namespace}/{kind.lower().replace('policy', 'policie')}s/{name}".rstrip(
+                "/"
+            ),
             method,
             query_params=list(query.items()),
             header_params={"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"},

@@ -1,6 +1,7 @@
 """What the stand-ins for KFP's backend and for Argo share: a Workflow object, and pods that belong to it."""
 
 import contextlib
+import copy
 import itertools
 import json
 import os
@@ -37,11 +38,12 @@ class Workflow:
         owner = {key: self.object[key] for key in ("apiVersion", "kind")} | {
             key: metadata[key] for key in ("name", "uid")
         }
-        pod = json.loads(json.dumps(pod).replace("{{retries}}", str(attempt)))
+        pod, node = copy.deepcopy(pod), {"workflows.argoproj.io/node-name": f"{metadata['name']}.{step}({attempt})"}
         pod.setdefault("volumes", []).append({"name": "outputs", "persistentVolumeClaim": {"claimName": OUTPUTS.name}})
         (main,) = pod["containers"]
         main.setdefault("volumeMounts", []).append({"name": "outputs", "mountPath": "/tmp/outputs", "subPath": name})
-        body = {"metadata": {"name": name, "ownerReferences": [owner]}, "spec": pod | {"restartPolicy": "Never"}}
+        body = {"metadata": {"name": name, "annotations": node, "ownerReferences": [owner]}}
+        body["spec"] = pod | {"restartPolicy": "Never"}
         self.api.call("POST", "Pod", body=body, fieldValidation="Strict")
         self.pods.append(name)
         return name
@@ -72,12 +74,11 @@ class Workflow:
             print(f"--- {pod}\n{self.log(pod)}")
         return self.exit_status(pod)
 
-    def run(self, step, pod, retries):
-        """Gives the folder of the outputs."""
-        for attempt in range(retries + 1):
-            if self.finish(name := self.start(step, pod, attempt)) == 0:
-                return OUTPUTS / name
-        raise StepFailed(name)
+    def run(self, step, pod):
+        """Gives the folder of the outputs. Like KFP 2.17, it does not retry a step that fails."""
+        if self.finish(name := self.start(step, pod)) != 0:
+            raise StepFailed(name)
+        return OUTPUTS / name
 
     def signal(self, pod, how):
         """Every process of the pod, as Argo's executor passes a signal on. Those of the node are all the test's own."""

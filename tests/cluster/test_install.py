@@ -20,7 +20,8 @@ def test_it_uploads_the_pipeline_and_passes_its_own_test(site):
     assert [one["display_name"] for one in site.kfp.pipelines] == ["kfvision"]
     assert site.kfp.versions[-1]["display_name"].startswith("kfvision-0-")
     said = helm("test", "kfvision", "-n", site.namespace, "--logs")
-    assert said.count("\nok ") == 4 and "A TrainJob can be created" in said
+    assert said.count("\nok ") == 5 and "A TrainJob can be created" in said
+    assert "with Kubeflow Trainer 2.3 or later" in said and "Kubeflow Pipelines 2.17 retries" in said
 
 
 def test_every_generated_object_passes_strict_validation(site):
@@ -32,6 +33,7 @@ def test_every_generated_object_passes_strict_validation(site):
     assert validate([*objects.values(), *jobs]).count("created") == len(objects) + 2
     assert validate(yaml.safe_load_all((REPOSITORY / "pipelines/compiled/argo.yaml").read_text())).count("created") == 2
     assert "STATUS: deployed" in helm("install", "kfvision", CHART, "-n", "defaults", "--create-namespace")
+    helm("uninstall", "kfvision", "-n", "defaults")
 
     jobs[0]["spec"]["podTemplateOverrides"] = []
     with pytest.raises(AssertionError, match="unknown field"):

@@ -56,7 +56,7 @@ def test_the_chart_installs_and_a_run_and_a_schedule_are_made(kfp, folder, shape
     own_values = {f"{name}=…": f"{name}={value}" for name, value in KEYS.items() if name.endswith(("_ID", "_KEY"))}
     own_values |= {"-n team": f"-n {NAMESPACE}", "registry.example/kfvision": f"{image},image.tag={tag}"}
     own_values |= {"s3://bucket": folder, "https://s3.example": os.environ["AWS_ENDPOINT_URL"]}
-    assert follow("docs/cluster.md", "helm install", own_values).count("\nok ") == 4
+    assert follow("docs/cluster.md", "helm install", own_values).count("\nok ") == 5
 
     data = upload(shapes, f"{folder}/photos")
     follow("README.md", "kfvision schedule", {"http://localhost:8080": kfp.address, "s3://bucket/photos": data})

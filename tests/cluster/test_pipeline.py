@@ -36,9 +36,8 @@ def check_result(site, folder, name, local):
     client = MlflowClient()
     champion = client.get_model_version_by_alias(name, "champion")
     assert champion.tags["kfvision.training"] == local["id"] and "loss" in client.get_run(champion.run_id).data.metrics
-    if site.is_ours:  # another processor may round otherwise
-        assert result["weights_sha256"] == local["weights_sha256"]
-        site.wait_until_no_job()
+    assert result["weights_sha256"] == local["weights_sha256"]
+    site.wait_until_no_job()
 
 
 def check_steps(workflow, kind):
@@ -51,26 +50,22 @@ def check_steps(workflow, kind):
 
 @pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob"])
 def test_a_submitted_run_matches_a_local_one(site, folder, shapes, local, kind):
-    if site.is_ours:
-        site.install(f"training.kind={kind}")
+    site.install(f"training.kind={kind}")
     name, data = f"kfvision-test-{folder[-8:]}", upload(shapes, f"{folder}/photos")
     words = ["--data", data, "--workspace", f"{folder}/ws", "--name", name, "--namespace", site.namespace]
     kfvision_json("submit", "digits", *words, *options(*OVERRIDES), "--nodes", 2, "--gpus-per-node", 0, "--wait")
     check_result(site, folder, name, local)
-    if site.is_ours:
-        (run,) = site.runs
-        check_steps(run.workflow, kind)
-        (metrics, _), (matrix, _), (_, report) = (
-            run.artifacts[key] for key in ("metrics", "confusion_matrix", "report")
-        )
-        rows = [row["row"] for row in matrix["confusionMatrix"]["rows"]]
-        assert sum(row[place] for place, row in enumerate(rows)) / sum(map(sum, rows)) == metrics["top1"]
-        assert metrics["version"] == 1 and name in report.read_text()
+    (run,) = site.runs
+    check_steps(run.workflow, kind)
+    (metrics, _), (matrix, _), (_, report) = (run.artifacts[key] for key in ("metrics", "confusion_matrix", "report"))
+    rows = [row["row"] for row in matrix["confusionMatrix"]["rows"]]
+    assert sum(row[place] for place, row in enumerate(rows)) / sum(map(sum, rows)) == metrics["top1"]
+    assert metrics["version"] == 1 and name in report.read_text()
 
 
 def test_the_argo_template_matches_a_local_run(site, folder, shapes, local):
     site.install()
-    data, name = upload(shapes, f"""{folder}/it's "all" $(text); too"""), "模型 2024.cats"
+    data, name = upload(shapes, f"""{folder}/it's "all" $(text) $$; too"""), "模型 2024.cats"
     values = {"data": data, "recipe": "digits", "workspace": f"{folder}/ws", "name": name}
     values |= {"overrides": " ".join(OVERRIDES), "nodes": 2, "gpus_per_node": 0}
     workflow, has_succeeded = run_template(site.api, "kfvision", values)

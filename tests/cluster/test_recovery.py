@@ -87,7 +87,7 @@ def test_workers_whose_launcher_is_gone_save_and_end(site, folder, shapes):
 @pytest.mark.long
 def test_an_elastic_job_starts_with_one_pod_and_takes_in_the_second(site, folder, shapes, unbroken):
     site.install("training.kind=PyTorchJob,training.minNodes=1", WITH_VOLUME)
-    site.kubectl("create", "quota", "few", "--hard=pods=3")  # MLflow, the step and one worker
+    site.kubectl("create", "quota", "few", "--hard=pods=4")  # MLflow, the watchdog, the step and one worker
     step = TrainStep(site, shapes, folder)
     assert "exceeded quota" in step.said("1 pods run")
     step.wait_for_steps(3)

@@ -3,11 +3,16 @@
 import gzip
 import json
 import subprocess
+import time
+from functools import partial
 
 import pytest
 
 from cluster.train_step import TrainStep
-from support import SHARED_CRDS, kfvision, wait_for
+from kfvision.cluster.api import Api
+from kfvision.cluster.doctor import attempt, check_job
+from kfvision.cluster.site import Site
+from support import SHARED_CRDS, wait_for
 
 pytestmark = pytest.mark.cluster
 
@@ -29,7 +34,19 @@ def test_an_unschedulable_pod_is_named_and_given_up_and_not_tried_again(site, fo
     assert step.finish() == 1 and "Created" not in step.said("Insufficient nvidia.com/gpu")
 
 
-@pytest.mark.parametrize("end", ["signal", "exit task", "deleted run"])
+def test_a_suspended_pytorch_job_is_waited_for_beyond_the_start_timeout(site, folder, shapes):
+    site.install("training.kind=PyTorchJob,training.startTimeoutSeconds=8")
+    step = TrainStep(site, shapes, folder, gpus_per_node=8)
+    (job,) = wait_for(site.jobs, 60)
+    site.api.patch("PyTorchJob", job["metadata"]["name"], {"spec": {"runPolicy": {"suspend": True}}})
+    step.said("is suspended, and waits for its queue")
+    time.sleep(10)
+    assert step.workflow.exit_status(step.pod) is None
+    (policy,) = (one for one in site.api.call("GET", "NetworkPolicy")["items"] if "ownerReferences" in one["metadata"])
+    assert policy["metadata"]["ownerReferences"][0]["uid"] == job["metadata"]["uid"]
+
+
+@pytest.mark.parametrize("end", ["signal", "exit task", "terminated run", "deleted run"])
 def test_a_run_that_ends_leaves_no_job(site, folder, shapes, end):
     site.install(
         "training.kind=PyTorchJob,worker.image=localhost/absent:1,worker.podTemplate.spec.containers[0].name=worker,"
@@ -51,7 +68,11 @@ def test_a_run_that_ends_leaves_no_job(site, folder, shapes, end):
         step.workflow.kill(step.pod)
         assert len(site.jobs()) == 1
     if end == "exit task":
-        step.workflow.run("cleanup", step.run.pod("cleanup", {}), retries=0)
+        step.workflow.run("cleanup", step.run.pod("cleanup", {}))
+    if end == "terminated run":
+        step.workflow.api.patch(
+            "Workflow", step.workflow.object["metadata"]["name"], {"spec": {"activeDeadlineSeconds": 0}}
+        )
     if end == "deleted run":
         step.workflow.delete()
     site.wait_until_no_job()
@@ -70,24 +91,32 @@ def test_missing_rights_keys_and_volumes_are_named_by_the_first_step(site):
     site.kubectl("delete", "role", "kfvision")  # so that helm makes it anew
 
 
-def test_a_missing_crd_and_an_old_trainer_are_named(site):
+def test_a_missing_crd_and_each_release_of_trainer_are_named(site):
     def established():  # `kubectl wait` fails on a CRD so new that its conditions are null
         status = json.loads(site.kubectl("get", "crd", "trainjobs.trainer.kubeflow.org", "-o", "json"))["status"]
         return any(one["type"] == "Established" and one["status"] == "True" for one in status.get("conditions") or [])
 
-    def install_crd(content):
+    def install_crd(folder):
+        (file,) = (SHARED_CRDS / folder).glob("trainer.kubeflow.org_trainjobs.*")
+        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        site.kubectl("delete", "crd", "trainjobs.trainer.kubeflow.org", "--ignore-not-found")
         subprocess.run(["kubectl", "create", "-f", "-"], input=content, check=True)
         wait_for(established, 60)
 
     def doctor_says(text):
-        return text in kfvision("doctor", "--namespace", site.namespace, "--as", "pipeline-runner", status=2).stdout
+        ours = Site.read(Api(site.namespace, "pipeline-runner"))
+        return text in attempt("job", lambda: check_job(ours, 2, 1, 120)).message
 
     site.install("training.kind=TrainJob")
     site.kubectl("delete", "crd", "trainjobs.trainer.kubeflow.org")
     try:
         assert "no CRD trainjobs.trainer.kubeflow.org. Install" in first_step_says(site)
-        install_crd((SHARED_CRDS / "older/trainer-v2.1/trainer.kubeflow.org_trainjobs.yaml").read_bytes())
-        wait_for(lambda: doctor_says("older than 2.2"), 30)
+        for release, said in [
+            ("2.0", "2.0 is too old. Upgrade"),
+            ("2.1", "deleted, with Kubeflow Trainer 2.1"),
+            ("2.2", "deleted, with Kubeflow Trainer 2.2"),
+        ]:
+            install_crd(f"older/trainer-v{release}")
+            wait_for(partial(doctor_says, said), 30)
     finally:
-        site.kubectl("delete", "crd", "trainjobs.trainer.kubeflow.org", "--ignore-not-found")
-        install_crd(gzip.decompress((SHARED_CRDS / "trainer.kubeflow.org_trainjobs.yaml.gz").read_bytes()))
+        install_crd(".")

@@ -53,14 +53,14 @@ def run_checks(
     grace_s: float = 0,
 ) -> list[Check]:
     """With a model's name, its experiment is checked; without, the one that a new model would get."""
-    checks = [attempt("job", lambda: _job(site, nodes, gpus_per_node, grace_s))] if site else []
+    checks = [attempt("job", lambda: check_job(site, nodes, gpus_per_node, grace_s))] if site else []
     checks.append(attempt("workspace", lambda: _workspace(site, workspace)))
     if data:
         checks.append(attempt("data", lambda: _data(site, data)))
     return [*checks, attempt("mlflow", lambda: _mlflow(site, workspace, name))]
 
 
-def _job(site: Site, nodes: int, gpus_per_node: int, grace_s: float) -> str:
+def check_job(site: Site, nodes: int, gpus_per_node: int, grace_s: float) -> str:
     kind = choose_kind(site, JobRequest("check", nodes, gpus_per_node, grace_s, site.image, site.owner))
     rights = [(verb, kind.resource, "") for verb in ("get", "list", "delete")]
     rights += [("list", PODS, ""), ("get", PODS, "log"), ("list", EVENTS, "")]

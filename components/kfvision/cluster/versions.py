@@ -9,8 +9,8 @@ UPGRADE_TRAINER = f"{TRAINER_TOO_OLD} is too old. Upgrade it to 2.1 or later, or
 
 def operator_of(api: Api, kind: JobKind) -> str:
     """Its name, with its release if the schema is published."""
-    schemas = (one for name, one in api.schemas(kind.resource).items() if name.endswith(f".{kind.name}"))
-    spec = next(schemas, {}).get("properties", {}).get("spec", {})
+    schemas = [one for name, one in api.schemas(kind.resource).items() if name.endswith(f".{kind.name}")]
+    spec = schemas[0].get("properties", {}).get("spec", {}) if schemas else {}
     if kind is not TRAIN_JOB:
         if not _has_field(spec, "runPolicy"):
             return "Training Operator"
