@@ -110,6 +110,9 @@ daemon kube-controller-manager --kubeconfig=kubeconfig --leader-elect=false --se
     --controllers='*,-node-lifecycle-controller' --kube-api-qps=200 --kube-api-burst=400
 await kubectl get serviceaccount/default configmap/kube-root-ca.crt
 await node_is_ready
+# This kubelet measures no disk, and so offers none to the workers that request some.
+kubectl patch node node1 --subresource=status --type=merge \
+    -p '{"status": {"capacity": {"ephemeral-storage": "1Ti"}, "allocatable": {"ephemeral-storage": "1Ti"}}}' >/dev/null
 await getent hosts kubernetes.default.svc.cluster.local
 
 touch ready
