@@ -139,7 +139,11 @@ def test_a_server_that_stores_the_files_itself_passes_and_keeps_no_trace(
 
 @pytest.mark.parametrize(
     ("refused", "status", "expected"),
-    [("/mlflow-artifacts/", 500, "--artifacts-destination"), ("/", 401, "refuses this account")],
+    [
+        ("/mlflow-artifacts/", 500, "--artifacts-destination"),
+        ("/", 401, "asks for a login"),
+        ("/", 403, "refuses this account"),
+    ],
 )
 def test_a_server_that_takes_no_files_is_refused(
     mlflow_server, use, first_step, monkeypatch, refused, status, expected

@@ -3,6 +3,8 @@
 {{- $selector := dict "app.kubernetes.io/name" "kfvision" "app.kubernetes.io/component" "mlflow" }}
 {{- $pod := include "kfvision.pod" $ | fromYaml }}
 {{- $_ := set $pod.securityContext "fsGroup" 1000 }}
+{{- $secret := include "kfvision.mlflowSecret" $ }}
+{{- $keys := list "MLFLOW_TRACKING_USERNAME" "MLFLOW_TRACKING_PASSWORD" }}
 {{- $login := dict }}
 {{- if not $.Values.mlflow.existingSecret }}
 {{- $kept := (lookup "v1" "Secret" $.Release.Namespace "kfvision-mlflow").data | default dict }}
@@ -70,23 +72,25 @@ spec:
   template:
     metadata:
       labels: {{ merge (dict "sidecar.istio.io/inject" "false") $selector | toJson }}
+      {{- with $login }}
+      annotations: {checksum/login: {{ toJson . | sha256sum | quote }}}
+      {{- end }}
     spec:
       {{- toYaml $pod | nindent 6 }}
       automountServiceAccountToken: false
       enableServiceLinks: false
       volumes:
         - {name: tmp, emptyDir: {}}
+        - {name: login, secret: {secretName: {{ quote $secret }}, optional: true}}
         - {name: data, persistentVolumeClaim: {claimName: {{ .existingClaim | default "kfvision-mlflow" | quote }}}}
       containers:
         - name: mlflow
           {{- include "kfvision.container" $ | nindent 10 }}
-          command: [sh, -ec]
-          args:
-            - |
-              if [ -s /data/mlflow.db ]; then mlflow db upgrade sqlite:////data/mlflow.db; fi
-              exec mlflow server --host 0.0.0.0 --port 5000 --workers 1 \
-                --backend-store-uri sqlite:////data/mlflow.db --artifacts-destination /data/artifacts
+          command: [python, -m, kfvision.tracking.server, serve, --host=0.0.0.0, --port=5000]
           env:
+            {{- range $keys }}
+            - {name: {{ . }}, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ . }}}}}
+            {{- end }}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - name: MLFLOW_SERVER_ALLOWED_HOSTS
               value: "localhost:*,127.0.0.1:*,$(POD_IP):*,kfvision-mlflow:*,kfvision-mlflow.{{ $.Release.Namespace }}.svc:*"
@@ -99,9 +103,23 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 30
+          # The server reads its login once. The mounted Secret is kept up to date, so this restarts it after a change.
+          livenessProbe:
+            exec:
+              command:
+                - sh
+                - -c
+                - |
+                  {{- range $keys }}
+                  [ ! -e /login/{{ . }} ] || [ "$(cat /login/{{ . }})" = "$(printf %s "${{ . }}")" ] ||
+                    { echo "{{ . }} has changed in the Secret."; exit 1; }
+                  {{- end }}
+            periodSeconds: 5
+            timeoutSeconds: 30
           resources: {{ toJson (.resources | default dict) }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            - {name: login, mountPath: /login, readOnly: true}
             - {name: data, mountPath: /data}
 {{- end }}
 {{- end }}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kfvision.errors import InputError, Unavailable
 from kfvision.tracking.artifact_roots import SHARED_FOLDERS, folder_of, is_shared, own_root, root_to_use
-from kfvision.tracking.client import connect, database_owner, shown, tracking_uri
+from kfvision.tracking.client import connect, database_owner, is_refused_login, shown, tracking_uri
 from kfvision.tracking.database import DATABASE, sqlite_file
 from kfvision.tracking.probe import ProbeFailed, probe, probe_in
 from kfvision.tracking.waiting import timeout_s, within
@@ -36,7 +36,9 @@ def check_artifacts(workspace: Workspace, name: str = "") -> str:
         except InputError:
             raise
         except Exception as error:
-            if getattr(error, "error_code", "") in ("PERMISSION_DENIED", "UNAUTHENTICATED"):
+            if is_refused_login(error):
+                raise  # `connect` explains it
+            if getattr(error, "error_code", "") == "PERMISSION_DENIED":
                 raise InputError(
                     f"MLflow at {shown(client.tracking_uri)} refuses this account: {shown(error)}\n"
                     "Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN. The "

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from kfvision.errors import InputError, KfvisionError, without_secrets
@@ -26,6 +27,12 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # with MLflow's seven, a closed port holds one call for four minutes
     TIMEOUT: "20",  # with MLflow's 120, a frozen server holds one call for eight minutes
 }
+_LOGIN_REMEDY = (
+    "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN. On a cluster, steps read "
+    "them from the Secret in the chart's mlflow.existingSecret. The chart's own server has its login there too, or "
+    "else in the Secret kfvision-mlflow: `helm get notes kfvision` shows how to read it, and `helm upgrade` replaces "
+    "a lost one."
+)
 _SECRET_IN_QUERY = re.compile(r"(?i)([?&][\w-]*(?:password|pwd|token|credential|signature|sig|odbc_connect)=)[^&\s]+")
 
 
@@ -101,9 +108,27 @@ def connect_to(uri: str, quiet: bool = False) -> Iterator["MlflowClient"]:
     except Exception as error:
         if not isinstance(error, MlflowException | RequestException) and not _came_through_mlflow(error):
             raise
+        if is_refused_login(error):
+            raise _refused_login(uri) from None
         remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
         message = shown(f"MLflow at {uri} failed: {error}")
         raise KfvisionError(message + (f"\n{remedy}" if uri == server_uri() else "")) from None
+
+
+def is_refused_login(error: Exception) -> bool:
+    """An artifact's transfer fails with the error of `requests`, and every other call with MLflow's."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status == HTTPStatus.UNAUTHORIZED or getattr(error, "error_code", "") == "UNAUTHENTICATED"
+
+
+def _refused_login(uri: str) -> InputError:
+    names = "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"
+    given = " and ".join(name for name in names if os.environ.get(name))
+    return InputError(
+        f"MLflow at {shown(uri)} "
+        + (f"refuses the login in {given}.\n" if given else "asks for a login.\n")
+        + _LOGIN_REMEDY
+    )
 
 
 def shown(address_or_error: object) -> str:

@@ -1,0 +1,1 @@
+"""The chart's MLflow server: its login, its volume and its backups."""
