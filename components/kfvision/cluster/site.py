@@ -18,6 +18,7 @@ from kfvision.cluster.api import CONFIG_MAPS, PODS, SECRETS, Api, Object, is_in_
 from kfvision.errors import InputError, KfvisionError
 from kfvision.machine import CORES_VARIABLE, usable_cores
 from kfvision.storage.formats import Damaged, parse_record
+from kfvision.tracking.kfp_plugin import drop_plugin_variables
 from kfvision.trust import trust_private_ca
 
 NAME = "kfvision"  # of the ConfigMap, the TrainJob runtime and the pipeline
@@ -73,6 +74,7 @@ class Site:
 
     def set_environment(self) -> None:
         """As the kubelet would. So a secret passes no parameter of the pipeline."""
+        drop_plugin_variables()
         read = cache(self.api.get)
         for variable in self.settings.env:
             if "valueFrom" not in variable:
