@@ -49,10 +49,15 @@ def test_plain_parameters_stay_readable():
     assert escaped(plain) == plain
 
 
-def test_the_first_step_takes_from_its_pods_spec_what_the_kubelet_has_changed():
-    inputs = json.dumps({"inputs": {"parameterValues": {"data": "/a$$b", "nodes": 2}}})
-    of_kfp = {"command": ["launch", "--executor_input", inputs, "--"], "args": ["--executor_input", "{{$}}"]}
-    of_argo = {"command": ["python3", "-m", "kfvision_pipelines.argo_step", "snapshot"], "args": ["data=/a$$b"]}
-    for container in (of_kfp, of_argo):
-        assert as_typed(container, data="/a$b", recipe="classify") == ["/a$$b", "classify"]
-    assert as_typed({}, data="/a$b") == ["/a$b"]
+def test_the_first_step_takes_from_its_workflow_what_the_kubelet_has_changed():
+    def arguments(**values):
+        return {"arguments": {"parameters": [{"name": name, "value": value} for name, value in values.items()]}}
+
+    config = json.dumps({"parameterValues": {"data": "/a$$b", "nodes": 2}})
+    entrypoint = {"dag": {"tasks": [{"name": "root-driver", **arguments(**{"runtime-config": config})}]}}
+    of_kfp = {"templates": [{"container": {"args": ["--pipeline_name", "kfvision"]}}, entrypoint]}
+    of_argo = {"workflowTemplateRef": {"name": "kfvision"}, **arguments(data="/a$$b")}
+    for spec in (of_kfp, of_argo):
+        assert as_typed({"spec": spec}, data="/a$b", recipe="classify") == ["/a$$b", "classify"]
+    # In a user's own pipeline, `data` may be another step's.
+    assert as_typed({"spec": arguments(data="/a$$b")}, data="/elsewhere") == ["/elsewhere"]

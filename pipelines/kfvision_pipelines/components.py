@@ -49,7 +49,7 @@ def snapshot(
 
         if site:
             data, recipe, workspace, overrides = as_typed(
-                site.own_container, data=data, recipe=recipe, workspace=workspace, overrides=overrides
+                site.workflow(), data=data, recipe=recipe, workspace=workspace, overrides=overrides
             )
         task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace, site)
         if site:

@@ -1,6 +1,5 @@
 """Keeps the text of a parameter as it was typed, though KFP, Argo and the kubelet each rewrite some."""
 
-import json
 import os
 import re
 import shlex
@@ -8,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+from kfvision.cluster import workflows
+from kfvision.cluster.api import Object
 from kfvision.errors import printable
 from kfvision.recipe.layers import split_overrides
 from kfvision.storage import BUCKET_SCHEMES, QUOTED
@@ -47,13 +48,7 @@ def _overrides(overrides: str) -> str:
     return _REWRITTEN.sub(lambda first: f"{first[0]}''", shlex.join(split_overrides(overrides)))
 
 
-def as_typed(container: Mapping[str, Any], **received: str) -> list[str]:
-    """The kubelet turns $$ into $ in a container's arguments. The pod's spec still has what the form was given."""
-    words = [*container.get("command", ()), *container.get("args", ())]
-    if "kfvision_pipelines.argo_step" in words:
-        typed = dict(word.split("=", 1) for word in container.get("args", ()) if "=" in word)
-    elif "--executor_input" in words:
-        typed = json.loads(words[words.index("--executor_input") + 1]).get("inputs", {}).get("parameterValues", {})
-    else:
-        typed = {}
-    return [typed[name] if "$" in typed.get(name, "") else value for name, value in received.items()]
+def as_typed(workflow: Object | None, **received: str) -> list[str]:
+    """The pipeline's parameters as its form was given them. The kubelet changes $$ and $(X) in each pod on their way."""
+    typed = workflows.parameters_of(workflow) if workflow and workflows.is_ours(workflow) else {}
+    return [typed[name] if re.search(r"\$[$(]", typed.get(name, "")) else value for name, value in received.items()]

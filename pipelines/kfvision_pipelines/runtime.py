@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kfvision import progress, webhook
-from kfvision.cluster.api import WORKFLOWS, Api, is_in_pod
+from kfvision.cluster.api import Api, is_in_pod
+from kfvision.cluster.workflows import is_watched
 from kfvision.errors import InputError, KfvisionError, Stopped, printable, without_secrets
 from kfvision.interpreter import spare_full_collections
 from kfvision.recipe.layers import split_overrides
@@ -61,17 +62,9 @@ def _tell_of(cause: str, site: "Site | None") -> None:
     if is_in_pod():
         with suppress(OSError):
             _TERMINATION_LOG.write_bytes(f"error: {without_secrets(printable(cause))}".encode()[:_TERMINATION_BYTES])
-    if not (site and _is_watched(site)):
+    workflow = site.workflow() if site else None
+    if not (workflow and is_watched(workflow)):
         webhook.notify("failed", f"A step failed: {cause}", run=site.run_id if site else "")
-
-
-def _is_watched(site: "Site") -> bool:
-    from kfvision.cluster.workflows import NOTICE_LABEL
-
-    with suppress(KfvisionError):
-        workflow = site.api.get(WORKFLOWS, site.owner["name"]) if site.owner else None
-        return bool(workflow and workflow["metadata"].get("labels", {}).get(NOTICE_LABEL) == "due")
-    return False
 
 
 def is_local_run() -> bool:

@@ -557,7 +557,7 @@ pipelineSpec:
             \ its job can be checked.\n        gpus_per_node: Likewise.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\
             \    from kfvision_pipelines.parameters import as_parameter, as_typed\n\n    with runtime.step() as site:\n  \
             \      from kfvision.steps.check import check_site\n        from kfvision.steps.snapshot import snapshot\n\n \
-            \       if site:\n            data, recipe, workspace, overrides = as_typed(\n                site.own_container,\
+            \       if site:\n            data, recipe, workspace, overrides = as_typed(\n                site.workflow(),\
             \ data=data, recipe=recipe, workspace=workspace, overrides=overrides\n            )\n        task, workspace =\
             \ runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace, site)\n        if site:\n        \
             \    data = data.strip()  # a form keeps pasted spaces\n            check_site(site, task, data, workspace, int(nodes),\

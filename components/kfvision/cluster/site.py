@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
-from kfvision.cluster.api import CONFIG_MAPS, PODS, SECRETS, Api, Object, is_in_pod
+from kfvision.cluster.api import CONFIG_MAPS, PODS, SECRETS, WORKFLOWS, Api, Object, is_in_pod
 from kfvision.errors import InputError, KfvisionError
 from kfvision.machine import CORES_VARIABLE, usable_cores
 from kfvision.storage.formats import Damaged, parse_record
@@ -100,7 +100,7 @@ class Site:
         return (is_in_pod() and self.api.get(PODS, name)) or {"metadata": {}, "spec": {"containers": []}}
 
     @property
-    def own_container(self) -> Object:
+    def _own_container(self) -> Object:
         """Empty unless this is a step."""
         return next((one for one in self._own_pod["spec"]["containers"] if one["name"] == "main"), {})
 
@@ -122,8 +122,8 @@ class Site:
 
     def keep_to_requested_cores(self) -> None:
         """A step without a CPU limit sees all of its node's cores, and has no memory for a thread on each."""
-        resources = self.own_container.get("resources", {})
-        if self.own_container and "cpu" not in resources.get("limits", {}):
+        resources = self._own_container.get("resources", {})
+        if self._own_container and "cpu" not in resources.get("limits", {}):
             from kubernetes.utils import parse_quantity
 
             requested = math.ceil(parse_quantity(resources.get("requests", {}).get("cpu", 0)))
@@ -138,6 +138,12 @@ class Site:
                 return {key: owner[key] for key in ("apiVersion", "kind", "name", "uid")}
         return None
 
+    def workflow(self) -> Object | None:
+        """None also if it cannot be read: a step can do without."""
+        with suppress(KfvisionError):
+            return self.api.get(WORKFLOWS, self.owner["name"]) if self.owner else None
+        return None
+
     @property
     def run_id(self) -> str:
         """KFP's, or else the name of Argo's Workflow."""
@@ -147,7 +153,7 @@ class Site:
     @property
     def image(self) -> str:
         """That of the step, so that it and its workers are of one release."""
-        image: str = (self.own_container or self.settings.pod_template["spec"]["containers"][0])["image"]
+        image: str = (self._own_container or self.settings.pod_template["spec"]["containers"][0])["image"]
         return self.settings.worker_image or image
 
 

@@ -48,7 +48,7 @@ def _delete_jobs_of_ended_runs(site: Site) -> None:
 
 def _watch(site: Site, workflow: Object) -> None:
     name, timeout_s = workflow["metadata"]["name"], site.settings.step_start_timeout_seconds
-    if workflow["metadata"].get("labels", {}).get(NOTICE_LABEL) != "due":  # new, or retried by a person
+    if not workflows.is_watched(workflow):  # new, or retried by a person
         changes = {"labels": {NOTICE_LABEL: "due"}, "annotations": {_CAUSE_ANNOTATION: None}}
         site.api.patch(WORKFLOWS, name, {"metadata": changes})
     waiting = [one for one in workflows.tries(workflow) if one.phase == "Pending"]

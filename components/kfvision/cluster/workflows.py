@@ -9,8 +9,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from kfvision.cluster.api import Object
-from kfvision.cluster.site import NAME
 
+PIPELINE = "kfvision"  # in KFP, and as Argo's template
 COMPLETED_LABEL = "workflows.argoproj.io/completed"
 NOTICE_LABEL = "kfvision.io/notice"  # "due" while the watchdog owes the webhook a word if the run fails
 
@@ -33,8 +33,27 @@ def is_ours(workflow: Object) -> bool:
     """A user's own pipeline is not, whatever components it has: nobody knows how long its steps may wait."""
     spec = workflow["spec"]
     arguments = (template.get("container", {}).get("args", ()) for template in spec.get("templates", ()))
-    is_kfps = any(("--pipeline_name", NAME) in pairwise(words) for words in arguments)
-    return is_kfps or spec.get("workflowTemplateRef", {}).get("name") == NAME
+    is_kfps = any(("--pipeline_name", PIPELINE) in pairwise(words) for words in arguments)
+    return is_kfps or spec.get("workflowTemplateRef", {}).get("name") == PIPELINE
+
+
+def parameters_of(workflow: Object) -> Object:
+    """KFP keeps a run's in the arguments of its first driver."""
+    spec = workflow["spec"]
+    tasks = [task for template in spec.get("templates", ()) for task in template.get("dag", {}).get("tasks", ())]
+    for task in tasks:
+        if task["name"] == "root-driver":
+            typed: Object = json.loads(_arguments_of(task).get("runtime-config", "{}")).get("parameterValues", {})
+            return typed
+    return _arguments_of(spec)
+
+
+def _arguments_of(holder: Object) -> Object:
+    return {one["name"]: one.get("value", "") for one in holder.get("arguments", {}).get("parameters", ())}
+
+
+def is_watched(workflow: Object) -> bool:
+    return bool(workflow["metadata"].get("labels", {}).get(NOTICE_LABEL) == "due")
 
 
 def is_terminated(workflow: Object) -> bool:
