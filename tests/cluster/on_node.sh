@@ -79,8 +79,8 @@ stop() {
     { kill -KILL $holder $node && wait; } 2>/dev/null
     for _ in {1..300}; do
         [[ -d $cgroup ]] || exit "$status"
-        find "$cgroup" -depth -type d -exec rmdir {} + 2>/dev/null || sleep 0.1
-    done
+        find "$cgroup" -depth -type d -exec rmdir {} + || sleep 0.1
+    done 2>/dev/null
     fail "Could not remove $cgroup."
 }
 

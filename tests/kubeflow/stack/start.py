@@ -42,7 +42,7 @@ def main():
     options = parse_options()
     STATE.mkdir()
     kfp = programs.release("kfp", options.kfp)
-    releases, paths, runtimes = plan(kfp, options)
+    releases, paths, runtimes = upstream.plan(kfp, options)
     upstream.copy_manifests(releases)
     objects = list(for_this_node(upstream.render(paths), programs.commands(kfp)))
     artifact_keys = next(one["stringData"] for one in objects if name_of(one) == "mlpipeline-minio-artifact")
@@ -83,36 +83,8 @@ def parse_options():
     return parser.parse_args()
 
 
-def plan(kfp, options):
-    """The releases that run, the manifests that install them, and Trainer's stock runtimes."""
-    releases, runtimes = [kfp, upstream.argo_of(kfp)], None
-    kustomize = upstream.COPIES / kfp / "manifests/kustomize"
-    if options.multi_user:
-        roles = max(programs.SOURCES.glob("manifests-*/common/kubeflow-roles/base"), default=None)
-        if not roles:
-            sys.exit(
-                "--multi-user needs the roles of kubeflow/manifests. Put it in the folder's src/manifests-VERSION."
-            )
-        paths = [roles, kustomize / "env/platform-agnostic-multi-user"]
-    else:
-        paths = [kustomize / "cluster-scoped-resources", kustomize / "env/platform-agnostic"]
-    if options.training_operator != "none":
-        releases.append(operator := programs.release("training-operator", options.training_operator))
-        paths.append(
-            upstream.COPIES / operator / "manifests/overlays" / ("kubeflow" if options.multi_user else "standalone")
-        )
-    if options.trainer != "none":
-        releases += [trainer := programs.release("trainer", options.trainer), upstream.jobset_of(trainer)]
-        overlays = upstream.COPIES / trainer / "manifests/overlays"
-        paths.append(overlays / "manager")
-        if options.multi_user:
-            paths.append(overlays / "kubeflow-platform/kubeflow-trainer-roles.yaml")
-        runtimes = overlays / "runtimes"
-    return releases, paths, runtimes
-
-
 def start_service_proxy():
-    """The bare node has only headless Services. In a user namespace, only the older iptables takes many rules at once."""
+    """For Services with an address. In a user namespace, only the older iptables takes many rules at once."""
     for tool in ("iptables", "iptables-save", "iptables-restore"):
         (STATE / tool).symlink_to(shutil.which(tool.replace("iptables", "iptables-legacy")))
     subprocess.run(["ip", "route", "add", "10.96.0.0/24", "dev", "lo", "src", NODE], check=True)

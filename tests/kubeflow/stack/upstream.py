@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,12 +16,46 @@ _ARGO = re.compile(r"https://github.com/argoproj/argo-workflows/(\S+)\?ref=v([\d
 _JOBSET = re.compile(r"https://github.com/kubernetes-sigs/jobset/releases/download/v(\d+\.\d+)\S*")
 
 
-def argo_of(kfp):
+def plan(kfp, options):
+    """The releases that run, the manifests that install them, and Trainer's stock runtimes."""
+    releases, runtimes = [kfp, _argo_of(kfp)], None
+    kustomize = COPIES / kfp / "manifests/kustomize"
+    if options.multi_user:
+        paths = [_platform() / "common/kubeflow-roles/base", kustomize / "env/platform-agnostic-multi-user"]
+    else:
+        paths = [kustomize / "cluster-scoped-resources", kustomize / "env/platform-agnostic"]
+    if options.training_operator != "none":
+        releases.append(operator := release("training-operator", options.training_operator))
+        paths.append(COPIES / operator / "manifests/overlays" / ("kubeflow" if options.multi_user else "standalone"))
+    if options.trainer != "none":
+        releases += [trainer := release("trainer", options.trainer), _jobset_of(trainer)]
+        overlays = COPIES / trainer / "manifests/overlays"
+        paths.append(overlays / "manager")
+        if options.multi_user:
+            paths.append(_trainer_roles(overlays, options.trainer))
+        runtimes = overlays / "runtimes"
+    return releases, paths, runtimes
+
+
+def _platform():
+    if not (found := max(SOURCES.glob("manifests-*"), default=None)):
+        sys.exit("--multi-user needs the roles of kubeflow/manifests. Put it in the folder's src/manifests-VERSION.")
+    return found
+
+
+def _trainer_roles(overlays, version):
+    """Kubeflow's own where it ships that version, since they give an owner less than Trainer's."""
+    shipped = _platform() / "applications/trainer/upstream/overlays"
+    is_shipped = f"newTag: v{version}" in (shipped / "manager/kustomization.yaml").read_text()
+    return (shipped if is_shipped else overlays) / "kubeflow-platform/kubeflow-trainer-roles.yaml"
+
+
+def _argo_of(kfp):
     text = (SOURCES / kfp / "manifests/kustomize/third-party/argo/base/kustomization.yaml").read_text()
     return release("argo", _ARGO.search(text)[2])
 
 
-def jobset_of(trainer):
+def _jobset_of(trainer):
     """The latest patch of the version that Trainer installs."""
     minor = _JOBSET.search((SOURCES / trainer / "manifests/third-party/jobset/kustomization.yaml").read_text())[1]
     versions = [path.name.removeprefix("jobset-") for path in PROGRAMS.glob(f"jobset-{minor}.*")]
