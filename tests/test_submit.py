@@ -42,7 +42,12 @@ def parameters_of(api):
 def test_the_documented_kfp_lines_work_as_typed(api, tmp_path):
     lines = re.findall(r"^kfp .*(?:\\\n.*)*(?<!\\)$", (REPOSITORY / "docs/submitting.md").read_text(), re.MULTILINE)
     (tmp_path / "pipeline.yaml").write_bytes(COMPILED.read_bytes())
-    settings = os.environ | {"HOST": api.address, "HOME": str(tmp_path), "PATH": f"{KFVISION.parent}:/usr/bin:/bin"}
+    settings = os.environ | {
+        "HOST": api.address,
+        "NAMESPACE": "team",
+        "HOME": str(tmp_path),
+        "PATH": f"{KFVISION.parent}:/usr/bin:/bin",
+    }
     for line in lines:
         done = subprocess.run(line, shell=True, cwd=tmp_path, env=settings, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

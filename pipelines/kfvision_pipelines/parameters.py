@@ -49,6 +49,6 @@ def _overrides(overrides: str) -> str:
 
 
 def as_typed(workflow: Object | None, **received: str) -> list[str]:
-    """The pipeline's parameters as its form was given them. The kubelet changes $$ and $(X) in each pod on their way."""
+    """The pipeline's parameters as they were typed. The kubelet changes $$ and $(X) in each pod on their way."""
     typed = workflows.parameters_of(workflow) if workflow and workflows.is_ours(workflow) else {}
     return [typed[name] if re.search(r"\$[$(]", typed.get(name, "")) else value for name, value in received.items()]

@@ -4,16 +4,14 @@ import base64
 import contextlib
 import os
 import subprocess
-import tempfile
-import threading
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from kubeflow.chart import install
 from kubeflow.kubeflow_site import Site
 from support import free_port, serving
+from webhook_receiver import receiving_posts
 
 
 def pytest_sessionstart(session):
@@ -26,28 +24,11 @@ def pytest_sessionstart(session):
     session.config.add_cleanup(stack.close)
     if os.environ.get("VALUES"):
         if site.is_the_test_node:
-            stack.enter_context(_receiving_posts(os.environ["NODE_ADDRESS"]))
+            url, posts = stack.enter_context(receiving_posts(os.environ["NODE_ADDRESS"]))
+            os.environ.update(WEBHOOK_URL=url, WEBHOOK_POSTS=str(posts))
         install(site)
     if "MLFLOW_TRACKING_URI" not in os.environ:
         stack.enter_context(_reaching_the_charts_mlflow(site))
-
-
-@contextlib.contextmanager
-def _receiving_posts(address):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.write(self.rfile.read(int(self.headers["Content-Length"])) + b"\n")
-            self.send_response(204)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with tempfile.NamedTemporaryFile(buffering=0) as posts, ThreadingHTTPServer((address, 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        os.environ.update(WEBHOOK_POSTS=posts.name, WEBHOOK_URL=f"http://{address}:{server.server_port}")
-        yield
-        server.shutdown()
 
 
 @contextlib.contextmanager

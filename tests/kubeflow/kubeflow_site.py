@@ -6,6 +6,7 @@ import subprocess
 import time
 import warnings
 from functools import cached_property
+from pathlib import Path
 
 import kfp
 import requests
@@ -128,8 +129,7 @@ class Run:
         """The texts of its failures, once the watchdog is done with it."""
         slowly(lambda: self.workflow["metadata"]["labels"].get("kfvision.io/notice") == "settled", 120)
         if file := os.environ.get("WEBHOOK_POSTS"):
-            with open(file) as lines:  # noqa: PTH123
-                posts = [json.loads(line) for line in lines]
+            posts = map(json.loads, Path(file).read_text().splitlines())
             return [one["text"] for one in posts if (one["event"], one.get("run")) == ("failed", self.id or self.name)]
         log = self.site.kubectl("logs", "deployment/kfvision-watchdog")
         return log.split(f"The run {self.name} failed.")[1:]
