@@ -73,7 +73,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: Score on test data
+            name: Score on test set
         for-loop-2:
           componentRef:
             name: comp-for-loop-2
@@ -90,7 +90,7 @@ components:
             items:
               inputParameter: pipelinechannel--snapshot-Output
           taskInfo:
-            name: Prepare new files
+            name: Prepare files
         gate:
           cachingOptions: {}
           componentRef:
@@ -124,7 +124,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: Compare with champion
+            name: Promote or not
         register:
           cachingOptions: {}
           componentRef:
@@ -148,7 +148,7 @@ components:
             backoffMaxDuration: 31536000s
             maxRetryCount: 2
           taskInfo:
-            name: Register and report
+            name: Register
         snapshot:
           cachingOptions: {}
           componentRef:
@@ -170,7 +170,7 @@ components:
               workspace:
                 componentInputParameter: pipelinechannel--workspace
           taskInfo:
-            name: Check and list the data
+            name: Check the data
         train:
           cachingOptions: {}
           componentRef:
@@ -595,7 +595,7 @@ deploymentSpec:
 pipelineInfo:
   description: 'Train a model on labelled images or videos, compare it with the champion, and register it in MLflow.
 
-    Only `data` must be filled in. A run does only what is left to do, so starting one again is safe.'
+    Only `data` must be filled in.'
   name: kfvision
 root:
   dag:
@@ -630,7 +630,7 @@ root:
             pipelinechannel--workspace:
               componentInputParameter: workspace
         taskInfo:
-          name: Data to model (open for the steps)
+          name: Open the steps
   inputDefinitions:
     parameters:
       data:

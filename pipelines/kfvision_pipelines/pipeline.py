@@ -27,7 +27,7 @@ def build_pipeline(retries: int = RETRIES) -> Any:
     ) -> None:
         """Train a model on labelled images or videos, compare it with the champion, and register it in MLflow.
 
-        Only `data` must be filled in. A run does only what is left to do, so starting one again is safe.
+        Only `data` must be filled in.
 
         Args:
             data: Your labelled images or videos, such as s3://bucket/photos with a folder for each class.
@@ -39,13 +39,13 @@ def build_pipeline(retries: int = RETRIES) -> Any:
             gpus_per_node: How many GPUs each of those pods gets. With 0, they train on the CPU.
         """
         cleanup = components.cleanup()
-        with dsl.ExitHandler(cleanup, name="Data to model (open for the steps)"):
+        with dsl.ExitHandler(cleanup, name="Open the steps"):
             size = {"nodes": nodes, "gpus_per_node": gpus_per_node}
             listed = components.snapshot(
                 data=data, recipe=recipe, workspace=workspace, name=name, overrides=overrides, **size
             )
             snapshot, resolved = listed.outputs["snapshot"], listed.outputs["recipe"]
-            with dsl.ParallelFor(listed.outputs["Output"], name="Prepare new files") as part:
+            with dsl.ParallelFor(listed.outputs["Output"], name="Prepare files") as part:
                 prepared = components.prepare(part=part)
             # Ordered with after(): collecting the outputs of an empty loop fails in kfp.local.
             dataset = components.commit(snapshot=snapshot).after(prepared)
@@ -54,14 +54,14 @@ def build_pipeline(retries: int = RETRIES) -> Any:
             verdict = components.gate(recipe=resolved, model=model.output, dataset=dataset.output, scores=scores.output)
             version = components.register(verdict=verdict.output, snapshot=snapshot)
 
-        titles = {
-            listed: "Check and list the data",
+        titles = {  # the UI cuts off what is longer than these
+            listed: "Check the data",
             prepared: "Decode one part",
             dataset: "Build the dataset",
             model: "Train",
-            scores: "Score on test data",
-            verdict: "Compare with champion",
-            version: "Register and report",
+            scores: "Score on test set",
+            verdict: "Promote or not",
+            version: "Register",
             cleanup: "Clean up",
         }
         for task, title in titles.items():

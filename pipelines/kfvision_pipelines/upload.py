@@ -32,6 +32,7 @@ def upload(server: Server, path: str, version: str) -> str:
         release = about(client).release
         said = check_release(release)
         version += f"-kfp{release.major}-{release.minor}" if release else ""
+        client.create_experiment(PIPELINE, namespace=namespace)  # the UI's form wants one, and a new Profile has none
         with as_file(fitted((pipeline, platform), release)) as file:
             is_new = _make_newest(client, namespace, file, version, *_help_of(pipeline))
     return f"{said}\nThe newest version of '{PIPELINE}' is {version} {'now' if is_new else 'already'}."
@@ -40,8 +41,8 @@ def upload(server: Server, path: str, version: str) -> str:
 def _help_of(pipeline: dict[str, Any]) -> tuple[str, str]:
     """For the pipeline and its version, in Markdown. The UI's form shows no help of its own."""
     parameters = pipeline["root"]["inputDefinitions"]["parameters"]
-    lines = [f"- `{name}`: {parameters[name]['description']}" for name in sorted(parameters)]
-    return pipeline["pipelineInfo"]["description"], "\n".join(lines)
+    lines = [f"**{name}**: {parameters[name]['description']}" for name in sorted(parameters)]
+    return pipeline["pipelineInfo"]["description"], "\n\n".join(lines)
 
 
 def _make_newest(client: Any, namespace: str | None, file: str, version: str, purpose: str, help_: str) -> bool:

@@ -6,9 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
-from kubeflow.results import OVERRIDES, parameters, versions
+from kubeflow.results import OVERRIDES, parameters
 from s3_server import upload
 from support import SHARED_DATA
 
@@ -38,14 +39,19 @@ def photograph(page, name):
 
 def test_a_run_from_the_form_ends_green_and_shows_its_results(site, page, folder, name, shapes):
     data = SHARED_DATA / "flowers" if SHARED_DATA.is_dir() else shapes
-    given = parameters(upload(data, f"{folder}/photos"), folder, name, [*OVERRIDES, "train.batch_size=64"])
+    overrides = [*OVERRIDES, "train.batch_size=64", "train.epochs=15"]
+    given = parameters(upload(data, f"{folder}/photos"), folder, name, overrides)
     page.goto(f"{site.endpoint}/#/pipelines")
-    page.get_by_role("link", name="kfvision", exact=True).click()
-    page.get_by_role("button", name="Show Summary").click()
+    page.get_by_text("kfvision", exact=True).click()
+    page.get_by_text("Show Summary").click()
     expect(page.get_by_text("How many pods train together.")).to_be_visible()
     photograph(page, "pipeline")
 
     page.get_by_role("button", name="Create run").click()
+    page.locator("#chooseExperimentBtn").click()
+    page.get_by_role("dialog").get_by_text("kfvision", exact=True).click()
+    page.locator("#useExperimentBtn").click()
+    page.get_by_label("Run name").fill(f"Photos, on two pods ({name[-8:]})")
     for key, value in given.items():
         page.locator(f"#{key}").fill(str(value))
     photograph(page, "form")
@@ -53,12 +59,35 @@ def test_a_run_from_the_form_ends_green_and_shows_its_results(site, page, folder
     page.wait_for_url(re.compile("runs/details"))
     run = site.run(re.search(r"runs/details/([\w-]+)", page.url)[1])
     assert run.finish() == "SUCCEEDED"
-    assert versions(name)[0]["run"] == run.id
-    check_the_runs_page(site, page, run.id, name)
+    (version,) = MlflowClient().search_model_versions(f"name = '{name}'")
+    assert version.tags["kfvision.run"] == run.id
 
-
-def check_the_runs_page(site, page, run_id, name):
-    page.goto(f"{site.endpoint}/#/runs/details/{run_id}")
     page.reload()
-    expect(page.get_by_text("Clean up")).to_be_visible()
-    photograph(page, "run")
+    expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(3)  # the run's, and those of its two boxes
+    page.get_by_test_id("expand-button").click()
+    expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(8)
+    page.locator(".react-flow__controls-fitview").click()
+    photograph(page, "steps")
+
+    def open_tab(box, tab):
+        page.get_by_text(box, exact=True).first.dispatch_event("click")  # the side panel may cover it
+        page.get_by_text(tab, exact=True).click()
+
+    open_tab("Train", "Logs")
+    expect(page.get_by_text(re.compile(r"Training: (\d+)/\1, .* loss")).first).to_be_visible()
+    photograph(page, "log")
+    open_tab("metrics", "Visualization")
+    shown = page.get_by_role("row").filter(has_text="top1").get_by_role("cell").last.inner_text()
+    assert float(shown) == pytest.approx(MlflowClient().get_run(version.run_id).data.metrics["test_top1"], abs=1e-4)
+    photograph(page, "metrics")
+    open_tab("report", "Visualization")
+    expect(page.frame_locator("iframe").get_by_text(f"{name}, version 1")).to_be_visible()
+    photograph(page, "report")
+    open_tab("confusion_matrix", "Visualization")
+    for label in (path.name for path in data.iterdir() if path.is_dir()):
+        expect(page.get_by_text(label, exact=True)).to_have_count(2)
+    page.mouse.move(400, 900)  # drags the graph out from under the panel
+    page.mouse.down()
+    page.mouse.move(110, 900, steps=5)
+    page.mouse.up()
+    photograph(page, "matrix")

@@ -74,7 +74,7 @@ pipelineSpec:
               backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
-              name: Score on test data
+              name: Score on test set
           for-loop-2:
             componentRef:
               name: comp-for-loop-2
@@ -91,7 +91,7 @@ pipelineSpec:
               items:
                 inputParameter: pipelinechannel--snapshot-Output
             taskInfo:
-              name: Prepare new files
+              name: Prepare files
           gate:
             cachingOptions: {}
             componentRef:
@@ -125,7 +125,7 @@ pipelineSpec:
               backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
-              name: Compare with champion
+              name: Promote or not
           register:
             cachingOptions: {}
             componentRef:
@@ -149,7 +149,7 @@ pipelineSpec:
               backoffMaxDuration: 31536000s
               maxRetryCount: 2
             taskInfo:
-              name: Register and report
+              name: Register
           snapshot:
             cachingOptions: {}
             componentRef:
@@ -171,7 +171,7 @@ pipelineSpec:
                 workspace:
                   componentInputParameter: pipelinechannel--workspace
             taskInfo:
-              name: Check and list the data
+              name: Check the data
           train:
             cachingOptions: {}
             componentRef:
@@ -597,7 +597,7 @@ pipelineSpec:
   pipelineInfo:
     description: 'Train a model on labelled images or videos, compare it with the champion, and register it in MLflow.
 
-      Only `data` must be filled in. A run does only what is left to do, so starting one again is safe.'
+      Only `data` must be filled in.'
     name: kfvision
   root:
     dag:
@@ -632,7 +632,7 @@ pipelineSpec:
               pipelinechannel--workspace:
                 componentInputParameter: workspace
           taskInfo:
-            name: Data to model (open for the steps)
+            name: Open the steps
     inputDefinitions:
       parameters:
         data:
