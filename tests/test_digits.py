@@ -32,7 +32,7 @@ MODEL = "models:/digits@champion"
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     """Its path holds all that kfp.local would rewrite, and a file that would shadow a library."""
-    folder = tmp_path_factory.mktemp("digits") / "python3 {{$}}/kfp-workspace"
+    folder = tmp_path_factory.mktemp("digits") / "python3 {{$}} $$ ${local_rank}/kfp-workspace"
     folder.mkdir(parents=True)
     (folder / "timm.py").write_text("raise SystemExit('the wrong timm')")
     return folder

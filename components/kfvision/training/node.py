@@ -39,8 +39,9 @@ def main() -> int:
 
     # torchrun's own handler of SIGTERM kills the workers at a second signal, or after 30 s, in the middle of a save.
     ours = ["--signals-to-handle=SIGQUIT", f"--start-method={start_method}"]
+    training = order["training"].replace("$", "$$")  # torchrun reads a script's arguments as templates
     try:
-        torchrun.main([*order["options"], *ours, "--run-path", worker.__file__, order["training"]])
+        torchrun.main([*order["options"], *ours, "--run-path", worker.__file__, training])
     except ChildFailedError as error:
         for rank, end in error.failures.items():
             if end.exitcode < 0:
