@@ -40,14 +40,13 @@ def release(name, version):
 
 def commands(kfp):
     """By the name of upstream's Deployment. One that is not named here does not run."""
-    agent = ["--namespace=$(NAMESPACE)", "--ttlSecondsAfterWorkflowFinish=$(TTL_SECONDS_AFTER_WORKFLOW_FINISH)"]
     front = POD_CHECKOUT / "tests/kubeflow/stack/metadata_server.py"
     found = {
         "mysql": ["start-mysql"],
         "metadata-grpc-deployment": [f"{PROGRAMS}/metadata/bin/python", str(front)],
         "ml-pipeline": ["apiserver", "--config=/config", "-logtostderr=true"],
-        "ml-pipeline-persistenceagent": ["persistence-agent", "--logtostderr=true", "--numWorker=2", *agent],
-        "ml-pipeline-scheduledworkflow": ["scheduledworkflow", "--logtostderr=true", "--namespace=$(NAMESPACE)"],
+        "ml-pipeline-persistenceagent": _as_in_image(kfp, "persistenceagent", "persistence-agent"),
+        "ml-pipeline-scheduledworkflow": _as_in_image(kfp, "scheduledworkflow", "scheduledworkflow"),
         "workflow-controller": ["workflow-controller"],
         "training-operator": ["training-operator", "--enable-scheme=pytorchjob"],
         "kubeflow-trainer-controller-manager": ["trainer-controller-manager"],
@@ -76,6 +75,8 @@ def import_image(names, releases, kfp):
         "PATH": ":".join(["/scripts", *folders, "/usr/bin", "/bin"]),
         "HOME": "/tmp",
         "TAG_NAME": kfp.removeprefix("kfp-"),
+        "LOG_LEVEL": "info",
+        "EXECUTIONTYPE": "Workflow",
         "AWS_EC2_METADATA_DISABLED": "true",
         "GOGC": "400",
     }
@@ -83,6 +84,13 @@ def import_image(names, releases, kfp):
         write_image("programs", "1", entries, User="65532", Env=[f"{key}={value}" for key, value in variables.items()])
         _ctr("import", "--snapshotter", "native", "programs.tar")
     _ctr("tag", "localhost/programs:1", *map(_full_name, names))
+
+
+def _as_in_image(kfp, image, program):
+    """The shell line that turns the Deployment's variables into flags, which differ between versions."""
+    text = (SOURCES / kfp / f"backend/Dockerfile.{image}").read_text()
+    *shell, line = json.loads(text.rpartition("\nCMD ")[2])
+    return [*shell, f"exec {program} {line.partition(' ')[2]}"]
 
 
 def _full_name(image):
