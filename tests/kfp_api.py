@@ -52,7 +52,7 @@ class KfpApi:
         """With a token it has several users. `execute` runs in a thread, and tells whether the run succeeded."""
         self._swagger = json.loads((SHARED_CRDS / "kfp_api_single_file.swagger.json").read_text())
         self._execute, self._token, self._version, self._has_pages = execute, token, version, has_pages
-        self._release = tuple(map(int, version.split(".")[:2]))
+        self._release = (2, 15) if version == "unknown" else tuple(map(int, version.split(".")[:2]))
         self.experiments, self.pipelines, self.versions, self.runs, self.documents = [], [], [], [], {}
         self.schedules = []
 
@@ -193,6 +193,12 @@ class KfpApi:
 
     def DeleteRecurringRun(self, query, _):
         self.schedules.remove(self._schedule(query))
+        if self._release < (2, 16) or query.get("propagation_policy") != "ORPHAN":
+            self.runs = [run for run in self.runs if run.get("recurring_run_id") != query["recurring_run_id"]]
+
+    def ListRuns(self, query, _):
+        (wanted,) = json.loads(query["filter"])["predicates"]
+        return {"runs": [run for run in self.runs if run.get(wanted["key"]) == wanted["stringValue"]]}
 
     def DisableRecurringRun(self, query, _):
         self._schedule(query)["mode"] = "DISABLE"

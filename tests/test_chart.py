@@ -41,6 +41,8 @@ def test_it_renders_with_its_defaults_and_has_the_packages_version():
         ({"mlflow": {"trackingUri": "https://me:password@mlflow"}}, "trackingUri"),
         ({"mlflow": {"trackingUri": "http://a", "server": {"enabled": True}}}, "Keep one"),
         ({"gc": {"cron": "0 5 * * 0"}}, "gc.cron needs the chart's workspace"),
+        ({"argo": {"ttlSeconds": None}}, "ttlSeconds"),
+        ({"steps": {"deadlineSeconds": None}}, "deadlineSeconds"),
         ({"image": {"digest": "latest"}}, "image/digest"),
         ({"claims": [{"name": "a.b", "mountPath": "/a"}]}, "KFP cannot mount 'a.b'"),
         ({"claims": [{"name": "a", "mountPath": path} for path in ("/a", "/b")]}, "'a' twice"),

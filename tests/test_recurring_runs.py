@@ -83,3 +83,17 @@ def test_submit_reads_its_own_runs_verdict(shapes, tmp_path, monkeypatch, mlflow
         held = kfvision("submit", "digits", "--name", "asked", "--host", api.address, "--require-promotion", status=3)
         assert "kfvision promote models:/asked/2" in held.stdout
         assert submit(*arguments)[0]["gate"] == {"promoted": True}
+
+
+@pytest.mark.shared_data
+@pytest.mark.parametrize(("version", "modes"), [("unknown", ["DISABLE", "ENABLE"]), ("2.16.0", ["ENABLE"])])
+def test_a_run_outlives_the_upgrade_that_replaces_its_schedule(version, modes):
+    with KfpApi(version=version).serving() as api:
+        upload(server := Server(api.address), COMPILED, "v1")
+        set_schedule(server, "0 5 * * *", {"data": "s3://b/p"}, paused=False)
+        api.runs.append(run := {"recurring_run_id": api.schedules[0]["recurring_run_id"], "state": "RUNNING"})
+        set_schedule(server, "0 6 * * *", {"data": "s3://b/p"}, paused=False)
+        assert api.runs == [run] and [one["mode"] for one in api.schedules] == modes
+        run["state"] = "SUCCEEDED"
+        set_schedule(server, "0 7 * * *", {"data": "s3://b/p"}, paused=False)
+        assert len(api.schedules) == 1

@@ -17,6 +17,7 @@ from kfvision.errors import InputError, Unavailable, without_secrets
 from kfvision_pipelines.kfp_versions import Documents, Release, check_release, fitted, release_of
 
 PIPELINE = "kfvision"
+RUN_ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 IN_CLUSTER = "http://ml-pipeline.kubeflow.svc:8888"
 
 _NOTEBOOK_TOKEN = "/var/run/secrets/kubeflow/pipelines/token"

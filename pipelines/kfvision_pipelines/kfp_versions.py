@@ -20,12 +20,13 @@ class Release(NamedTuple):
 _OLDEST_THAT_CAN_RUN = Release(2, 4)  # earlier ones cannot retry a step, or order one after a loop
 _OLDEST_TESTED = Release(2, 15)
 _WITH_SECURITY_CONTEXT = Release(2, 16)
+_WITH_ORPHANS = Release(2, 16)
 _WITH_OTHER_RETRY_DEFAULT = Release(2, 17)
 _WITH_RETRY_POLICY = Release(2, 18)
 
 
 def release_of(tag: str) -> Release | None:
-    """None for a build whose tag is no version, such as `dev`."""
+    """None if the tag is no version. The images of 2.15 were built with `unknown`."""
     numbers = re.match(r"v?(\d+)\.(\d+)\.", tag)
     return Release(int(numbers[1]), int(numbers[2])) if numbers else None
 
@@ -33,7 +34,9 @@ def release_of(tag: str) -> Release | None:
 def check_release(release: Release | None) -> str:
     """Says what to expect of it."""
     if release is None:
-        return f"Kubeflow Pipelines does not tell its version. The pipeline is tested from {_OLDEST_TESTED} on."
+        return (
+            f"Kubeflow Pipelines does not tell its version, as 2.15 does not. It has to be {_OLDEST_TESTED} or later."
+        )
     if release < _OLDEST_THAT_CAN_RUN:
         raise InputError(
             f"Kubeflow Pipelines {release} cannot run this pipeline, which has a step after a loop. "
@@ -47,6 +50,10 @@ def check_release(release: Release | None) -> str:
         retries = "retries a step that fails, but by default none whose pod vanishes"
     untested = f" The pipeline is tested from {_OLDEST_TESTED} on." if release < _OLDEST_TESTED else ""
     return f"Kubeflow Pipelines {release} {retries}.{untested}"
+
+
+def spares_runs_of_deleted_schedules(release: Release | None) -> bool:
+    return release is not None and release >= _WITH_ORPHANS
 
 
 def fitted(documents: Documents, release: Release | None) -> Documents:

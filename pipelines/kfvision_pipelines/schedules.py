@@ -1,11 +1,14 @@
 """Recurring runs in KFP, each known by its name."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kfvision.errors import InputError
 from kfvision_pipelines import cron
+from kfvision_pipelines.kfp_server import RUN_ENDS, about
+from kfvision_pipelines.kfp_versions import spares_runs_of_deleted_schedules
 from kfvision_pipelines.parameters import escaped
 
 _OURS = "Made by kfvision."
@@ -19,12 +22,13 @@ class Schedules:
     def all(self) -> list[Any]:
         found, token = [], ""
         while True:
-            page = self.client.list_recurring_runs(token, page_size=100, namespace=self.namespace)
+            page = self.client.list_recurring_runs(token, page_size=100, sort_by="created_at", namespace=self.namespace)
             found += [one for one in page.recurring_runs or () if one.description == _OURS]
             if not (token := page.next_page_token):
                 return found
 
     def named(self, name: str) -> list[Any]:
+        """The newest comes last. Earlier ones are paused, and wait for their last run."""
         return [one for one in self.all() if one.display_name == name]
 
     def set(
@@ -52,11 +56,27 @@ class Schedules:
         self.delete(old)
         return made
 
-    def delete(self, schedules: list[Any]) -> None:
-        """A run that one has started is to go on, where the server knows that option."""
+    def delete(self, schedules: list[Any], ends_runs: bool = False) -> list[Any]:
+        """A run that one has started goes on. Where deleting would end it, the schedule is paused, and given back."""
+        is_safe = ends_runs or spares_runs_of_deleted_schedules(about(self.client).release)
+        kept = [one for one in schedules if not is_safe and self._is_running(one)]
         for one in schedules:
-            api = self.client._recurring_run_api
-            api.recurring_run_service_delete_recurring_run(one.recurring_run_id, propagation_policy="ORPHAN")
+            if one in kept:
+                self.client.disable_recurring_run(one.recurring_run_id)
+            else:
+                api = self.client._recurring_run_api
+                api.recurring_run_service_delete_recurring_run(one.recurring_run_id, propagation_policy="ORPHAN")
+        return kept
+
+    def _is_running(self, schedule: Any) -> bool:
+        its_own = {"key": "recurring_run_id", "operation": "EQUALS", "stringValue": schedule.recurring_run_id}
+        newest = self.client.list_runs(
+            page_size=1,
+            sort_by="created_at desc",
+            experiment_id=schedule.experiment_id,
+            filter=json.dumps({"predicates": [its_own]}),
+        )
+        return any(run.state not in RUN_ENDS for run in newest.runs or ())
 
     def existing(self, name: str) -> list[Any]:
         if found := self.named(name):

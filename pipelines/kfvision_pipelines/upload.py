@@ -68,10 +68,10 @@ def set_schedule(server: Server, cron: str, parameters: dict[str, Any], paused: 
     return f"The schedule is {'paused' if paused else 'next due at ' + ', '.join(describe(made)['next'])}."
 
 
-def remove_schedule(server: Server) -> str:
+def remove_schedule(server: Server, ends_runs: bool = False) -> str:
     with server.connect() as connection:
         schedules = Schedules(*connection)
-        schedules.delete(schedules.named(CHARTS_SCHEDULE))
+        schedules.delete(schedules.named(CHARTS_SCHEDULE), ends_runs)
     return "The chart has no schedule."
 
 
@@ -80,7 +80,7 @@ def main(*words: str) -> int:
     try:
         if words == ("--uninstall",):
             hint = "`helm uninstall --no-hooks` skips this, and leaves the schedule."
-            print(remove_schedule(Server()))
+            print(remove_schedule(Server(), ends_runs=True))  # no run works without the chart
             return 0
         path, version, schedule = words
         print(check_operators(Api()))

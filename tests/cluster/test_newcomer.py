@@ -1,31 +1,17 @@
 """The manual's commands for a cluster, as they stand there, in a new namespace."""
 
 import os
-import re
-import subprocess
 
 import pytest
 
 from cluster.step_pods import kubectl
 from kfp_api import SHARED_CRDS, KfpApi
+from manual import follow
 from s3_server import KEYS, upload
-from support import REPOSITORY
 
 pytestmark = pytest.mark.cluster
 
 NAMESPACE = "newcomer"
-
-
-def follow(page, containing, own_values):
-    """Runs that shell block, with the reader's own values in place of its examples."""
-    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
-    (script,) = (block for block in blocks if containing in block)
-    for example, own in own_values.items():
-        assert example in script
-        script = script.replace(example, own)
-    done = subprocess.run(["bash", "-ec", script], cwd=REPOSITORY, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture

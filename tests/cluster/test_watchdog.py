@@ -15,6 +15,13 @@ pytestmark = pytest.mark.cluster
 OURS = {"workflowTemplateRef": {"name": "kfvision"}}
 STEPS = "run(0).root(0).exit-handler-1(0)"
 LONG_AGO = "2020-01-01T00:00:00Z"
+FAILED_AT_ONCE = {
+    "apiVersion": "argoproj.io/v1alpha1",
+    "kind": "Workflow",
+    "metadata": {"generateName": "run-", "labels": {"workflows.argoproj.io/completed": "true"}},
+    "spec": OURS,
+    "status": {"phase": "Failed", "message": "invalid spec"},
+}
 
 
 def run_with(site, *tries, spec=OURS):
@@ -46,20 +53,22 @@ def test_it_stops_a_stuck_run_and_tells_of_each_failed_one_once(site):
     retried = f"{STEPS}.commit(0).executor(1)", "Succeeded", "", LONG_AGO
     out_of_memory = f"{STEPS}.train(0).executor(0)", "Failed", "main: OOMKilled (exit code 137)", now()
     with receiving_posts(os.environ["NODE_ADDRESS"]) as (url, posts):
-        site.install(f"env[0].name=KFVISION_WEBHOOK_URL,env[0].value={url}")
+        site.install(f"env[0].name=KFVISION_WEBHOOK_URL,env[0].value={url}", "s3.existingSecret=absent")
         anothers = run_with(site, (*unschedulable, LONG_AGO), spec={})
         patient, stuck = (run_with(site, (*unschedulable, since)) for since in (now(), LONG_AGO))
         killed, recovered = run_with(site, vanished, retried, out_of_memory), run_with(site, vanished, retried)
         by_a_person = run_with(site, out_of_memory, spec=OURS | {"activeDeadlineSeconds": 0})
+        taking_turns = run_with(site, (*unschedulable, LONG_AGO), (f"{STEPS}.prepare(0)", "Running", "", LONG_AGO))
+        never_seen = site.api.call("POST", "Workflow", body=FAILED_AT_ONCE)["metadata"]["name"]
         ends = {stuck: "Failed", killed: "Failed", recovered: "Succeeded", by_a_person: "Failed"}
-        wait_for(lambda: is_stopped(stuck) and all(map(label, [patient, *ends])), 60)
+        wait_for(lambda: is_stopped(stuck) and all(map(label, [patient, taking_turns, never_seen, *ends])), 60)
         for name, phase in ends.items():
             completed = {"labels": {"workflows.argoproj.io/completed": "true"}}
             site.api.patch("Workflow", name, {"metadata": completed, "status": {"phase": phase}})
         wait_for(lambda: {label(name) for name in ends} == {"settled"}, 60)
         told = sorted((one["text"], one["run"]) for one in map(json.loads, posts.read_text().splitlines()))
-    assert not is_stopped(patient) and not is_stopped(anothers) and not label(anothers)
-    assert [run for _, run in told] == [stuck, killed]
+    assert not any(map(is_stopped, [patient, taking_turns, anothers])) and not label(anothers)
+    assert [run for _, run in told] == [never_seen, stuck, killed] and told.pop(0)[0] == "The run failed: invalid spec"
     assert "evaluate did not start in 3600 s" in told[0][0] and "Insufficient nvidia.com/gpu" in told[0][0]
     assert told[1][0] == "The step train failed: main: OOMKilled (exit code 137)"
     site.kubectl("delete", "workflows", "--all")

@@ -10,6 +10,7 @@ import pytest
 
 from kubeflow.chart import install
 from kubeflow.kubeflow_site import Site
+from manual import follow
 from support import free_port, serving
 from webhook_receiver import receiving_posts
 
@@ -26,9 +27,18 @@ def pytest_sessionstart(session):
         if site.is_the_test_node:
             url, posts = stack.enter_context(receiving_posts(os.environ["NODE_ADDRESS"]))
             os.environ.update(WEBHOOK_URL=url, WEBHOOK_POSTS=str(posts))
+            _let_the_owner_make_the_runtime(site)
         install(site)
     if "MLFLOW_TRACKING_URI" not in os.environ:
         stack.enter_context(_reaching_the_charts_mlflow(site))
+
+
+def _let_the_owner_make_the_runtime(site):
+    rights = ["kubectl", "auth", "can-i", "create", "trainingruntimes.trainer.kubeflow.org", "-n", site.namespace]
+    if subprocess.run(rights, capture_output=True).returncode and "trainjobs" in site.kubectl("api-resources"):
+        owner = site.kubectl("auth", "whoami", "-o", "jsonpath={.status.userInfo.username}")
+        as_admin = os.environ | {"KUBECONFIG": os.environ["ADMIN_KUBECONFIG"]}
+        follow("docs/cluster.md", "create clusterrole", {"owner@example.com": owner}, env=as_admin)
 
 
 @contextlib.contextmanager

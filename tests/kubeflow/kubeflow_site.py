@@ -54,7 +54,7 @@ class Site:
     @property
     def kfp_version(self):
         tag = self.health.get("tag_name") or self.health["apiServerTagName"]
-        return tuple(map(int, tag.removeprefix("v").split(".")[:2]))
+        return (2, 15) if tag == "unknown" else tuple(map(int, tag.removeprefix("v").split(".")[:2]))
 
     @cached_property
     def settings(self):

@@ -34,8 +34,11 @@ def test_it_trains_then_does_nothing_then_trains_on_new_files(site, folder, name
 
         third = firing(3)
     finally:
-        kfvision("schedule", "delete", name, "--namespace", site.namespace)
+        is_only_paused = site.kfp_version < (2, 16)
+        kfvision("schedule", "delete", name, "--namespace", site.namespace, status=int(is_only_paused))
     assert third.finish() == "SUCCEEDED" and "30 new or changed" in third.log("snapshot")
+    if is_only_paused:
+        kfvision("schedule", "delete", name, "--namespace", site.namespace)
     _, second = versions(name)
     assert second["dataset"] != first["dataset"] and second["run"] == third.id
     assert "champion" in second["gate.reason"]

@@ -34,7 +34,8 @@ def check_steps(site, run, photos):
 
 def test_the_charts_own_test_names_the_versions(site):
     said = helm(site, "test", "kfvision", "--logs")
-    assert "FAILED" not in said and "Kubeflow Pipelines {}.{} retries".format(*site.kfp_version) in said
+    assert "FAILED" not in said
+    assert "Kubeflow Pipelines {}.{} retries".format(*site.kfp_version) in said or "as 2.15 does not" in said
     assert f"A {site.job_kind} can be created" in said
     print(said)
 

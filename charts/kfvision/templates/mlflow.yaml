@@ -1,7 +1,7 @@
 {{- with .Values.mlflow.server }}
 {{- if .enabled }}
 {{- $selector := dict "app.kubernetes.io/name" "kfvision" "app.kubernetes.io/component" "mlflow" }}
-{{- $pod := include "kfvision.pod" $ | fromYaml }}
+{{- $pod := include "kfvision.ownPod" $ | fromYaml }}
 {{- $_ := set $pod.securityContext "fsGroup" 1000 }}
 {{- $secret := include "kfvision.mlflowSecret" $ }}
 {{- $keys := list "MLFLOW_TRACKING_USERNAME" "MLFLOW_TRACKING_PASSWORD" }}
@@ -78,7 +78,6 @@ spec:
     spec:
       {{- toYaml $pod | nindent 6 }}
       automountServiceAccountToken: false
-      enableServiceLinks: false
       volumes:
         - {name: tmp, emptyDir: {}}
         - {name: login, secret: {secretName: {{ quote $secret }}, optional: true}}

@@ -21,7 +21,8 @@ metadata:
 rules:
   - {apiGroups: [pipelines.kubeflow.org], resources: [pipelines], verbs: [create, get, list]}
   - {apiGroups: [pipelines.kubeflow.org], resources: [experiments], verbs: [create, get, list]}
-  - {apiGroups: [pipelines.kubeflow.org], resources: [jobs], verbs: [create, list, delete]}
+  - {apiGroups: [pipelines.kubeflow.org], resources: [jobs], verbs: [create, list, disable, delete]}
+  - {apiGroups: [pipelines.kubeflow.org], resources: [runs], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -36,7 +36,7 @@ spec:
   selector: {matchLabels: {{ toJson $selector }}}
   template:
     metadata:
-      labels: {{ merge (include "kfvision.ownPodLabels" . | fromJson) $selector | toJson }}
+      labels: {{ merge (deepCopy $selector) (include "kfvision.ownPodLabels" . | fromJson) | toJson }}
     spec:
       {{- include "kfvision.ownPod" . | nindent 6 }}
       serviceAccountName: kfvision-watchdog

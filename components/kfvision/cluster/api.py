@@ -1,5 +1,6 @@
 """One namespace of the Kubernetes API, with objects as plain dictionaries."""
 
+import builtins
 import json
 import os
 import time
@@ -13,6 +14,7 @@ Object = dict[str, Any]
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TIMEOUTS_S = (5, 20)
 _PAUSES_S = (1, 2, 4)
+_MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
 
 
 class Resource(NamedTuple):
@@ -88,6 +90,12 @@ class Api:
         items: list[Object] = json.loads(self._request("GET", self._path(resource), selectors))["items"]
         return items
 
+    def list_metadata(self, resource: Resource, **selectors: str) -> builtins.list[Object]:
+        """A Workflow can be a megabyte, and a namespace can have thousands."""
+        accept = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
+        listed = json.loads(self._request("GET", self._path(resource), selectors, headers=accept))
+        return [one["metadata"] for one in listed["items"] or ()]
+
     def create(self, resource: Resource, body: Object, dry_run: bool = False) -> Object:
         # Without Strict, the server drops the fields that it does not know.
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
@@ -95,7 +103,7 @@ class Api:
         return created
 
     def patch(self, resource: Resource, name: str, changes: Object) -> None:
-        self._request("PATCH", self._path(resource, name), body=changes)
+        self._request("PATCH", self._path(resource, name), body=changes, headers=_MERGE_PATCH)
 
     def delete(self, resource: Resource, target: Object) -> None:
         """That very object, and no successor of its name.
@@ -141,7 +149,12 @@ class Api:
         return found
 
     def _request(
-        self, method: str, path: str, query: dict[str, str] | None = None, body: Object | None = None
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        body: Object | None = None,
+        headers: dict[str, str] | None = None,
     ) -> bytes:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
@@ -152,7 +165,7 @@ class Api:
                     path,
                     method,
                     query_params=list((query or {}).items()),
-                    header_params={"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {},
+                    header_params=dict(headers or {}),
                     body=body,
                     auth_settings=["BearerToken"],
                     _return_http_data_only=True,

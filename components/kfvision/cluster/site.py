@@ -72,7 +72,7 @@ class Site:
         except ValidationError as error:
             raise InputError(f"{where} was changed by hand. Run `helm upgrade` to restore it.\n{error}") from None
 
-    def set_environment(self) -> None:
+    def set_environment(self, may_lack: bool = False) -> None:
         """As the kubelet would. So a secret passes no parameter of the pipeline."""
         drop_plugin_variables()
         read = cache(self.api.get)
@@ -87,7 +87,7 @@ class Site:
             if value is not None:
                 # `echo key | base64` leaves a line end, which no server would take.
                 os.environ[variable["name"]] = (base64.b64decode(value).decode() if kind == "Secret" else value).strip()
-            elif not reference.get("optional"):
+            elif not (may_lack or reference.get("optional")):
                 cause = f"has no key {reference['key']}" if found else "does not exist"
                 raise InputError(f"The {kind} '{reference['name']}' {cause}. Add it, or correct the chart's values.")
         trust_private_ca()

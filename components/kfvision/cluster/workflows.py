@@ -12,7 +12,7 @@ from kfvision.cluster.api import Object
 
 PIPELINE = "kfvision"  # in KFP, and as Argo's template
 COMPLETED_LABEL = "workflows.argoproj.io/completed"
-NOTICE_LABEL = "kfvision.io/notice"  # "due" while the watchdog owes the webhook a word if the run fails
+NOTICE_LABEL = "kfvision.io/notice"  # "due" while the watchdog owes the webhook a word if the run fails, then "settled"
 
 # KFP's nodes end in `.train-driver` or `.train.executor`, and a retry adds its number.
 _STEP_IN_NODE_NAME = re.compile(r"([\w-]+?)(-driver)?(\(\d+\))?(\.executor(\(\d+\))?)?$")
@@ -26,15 +26,16 @@ class Try(NamedTuple):
     phase: str
     message: str
     started_at: datetime
+    changed_at: datetime  # its end, or else its start
     is_retried: bool
 
 
 def is_ours(workflow: Object) -> bool:
     """A user's own pipeline is not, whatever components it has: nobody knows how long its steps may wait."""
     spec = workflow["spec"]
-    arguments = (template.get("container", {}).get("args", ()) for template in spec.get("templates", ()))
-    is_kfps = any(("--pipeline_name", PIPELINE) in pairwise(words) for words in arguments)
-    return is_kfps or spec.get("workflowTemplateRef", {}).get("name") == PIPELINE
+    arguments = ((template.get("container") or {}).get("args") or () for template in spec.get("templates") or ())
+    is_compiled_by_kfp = any(("--pipeline_name", PIPELINE) in pairwise(words) for words in arguments)
+    return is_compiled_by_kfp or spec.get("workflowTemplateRef", {}).get("name") == PIPELINE
 
 
 def parameters_of(workflow: Object) -> Object:
@@ -65,6 +66,10 @@ def has_ended(workflow: Object) -> bool:
     return workflow.get("status", {}).get("phase") in ("Succeeded", "Failed", "Error")
 
 
+def is_kfps(workflow: Object) -> bool:
+    return "pipeline/runid" in workflow["metadata"].get("labels", {})
+
+
 def run_id(workflow: Object) -> str:
     return str(workflow["metadata"].get("labels", {}).get("pipeline/runid") or workflow["metadata"]["name"])
 
@@ -83,6 +88,7 @@ def tries(workflow: Object) -> list[Try]:
             node.get("phase", ""),
             node.get("message", ""),
             datetime.fromisoformat(node["startedAt"]),
+            datetime.fromisoformat(node.get("finishedAt") or node["startedAt"]),
             is_retried=_next_try(node["name"]) in names,
         )
         for node in pods

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kfvision.errors import KfvisionError
 from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.cli.submit_command import checked_parameters
 from kfvision_pipelines.cron import five_fields
@@ -24,14 +25,19 @@ def listing(server: Server) -> tuple[dict[str, Any], str]:
 
 def switch(name: str, server: Server, enabled: bool) -> tuple[dict[str, Any], str]:
     with server.connect() as (client, namespace):
-        for one in (schedules := Schedules(client, namespace)).existing(name):
-            (client.enable_recurring_run if enabled else client.disable_recurring_run)(one.recurring_run_id)
+        schedules = Schedules(client, namespace)
+        newest = schedules.existing(name)[-1]
+        (client.enable_recurring_run if enabled else client.disable_recurring_run)(newest.recurring_run_id)
         return _shown(schedules.named(name))
 
 
 def delete(name: str, server: Server) -> tuple[dict[str, Any], str]:
     with server.connect() as connection:
-        (schedules := Schedules(*connection)).delete(schedules.existing(name))
+        schedules = Schedules(*connection)
+        if schedules.delete(schedules.existing(name)):
+            raise KfvisionError(
+                f"The schedule '{name}' is only paused: this KFP would end its run with it. Delete it after that run."
+            )
     return {"deleted": name}, f"Deleted the schedule '{name}'."
 
 

@@ -19,12 +19,11 @@ from kfvision.tracking.client import connect, server_uri
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 from kfvision_pipelines.cli.request import Request
-from kfvision_pipelines.kfp_server import Server, about, pipeline_to_run
+from kfvision_pipelines.kfp_server import RUN_ENDS, Server, about, pipeline_to_run
 from kfvision_pipelines.parameters import escaped
 
 _POLL_S = 5
 _PATIENCE_S = 600  # with a server that does not answer
-_ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 
 
 def submit(
@@ -103,7 +102,7 @@ def _version_of_run(name: str, run_id: str) -> tuple[Version, bool]:
 def _wait(server: Server, run_id: str, shown: str) -> str:
     state, heard_at = "", time.monotonic()
     try:
-        while state not in _ENDS:
+        while state not in RUN_ENDS:
             time.sleep(_POLL_S if state else 0.5)
             try:
                 with server.connect() as (client, _):

@@ -74,7 +74,7 @@ def import_image(names, releases, kfp):
     variables = {
         "PATH": ":".join(["/scripts", *folders, "/usr/bin", "/bin"]),
         "HOME": "/tmp",
-        "TAG_NAME": kfp.removeprefix("kfp-"),
+        "TAG_NAME": "unknown" if kfp.startswith("kfp-2.15") else kfp.removeprefix("kfp-"),  # as their images have it
         "LOG_LEVEL": "info",
         "EXECUTIONTYPE": "Workflow",
         "AWS_EC2_METADATA_DISABLED": "true",
