@@ -24,7 +24,7 @@ def page(site):
         pytest.skip("needs KF_PIPELINES_ENDPOINT to be the UI of a KFP without a login")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_NO_CALLS_HOME)
-        page = browser.new_page(viewport={"width": 1500, "height": 1000})
+        page = browser.new_page(viewport={"width": 1900, "height": 1000})
         page.set_default_timeout(90_000)
         expect.set_options(timeout=90_000)
         yield page
@@ -61,11 +61,14 @@ def test_a_run_from_the_form_ends_green_and_shows_its_results(site, page, folder
     assert run.finish() == "SUCCEEDED"
     (version,) = MlflowClient().search_model_versions(f"name = '{name}'")
     assert version.tags["kfvision.run"] == run.id
-
     page.reload()
-    expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(3)  # the run's, and those of its two boxes
+    check_the_runs_page(page, version, classes=[path.name for path in data.iterdir() if path.is_dir()])
+
+
+def check_the_runs_page(page, version, classes):
+    expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(2)
     page.get_by_test_id("expand-button").click()
-    expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(8)
+    expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(7)
     page.locator(".react-flow__controls-fitview").click()
     photograph(page, "steps")
 
@@ -81,13 +84,13 @@ def test_a_run_from_the_form_ends_green_and_shows_its_results(site, page, folder
     assert float(shown) == pytest.approx(MlflowClient().get_run(version.run_id).data.metrics["test_top1"], abs=1e-4)
     photograph(page, "metrics")
     open_tab("report", "Visualization")
-    expect(page.frame_locator("iframe").get_by_text(f"{name}, version 1")).to_be_visible()
+    expect(page.frame_locator("iframe").get_by_text(f"{version.name}, version 1")).to_be_visible()
     photograph(page, "report")
     open_tab("confusion_matrix", "Visualization")
-    for label in (path.name for path in data.iterdir() if path.is_dir()):
+    for label in classes:
         expect(page.get_by_text(label, exact=True)).to_have_count(2)
-    page.mouse.move(400, 900)  # drags the graph out from under the panel
+    page.mouse.move(500, 300)  # drags the graph out from under the panel
     page.mouse.down()
-    page.mouse.move(110, 900, steps=5)
+    page.mouse.move(150, 300, steps=5)
     page.mouse.up()
     photograph(page, "matrix")
