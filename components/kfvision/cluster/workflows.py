@@ -16,6 +16,7 @@ NOTICE_LABEL = "kfvision.io/notice"  # "due" while the watchdog owes the webhook
 
 # KFP's nodes end in `.train-driver` or `.train.executor`, and a retry adds its number.
 _STEP_IN_NODE_NAME = re.compile(r"([\w-]+?)(-driver)?(\(\d+\))?(\.executor(\(\d+\))?)?$")
+_STEP_OF_ARGOS_NAME = {"onExit": "cleanup", "iteration": "prepare", "iteration-item": "prepare"}
 
 
 class Try(NamedTuple):
@@ -99,7 +100,7 @@ def tries(workflow: Object) -> list[Try]:
 def _step_of(node_name: str) -> str:
     found = _STEP_IN_NODE_NAME.search(node_name)
     step = found[1] if found else node_name
-    return "cleanup" if step == "onExit" else step
+    return _STEP_OF_ARGOS_NAME.get(step, step)
 
 
 def _next_try(node_name: str) -> str | None:
