@@ -39,7 +39,7 @@ test-cluster: install
 
 # See docs/cluster.md. The last file changes the release, so it runs alone.
 test-kubeflow: install
-	$(BIN)/pytest --kubeflow tests/kubeflow -n $(RUNS) --ignore tests/kubeflow/test_chart_life.py $(ARGS)
+	$(BIN)/pytest --kubeflow tests/kubeflow -n $(RUNS) --dist worksteal --ignore tests/kubeflow/test_chart_life.py $(ARGS)
 	$(BIN)/pytest --kubeflow tests/kubeflow/test_chart_life.py
 
 test-image:

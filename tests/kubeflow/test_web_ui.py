@@ -89,8 +89,9 @@ def check_the_runs_page(page, version, classes):
     open_tab("confusion_matrix", "Visualization")
     for label in classes:
         expect(page.get_by_text(label, exact=True)).to_have_count(2)
+    page.locator(".react-flow__controls-zoomout").click()
     page.mouse.move(500, 300)  # drags the graph out from under the panel
     page.mouse.down()
-    page.mouse.move(150, 300, steps=5)
+    page.mouse.move(100, 300, steps=5)
     page.mouse.up()
     photograph(page, "matrix")
