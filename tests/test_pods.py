@@ -1,10 +1,15 @@
 """States that the test node cannot bring about, in the shapes of Kubernetes' PodStatus."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from kfvision.cluster.api import Api
 from kfvision.cluster.pods import as_member, why_it_ended, why_it_waits
+from kfvision.cluster.site import Site
 from kfvision.errors import InputError
+from kfvision.machine import usable_cores
 
 
 def pod(state, last=None, **status):
@@ -62,3 +67,16 @@ def test_a_broken_kubeconfig_is_named_and_not_quoted(text, tmp_path, monkeypatch
     with pytest.raises(InputError, match=r"(?i)kubeconfig") as raised:
         Api()
     assert "hush" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("resources", "cores"),
+    [({"requests": {"cpu": "500m"}}, 4), ({"requests": {"cpu": "11500m"}}, 12), ({"limits": {"cpu": "96"}}, 96)],
+)
+def test_on_a_large_node_a_step_keeps_to_the_cores_that_it_asked_for(resources, cores, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(Path, "read_text", lambda _: "max 100000")  # this machine's own cgroup
+    monkeypatch.setattr(Site, "_own_pod", {"spec": {"containers": [{"name": "main", "resources": resources}]}})
+    Site(api=None, settings=None).keep_to_requested_cores()
+    assert (usable_cores(), os.environ["OMP_NUM_THREADS"]) == (cores, str(cores))

@@ -58,10 +58,16 @@ def test_it_stops_a_stuck_run_and_tells_of_each_failed_one_once(site):
         patient, stuck = (run_with(site, (*unschedulable, since)) for since in (now(), LONG_AGO))
         killed, recovered = run_with(site, vanished, retried, out_of_memory), run_with(site, vanished, retried)
         by_a_person = run_with(site, out_of_memory, spec=OURS | {"activeDeadlineSeconds": 0})
-        taking_turns = run_with(site, (*unschedulable, LONG_AGO), (f"{STEPS}.prepare(0)", "Running", "", LONG_AGO))
+        taking_turns = run_with(site, (*unschedulable, LONG_AGO), (f"{STEPS}.prepare(0)", "Running", "", now()))
+        hung = run_with(site, (f"{STEPS}.gate-driver(0)", "Running", "", LONG_AGO))
         never_seen = site.api.call("POST", "Workflow", body=FAILED_AT_ONCE)["metadata"]["name"]
         ends = {stuck: "Failed", killed: "Failed", recovered: "Succeeded", by_a_person: "Failed"}
-        wait_for(lambda: is_stopped(stuck) and all(map(label, [patient, taking_turns, never_seen, *ends])), 60)
+        wait_for(
+            lambda: (
+                is_stopped(stuck) and is_stopped(hung) and all(map(label, [patient, taking_turns, never_seen, *ends]))
+            ),
+            60,
+        )
         for name, phase in ends.items():
             completed = {"labels": {"workflows.argoproj.io/completed": "true"}}
             site.api.patch("Workflow", name, {"metadata": completed, "status": {"phase": phase}})

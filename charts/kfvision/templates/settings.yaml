@@ -5,6 +5,7 @@
   "maxParts" .Values.prepare.maxParts
   "filesPerPart" .Values.prepare.filesPerPart
   "stepStartTimeoutSeconds" .Values.steps.startTimeoutSeconds
+  "stepDeadlineSeconds" .Values.steps.deadlineSeconds
   "gpuResource" .Values.gpuResource
   "rdmaResources" (.Values.worker.rdmaResources | default dict)
   "workerImage" .Values.worker.image

@@ -51,6 +51,7 @@ class Settings(BaseModel):
     max_grace_seconds: int = 600
     network_policy: bool = False
     step_start_timeout_seconds: int = 3600
+    step_deadline_seconds: int = 86400
 
 
 @dataclass(frozen=True)

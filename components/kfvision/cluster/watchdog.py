@@ -65,15 +65,26 @@ def _watch(site: Site, workflow: Object) -> None:
     if workflows.is_terminated(workflow):
         if _stuck_try(workflow, min(timeout_s, _EXIT_TASK_S)):
             site.api.patch(WORKFLOWS, name, {"spec": {"shutdown": "Terminate"}})
-    elif stuck := _stuck_try(workflow, timeout_s):
-        cause = (
-            f"The step {stuck.step} did not start in {timeout_s} s (the chart's steps.startTimeoutSeconds): "
-            f"{_why_it_waits(site, name, stuck)}"
-        )
+    elif cause := _why_to_stop(site, workflow):
         # Each as its own "Terminate" does, which is what its "Retry" undoes.
         end = {"activeDeadlineSeconds": 0} if workflows.is_kfps(workflow) else {"shutdown": "Terminate"}
         site.api.patch(WORKFLOWS, name, {"metadata": {"annotations": {_CAUSE_ANNOTATION: cause}}, "spec": end})
         progress.note(f"Stopped the run {name}. {cause}")
+
+
+def _why_to_stop(site: Site, workflow: Object) -> str | None:
+    settings = site.settings
+    if stuck := _stuck_try(workflow, settings.step_start_timeout_seconds):
+        return (
+            f"The step {stuck.step} did not start in {settings.step_start_timeout_seconds} s (the chart's "
+            f"steps.startTimeoutSeconds): {_why_it_waits(site, workflow['metadata']['name'], stuck)}"
+        )
+    # KFP gives its drivers no deadline, and a lost node enforces none.
+    for one in workflows.tries(workflow):
+        deadline_s = settings.step_deadline_seconds + (settings.deadline_seconds if one.step == "train" else 0)
+        if one.phase == "Running" and _seconds_since(one.started_at) > deadline_s + settings.step_start_timeout_seconds:
+            return f"The step {one.step} has not ended at its deadline of {deadline_s} s. Check its pod and its node."
+    return None
 
 
 def _stuck_try(workflow: Object, timeout_s: float) -> Try | None:
