@@ -104,9 +104,8 @@ def test_a_train_job_has_the_same_pod_in_its_runtime(objects):
     assert (job["backoffLimit"], job["template"]["spec"].pop("restartPolicy")) == (0, "Never")
     assert job["template"]["spec"].pop("terminationGracePeriodSeconds") == settings.max_grace_seconds + 10
     job["template"]["spec"]["containers"][0]["name"] = "worker"
-    assert job["template"] == settings.pod_template and jobset["failurePolicy"]["maxRestarts"] == 100
-    (rule,) = jobset["failurePolicy"]["rules"]
-    assert (job["activeDeadlineSeconds"], rule["action"]) == (14 * 24 * 3600, "FailJobSet")
+    assert job["template"] == settings.pod_template
+    assert jobset["failurePolicy"] == {"maxRestarts": 100}  # Trainer refuses an upgrade that changes this
     trainer = TRAIN_JOB.manifest(REQUEST, settings)["spec"]["trainer"]
     assert (trainer["numNodes"], trainer["numProcPerNode"]) == (4, 8)
     assert trainer["resourcesPerNode"]["limits"]["example.com/gpu"] == "8"

@@ -121,7 +121,7 @@ training:
   minNodes: 0
   # -- How long pods may take to run. Time in a queue does not count.
   startTimeoutSeconds: 1200
-  # -- How long a job may run. For a TrainJob it counts anew whenever its pods are replaced.
+  # -- How long a job may run, from when it was made or last left its queue.
   deadlineSeconds: 1209600
   # -- The largest faults.grace_s that a TrainJob allows.
   maxGraceSeconds: 600

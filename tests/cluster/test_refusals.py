@@ -34,6 +34,18 @@ def test_an_unschedulable_pod_is_named_and_given_up_and_not_tried_again(site, fo
     assert step.finish() == 1 and "Created" not in step.said("Insufficient nvidia.com/gpu")
 
 
+def test_a_train_job_ends_at_its_deadline_and_its_runtime_says_what_cannot_change(site, folder, shapes):
+    site.install("training.kind=TrainJob,training.deadlineSeconds=3")
+    step = TrainStep(site, shapes, folder, gpus_per_node=8)
+    assert step.finish() == 1 and "the 3 s of the chart's training.deadlineSeconds" in step.workflow.log(step.pod)
+    site.wait_until_no_job()
+    for restarts in (7, 100):
+        with pytest.raises(AssertionError, match="kubectl delete trainingruntime kfvision -n team"):
+            site.install(f"training.maxPodRestarts={restarts}")
+        site.kubectl("delete", "trainingruntime", "kfvision")
+        site.install(f"training.maxPodRestarts={restarts}")
+
+
 def test_a_suspended_pytorch_job_is_waited_for_beyond_the_start_timeout(site, folder, shapes):
     site.install("training.kind=PyTorchJob,training.startTimeoutSeconds=8")
     step = TrainStep(site, shapes, folder, gpus_per_node=8)

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from kfvision import progress
 from kfvision.cluster.api import EVENTS, NETWORK_POLICIES, PODS, Object, Refused, Resource
@@ -19,7 +20,7 @@ _LAST_LINES = "20"
 class ClusterJob:
     def __init__(self, site: Site, request: JobRequest) -> None:
         self._api, self._start_timeout_s = site.api, site.settings.start_timeout_seconds
-        self._is_isolated = site.settings.network_policy
+        self._is_isolated, self._deadline_s = site.settings.network_policy, site.settings.deadline_seconds
         self.kind, self.name = choose_kind(site, request), request.name
         self._manifest = self.kind.manifest(request, site.settings)
         self._object: Object = {}
@@ -98,9 +99,24 @@ class ClusterJob:
                 f"The {self} failed ({failed.get('reason')}): {failed.get('message')}\n"
                 "Its limits are the chart's training.deadlineSeconds and maxPodRestarts. A new run goes on from here."
             )
+        if self._active_s > self._deadline_s:  # a TrainJob has no deadline of its own before Trainer 2.2
+            raise KfvisionError(
+                f"The {self} has run for the {self._deadline_s} s of the chart's training.deadlineSeconds. "
+                "A new run goes on from here."
+            )
         is_missing = self._missing_since is not None and time.monotonic() - self._missing_since > _MISSING_FOR_S
         if is_missing or "deletionTimestamp" in self._object.get("metadata", {}):
             raise KfvisionError(f"The {self} was deleted. A new run goes on from its last checkpoint.")
+
+    @property
+    def _active_s(self) -> float:
+        """Since it was made, or last left its queue."""
+        conditions = self._object.get("status", {}).get("conditions", ())
+        if not self._object or self.is_queued or condition(self._object, "Suspended"):
+            return 0
+        resumed = [one["lastTransitionTime"] for one in conditions if one["type"] == "Suspended"]
+        since = max([self._object["metadata"]["creationTimestamp"], *resumed])
+        return (datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds()
 
     @property
     def has_succeeded(self) -> bool:

@@ -133,7 +133,7 @@ def _pytorch_job(request: JobRequest, settings: Settings) -> Object:
 
 
 def _train_job(request: JobRequest, settings: Settings) -> Object:
-    """Each release of Trainer patches pods by another field. So the grace period and the deadline are the runtime's."""
+    """Each release of Trainer patches pods by another field. So the grace period is the runtime's."""
     trainer = _container(request, settings)
     trainer["resourcesPerNode"] = trainer.pop("resources")
     return {
