@@ -133,7 +133,8 @@ class KfpApi:
         if self._token and not query.get("namespace"):
             raise Invalid("a namespace is required in multi-user mode")
         wanted = [one["stringValue"] for one in json.loads(query.get("filter", "{}")).get("predicates", ())]
-        mine = [item for item in items if item.get("namespace") == query.get("namespace")]
+        # With one user, the server passes over the namespace that the SDK fills in.
+        mine = [item for item in items if not self._token or item.get("namespace") == query.get("namespace")]
         return [item for item in mine if wanted in ([], [item["display_name"]])] or None
 
     def _add(self, items, id_key, item):
