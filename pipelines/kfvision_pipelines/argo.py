@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from kfvision.cluster.workflows import PIPELINE
 from kfvision.errors import KfvisionError
 from kfvision_pipelines.argo_step import OUTPUTS
 from kfvision_pipelines.compiling import Compiled
 
 Spec = dict[str, Any]
 
-NAME = "kfvision"
 ACCOUNT = "kfvision-steps"  # the chart makes it
 
 _EXIT_TRIGGER = {"strategy": "ALL_UPSTREAM_TASKS_COMPLETED"}
@@ -46,7 +46,12 @@ def workflow_template(compiled: Compiled) -> Spec:
         bare = {key: value for key, value in task.items() if key not in ("triggerPolicy", "dependentTasks")}
         spec["onExit"] = templates.task(name, bare, {})["template"]
     spec["templates"] = list(templates.made.values())
-    return {"apiVersion": "argoproj.io/v1alpha1", "kind": "WorkflowTemplate", "metadata": {"name": NAME}, "spec": spec}
+    return {
+        "apiVersion": "argoproj.io/v1alpha1",
+        "kind": "WorkflowTemplate",
+        "metadata": {"name": PIPELINE},
+        "spec": spec,
+    }
 
 
 def cron_workflow(cron: str, parameters: Mapping[str, str]) -> Spec:
@@ -57,9 +62,9 @@ def cron_workflow(cron: str, parameters: Mapping[str, str]) -> Spec:
         "timezone": "UTC",
         "suspend": not cron,
         "concurrencyPolicy": "Forbid",
-        "workflowSpec": {"workflowTemplateRef": {"name": NAME}, "arguments": {"parameters": arguments}},
+        "workflowSpec": {"workflowTemplateRef": {"name": PIPELINE}, "arguments": {"parameters": arguments}},
     }
-    return {"apiVersion": "argoproj.io/v1alpha1", "kind": "CronWorkflow", "metadata": {"name": NAME}, "spec": spec}
+    return {"apiVersion": "argoproj.io/v1alpha1", "kind": "CronWorkflow", "metadata": {"name": PIPELINE}, "spec": spec}
 
 
 class _Templates:

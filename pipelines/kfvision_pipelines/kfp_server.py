@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kfvision.cluster.api import is_in_pod, own_namespace
+from kfvision.cluster.workflows import PIPELINE
 from kfvision.errors import InputError, Unavailable, without_secrets
 from kfvision_pipelines.kfp_versions import Documents, Release, check_release, fitted, release_of
 
-PIPELINE = "kfvision"
 RUN_ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 IN_CLUSTER = "http://ml-pipeline.kubeflow.svc:8888"
 

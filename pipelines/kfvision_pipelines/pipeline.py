@@ -4,6 +4,7 @@ from typing import Any
 
 from kfp import dsl, kubernetes
 
+from kfvision.cluster.workflows import PIPELINE
 from kfvision_pipelines import components
 
 RETRIES = 2
@@ -15,7 +16,7 @@ _TRAINING_DEADLINE_S = 14 * 24 * 3600
 def build_pipeline(retries: int = RETRIES) -> Any:
     """Pods get lost, so a cluster retries steps. On one machine, a retry would repeat an error or undo a Ctrl-C."""
 
-    @dsl.pipeline(name="kfvision")
+    @dsl.pipeline(name=PIPELINE)
     def pipeline(
         data: str,
         recipe: str = "classify",

@@ -11,8 +11,9 @@ import yaml
 from kfvision.cluster.api import Api
 from kfvision.cluster.manifests import KINDS
 from kfvision.cluster.versions import TRAINER_TOO_OLD, UPGRADE_TRAINER, operator_of
+from kfvision.cluster.workflows import PIPELINE
 from kfvision.errors import InputError, KfvisionError
-from kfvision_pipelines.kfp_server import PIPELINE, Server, about, as_file, pipeline_to_run
+from kfvision_pipelines.kfp_server import Server, about, as_file, pipeline_to_run
 from kfvision_pipelines.kfp_versions import check_release, fitted
 from kfvision_pipelines.schedules import Schedules, describe
 

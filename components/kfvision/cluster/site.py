@@ -21,7 +21,7 @@ from kfvision.storage.formats import Damaged, parse_record
 from kfvision.tracking.kfp_plugin import drop_plugin_variables
 from kfvision.trust import trust_private_ca
 
-NAME = "kfvision"  # of the ConfigMap, the TrainJob runtime and the pipeline
+NAME = "kfvision"  # of the ConfigMap and the TrainJob runtime
 
 _FEWEST_THREADS = 4  # a request is a floor, and a node often has cores to spare
 

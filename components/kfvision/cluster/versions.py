@@ -1,5 +1,7 @@
 """Which release of an operator a cluster has. Its CRD's fields tell, and need no rights to read."""
 
+from functools import cache
+
 from kfvision.cluster.api import Api, Object
 from kfvision.cluster.manifests import TRAIN_JOB, JobKind
 
@@ -7,6 +9,7 @@ TRAINER_TOO_OLD = "Kubeflow Trainer 2.0"
 UPGRADE_TRAINER = f"{TRAINER_TOO_OLD} is too old. Upgrade it to 2.1 or later, or install the Training Operator 1.9."
 
 
+@cache  # the schemas are megabytes, and one check asks twice
 def operator_of(api: Api, kind: JobKind) -> str:
     """Its name, with its release if the schema is published."""
     schemas = [one for name, one in api.schemas(kind.resource).items() if name.endswith(f".{kind.name}")]
