@@ -15,9 +15,9 @@ from pathlib import Path
 import timm
 import torch
 
-from kfvision.devices import choose_device
-from kfvision.recipe.trainer_keys import CheckpointSection
+from kfvision.recipe.schema import CheckpointSection
 from kfvision.storage import open_store
+from kfvision.system.devices import choose_device
 from kfvision.training.checkpoint_files import saved_steps
 from kfvision.training.checkpoints import Checkpoints
 from measuring import compare, processor

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kfvision.release.bootstrap import paired_bootstrap
+from kfvision.gate.bootstrap import paired_bootstrap
 from kfvision.tasks import load_task
 from measuring import processor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from simulated_coco import by_pycocotools, in_our_form, scores_of, simulate
 
 IMAGES = 5000

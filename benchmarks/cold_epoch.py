@@ -29,11 +29,11 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from far_bucket import serving
-from kfvision.loading.feed import Feed, Loading
-from kfvision.loading.plan import TrainingOrder
-from kfvision.loading.step_plan import StepPlan
-from kfvision.machine import usable_cores
+from kfvision.data.loading.feed import Feed, Loading
+from kfvision.data.loading.plan import TrainingOrder
+from kfvision.data.loading.step_plan import StepPlan
 from kfvision.storage import open_store
+from kfvision.system.machine import usable_cores
 from kfvision.tasks import load_task
 from made_shards import split_in, write_shards
 from measuring import processor

@@ -9,11 +9,10 @@ import numpy as np
 import pyarrow as pa
 from scipy.stats import bootstrap
 
-from kfvision.release.bootstrap import paired_bootstrap
-from kfvision.release.comparison import Tested, compare
+from kfvision.gate.bootstrap import Tested, compare, paired_bootstrap
 from kfvision.tasks import load_task
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from simulated_scores import simulated_groups, simulated_pair
 
 GAINS, SIZES, PAIRS = (0, 0.01, 0.02, 0.05), (100, 300, 1000, 3000, 10_000), 1000

@@ -15,12 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kfvision.machine import has_dali, usable_cores
 from kfvision.storage import open_store
-from kfvision.training.curves import read_curves
+from kfvision.system.machine import has_dali, usable_cores
+from kfvision.training.metrics import read_curves
 from photos import lay_out_photos
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from support import KFVISION, options
 
 

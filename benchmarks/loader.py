@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from kfvision.datasets.manifest import Dataset
-from kfvision.loading.feed import Feed, LoaderName, Loading
-from kfvision.loading.plan import TrainingOrder
-from kfvision.loading.step_plan import StepPlan
-from kfvision.machine import has_dali, peak_resident_bytes
+from kfvision.data.loading.feed import Feed, LoaderName, Loading
+from kfvision.data.loading.plan import TrainingOrder
+from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.system.machine import has_dali, peak_resident_bytes
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from measuring import compare, processor

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from kfvision.datasets.pixels import StoredForm
-from kfvision.datasets.samples import Split
-from kfvision.datasets.shards import Geometry, ShardWriter, read_index
+from kfvision.data.prepared.samples import Split
+from kfvision.data.prepared.shards import Geometry, ShardWriter, read_index
+from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.storage import Store, open_store
 
 _FORM = StoredForm(512, 1024, "bilinear", "compressed", "pillow")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
-from kfvision.training.curves import read_curves
+from kfvision.training.metrics import read_curves
 
 TIMES = 10
 

@@ -19,10 +19,10 @@ from functools import partial
 from pathlib import Path
 
 from commands import KFVISION, measure
-from kfvision.sync.trees import sync
+from kfvision.storage.sync.trees import sync
 from measuring import compare
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from s3_proxy import Proxy
 from s3_server import BUCKET, running_minio
 from simulated_nights import Nights

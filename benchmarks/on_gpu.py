@@ -19,12 +19,12 @@ from pathlib import Path
 import torch
 
 import gpu_loop
-from kfvision.machine import has_dali, usable_cores
+from kfvision.system.machine import has_dali, usable_cores
 from kfvision.tasks import load_task
 from measuring import processor
 from photos import DEFAULT_PHOTOS
 
-sys.path.insert(0, str(TESTS := Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(TESTS := Path(__file__).resolve().parents[1] / "tests/support"))
 from support import KFVISION, options
 from tiny_tasks import TINY_TASKS
 
@@ -35,7 +35,7 @@ LONGEST_COMMAND_S = 1200
 
 def run_tests(rehearses: bool) -> str:
     """Only their own files are collected, since the others import what this machine may lack."""
-    files = [path for path in sorted(TESTS.glob("test_*.py")) if "mark.gpu" in path.read_text()]
+    files = [path for path in sorted(TESTS.parent.rglob("test_*.py")) if "mark.gpu" in path.read_text()]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--continue-on-collection-errors", *files]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if rehearses else {}
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | hidden, timeout=3600)

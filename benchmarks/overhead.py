@@ -13,12 +13,12 @@ import time
 from pathlib import Path
 
 from commands import KFVISION, measure
+from kfvision.registry.client import connect
 from kfvision.tasks import load_task
-from kfvision.tracking.client import connect
 from kfvision.workspace import Workspace
 from measuring import processor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from releasing import night
 
 SHORT, ROUNDS = "train.max_steps=40", 3

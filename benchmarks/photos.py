@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from kfvision.datasets.manifest import Dataset
+from kfvision.data.prepared.manifest import Dataset
 from kfvision.steps.commit import commit
 from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot

@@ -19,16 +19,16 @@ from unittest.mock import patch
 import torch
 from nvidia.dali.plugin.pytorch import feed_ndarray
 
-from kfvision.loading.feed import Feed, Loading
-from kfvision.loading.plan import TrainingOrder
-from kfvision.loading.step_plan import StepPlan
-from kfvision.machine import peak_resident_bytes
+from kfvision.data.loading.feed import Feed, Loading
+from kfvision.data.loading.plan import TrainingOrder
+from kfvision.data.loading.step_plan import StepPlan
+from kfvision.system.machine import peak_resident_bytes
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Method
 from measuring import processor
 from photos import DEFAULT_PHOTOS, lay_out_photos, prepared
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from rooms import write_rooms
 
 WORKERS, WARM_UP, ROUNDS = 8, 3, 5
@@ -57,7 +57,7 @@ def microseconds(method: Method, plan: StepPlan, steps: int, processes: int) -> 
 
     marks, loading = [], Loading("dali", "bilinear", torch.device("cpu"), processes)
     with (
-        patch("kfvision.loading.dali_loader.feed_ndarray", copy),
+        patch("kfvision.data.loading.dali_loader.feed_ndarray", copy),
         closing(Feed(plan.split, plan, range(1, 10**6), loading)) as feed,
     ):
         for _, inputs in zip(range(WARM_UP + steps), feed, strict=False):

@@ -20,14 +20,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 from far_bucket import serving
-from kfvision.datasets.samples import Split
-from kfvision.datasets.shard_cache import ShardCache
-from kfvision.loading.plan import TrainingOrder
-from kfvision.loading.processes import Processes, Work
-from kfvision.loading.step_plan import StepPlan
-from kfvision.machine import usable_cores
+from kfvision.data.loading.plan import TrainingOrder
+from kfvision.data.loading.processes import Processes, Work
+from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.prepared.samples import Split
+from kfvision.data.prepared.shard_reader import ShardCache
 from kfvision.storage import Store, open_store
 from kfvision.storage.folder import FolderStore
+from kfvision.system.machine import usable_cores
 from kfvision.tasks import load_task
 from made_shards import split_in, write_shards
 from measuring import processor
@@ -112,6 +112,6 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,
         serving(Path(folder)),
-        patch("kfvision.datasets.shard_reader.is_across_network", return_value=True),
+        patch("kfvision.data.prepared.shard_reader.is_across_network", return_value=True),
     ):
         main(Path(folder))

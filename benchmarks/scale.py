@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from kfvision.datasets.manifest import Dataset
-from kfvision.storage.formats import read_record, read_table, write_record, write_table
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.storage.records import read_record, read_table, write_record, write_table
 
 FEW, MANY, SAMPLES = 20_000, 200_000, 10_000_000
 PREPARE = "from kfvision_pipelines.cli.main import main; main()"

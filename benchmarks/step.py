@@ -12,14 +12,14 @@ from random import Random
 import timm
 import torch
 
-from kfvision.datasets.samples import Sample
-from kfvision.devices import has_bf16
-from kfvision.loading.batch import assemble
-from kfvision.machine import usable_cores
+from kfvision.data.loading.batch import assemble
+from kfvision.data.prepared.samples import Sample
+from kfvision.system.devices import has_bf16
+from kfvision.system.machine import usable_cores
 from kfvision.tasks import load_task
-from kfvision.training.choices import choose
+from kfvision.training.auto_settings import choose
+from kfvision.training.distributed import World
 from kfvision.training.learner import Learner
-from kfvision.training.world import World
 from measuring import compare, processor
 
 ON_GPU = torch.cuda.is_available()

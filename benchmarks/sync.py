@@ -19,7 +19,7 @@ from pathlib import Path
 
 from measuring import compare
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from s3_server import BUCKET, KEYS, running_minio, running_seaweedfs
 from support import KFVISION, REPOSITORY
 

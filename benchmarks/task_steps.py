@@ -22,18 +22,18 @@ from unittest.mock import patch
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from kfvision.datasets.manifest import Dataset
-from kfvision.devices import has_bf16
-from kfvision.loading.batch import Batch
-from kfvision.loading.feed import Feed
-from kfvision.machine import peak_resident_bytes, usable_cores
+from kfvision.data.loading.batch import Batch
+from kfvision.data.loading.feed import Feed
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.launch.agent import MALLOC_SETTINGS
+from kfvision.system.devices import has_bf16
+from kfvision.system.machine import peak_resident_bytes, usable_cores
 from kfvision.tasks import load_task
-from kfvision.training.agent import MALLOC_SETTINGS
 from kfvision.training.batch_norm import frozen_layers
 from kfvision.training.run import Run
 from measuring import processor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from movies import write_motions
 from rooms import write_rooms
 from scenes import write_scenes

@@ -20,13 +20,13 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from commands import KFVISION, Measured, class_folders, measure
-from kfvision.datasets.manifest import Dataset
-from kfvision.devices import has_bf16
-from kfvision.launch.starting_point import pretrained_weights
-from kfvision.models.normalisation import IMAGENET_STATISTICS
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.launch.starting_weights import pretrained_weights
+from kfvision.models.layers import IMAGENET_STATISTICS
 from kfvision.steps.evaluate import evaluate
+from kfvision.system.devices import has_bf16
 from kfvision.tasks import load_task
-from kfvision.tasks.classify.crops import training_side
+from kfvision.tasks.classify.method import training_side
 from measuring import processor
 from photos import prepared
 

@@ -16,12 +16,12 @@ from pathlib import Path
 import av
 import torch
 
-from kfvision.images import Pixels
-from kfvision.loading.feed import Feed, LoaderName, Loading
-from kfvision.loading.plan import Planned, Region, TrainingOrder, plan_step
-from kfvision.loading.step_plan import StepPlan
-from kfvision.loading.views import cut_view, stack_padded
-from kfvision.machine import has_dali
+from kfvision.data.loading.feed import Feed, LoaderName, Loading
+from kfvision.data.loading.plan import Planned, Region, TrainingOrder, plan_step
+from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.loading.torch_loader import cut_view, stack_padded
+from kfvision.media.images import Pixels
+from kfvision.system.machine import has_dali
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from measuring import compare, processor

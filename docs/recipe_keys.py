@@ -5,7 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from kfvision.recipe.checking import schema_keys
+from kfvision.recipe.layers import schema_keys
 from kfvision.recipe.schema import Recipe
 from kfvision.tasks import TASKS, load_task
 

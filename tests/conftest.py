@@ -90,7 +90,7 @@ def bucket_server(request):
 
 
 @pytest.fixture
-def root(bucket_server, monkeypatch, tmp_path):
+def s3_root(bucket_server, monkeypatch, tmp_path):
     """An empty folder in a real server."""
     for name, value in (bucket_server | {"KFVISION_CACHE": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
@@ -98,7 +98,7 @@ def root(bucket_server, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def proxy(root, bucket_server, monkeypatch):
+def proxy(s3_root, bucket_server, monkeypatch):
     """All requests to that server go through it."""
     from s3_proxy import Proxy
 
@@ -132,7 +132,7 @@ def prepared_workspace(shapes, tmp_path_factory):
 @pytest.fixture
 def new_dataset(prepared_workspace, tmp_path):
     """Each call gives the shapes, prepared, in a workspace of their own."""
-    from kfvision.datasets.manifest import Dataset
+    from kfvision.data.prepared.manifest import Dataset
 
     numbers = itertools.count()
 

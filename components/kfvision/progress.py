@@ -1,19 +1,16 @@
-"""Tells whoever listens how the work is going. With no listener, it prints plain lines, as a pod's log needs."""
+"""Reports how far a long piece of work has come: as lines of the log, unless something else listens."""
 
-import sys
-import threading
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+
+log = logging.getLogger(__name__)
 
 _EVENT_INTERVAL_S = 0.2
 _LINE_INTERVAL_S = 10.0
-
-
-@dataclass(frozen=True)
-class Note:
-    text: str
 
 
 @dataclass(frozen=True)
@@ -32,50 +29,32 @@ class Progress:
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
 
 
-Listener = Callable[[Note | Progress], None]
+Listener = Callable[[Progress], None]
 
-
-class PlainLines:
-    """A line for every note, and for a bar at its start, its end and every ten seconds."""
-
-    def __init__(self) -> None:
-        self._last_line_at: dict[str, float] = {}
-
-    def __call__(self, event: Note | Progress) -> None:
-        if isinstance(event, Note):
-            sys.stderr.write(event.text + "\n")
-            return
-        now = time.monotonic()
-        if event.finished or now - self._last_line_at.get(event.title, -_LINE_INTERVAL_S) >= _LINE_INTERVAL_S:
-            self._last_line_at[event.title] = now
-            parts = (f"{event.title}: {event.done}/{event.total}", event.detail, event.time_left())
-            sys.stderr.write(", ".join(part for part in parts if part) + "\n")
-
-
-_listeners: list[Listener] = [PlainLines()]
-_thread = threading.local()
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    _listeners.append(listener)
+    """Give the progress of this thread's work to `listener`, and not to the log."""
+    token = _listener.set(listener)
     try:
         yield
     finally:
-        _listeners.pop()
+        _listener.reset(token)
 
 
-def silence_this_thread() -> None:
-    _thread.is_silent = True
+class LogLines:
+    """Logs one piece of work at its start, at its end, and every ten seconds between."""
 
+    def __init__(self) -> None:
+        self._next_line_at = 0.0
 
-def publish(event: Note | Progress) -> None:
-    if not getattr(_thread, "is_silent", False):
-        _listeners[-1](event)
-
-
-def note(text: str) -> None:
-    publish(Note(text))
+    def __call__(self, event: Progress) -> None:
+        if event.finished or time.monotonic() >= self._next_line_at:
+            self._next_line_at = time.monotonic() + _LINE_INTERVAL_S
+            parts = (f"{event.title}: {event.done}/{event.total}", event.detail, event.time_left())
+            log.info(", ".join(part for part in parts if part))
 
 
 class Bar:
@@ -85,6 +64,7 @@ class Bar:
         self._title, self._total, self._unit = title, total, unit
         self._done = self._done_at_start = done
         self._remark = ""
+        self._listener = _listener.get() or LogLines()
         self._started_at = self._published_at = time.monotonic()
 
     def __enter__(self) -> "Bar":
@@ -107,4 +87,4 @@ class Bar:
         speed = (self._done - self._done_at_start) / max(self._published_at - self._started_at, 1e-9)
         detail = ", ".join(filter(None, (f"{speed:.1f} {self._unit}/s" if speed > 0 else "", self._remark)))
         seconds_left = (self._total - self._done) / speed if speed > 0 else None
-        publish(Progress(self._title, self._done, self._total, detail, seconds_left, finished))
+        self._listener(Progress(self._title, self._done, self._total, detail, seconds_left, finished))

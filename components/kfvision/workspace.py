@@ -1,12 +1,14 @@
 """Where each kind of result lives."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
-from kfvision import progress
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage import Store, open_store
-from kfvision.storage.formats import read_sound_record, write_record
+from kfvision.storage.records import read_sound_record, write_record
+
+log = logging.getLogger(__name__)
 
 MARKER = ".kfvision-workspace.json"
 # Empty files, which tell gc by their times what is in use.
@@ -56,7 +58,7 @@ class Workspace:
             pass
 
     def gc_lock(self) -> AbstractContextManager[Callable[[], None]]:
-        return self.store.lock("gc.lock", on_wait=lambda: progress.note("Waiting for the workspace's lock."))
+        return self.store.lock("gc.lock", on_wait=lambda: log.info("Waiting for the workspace's lock."))
 
     def example(self, name: str) -> Store:
         return self.store.child(f"examples/{name}")

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from kfvision.cluster.workflows import PIPELINE
 from kfvision.errors import KfvisionError
+from kfvision.launch.kubernetes.workflows import PIPELINE
 from kfvision_pipelines.argo_step import OUTPUTS
-from kfvision_pipelines.compiling import Compiled
+from kfvision_pipelines.pipeline import Compiled
 
 Spec = dict[str, Any]
 

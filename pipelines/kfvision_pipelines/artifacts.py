@@ -4,13 +4,13 @@ from pathlib import Path
 
 from kfp import dsl
 
-from kfvision.release.bundle import Bundle
-from kfvision.release.scoring import figures_of, read_scores
-from kfvision.release.verdict import read_verdict
-from kfvision.reports.confusions import confusion_matrix
+from kfvision.gate.verdict import read_verdict
+from kfvision.inference.bundle import Bundle
+from kfvision.inference.scoring import figures_of, read_scores
+from kfvision.reports.page import confusion_matrix
 from kfvision.steps import StepResult
 from kfvision.storage import open_file, open_store
-from kfvision.tasks.figures import finite_figures, is_telling
+from kfvision.tasks.protocol import finite_figures, is_telling
 
 
 def show_in_ui(

@@ -15,7 +15,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from kfvision import progress
 from kfvision.errors import KfvisionError, Stopped, error_of, without_secrets
 from kfvision.storage import open_store
 from kfvision.storage.patience import briefly
@@ -116,9 +115,9 @@ class _StepOutput(io.TextIOBase):
             case "ended":
                 self._step_pid = None
             case "Note":
-                progress.publish(progress.Note(**fields))
+                sys.stderr.write(fields["text"] + "\n")
             case "Progress":
-                progress.publish(progress.Progress(**fields))
+                sys.stderr.write("{title}: {done}/{total}, {detail}\n".format(**fields))
             case "snapshot":
                 self.snapshot_uri = fields["uri"]
             case "summary":

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from kfvision.cluster import workflows
-from kfvision.cluster.api import Object
 from kfvision.errors import printable
+from kfvision.launch.kubernetes import workflows
+from kfvision.launch.kubernetes.api import Object
 from kfvision.recipe.layers import split_overrides
 from kfvision.storage import BUCKET_SCHEMES, QUOTED
 

@@ -1,11 +1,15 @@
 """The one graph, for a laptop and for a cluster."""
 
-from typing import Any
+import json
+from typing import Any, NamedTuple
 
+import yaml
+from google.protobuf.json_format import MessageToDict
 from kfp import dsl, kubernetes
 
-from kfvision.cluster.workflows import PIPELINE
+from kfvision.launch.kubernetes.workflows import PIPELINE
 from kfvision_pipelines import components
+from kfvision_pipelines.components import IMAGE
 
 RETRIES = 2
 _RETRY_WITHIN = "8760h"  # KFP hands this to Argo as a deadline for the step, and its default is one hour
@@ -77,3 +81,23 @@ def build_pipeline(retries: int = RETRIES) -> Any:
         kubernetes.add_pod_annotation(model, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
 
     return pipeline
+
+
+# MERGED: The pipeline as KFP's two documents: the graph, and what Kubernetes adds to its steps.
+
+
+class Compiled(NamedTuple):
+    pipelineSpec: dict[str, Any]  # named as in KFP's API
+    platformSpec: dict[str, Any]
+
+
+def compile_pipeline(image: str = IMAGE) -> Compiled:
+    pipeline = build_pipeline()
+    compiled = Compiled(MessageToDict(pipeline.pipeline_spec), MessageToDict(pipeline.platform_spec))
+    for executor in compiled.pipelineSpec["deploymentSpec"]["executors"].values():
+        executor["container"]["image"] = image
+    return compiled
+
+
+def as_yaml(*documents: dict[str, Any]) -> str:
+    return yaml.safe_dump_all(json.loads(json.dumps(documents)), width=120)  # copies, or YAML would write aliases

@@ -10,23 +10,29 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kfvision import progress, webhook
-from kfvision.cluster.api import Api, is_in_pod
-from kfvision.cluster.workflows import is_watched
+from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, Stopped, printable, without_secrets
-from kfvision.interpreter import spare_full_collections
+from kfvision.launch.kubernetes.api import Api, is_in_pod
+from kfvision.launch.kubernetes.workflows import is_watched
 from kfvision.recipe.layers import split_overrides
+from kfvision.system import webhook
+from kfvision.system.interpreter import spare_full_collections
 from kfvision_pipelines import events
 from kfvision_pipelines.parameters import as_parameter
 from kfvision_pipelines.signals import stop_as_exception
 
 if TYPE_CHECKING:
-    from kfvision.cluster.site import Site
+    from kfvision.launch.kubernetes.site import Site
     from kfvision.steps import StepResult
     from kfvision.tasks.protocol import Task
 
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_BYTES = 3000  # of the 4,096 that the kubelet keeps
+
+
+class _ToRunner(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        events.send("Note", text=record.getMessage())
 
 
 @contextmanager
@@ -39,6 +45,7 @@ def step() -> Iterator["Site | None"]:
             if events.are_enabled():
                 events.send("started", pid=os.getpid())
                 stack.callback(events.send, "ended")
+                logging.getLogger("kfvision").handlers = [_ToRunner()]
                 stack.enter_context(
                     progress.listening(lambda event: events.send(type(event).__name__, **asdict(event)))
                 )
@@ -73,7 +80,7 @@ def is_local_run() -> bool:
 
 
 def _site() -> "Site":
-    from kfvision.cluster.site import Site
+    from kfvision.launch.kubernetes.site import Site
 
     logging.getLogger().setLevel(logging.WARNING)  # KFP's executor turns on every library's chatter
     site = Site.read(Api())
@@ -89,7 +96,7 @@ def task_of(recipe: str, overrides: str = "", name: str = "") -> "Task":
 
 
 def workspace_of(parameter: str, site: "Site | None") -> str:
-    from kfvision.cluster.site import default_workspace
+    from kfvision.launch.kubernetes.site import default_workspace
 
     workspace = (parameter.strip() if site else parameter) or default_workspace(site)
     if not workspace:

@@ -6,8 +6,8 @@ from pathlib import Path
 from kfp.compiler import Compiler
 
 from kfvision_pipelines import argo
-from kfvision_pipelines.compiling import as_yaml, compile_pipeline
 from kfvision_pipelines.components import COMPONENTS
+from kfvision_pipelines.pipeline import as_yaml, compile_pipeline
 
 
 def write_specs(repository: Path) -> None:

@@ -19,10 +19,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from kfvision.interpreter import spare_full_collections
-from kfvision.machine import may_have_accelerator
+from kfvision.registry.client import set_quiet_defaults
 from kfvision.storage.patience import trust_settings
-from kfvision.tracking.client import set_quiet_defaults
+from kfvision.system.interpreter import spare_full_collections
+from kfvision.system.machine import may_have_accelerator
 from kfvision_pipelines import events
 
 _LIBRARIES = ("kfp.dsl.executor_main", "kfvision_pipelines.runtime", "mlflow.store.tracking.sqlalchemy_store")

@@ -8,13 +8,12 @@ from typing import Any
 
 import yaml
 
-from kfvision.cluster.api import Api
-from kfvision.cluster.manifests import KINDS
-from kfvision.cluster.versions import TRAINER_TOO_OLD, UPGRADE_TRAINER, operator_of
-from kfvision.cluster.workflows import PIPELINE
 from kfvision.errors import InputError, KfvisionError
-from kfvision_pipelines.kfp_server import Server, about, as_file, pipeline_to_run
-from kfvision_pipelines.kfp_versions import check_release, fitted
+from kfvision.launch.kubernetes.api import Api
+from kfvision.launch.kubernetes.manifests import KINDS
+from kfvision.launch.kubernetes.operators import TRAINER_TOO_OLD, UPGRADE_TRAINER, operator_of
+from kfvision.launch.kubernetes.workflows import PIPELINE
+from kfvision_pipelines.kfp_server import Server, about, as_file, check_release, fitted, pipeline_to_run
 from kfvision_pipelines.schedules import Schedules, describe
 
 CHARTS_SCHEDULE = "kfvision (chart)"  # no model can have this name

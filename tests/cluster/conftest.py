@@ -1,7 +1,6 @@
 import uuid
 
 import pytest
-
 from cluster.installed_site import running_site
 
 

@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 
 import yaml
-from kubernetes import client, config
-
 from cluster.kfp_driver import KfpRun
 from cluster.operators import Api, running_operators
 from cluster.step_pods import OUTPUTS, Workflow, kubectl
+from kubernetes import client, config
+
 from helm import CHART, helm
 from kfp_api import KfpApi
 from s3_server import BUCKET, KEYS, running_minio
@@ -37,7 +37,7 @@ class InstalledSite:
             "workspace": f"{self.root}/workspace",
             "s3": {"endpoint": s3_endpoint, "existingSecret": "s3-keys"},
             "mlflow": {"server": {"enabled": True, "existingClaim": "mlflow", "resources": _SMALL}},
-            "env": [{"name": "PYTHONPATH", "value": "/opt/kfvision/tests"}],  # for the workers' small_net
+            "env": [{"name": "PYTHONPATH", "value": "/opt/kfvision/tests/support"}],  # for the workers' small_net
             "steps": {"resources": _SMALL},
             "prepare": {"filesPerPart": 60},
             "worker": {"resources": _SMALL, "env": [{"name": key, "value": value} for key, value in variables.items()]},

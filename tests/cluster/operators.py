@@ -7,10 +7,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import urllib3
-from kubernetes import client, config
-
 from cluster import pytorchjob_operator, trainjob_operator
 from cluster.job_status import now
+from kubernetes import client, config
 
 OPERATORS = {"PyTorchJob": pytorchjob_operator.reconcile, "TrainJob": trainjob_operator.reconcile}
 GROUPS = {

@@ -2,10 +2,10 @@
 
 import pytest
 import yaml
-
 from cluster.step_pods import kubectl
+
 from helm import CHART, EVERYTHING, helm, rendered, settings_of
-from kfvision.cluster.manifests import KINDS, JobRequest
+from kfvision.launch.kubernetes.manifests import KINDS, JobRequest
 from support import REPOSITORY
 
 pytestmark = pytest.mark.cluster

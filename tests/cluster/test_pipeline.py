@@ -3,9 +3,9 @@
 import os
 
 import pytest
+from cluster.argo_controller import run_template
 from mlflow import MlflowClient
 
-from cluster.argo_controller import run_template
 from kfvision.storage import open_store
 from kfvision.training.folder import TrainingFolder
 from s3_server import KEYS, upload

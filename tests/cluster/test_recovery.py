@@ -6,9 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
-
 from cluster.installed_site import VOLUME
 from cluster.train_step import OVERRIDES, WITH_VOLUME, TrainStep
+
 from kfvision.training.checkpoint_files import saved_steps
 from real_workers import Training
 from support import wait_for

@@ -7,11 +7,11 @@ import time
 from functools import partial
 
 import pytest
-
 from cluster.train_step import TrainStep
-from kfvision.cluster.api import Api
-from kfvision.cluster.doctor import attempt, check_job
-from kfvision.cluster.site import Site
+
+from kfvision.launch.kubernetes.api import Api
+from kfvision.launch.kubernetes.doctor import attempt, check_job
+from kfvision.launch.kubernetes.site import Site
 from support import SHARED_CRDS, wait_for
 
 pytestmark = pytest.mark.cluster

@@ -4,9 +4,9 @@ import json
 import os
 
 import pytest
-
 from cluster.job_status import now
 from cluster.step_pods import Workflow
+
 from support import wait_for
 from webhook_receiver import receiving_posts
 

@@ -4,13 +4,13 @@ import contextlib
 import json
 import time
 
+from cluster.installed_site import VOLUME
 from kubernetes.client import ApiException
 from urllib3.exceptions import HTTPError
 
-from cluster.installed_site import VOLUME
-from kfvision.launch.job import describe_job
+from kfvision.launch.kubernetes.rendezvous import Orders
+from kfvision.launch.spec import describe_job
 from kfvision.training.folder import TrainingFolder
-from kfvision.training.orders import Orders
 from support import SMALL_NET, prepared, tiny_task, wait_for
 
 WITH_VOLUME = "claims[0].name=volume,claims[0].mountPath=/volume"

@@ -7,9 +7,9 @@ import subprocess
 import uuid
 
 import pytest
-
 from kubeflow.chart import install
 from kubeflow.kubeflow_site import Site
+
 from manual import follow
 from support import free_port, serving
 from webhook_receiver import receiving_posts

@@ -3,15 +3,15 @@
 import os
 
 import pytest
-
 from kubeflow.chart import helm, install
 
 pytestmark = [pytest.mark.kubeflow, pytest.mark.skipif(not os.environ.get("VALUES"), reason="needs VALUES")]
 
 
 def test_gc_runs_and_uninstalling_removes_the_schedule(site, folder, shapes):
-    from kfvision.storage import open_store
     from kubeflow.kubeflow_site import slowly
+
+    from kfvision.storage import open_store
     from support import prepared, tiny_task
 
     def schedules():

@@ -4,7 +4,6 @@ import json
 import time
 
 import pytest
-
 from kubeflow.kubeflow_site import slowly
 from kubeflow.results import (
     OVERRIDES,
@@ -16,6 +15,7 @@ from kubeflow.results import (
     training_folder,
     versions,
 )
+
 from s3_server import upload
 
 pytestmark = pytest.mark.kubeflow

@@ -1,9 +1,9 @@
 """A schedule fires by itself."""
 
 import pytest
-
 from kubeflow.kubeflow_site import slowly
 from kubeflow.results import OVERRIDES, as_options, parameters, versions
+
 from s3_server import upload
 from support import kfvision, kfvision_json, write_shapes
 

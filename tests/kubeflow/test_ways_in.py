@@ -1,7 +1,6 @@
 """Each way to start a run ends in a registered version that a laptop would have made too."""
 
 import pytest
-
 from kubeflow.chart import helm
 from kubeflow.kubeflow_site import Run, slowly
 from kubeflow.results import (
@@ -13,6 +12,7 @@ from kubeflow.results import (
     submit,
     submit_with_kfp,
 )
+
 from s3_server import upload
 from support import SHARED_DATA, kfvision, kfvision_json, options
 

@@ -6,10 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from kubeflow.results import OVERRIDES, parameters
 from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
-from kubeflow.results import OVERRIDES, parameters
 from s3_server import upload
 from support import SHARED_DATA
 

@@ -85,7 +85,7 @@ spec:
       containers:
         - name: mlflow
           {{- include "kfvision.container" $ | nindent 10 }}
-          command: [python, -m, kfvision.tracking.server, serve, --host=0.0.0.0, --port=5000]
+          command: [python, -m, kfvision.registry.server, serve, --host=0.0.0.0, --port=5000]
           env:
             {{- range $keys }}
             - {name: {{ . }}, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ . }}}}}

@@ -45,7 +45,7 @@ spec:
       containers:
         - name: watchdog
           {{- include "kfvision.container" . | nindent 10 }}
-          command: [python3, -m, kfvision.cluster.watchdog]
+          command: [python3, -m, kfvision.launch.kubernetes.watchdog]
           resources: {{ toJson (.Values.watchdog.resources | default dict) }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}

@@ -1,5 +1,6 @@
 """Deletes under the workspace's lock, and only files that it listed before it worked out what is needed."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Iterable
@@ -8,19 +9,19 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, printable
 from kfvision.gc import kinds
-from kfvision.gc.folder import Folder
-from kfvision.gc.inventory import DAY_S, Inventory, storage_time
-from kfvision.gc.kinds import Kind
+from kfvision.gc.kinds import DAY_S, Inventory, Kind, storage_time
 from kfvision.gc.needs import Needs, find_needs
+from kfvision.gc.proofs import Folder
 from kfvision.gc.shards import Readers, sweep_pool
 from kfvision.storage import open_store
-from kfvision.storage.formats import read_record
+from kfvision.storage.listing import check_are_gone
 from kfvision.storage.parallel import read_each
-from kfvision.storage.unlisted import check_are_gone
+from kfvision.storage.records import read_record
 from kfvision.workspace import ALIVE, MARKER, Workspace
+
+log = logging.getLogger(__name__)
 
 _BY_AGE = (kinds.EVALUATIONS, kinds.VERDICTS, kinds.REPORTS, kinds.LOGS, kinds.RECIPES)
 _WHOLE_MODEL = ("result.json", "bundle/bundle.json", "bundle/trained_keys.safetensors", "bundle/weights.safetensors")
@@ -69,7 +70,7 @@ class _Collector:
         self._result.unfinished = needs.unfinished
         self._delete_old(kinds.SNAPSHOTS, snapshots, needs.snapshots)
         if needs.is_preparing:
-            progress.note("A run is preparing its data, and may come to use anything here. Run gc again afterwards.")
+            log.info("A run is preparing its data, and may come to use anything here. Run gc again afterwards.")
             return self._result
         self._collect_trainings(trainings, needs, named)
         for uri in needs.unreadable:
@@ -78,7 +79,7 @@ class _Collector:
             self._delete_old(kinds.SOURCES, self._inventory.results(kinds.SOURCES), needs.sources)
             self._collect_data(needs)
         if needs.unfinished:
-            progress.note(f"Some tidying waits for unfinished runs, such as {needs.unfinished[0]}.")
+            log.info(f"Some tidying waits for unfinished runs, such as {needs.unfinished[0]}.")
             return self._result
         if not needs.unreadable:
             self._collect_weights(needs)

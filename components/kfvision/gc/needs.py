@@ -1,16 +1,65 @@
 """What finished models, recent runs and unfinished runs need. Where a record does not say, they may need anything."""
 
+import sqlite3
+import tempfile
+from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from kfvision.datasets.source_index import source_id
+from kfvision.data.source.index import source_id
 from kfvision.errors import InputError, KfvisionError
-from kfvision.gc.folder import Folder
-from kfvision.gc.inventory import DAY_S
-from kfvision.gc.kinds import SNAPSHOTS, TRAININGS, Kind, training_ids
-from kfvision.gc.registry import registered_trainings
-from kfvision.release.registrations import REGISTERED
-from kfvision.storage.unlisted import check_are_gone
+from kfvision.gc.kinds import DAY_S, SNAPSHOTS, TRAININGS, Kind, training_ids
+from kfvision.gc.proofs import Folder
+from kfvision.registry.client import check_has_somewhere_to_track, connect_to, has_registry, outside_uri
+from kfvision.registry.database import DATABASE, sqlite_uri
+from kfvision.registry.versions import REGISTERED, as_version
+from kfvision.storage.listing import check_are_gone
 from kfvision.workspace import ALIVE, ENDED, Workspace
+
+# MERGED: Asks the registry which trainings have a version. It may show too few, so gc also goes by their marks.
+
+
+def registered_trainings(workspace: Workspace) -> dict[str, str]:
+    """The dataset of each training that the registry shows, over all models. It writes nothing."""
+    check_has_somewhere_to_track(workspace)
+    if uri := outside_uri(workspace):
+        return _ask(uri)
+    if not has_registry(workspace):
+        return {}
+    # Connecting would mend the paths in the database of a workspace that has been moved, so a copy is asked.
+    database = workspace.mlflow().local_path(DATABASE)
+    with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
+        copy = Path(folder, DATABASE)
+        try:
+            _copy_database(database, copy)
+            return _ask(sqlite_uri(copy))
+        except (sqlite3.Error, KfvisionError) as error:
+            raise KfvisionError(f"{database} cannot be read: {error.__cause__ or error}. Restore it.") from error
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    with (
+        closing(sqlite3.connect(f"{source.as_uri()}?mode=ro", timeout=60, uri=True)) as original,
+        closing(sqlite3.connect(target)) as copy,
+    ):
+        original.backup(copy)
+
+
+def _ask(uri: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    with connect_to(uri) as client:
+        token = None
+        while True:  # a page may be empty because the server hides its versions, and yet not be the last
+            page = client.search_model_versions(max_results=1000, page_token=token)
+            for _, tags in map(as_version, page):
+                if "training" in tags:
+                    found[tags["training"]] = tags.get("dataset", "")
+            token = page.token
+            if not token:
+                return found
+
+
+# MERGED: (the main part)
 
 _SILENT_RUN_S = DAY_S  # a run that never said that it ended counts as dead after so long a silence
 _SILENT_TRAINING_S = 3600

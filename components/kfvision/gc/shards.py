@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kfvision.datasets.catalog import FEWEST_TO_MERGE
-from kfvision.datasets.manifest import Dataset
-from kfvision.datasets.shard_reader import ShardReader
-from kfvision.datasets.shards import CATALOG, OUTDATED, Position, ShardWriter, Stored, mark_outdated, read_index
-from kfvision.gc.folder import Folder, ignoring_bad_content
+from kfvision.data.prepared.catalog import FEWEST_TO_MERGE
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.data.prepared.shard_reader import ShardReader
+from kfvision.data.prepared.shards import CATALOG, OUTDATED, Position, ShardWriter, Stored, mark_outdated, read_index
 from kfvision.gc.kinds import POOLS
+from kfvision.gc.proofs import Folder, ignoring_bad_content
 
 _WORTH_REWRITING = 0.5  # the share of a shard's samples that is still read
 

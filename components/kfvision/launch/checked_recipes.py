@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kfvision import user_code
 from kfvision.identity import content_id
+from kfvision.system import user_code
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from typing import Self
 
 from kfvision.errors import BucketGone, KfvisionError, Stopped
-from kfvision.launch.health import cause_of_failure
-from kfvision.launch.kept import last_saved_step, what_is_kept
-from kfvision.storage.mirror import Mirror
-from kfvision.training.agent import Agent
+from kfvision.launch.agent import Agent
+from kfvision.launch.health import cause_of_failure, last_saved_step, what_is_kept
+from kfvision.storage.store import Mirror
 from kfvision.training.folder import Failure, TrainingFolder
-from kfvision.training.pulse import DEAD
+from kfvision.training.heartbeat import DEAD
 
 _LOG = "workers.log"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from kfvision.datasets.manifest import Dataset
+from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError
 from kfvision.launch.weight_sources import copy_checkpoint, read_file_record
 from kfvision.storage import Store, open_file

@@ -7,14 +7,13 @@ from typing import Any
 from safetensors import SafetensorError
 
 from kfvision.errors import InputError
+from kfvision.inference.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, read_trained_keys
+from kfvision.inference.leakage import hand_down_fingerprints
 from kfvision.models.hub import checked_sha256, fetch_weights
-from kfvision.release.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, read_trained_keys
-from kfvision.release.registry import open_model
-from kfvision.release.version_samples import hand_down_fingerprints
+from kfvision.registry.versions import open_model
 from kfvision.storage import Store, open_file
 from kfvision.training.checkpoint_files import read_checkpoint_record
-from kfvision.training.folder import StartingWeights
-from kfvision.training.starting_files import COPIES, is_whole, sha256_of_copy
+from kfvision.training.folder import COPIES, StartingWeights, is_whole, sha256_of_copy
 from kfvision.workspace import Workspace
 
 _HUB_NAME = re.compile(r"(?:hf-hub:|hf://|(?=timm/))([\w.-]+/[\w.-]+)")

@@ -1,21 +1,22 @@
 """What each node of the job does."""
 
 import json
+import logging
 import os
 import uuid
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from kfvision import progress
-from kfvision.datasets.manifest import Dataset
+from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
-from kfvision.launch.job import count_workers, describe_job
-from kfvision.modelarts.follower import follow
-from kfvision.modelarts.leader import NodesGroup, dismiss_followers, wait_for_followers
-from kfvision.modelarts.link import Link
+from kfvision.launch.spec import count_workers, describe_job
+from kfvision.launch.starting_weights import needs_hub
+from kfvision.modelarts.nodes import Link, Topology
 from kfvision.modelarts.outbox import Outbox
-from kfvision.modelarts.topology import Topology
-from kfvision.modelarts.weights import fetched_weights
+from kfvision.modelarts.workers import NodesGroup, dismiss_followers, follow, wait_for_followers
+from kfvision.models.hub import NotFetched
+from kfvision.registry.client import server_uri
 from kfvision.steps import StepResult
 from kfvision.steps.commit import commit
 from kfvision.steps.evaluate import evaluate
@@ -25,11 +26,34 @@ from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.storage import Store, open_store
-from kfvision.sync.trees import sync
+from kfvision.storage.sync.trees import sync
 from kfvision.tasks.protocol import Task
-from kfvision.tracking.client import server_uri
+from kfvision.training.distributed import own_device
 from kfvision.training.folder import TrainingFolder
-from kfvision.training.own_device import own_device
+from kfvision.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+# MERGED: Brings the weights that `kfvision fetch` stored to a node, which has no internet and a new disk in every
+# job.
+
+
+@contextmanager
+def fetched_weights(task: Task, source: Store, workspace: Store) -> Iterator[None]:
+    """If the block fails for want of them, its error says to put them into `source`, and not on this node."""
+    theirs, ours = Workspace(source).weights(), Workspace(workspace).weights()
+    if needs_hub(task) and theirs.is_folder():
+        sync(theirs.uri, ours.uri, exclude=("/copies", "/resolved"))  # those belong to that workspace's trainings
+    try:
+        yield
+    except NotFetched as error:
+        folder = f"{source.uri} is a folder of this job, so give `fetch` the OBS folder that ModelArts copies to it."
+        hint = f" {folder} For an output, also set Predownload to Yes." if source.is_local else ""
+        raise NotFetched(error.repository, error.cause, source.uri, hint) from error
+
+
+# MERGED: (the main part)
 
 
 def run_node(
@@ -117,7 +141,7 @@ def _check_has_keys(*stores: Store) -> None:
 def _warn_of_a_fresh_start(output: Store) -> None:
     """A job cannot tell its first start from one whose output ModelArts has not brought back."""
     if output.is_local and "MA_JOB_DIR" in os.environ and not output.child("trainings").is_folder():
-        progress.note(
+        log.info(
             f"{output.uri} holds no earlier training, so this one starts at step 0. For a restarted job to go on from "
             "its checkpoints, set this output's Predownload to Yes, or give --train_url as obs://."
         )

@@ -1,15 +1,17 @@
 """Keeps a copy of a training's folder among the job's output, from which a later start goes on."""
 
-import sys
+import logging
 import threading
 import time
 
 from kfvision import progress
 from kfvision.errors import KfvisionError, Stopped
 from kfvision.storage import Store
-from kfvision.sync.trees import sync
+from kfvision.storage.sync.trees import sync
 from kfvision.training.checkpoint_files import saved_steps
 from kfvision.training.folder import TrainingFolder
+
+log = logging.getLogger(__name__)
 
 _POLL_S, _EVERY_S = 1, 30
 _LOCAL_ONLY = ("/lock", "/ranks")
@@ -23,7 +25,7 @@ class Outbox:
 
     def __enter__(self) -> None:
         if next(self._copy.walk(), None):
-            progress.note(f"Fetching the earlier state of this training from {self._copy.uri}.")
+            log.info(f"Fetching the earlier state of this training from {self._copy.uri}.")
             _copy_whole(self._copy, self._folder.store, delete=False)
         self._thread.start()
 
@@ -39,8 +41,11 @@ class Outbox:
             raise
 
     def _keep_sending(self) -> None:
+        with progress.listening(lambda _: None):  # these copies would drown the training's own progress
+            self._send_changes()
+
+    def _send_changes(self) -> None:
         """At each new checkpoint, and now and then for the log and the curves."""
-        progress.silence_this_thread()
         sent, sent_at = saved_steps(self._folder.checkpoints), time.monotonic()
         while not self._closing.wait(_POLL_S):
             if (saved := saved_steps(self._folder.checkpoints)) != sent or time.monotonic() - sent_at > _EVERY_S:
@@ -51,7 +56,7 @@ class Outbox:
                     if set(saved[-1:]) <= set(saved_steps(TrainingFolder(self._copy).checkpoints)):
                         _copy_without_result(self._folder.store, self._copy, delete=True)
                 except KfvisionError as error:
-                    sys.stderr.write(f"{error}\nThe results are sent again later.\n")
+                    log.warning(f"{error}\nThe results are sent again later.")
 
 
 def _copy_without_result(source: Store, target: Store, delete: bool) -> None:

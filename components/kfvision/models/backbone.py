@@ -1,30 +1,104 @@
 """The trunk of any timm model, as the feature maps of some strides."""
 
+import difflib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import timm
 import torch
+from timm.models import get_pretrained_cfg, group_parameters
 from torch import Tensor, nn
 from torch.nn import functional
 
 from kfvision.errors import InputError
-from kfvision.models import timm_models
+from kfvision.models.hub import fetch_weights
+from kfvision.storage import Store
+
+# MERGED: Any timm model by name.
+
+_OTHER_NAMES = {"resnet50-vd": "resnet50d", "resnet50_vd": "resnet50d", "resnet50vd": "resnet50d"}
+
+
+def full_name(name: str) -> str:
+    """The name with its weights tag, because timm's default tag changes between its releases."""
+    architecture, dot, tag = name.removeprefix("timm/").partition(".")
+    architecture = _OTHER_NAMES.get(architecture, architecture)
+    if not timm.is_model(architecture):
+        close = difflib.get_close_matches(architecture.lower(), timm.list_models(), n=1)
+        remedy = f"Did you mean '{close[0]}'?" if close else "`timm.list_models()` lists them."
+        raise InputError(f"model.name is '{name}', which is not a timm model. {remedy}")
+    try:
+        config = get_pretrained_cfg(architecture + dot + tag)
+    except RuntimeError as error:
+        tagged = ", ".join(timm.list_pretrained(f"{architecture}.*")) or architecture
+        raise InputError(f"model.name is '{name}', but timm has no weights '{tag}'. Use one of: {tagged}.") from error
+    return f"{architecture}.{config.tag}" if config and config.tag else architecture
+
+
+def input_statistics(name: str) -> tuple[Sequence[float], Sequence[float]]:
+    config = _config(name)
+    repeats = 3 // len(config.mean)
+    return list(config.mean) * repeats, list(config.std) * repeats
+
+
+def has_fixed_size(name: str) -> bool:
+    return bool(_config(name).fixed_input_size)
+
+
+def fetch_published(name: str, weights: Store) -> str:
+    repository = _config(name).hf_hub_id
+    if not repository:
+        raise InputError(f"timm has no published weights for {name}. Set model.pretrained=false.")
+    return fetch_weights(repository, weights)
+
+
+def read_published(name: str, side: int, options: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
+    """Through timm, which renames old tensors and resizes position tables."""
+    return create(name, side, options, **from_file(path)).state_dict()
+
+
+def from_file(path: Path) -> dict[str, Any]:
+    return {"pretrained": True, "pretrained_cfg_overlay": {"file": str(path), "custom_load": False}}
+
+
+def create(name: str, side: int, options: Mapping[str, Any], **arguments: Any) -> nn.Module:
+    if taken := sorted(key for key in options if key.startswith(("pretrained", "checkpoint_path"))):
+        raise InputError(f"model.options.{taken[0]} would load weights past kfvision. Use model.pretrained.")
+    size: dict[str, Any] = {"img_size": side} if has_fixed_size(name) else {}
+    return timm.create_model(name, **(size | dict(options)), **arguments)
+
+
+def freeze_all_but(network: Any, stages: int) -> None:
+    """Leave the head and the last `stages` trainable, where timm's coarse layer groups are the stages."""
+    if not hasattr(network, "group_matcher"):
+        raise InputError("model.trained_stages needs a timm model. Set it to null, and use model.freeze.")
+    groups = group_parameters(network, network.group_matcher(coarse=True), return_values=True)
+    for number in sorted(groups)[: -1 - stages]:
+        for parameter in groups[number]:
+            parameter.requires_grad_(False)
+
+
+def _config(name: str) -> Any:
+    return get_pretrained_cfg(full_name(name)) or timm.models.PretrainedCfg()
+
+
+# MERGED: (the main part)
 
 
 def build_backbone(name: str, options: Mapping[str, Any], strides: Sequence[int], weights: Path | None = None) -> Any:
     """A module from images to a list of maps. Its `channels` are theirs."""
 
-    def create(**arguments: Any) -> Any:
-        return timm_models.create(name, 224, options, features_only=True, **arguments)
+    def trunk(**arguments: Any) -> Any:
+        return create(name, 224, options, features_only=True, **arguments)
 
     try:
         with torch.device("meta"):
-            offered = create().feature_info.reduction()
+            offered = trunk().feature_info.reduction()
         if lacking := [stride for stride in strides if stride not in offered]:
             raise ValueError(f"it has no feature map of stride {lacking[0]}")
         places = [len(offered) - 1 - offered[::-1].index(stride) for stride in strides]
-        backbone = create(out_indices=places, **(timm_models.from_file(weights) if weights else {}))
+        backbone = trunk(out_indices=places, **(from_file(weights) if weights else {}))
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:
         raise InputError(f"{name} cannot be a backbone: {error}. Check model.name and model.options.") from error
     if getattr(backbone, "output_fmt", "NCHW") != "NCHW":

@@ -1,6 +1,7 @@
 """Weights from huggingface.co: fetched once, as safetensors, and read from the workspace after that."""
 
 import hashlib
+import logging
 import shlex
 import zlib
 from itertools import pairwise
@@ -9,10 +10,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from kfvision import progress
 from kfvision.errors import InputError
 from kfvision.storage import Store
-from kfvision.storage.formats import Damaged, read_sound_record, write_record
+from kfvision.storage.records import Damaged, read_sound_record, write_record
+
+log = logging.getLogger(__name__)
 
 _PIECES = 256  # so many that damage in some hundreds of places still leaves a quarter whole
 
@@ -64,7 +66,7 @@ def checked_sha256(weights: Store, key: str) -> str:
         )
     _check_is_safetensors(weights, key)
     if first:
-        progress.note(f"{uri} has been replaced, so trainings start from the new file.")
+        log.info(f"{uri} has been replaced, so trainings start from the new file.")
     write_record(weights, _record_of(key), "starting-point", {"sha256": sha256, "pieces": pieces})
     return sha256
 
@@ -104,7 +106,7 @@ def _restore(repository: str, weights: Store, key: str) -> bool:
     kept_as = f"{key}.changed-{hashlib.sha256(changed).hexdigest()[:8]}"
     weights.write(kept_as, changed)
     weights.write(key, content)
-    progress.note(f"{weights.uri_of(key)} had changed, and was fetched again. The changed file is now {kept_as}.")
+    log.info(f"{weights.uri_of(key)} had changed, and was fetched again. The changed file is now {kept_as}.")
     return True
 
 
@@ -112,7 +114,7 @@ def _download(repository: str, weights: Store) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-    progress.note(f"Fetching the weights of {repository} from huggingface.co.")
+    log.info(f"Fetching the weights of {repository} from huggingface.co.")
     try:
         with disable_progress_bars():
             return Path(hf_hub_download(repository, "model.safetensors"))

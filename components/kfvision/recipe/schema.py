@@ -4,15 +4,246 @@ A training's id leaves out the keys that are at their default. So the default of
 changes, and a new key's default is the behaviour from before the key existed.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
-from kfvision.recipe import trainer_keys as keys
-from kfvision.recipe.release_keys import GateSection, RetrainSection
-from kfvision.recipe.values import ModelName, Names, NotInId, Options, Section, Share, Side, TextEncoding, TruthOrText
-from kfvision.user_code import is_import_path
+from kfvision.recipe.values import (
+    ModelName,
+    Names,
+    NotInId,
+    Options,
+    Section,
+    Share,
+    Side,
+    TextEncoding,
+    TruthOrText,
+    as_list,
+)
+from kfvision.system.user_code import is_import_path
+
+# MERGED: The sections of a recipe that steer the trainer, the same for every task.
+
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
+OWN_SCHEDULES = ("cosine", "linear", "constant", "step")
+
+
+def _number_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
+    try:
+        return check(value)
+    except ValidationError:  # it would list each side of the union
+        raise ValueError("it must be a number above 0, or auto") from None
+
+
+class TrainSection(Section):
+    epochs: Annotated[PositiveFloat | Literal["auto"], WrapValidator(_number_or_auto)] = Field(
+        10, description="The training's length; may be a fraction. `auto`: one epoch, stretched to at least 50 steps."
+    )
+    epoch_share: Annotated[float, Field(gt=0, le=1)] = Field(
+        1, description="The share of the training split that counts as an epoch, in every key."
+    )
+    max_steps: PositiveInt | None = Field(None, description="An upper bound on steps; a cosine shrinks to fit.")
+    batch_size: PositiveInt = Field(64, description="Samples in a step, over all workers and pieces together.")
+    accumulate: PositiveInt = Field(1, description="A worker takes its share of a batch in this many pieces.")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Sets the order, the crops and new weights.")
+    attempt: NonNegativeInt = Field(0, description="Changes only the training's id; `--fresh` sets it.")
+    resume_from: NotInId[str] = Field(
+        "last", min_length=1, description="`last`, `best`, `ID@last`, `ID@best`, `ID@METRIC` or a checkpoint's file."
+    )
+    device: NotInId[Literal["auto", "cuda", "npu", "mps", "cpu"]] = Field(
+        "auto", description="`auto`: the first one present."
+    )
+    precision: Literal["auto", Precision] = Field(
+        "auto", description="`auto`: bf16 on a GPU or x86 CPU that has it, fp32 elsewhere."
+    )
+    memory_format: Literal["auto", "channels_last", "contiguous"] = Field(
+        "auto", description="`auto`: channels-last on a CPU, and on a GPU in mixed precision."
+    )
+    deterministic: bool = Field(False, description="Use deterministic kernels only, and stop where there is none.")
+    cudnn_autotune: bool = Field(True, description="Let cuDNN time its kernels for each input size.")
+    compile: str | None = Field(None, description="A `torch.compile` backend, such as `inductor`.")
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = Field(
+        "default", description="Inductor's mode."
+    )
+    sync_bn: bool = Field(False, description="Take BatchNorm's statistics over all workers.")
+    precise_bn_batches: NonNegativeInt = Field(
+        0, description="Before each validation, estimate BatchNorm's statistics anew from this many batches."
+    )
+
+
+class ParameterGroup(Section):
+    match: Annotated[Names, Field(min_length=1)]
+    lr_scale: NonNegativeFloat = 1
+    weight_decay: NonNegativeFloat | None = None
+
+
+class OptimizerSection(Section):
+    name: str = Field("AdamW", description="A class in `torch.optim`.")
+    lr: PositiveFloat = Field(1e-3, description="The peak learning rate, for the global batch.")
+    weight_decay: NonNegativeFloat = Field(0, description="As the optimizer defines it.")
+    decay_biases: bool = Field(True, description="Apply weight decay to biases.")
+    decay_norms: bool = Field(True, description="Apply weight decay to normalisation layers.")
+    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0.9, description="The optimizer's momentum or first beta, if it has one."
+    )
+    options: Options = Field({}, description="Its other arguments, such as `{nesterov: true}`.")
+    groups: Annotated[tuple[ParameterGroup, ...], BeforeValidator(as_list)] = Field(
+        (), description="A list of `{match, lr_scale, weight_decay}`. A parameter is in the first that matches it."
+    )
+    norm_lr_scale: PositiveFloat = Field(1, description="A factor on the rate of normalisation layers.")
+    head_lr_scale: PositiveFloat = Field(1, description="A factor on the rate of the model's last layer.")
+    clip_norm: PositiveFloat | None = Field(None, description="The most that the norm of all gradients may be.")
+
+
+class ScheduleSection(Section):
+    name: str = Field(
+        "cosine", description="`cosine`, `linear`, `constant`, `step`, or a class in `torch.optim.lr_scheduler`."
+    )
+    milestones: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_list)] = Field(
+        (), description="For `step`: where the rate is multiplied by gamma."
+    )
+    gamma: PositiveFloat = Field(0.1, description="For `step`: the factor at each milestone.")
+    unit: Literal["epochs", "steps", "samples"] = Field(
+        "epochs", description="What milestones count, and how often a torch scheduler is stepped."
+    )
+    options: Options = Field({}, description="A torch scheduler's arguments, such as `{step_size: 20, gamma: 0.9}`.")
+    warmup_epochs: NonNegativeFloat = Field(0, description="A linear rise first; at most half of the training.")
+    warmup_steps: NonNegativeInt = Field(0, description="The same in steps. If both are set, the shorter counts.")
+    warmup_from: Share = Field(0, description="The share of the rate that the rise starts from.")
+
+    @model_validator(mode="after")
+    def _keys_fit_the_name(self) -> Self:
+        is_ours = self.name in OWN_SCHEDULES
+        if (self.name == "step") != bool(self.milestones):
+            raise ValueError("schedule.name=step and schedule.milestones go together. Set both, or neither")
+        if is_ours and self.options:
+            raise ValueError(f"schedule.options is for torch's schedulers, not '{self.name}'. Set it to null")
+        if self.name != "step" and self.gamma != 0.1:
+            raise ValueError("schedule.gamma is for schedule.name=step. A torch scheduler takes schedule.options.gamma")
+        if not is_ours and self.unit == "samples":
+            raise ValueError("a torch scheduler cannot count samples. Set schedule.unit to epochs or steps")
+        return self
+
+
+class LossSection(Section):
+    weights: Annotated[dict[str, NonNegativeFloat], BeforeValidator(lambda value: value or {})] = Field(
+        {}, description="A factor for each of the task's losses, by name; 1 if it is not listed."
+    )
+
+
+class MixSection(Section):
+    mixup_alpha: NonNegativeFloat = Field(0, description="Blend pairs of samples, by a share from Beta(alpha, alpha).")
+    cutmix_alpha: NonNegativeFloat = Field(0, description="Paste a box of one into the other. With both, half each.")
+    probability: Share = Field(1, description="The share of steps that are mixed.")
+
+
+class EmaSection(Section):
+    decay: Annotated[float, Field(gt=0, lt=1)] | None = Field(None, description="Keep a moving average of the weights.")
+    warmup: bool = Field(True, description="At step t, use a decay of at most (1 + t) / (10 + t).")
+
+
+class ValidationSection(Section):
+    every_epochs: PositiveFloat | None = Field(1, description="Between validations. Empty: only after the last step.")
+    every_steps: PositiveInt | None = Field(None, description="If set, it replaces every_epochs.")
+
+
+class SelectSection(Section):
+    metric: str | None = Field(None, description="The val metric that says what is best. Empty: the task's main one.")
+    step: Literal["auto", "last", "best"] = Field(
+        "auto", description="The step that becomes the model. `auto`: the best with early stopping, else the last."
+    )
+    weights: Literal["auto", "raw", "ema"] = Field(
+        "auto", description="With an EMA, which weights count. `auto`: the better on val, or the EMA without val."
+    )
+
+
+class EarlyStopSection(Section):
+    patience: PositiveInt | None = Field(None, description="Stop after this many validations without a gain.")
+    min_gain: NonNegativeFloat = Field(0, description="What a gain must exceed.")
+
+
+class CheckpointSection(Section):
+    every_steps: PositiveInt | None = Field(500, description="Steps between checkpoints.")
+    every_epochs: PositiveFloat | None = Field(None, description="Also save after this many epochs.")
+    every_minutes: PositiveFloat | None = Field(10, description="Also save when the last one is this old.")
+    keep: PositiveInt = Field(2, description="How many of the newest are kept.")
+    best_by: Names = Field((), description="Val metrics whose best checkpoint is kept, besides select.metric's.")
+
+
+class DistributedSection(Section):
+    bucket_mb: PositiveFloat = Field(25, description="The size of the buckets in which gradients are all-reduced.")
+    find_unused_parameters: bool = Field(False, description="For models that use some parameters only at times.")
+
+
+class FaultsSection(Section):
+    timeout_s: Annotated[float, Field(ge=2)] = Field(600, description="With no progress for so long, a worker is hung.")
+    restarts: NonNegativeInt = Field(3, description="How often the workers are restarted with no new checkpoint.")
+    grace_s: PositiveFloat = Field(120, description="How long the workers have to save after a signal.")
+
+
+class LogSection(Section):
+    every_steps: PositiveInt = Field(10, description="Steps between points of the curves.")
+    tensorboard: bool = Field(False, description="Also write the curves for TensorBoard.")
+    per_rank: bool = Field(False, description="Also write each worker's own figures for TensorBoard.")
+
+
+class ProfileSection(Section):
+    start_step: PositiveInt | None = Field(None, description="Record a trace from this step on.")
+    steps: PositiveInt = Field(5, description="The steps in the trace.")
+
+
+# MERGED: The keys that say when to train again, and when a model replaces the champion.
+
+
+class RetrainSection(Section):
+    min_changed: PositiveInt = Field(
+        1,
+        description="Skip unless so many samples were added, removed, relabelled or moved since the last version.",
+    )
+    start: Literal["fresh", "champion"] = Field(
+        "fresh", description="`champion`: start from its weights, if there is one. `fresh`: from `model.pretrained`."
+    )
+
+
+class GateSection(Section):
+    policy: Literal["better", "not_worse", "always", "manual"] = Field(
+        "better", description="When a new model becomes the champion."
+    )
+    metric: str = Field(
+        "", description="The metric that is compared. Empty: the task's main one. A leading `-` means lower is better."
+    )
+    confidence: Annotated[float, Field(ge=0.5, le=0.999)] = Field(
+        0.95, description="How sure `better` must be that there is a gain."
+    )
+    margin: NonNegativeFloat = Field(0.02, description="The loss in the metric that still counts as not worse.")
+    min_samples: PositiveInt = Field(20, description="With fewer shared test samples or groups, a person must decide.")
+    max_relabelled: Share = Field(
+        0.02, description="If a larger share of the test samples changed label, a person must decide."
+    )
+    new_class_floor: float = Field(0.5, description="What each class that the champion lacks must score.")
+    max_class_drop: NonNegativeFloat | None = Field(
+        None, description="The most that a class with ten or more test samples may lose. Empty: it must not collapse."
+    )
+    floors: Annotated[dict[str, float], BeforeValidator(lambda value: {} if value is None else value)] = Field(
+        {}, description="The least value of any metric, such as `{top1: 0.9}`."
+    )
+    max_latency_ms: PositiveFloat | None = Field(None, description="For one image file, on the gate's own machine.")
+    max_size_mb: PositiveFloat | None = Field(None, description="Of the weights, in MiB.")
+
+
+# MERGED: (the main part)
 
 Interpolation = Literal["bilinear", "bicubic"]
 
@@ -67,20 +298,20 @@ class Recipe(Section):
     )
     model: ModelSection
     data: DataSection = DataSection()
-    train: keys.TrainSection = keys.TrainSection()
-    optimizer: keys.OptimizerSection = keys.OptimizerSection()
-    schedule: keys.ScheduleSection = keys.ScheduleSection()
-    loss: keys.LossSection = keys.LossSection()
-    mix: keys.MixSection = keys.MixSection()
-    ema: keys.EmaSection = keys.EmaSection()
-    validation: keys.ValidationSection = keys.ValidationSection()
-    select: keys.SelectSection = keys.SelectSection()
-    early_stop: keys.EarlyStopSection = keys.EarlyStopSection()
-    checkpoint: NotInId[keys.CheckpointSection] = keys.CheckpointSection()
-    distributed: NotInId[keys.DistributedSection] = keys.DistributedSection()
-    faults: NotInId[keys.FaultsSection] = keys.FaultsSection()
-    log: NotInId[keys.LogSection] = keys.LogSection()
-    profile: NotInId[keys.ProfileSection] = keys.ProfileSection()
+    train: TrainSection = TrainSection()
+    optimizer: OptimizerSection = OptimizerSection()
+    schedule: ScheduleSection = ScheduleSection()
+    loss: LossSection = LossSection()
+    mix: MixSection = MixSection()
+    ema: EmaSection = EmaSection()
+    validation: ValidationSection = ValidationSection()
+    select: SelectSection = SelectSection()
+    early_stop: EarlyStopSection = EarlyStopSection()
+    checkpoint: NotInId[CheckpointSection] = CheckpointSection()
+    distributed: NotInId[DistributedSection] = DistributedSection()
+    faults: NotInId[FaultsSection] = FaultsSection()
+    log: NotInId[LogSection] = LogSection()
+    profile: NotInId[ProfileSection] = ProfileSection()
     retrain: NotInId[RetrainSection] = RetrainSection()
     gate: NotInId[GateSection] = GateSection()
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from kfvision.errors import InputError
-from kfvision.text import decode
+from kfvision.system.text import decode
 
 MAX_RECIPE_BYTES = 2**20
 MAX_DEPTH = 32

@@ -1,1 +1,1 @@
-"""A trained model on its way out: the bundle, prediction, scores, the comparison, the registry and serving."""
+"""Registered versions name `kfvision.release.serving` as their loader, so this path is part of a stored format."""

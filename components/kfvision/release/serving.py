@@ -9,10 +9,10 @@ from typing import Any
 from mlflow.exceptions import MlflowException
 
 from kfvision.errors import InputError
-from kfvision.images import SNIFF_BYTES, UnreadableImage, starts_like_image
-from kfvision.release.bundle import Bundle
-from kfvision.release.given_boxes import checked_boxes
-from kfvision.release.predictor import Boxes, Predictor
+from kfvision.inference.bundle import Bundle
+from kfvision.inference.given_boxes import checked_boxes
+from kfvision.inference.predictor import Boxes, Predictor
+from kfvision.media.images import SNIFF_BYTES, UnreadableImage, starts_like_image
 from kfvision.storage import open_store
 from kfvision.tasks.protocol import Prediction
 

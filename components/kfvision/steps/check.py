@@ -1,9 +1,9 @@
 """What the first step does on a cluster, before any GPU is asked for."""
 
-from kfvision.cluster.doctor import run_checks
-from kfvision.cluster.site import Site
 from kfvision.errors import InputError
-from kfvision.launch.job import count_workers
+from kfvision.launch.kubernetes.doctor import run_checks
+from kfvision.launch.kubernetes.site import Site
+from kfvision.launch.spec import count_workers
 from kfvision.tasks.protocol import Task
 from kfvision.training.determinism import check_determinism
 

@@ -1,24 +1,25 @@
 """Ends prepare: audits the files of a snapshot and writes the dataset's manifest."""
 
+import logging
 import time
 from dataclasses import asdict
 from typing import Any
 
-from kfvision import progress
-from kfvision.datasets.audit import Audit, select_samples
-from kfvision.datasets.holdings import Holdings
-from kfvision.datasets.known_copies import KnownCopies
-from kfvision.datasets.manifest import Dataset, dataset_id, write_dataset
-from kfvision.datasets.settling import describe_findings
-from kfvision.datasets.snapshot import Snapshot
-from kfvision.datasets.source import check_bad_share
+from kfvision.data.duplicates.known import KnownCopies
+from kfvision.data.labels.validation import describe_findings
+from kfvision.data.prepared.audit import Audit, select_samples
+from kfvision.data.prepared.manifest import Dataset, dataset_id, write_dataset
+from kfvision.data.prepared.snapshot import Holdings, Snapshot
+from kfvision.data.source.files import check_bad_share
 from kfvision.errors import InputError, printable
-from kfvision.release.retraining import weigh_changes
+from kfvision.gate.retraining import weigh_changes
 from kfvision.steps import StepResult
-from kfvision.storage.formats import Damaged, read_record, write_record
+from kfvision.storage.records import Damaged, read_record, write_record
 from kfvision.tasks import task_from_record
-from kfvision.tasks.census import describe_groups, describe_splits
+from kfvision.tasks.split_statistics import describe_groups, describe_splits
 from kfvision.workspace import end_run
+
+log = logging.getLogger(__name__)
 
 
 def commit(snapshot_uri: str) -> StepResult:
@@ -48,12 +49,10 @@ def _weigh_changes(snapshot: Snapshot, dataset_id: str) -> dict[str, Any] | None
     try:
         retrain = weigh_changes(recipe, dataset)
     except Damaged:  # the earlier data is gone, so its dataset cannot be made again
-        progress.note("What the last training used is damaged, so retrain.min_changed skips nothing this time.")
+        log.info("What the last training used is damaged, so retrain.min_changed skips nothing this time.")
         return None
     if retrain and retrain["skipped"] and retrain["changed"]:
-        progress.note(
-            "Skipping: {changed:,} samples changed, and retrain.min_changed is {min_changed:,}.".format(**retrain)
-        )
+        log.info("Skipping: {changed:,} samples changed, and retrain.min_changed is {min_changed:,}.".format(**retrain))
     return retrain
 
 
@@ -73,7 +72,7 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
     facts = describe_splits(task, samples, audit.leaks, printable(snapshot.source_uri))
     notes = describe_groups(samples, rule, task.recipe.gate.min_samples)
     for note in notes:
-        progress.note(note)
+        log.info(note)
     defined = snapshot.facts.get("defined", {})
     facts |= {"id": dataset_id(task.recipe.task, snapshot.form, samples, defined), "task": task.recipe.task}
     facts |= {"defined": defined}
@@ -84,11 +83,11 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
 
 def _report(audit: Audit) -> None:
     for line in describe_findings(audit.annotations):
-        progress.note(line)
+        log.info(line)
     for file in audit.quarantined[:5]:
-        progress.note(f"Quarantined {file['path']}: {file['reason']}")
+        log.info(f"Quarantined {file['path']}: {file['reason']}")
     if len(audit.quarantined) > 5:
-        progress.note(f"Quarantined {len(audit.quarantined) - 5} more; --json lists them.")
+        log.info(f"Quarantined {len(audit.quarantined) - 5} more; --json lists them.")
     left_out = {leak["path"] for leak in audit.leaks}
     for what, pairs in (
         ("Left out copies of val or test samples", [leak for leak in audit.leaks if "group" not in leak]),
@@ -99,7 +98,7 @@ def _report(audit: Audit) -> None:
         ),
     ):
         if pairs:
-            progress.note(f"{what}: {len(pairs):,}, such as {pairs[0]['path']} ({pairs[0]['same_as']}).")
+            log.info(f"{what}: {len(pairs):,}, such as {pairs[0]['path']} ({pairs[0]['same_as']}).")
     if audit.conflicts:
         paths = " and ".join(audit.conflicts[0]["paths"][:2])
-        progress.note(f"Left out files whose copies have different labels: {len(audit.conflicts)}, such as {paths}.")
+        log.info(f"Left out files whose copies have different labels: {len(audit.conflicts)}, such as {paths}.")

@@ -1,5 +1,6 @@
 """Scores a model: on a prepared dataset's test split, or on all of a folder."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,28 +8,27 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from kfvision import progress
-from kfvision.datasets.manifest import Dataset
-from kfvision.datasets.pictures import Picture, picture_of
-from kfvision.datasets.pixels import StoredForm
-from kfvision.datasets.settling import BadLabel, Settler, SourceImage, describe_findings
-from kfvision.datasets.source import Found, Source, check_bad_share, list_source, read_file
+from kfvision.data.duplicates.pictures import Picture, picture_of
+from kfvision.data.labels.validation import BadLabel, Settler, SourceImage, check_class_names, describe_findings
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.data.prepared.stored_form import StoredForm
+from kfvision.data.source.files import Found, Source, check_bad_share, list_source, read_file
 from kfvision.errors import InputError, SourceChanged, printable
+from kfvision.gate.evidence import score_rivals
+from kfvision.gate.verdict import Candidate
 from kfvision.identity import sample_key
-from kfvision.images import Pixels, UnreadableImage, upright_header
+from kfvision.inference.bundle import Bundle
+from kfvision.inference.given_boxes import FindBoxes
+from kfvision.inference.leakage import home_of, leaked_among
+from kfvision.inference.scoring import Scores, ToScore, figures_of, read_scores, score_files, score_test_split
+from kfvision.media.images import Pixels, UnreadableImage, upright_header
 from kfvision.recipe.schema import Recipe
-from kfvision.release.bundle import Bundle
-from kfvision.release.given_boxes import FindBoxes
-from kfvision.release.leakage import leaked_among
-from kfvision.release.registry import open_model
-from kfvision.release.rivals import score_rivals
-from kfvision.release.scoring import Scores, ToScore, figures_of, read_scores, score_files, score_test_split
-from kfvision.release.verdict import Candidate
-from kfvision.release.version_samples import home_of
+from kfvision.registry.versions import open_model
 from kfvision.steps import StepResult
 from kfvision.storage import Entry, open_store
-from kfvision.tasks.labels.class_names import check_class_names
 from kfvision.tasks.protocol import Task
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(model: str, dataset_uri: str, recipe: Recipe | None = None) -> StepResult:
@@ -38,9 +38,9 @@ def evaluate(model: str, dataset_uri: str, recipe: Recipe | None = None) -> Step
         store = score_test_split(bundle, dataset, "Evaluating")
     scores = read_scores(store)
     for file in scores.unreadable[:5]:
-        progress.note(f"Not scored: {file['path']}: {file['reason']}")
+        log.info(f"Not scored: {file['path']}: {file['reason']}")
     if left_out := len(scores.table) - len(scores.unseen):
-        progress.note(f"Left out of the scores: {left_out:,} test samples that the model has met in training.")
+        log.info(f"Left out of the scores: {left_out:,} test samples that the model has met in training.")
     if not model.startswith("models:"):  # the gate takes only a bundle
         recipe = recipe or bundle.task.recipe
         score_rivals(Candidate(recipe.name, recipe.gate, model, dataset_uri, store.uri), bundle, dataset)
@@ -123,7 +123,7 @@ def _score_source(
             f"The model does not know these classes, so they count as misses: {', '.join(unknown[:10])}."
         )
     for note in found.notes:
-        progress.note(note)
+        log.info(note)
     settler, refused = Settler(reader.settle_label), dict(found.missing)
     files = _settled(source, found, settler, refused, pictures)
     scores = score_files(bundle, files, len(found.files), "Evaluating", boxes[1] if boxes else None)
@@ -131,7 +131,7 @@ def _score_source(
     total = len(found.files) + len(found.missing)
     check_bad_share(scores.unreadable, total, reader.recipe.data.max_bad, source.store.uri)
     for line in describe_findings(settler.findings):
-        progress.note(line)
+        log.info(line)
     if not len(scores.table):
         raise InputError(f"No file in {printable(source.store.uri)} can be scored. Repair them.")
     return scores

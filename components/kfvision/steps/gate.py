@@ -2,13 +2,13 @@
 
 import time
 
-from kfvision.datasets.manifest import Dataset
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.gate.evidence import decide
+from kfvision.gate.verdict import Candidate, write_verdict
 from kfvision.recipe.schema import Recipe
-from kfvision.release.judging import decide
-from kfvision.release.registry import Registry
-from kfvision.release.verdict import Candidate, write_verdict
+from kfvision.registry.client import connect
+from kfvision.registry.versions import Registry
 from kfvision.steps import StepResult
-from kfvision.tracking.client import connect
 
 
 def gate(recipe: Recipe, bundle_uri: str, dataset_uri: str, scores_uri: str) -> StepResult:

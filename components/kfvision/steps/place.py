@@ -1,13 +1,15 @@
 """Chooses the pod of the evaluate step: like a worker's, with one GPU, or else like any step's."""
 
+import logging
 from typing import Any, NamedTuple
 
-from kfvision import progress
-from kfvision.cluster.site import Site
-from kfvision.datasets.manifest import Dataset
-from kfvision.release.bundle import Bundle
-from kfvision.release.scoring import is_scored
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.inference.bundle import Bundle
+from kfvision.inference.scoring import is_scored
+from kfvision.launch.kubernetes.site import Site
 from kfvision.storage import open_store
+
+log = logging.getLogger(__name__)
 
 
 class Placement(NamedTuple):
@@ -20,7 +22,7 @@ class Placement(NamedTuple):
 def place(site: Site, bundle_uri: str, dataset_uri: str, gpus_per_node: int) -> Placement:
     """A run on unchanged data has nothing to score, and must not wait for a GPU or have a node started."""
     wants_gpu = gpus_per_node > 0 and not is_scored(Bundle(open_store(bundle_uri)), Dataset.open(dataset_uri))
-    progress.note("The model is not scored yet, and the run has GPUs." if wants_gpu else "Scoring needs no GPU.")
+    log.info("The model is not scored yet, and the run has GPUs." if wants_gpu else "Scoring needs no GPU.")
     image, node_selector = site.image_and_nodes(of_worker=wants_gpu)
     limits = {"resources": {"limits": {site.settings.gpu_resource: "1"}}} if wants_gpu else {}
     patch = {"nodeSelector": node_selector, "containers": [{"name": "main", "image": image, **limits}]}

@@ -1,10 +1,10 @@
 """Decodes one part of a snapshot's new files into shards."""
 
 from kfvision import progress
-from kfvision.datasets.ingest import Ingest
-from kfvision.datasets.snapshot import Snapshot
+from kfvision.data.prepared.ingest import Ingest
+from kfvision.data.prepared.snapshot import Snapshot
 from kfvision.steps import StepResult
-from kfvision.storage.formats import read_sound_record, write_record
+from kfvision.storage.records import read_sound_record, write_record
 
 
 def prepare(part_uri: str) -> StepResult:

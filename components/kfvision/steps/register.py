@@ -1,40 +1,40 @@
 """Makes a training one version in the registry, acts on the gate's verdict, and writes the report."""
 
+import logging
 import shutil
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from kfvision import progress, webhook
-from kfvision.datasets.audit import Audit
-from kfvision.datasets.manifest import Dataset
-from kfvision.datasets.snapshot import Snapshot
+from kfvision.data.prepared.audit import Audit
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.data.prepared.snapshot import Snapshot
 from kfvision.errors import KfvisionError, printable, without_secrets
+from kfvision.gate.evidence import decide
+from kfvision.gate.policy import HEADLINES
+from kfvision.gate.retraining import remember_dataset
+from kfvision.gate.verdict import Verdict, read_verdict
 from kfvision.identity import content_id
+from kfvision.inference.bundle import Bundle
+from kfvision.inference.scoring import read_scores
 from kfvision.recipe.schema import Recipe
-from kfvision.release.bundle import Bundle
-from kfvision.release.judging import decide
-from kfvision.release.mlflow_model import save_model
-from kfvision.release.package_check import check_package
-from kfvision.release.policy import HEADLINES
-from kfvision.release.promotion import THE_GATE, locked_registry, promote, rollback_hold
-from kfvision.release.registrations import mark_registered
-from kfvision.release.registry import CHALLENGER, Registry, Version, promote_command
-from kfvision.release.retraining import remember_dataset
-from kfvision.release.scoring import read_scores
-from kfvision.release.verdict import Verdict, read_verdict
+from kfvision.registry.packaging import check_package, save_model
+from kfvision.registry.promotion import THE_GATE, locked_registry, promote, rollback_hold
+from kfvision.registry.runs import TrainingRun
+from kfvision.registry.versions import CHALLENGER, Registry, Version, mark_registered, promote_command
 from kfvision.reports.gallery import worst_samples
-from kfvision.reports.page import render_report
-from kfvision.reports.times import where_time_went
+from kfvision.reports.page import render_report, where_time_went
 from kfvision.steps import StepResult
 from kfvision.steps.commit import commit
 from kfvision.storage import open_file, open_store
+from kfvision.system import webhook
 from kfvision.tasks import task_from_record
-from kfvision.tracking.runs import TrainingRun
-from kfvision.training.curves import read_curves
 from kfvision.training.folder import TrainingFolder
+from kfvision.training.metrics import read_curves
 from kfvision.workspace import end_run, show_life
+
+log = logging.getLogger(__name__)
 
 
 def register(verdict_uri: str, snapshot_uri: str = "", run_id: str = "") -> StepResult:
@@ -94,7 +94,7 @@ class _Registration:
             verdict = decide(self.candidate, registry)  # another run, or an earlier try of this step, got here first
         model = {"name": registry.name, "reused": version is not None}
         if version:
-            progress.note(f"This training is already version {version.number}, so there is nothing to register.")
+            log.info(f"This training is already version {version.number}, so there is nothing to register.")
         if version and verdict.reused:
             outcome = self._write_report(verdict, model | {"version": version.number})
         else:
@@ -104,7 +104,7 @@ class _Registration:
             outcome = self._write_report(verdict, model | {"version": version.number})
             self._announce(registry, run, version, verdict, outcome)
         if command := outcome["gate"]["overrule"]:
-            progress.note(f"Version {version.number} is held. To make it the champion: {command}")
+            log.info(f"Version {version.number} is held. To make it the champion: {command}")
         if self._run_id:
             registry.tag(version, {"last_run": self._run_id})
         return outcome
@@ -112,7 +112,7 @@ class _Registration:
     def _add_version(self, registry: Registry, run: TrainingRun) -> Version:
         """This also sends whatever MLflow missed while the training ran."""
         self._bundle.verify()
-        progress.note(f"Registering a new version of '{registry.name}'.")
+        log.info(f"Registering a new version of '{registry.name}'.")
         summary, lineage = self._summary, self._bundle.lineage
         recipe = self._bundle.recipe | {"name": registry.name, "gate": self.candidate.gate.model_dump(mode="json")}
         run.log_recipe(recipe)

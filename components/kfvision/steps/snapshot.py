@@ -1,5 +1,6 @@
 """Checks the recipe, lists the data, and works out what prepare has to do."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -8,25 +9,25 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from kfvision import progress
-from kfvision.datasets.archive import Archive
-from kfvision.datasets.examples import EXAMPLES
-from kfvision.datasets.holdings import Holdings
-from kfvision.datasets.pixels import StoredForm
-from kfvision.datasets.snapshot import Snapshot, SnapshotFile
-from kfvision.datasets.source import Found, LabelledFile, Source, check_bad_share, list_source
-from kfvision.datasets.source_index import SourceIndex
-from kfvision.datasets.splits import SplitRule
+from kfvision.data.labels.validation import check_class_names
+from kfvision.data.prepared.snapshot import Holdings, Snapshot, SnapshotFile
+from kfvision.data.prepared.stored_form import StoredForm
+from kfvision.data.source.archives import Archive
+from kfvision.data.source.examples import EXAMPLES
+from kfvision.data.source.files import Found, LabelledFile, Source, check_bad_share, list_source
+from kfvision.data.source.index import SourceIndex
+from kfvision.data.source.splits import SplitRule
 from kfvision.errors import BucketGone, InputError, SourceChanged, Unavailable, printable
 from kfvision.identity import content_id
-from kfvision.launch.starting_point import check_early
-from kfvision.machine import has_dali
+from kfvision.launch.starting_weights import check_early
+from kfvision.registry.artifact_check import check_artifacts
+from kfvision.registry.client import check_has_somewhere_to_track
 from kfvision.storage import Entry, Store, open_store
-from kfvision.tasks.labels.class_names import check_class_names
+from kfvision.system.machine import has_dali
 from kfvision.tasks.protocol import Task
-from kfvision.tracking.artifact_check import check_artifacts
-from kfvision.tracking.client import check_has_somewhere_to_track
 from kfvision.workspace import Workspace, end_run
+
+log = logging.getLogger(__name__)
 
 FILES_PER_PART = 20_000  # a pod takes longer to start than fewer files take to prepare
 
@@ -87,9 +88,9 @@ def snapshot(
     taken.save()
 
     changed = f"{len(pending):,} new or changed" if pending else "none changed, so there is nothing to decode"
-    progress.note(f"Found {len(found.files):,} {task.medium.plural} in {found.layout}: {changed}.")
+    log.info(f"Found {len(found.files):,} {task.medium.plural} in {found.layout}: {changed}.")
     for note in found.notes:
-        progress.note(note)
+        log.info(note)
     return SnapshotResult(taken.store.uri, _store_recipe(task, begin()), taken.part_uris())
 
 
@@ -97,7 +98,7 @@ def _until_steady(look: Callable[[], T]) -> T:
     for pause_s in _PAUSES_S:
         with suppress(SourceChanged):
             return look()
-        progress.note("The data changed while it was listed. Listing it again.")
+        log.info("The data changed while it was listed. Listing it again.")
         time.sleep(pause_s)
     return look()
 
@@ -108,7 +109,7 @@ def _check_models_can_be_stored(workspace: Workspace, name: str) -> None:
     except BucketGone:
         raise
     except Unavailable:  # training needs no MLflow, and the register step refuses a wrong place too
-        progress.note("MLflow does not answer, so where it keeps models is checked when this one is registered.")
+        log.info("MLflow does not answer, so where it keeps models is checked when this one is registered.")
 
 
 def _describe(task: Task, form: StoredForm, store: Store, source: Source, found: Found) -> Snapshot:

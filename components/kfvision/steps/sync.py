@@ -5,7 +5,7 @@ import shlex
 from kfvision.errors import InputError
 from kfvision.steps import StepResult
 from kfvision.storage import open_store
-from kfvision.sync import trees
+from kfvision.storage.sync import trees
 
 
 def sync(source: str, target: str, delete: object, include: str, exclude: str) -> StepResult:

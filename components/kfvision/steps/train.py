@@ -1,27 +1,26 @@
 """Trains on a prepared dataset, or goes on with that training, or finds it finished."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from kfvision import progress
-from kfvision.cluster.group import ClusterGroup
-from kfvision.cluster.manifests import JobRequest
-from kfvision.cluster.retries import giving_up_once
-from kfvision.cluster.site import Site
-from kfvision.datasets.manifest import Dataset
-from kfvision.launch.attempts import Group, run_workers
-from kfvision.launch.finished import reuse_or_reopen
-from kfvision.launch.job import count_workers, describe_job
+from kfvision.data.loading.waiting import describe_wait
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.launch.kubernetes.group import ClusterGroup
+from kfvision.launch.kubernetes.manifests import JobRequest
+from kfvision.launch.kubernetes.site import Site, giving_up_once
 from kfvision.launch.local import LocalGroup
-from kfvision.launch.watching import StatusWatcher
-from kfvision.loading.waiting import describe_wait
+from kfvision.launch.spec import count_workers, describe_job, reuse_or_reopen
+from kfvision.launch.supervisor import Group, StatusWatcher, run_workers
+from kfvision.registry.runs import LiveCurves
 from kfvision.steps import StepResult
 from kfvision.tasks.protocol import Task
-from kfvision.tracking.live import LiveCurves
-from kfvision.training.curves import read_curves
 from kfvision.training.folder import TrainingFolder
+from kfvision.training.metrics import read_curves
 from kfvision.workspace import show_life
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -41,15 +40,15 @@ def train(
     curves = LiveCurves(folder.store, job.id, job.recipe, lambda step: read_curves(folder.curves, step))
 
     waiting = f"Another run is training {job.id}; waiting for it."
-    with folder.store.lock("lock", on_wait=lambda: progress.note(waiting)) as check_is_held:
+    with folder.store.lock("lock", on_wait=lambda: log.info(waiting)) as check_is_held:
         show_life(folder.store)
         reused = reuse_or_reopen(folder, job, dataset)
         if reused:
-            progress.note(f"Training {job.id} is already finished, so there is nothing to train.")
+            log.info(f"Training {job.id} is already finished, so there is nothing to train.")
             curves.send_what_was_missed()
         else:
             start = f", from {job.start.source}" if job.start and job.start.kind != "published" else ""
-            progress.note(f"Training {job.id}: {job.recipe['model']['name']}, {job.steps:,} steps{start}.")
+            log.info(f"Training {job.id}: {job.recipe['model']['name']}, {job.steps:,} steps{start}.")
             folder.write_job(job)
             with (
                 curves,
@@ -59,7 +58,7 @@ def train(
                 restarts = run_workers(folder, group, task.recipe.faults, (check_is_held, watcher.poll))
     summary = {**(folder.read_result() or {}), "reused": reused, "restarts": restarts, "bundle": folder.bundle.uri}
     if site and summary.get("data_wait_cause") and not reused:  # elsewhere, the command's summary says it
-        progress.note(describe_wait(summary["data_wait_share"], summary["data_wait_cause"]))
+        log.info(describe_wait(summary["data_wait_share"], summary["data_wait_cause"]))
     return StepResult(folder.bundle.uri, {"training": summary})
 
 

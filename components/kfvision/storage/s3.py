@@ -2,7 +2,10 @@
 
 import os
 import posixpath
+import random
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -11,14 +14,68 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kfvision.errors import InputError, KfvisionError
-from kfvision.storage import s3_errors, s3_multipart
-from kfvision.storage.lease import leased
+from kfvision.errors import InputError, KfvisionError, Unavailable
+from kfvision.storage import s3_bucket, s3_client
 from kfvision.storage.listing import Listed, Page, Start, every_object
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, Part, in_order
 from kfvision.storage.s3_bucket import Bucket, bucket_named
 from kfvision.storage.s3_client import Answer
 from kfvision.storage.store import Dated, Entry, FolderFilter
+
+# MERGED: A lock in a bucket. It needs no conditional write, which some servers accept and ignore.
+#
+# Each contender writes a claim and then lists the claims. Of two at once, at least one sees the other and steps back.
+
+EXPIRY_S = 30.0  # a holder that has not renewed its claim for so long counts as dead
+
+
+@contextmanager
+def leased(claims: "S3Store", on_wait: Callable[[], None] | None) -> Iterator[Callable[[], None]]:
+    mine, released, lost = uuid.uuid4().hex, threading.Event(), threading.Event()
+
+    def renew() -> None:
+        while not lost.is_set() and not released.wait(EXPIRY_S / 6):
+            with suppress(KfvisionError):
+                if claims.exists(mine):
+                    claims.write(mine, b"")
+                else:
+                    lost.set()
+
+    def check_is_held() -> None:
+        if lost.is_set():
+            raise Unavailable(f"This run was silent for {EXPIRY_S:g} s, and another took {claims.uri}. Run it again.")
+
+    renewing = threading.Thread(target=renew, daemon=True)
+    try:
+        while not _claim(claims, mine):
+            if on_wait:
+                on_wait()
+                on_wait = None
+            time.sleep(random.uniform(0.1, EXPIRY_S / 10))
+        renewing.start()
+        yield check_is_held
+    finally:
+        released.set()
+        if renewing.is_alive():
+            renewing.join()
+        with suppress(KfvisionError):  # then it expires
+            claims.delete(mine)
+
+
+def _claim(claims: "S3Store", mine: str) -> bool:
+    claims.write(mine, b"")
+    rivals = {claim.key: claim.modified_at for claim in claims.walk_dated()}
+    now = rivals.pop(mine, 0)
+    dead = [name for name, renewed_at in rivals.items() if now - renewed_at > EXPIRY_S]
+    for name in dead:
+        claims.delete(name)
+    if now and len(dead) == len(rivals):
+        return True
+    claims.delete(mine)
+    return False
+
+
+# MERGED: (the main part)
 
 
 class S3Store:
@@ -95,7 +152,7 @@ class S3Store:
         return bytes(self.call("get_object", key)["Body"])
 
     def read_listed(self, entry: Entry) -> bytes | None:
-        with suppress(FileNotFoundError, s3_errors.ObjectChanged):
+        with suppress(FileNotFoundError, s3_client.ObjectChanged):
             return bytes(self.get(entry)["Body"])
         return None
 
@@ -163,14 +220,14 @@ class S3Store:
 
     def _check_unchanged(self, entry: Entry, etag: str) -> None:
         if etag.strip('"') != etag_in(entry):
-            raise s3_errors.ObjectChanged(f"{self.uri_of(entry.key)} changed while it was read. Try again.")
+            raise s3_client.ObjectChanged(f"{self.uri_of(entry.key)} changed while it was read. Try again.")
 
     def _upload(self, path: Path, key: str) -> None:
         if (size := path.stat().st_size) <= PART_BYTES:
             self.write(key, path.read_bytes())
             return
         mark = {"upload": uuid.uuid4().hex}
-        upload = s3_multipart.Upload.begin(*self.address(key), mark)
+        upload = s3_bucket.Upload.begin(*self.address(key), mark)
         try:
             with path.open("rb") as file:
                 etags = upload.send(
@@ -195,7 +252,7 @@ class S3Store:
         page = bucket.call("list_objects_v2", Prefix=prefix, MaxKeys=1000, **(where if any(start) else {}))
         token = page.get("NextContinuationToken", "") if page.get("IsTruncated") else ""
         if page.get("IsTruncated") and not token:
-            raise s3_errors.not_s3(self.uri, bucket.settings)
+            raise s3_client.not_s3(self.uri, bucket.settings)
         found = page.get("Contents", ())
         return Page([Listed(o["Key"], o["Size"], o.get("ETag", ""), o.get("LastModified", "")) for o in found], token)
 

@@ -1,9 +1,13 @@
 """Every request to S3 or OBS. One that fails is tried again for as long as the patience lasts."""
 
 import errno
+import hashlib
+import math
 import os
 import threading
 import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from botocore.exceptions import (
@@ -17,12 +21,12 @@ from botocore.parsers import ResponseParserError
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 from urllib3.exceptions import HTTPError
 
-from kfvision.errors import BucketGone, InputError, Unavailable, printable
-from kfvision.storage import s3_errors
+from kfvision.errors import BucketGone, InputError, KfvisionError, Unavailable, printable
+from kfvision.storage import s3_client
+from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, Part, in_order
 from kfvision.storage.patience import PATIENCE_VARIABLE, Health, Tries, patience_s
-from kfvision.storage.s3_client import Answer, Client, NotS3
-from kfvision.storage.s3_quick import Quick
-from kfvision.storage.s3_settings import VARIABLES, Settings
+from kfvision.storage.s3_client import VARIABLES, Answer, Client, NotS3, Settings
+from kfvision.storage.s3_obstore import Quick
 
 _PAUSE = wait_random_exponential(multiplier=0.05, min=0.025, max=5)
 _GIVE_ETAGS = ("get_object", "head_object", "put_object", "upload_part")
@@ -95,18 +99,18 @@ class Bucket:
         try:
             answer = self._send(operation, arguments, silence_s, signs)
         except ClientError as error:
-            failure = s3_errors.refusal(error, uri, self.settings, is_listing="Key" not in arguments)
+            failure = s3_client.refusal(error, uri, self.settings, is_listing="Key" not in arguments)
             if lacks_keys and isinstance(failure, InputError):
-                if isinstance(failure, s3_errors.AccessRefused):
-                    failure = self._needs_keys(uri, f" ({s3_errors.answer_in(error)})")
+                if isinstance(failure, s3_client.AccessRefused):
+                    failure = self._needs_keys(uri, f" ({s3_client.answer_in(error)})")
                 raise self._without_keys(failure, tries) from None
             if type(failure) is not Unavailable:
                 self._health.note_answer(has_worked=isinstance(failure, FileNotFoundError))
             raise failure from None
         except NotS3:
-            raise s3_errors.not_s3(uri, self.settings) from None
+            raise s3_client.not_s3(uri, self.settings) from None
         except (BotoCoreError, ResponseParserError, HTTPError, OSError) as error:  # urllib3's come from a body
-            failure = s3_errors.no_answer(error, uri, self.settings, has_worked)
+            failure = s3_client.no_answer(error, uri, self.settings, has_worked)
             # A server that has never answered is more likely a wrong setting than an outage.
             was_connected = isinstance(error, _AFTER_CONNECTING) or "EOF" in str(error)
             if type(failure) is Unavailable and not has_worked and tries.count >= (6 if was_connected else 2):
@@ -130,9 +134,9 @@ class Bucket:
         try:
             answer = self.client.send(operation, arguments, silence_s, signs)
         except ClientError as error:
-            if s3_errors.status_of(error) == 416:
+            if s3_client.status_of(error) == 416:
                 return {"Body": b""}
-            if not is_head or s3_errors.status_of(error) == 404 or s3_errors.may_pass(error):
+            if not is_head or s3_client.status_of(error) == 404 or s3_client.may_pass(error):
                 raise
             return self._head_by_get(arguments, silence_s, signs)  # a refused HEAD has no body to say why
         if operation in _GIVE_ETAGS and "ETag" not in answer:
@@ -151,3 +155,66 @@ class Bucket:
 
 class _NeverAnswered(Unavailable):
     """It is not waited for."""
+
+
+# MERGED: A large object, sent in parts. An upload that was cut off can be taken up by its id.
+
+_MOST_PARTS = 10_000
+
+
+class Upload:
+    def __init__(self, bucket: Bucket, key: str, upload_id: str, held: Mapping[int, str]) -> None:
+        self._bucket, self._key, self.id, self._held = bucket, key, upload_id, held
+
+    @classmethod
+    def begin(cls, bucket: Bucket, key: str, metadata: Mapping[str, str]) -> "Upload":
+        return cls(bucket, key, bucket.call("create_multipart_upload", Key=key, Metadata=metadata)["UploadId"], {})
+
+    @classmethod
+    def take_up(cls, bucket: Bucket, key: str, upload_id: str) -> "Upload | None":
+        """None if the server no longer has it."""
+        held: dict[int, str] = {}
+        with suppress(FileNotFoundError):
+            while True:
+                page = bucket.call("list_parts", Key=key, UploadId=upload_id, PartNumberMarker=max(held, default=0))
+                held |= {one["PartNumber"]: one["ETag"] for one in page.get("Parts", ())}
+                if not (page.get("IsTruncated") and page.get("Parts")):
+                    return cls(bucket, key, upload_id, held)
+        return None
+
+    def send(self, size: int, read: Callable[[int, int], Part], on_part: Callable[[bytes], None]) -> list[str]:
+        """`read` takes an offset and a length, and `on_part` gets each part in order. Gives the parts' ETags."""
+        part_bytes = max(PART_BYTES, math.ceil(size / _MOST_PARTS))
+
+        def send_part(offset: int) -> tuple[str, bytes]:
+            number, content = offset // part_bytes + 1, bytes(read(offset, min(part_bytes, size - offset)))
+            etag = self._held.get(number)
+            if not etag or etag.strip('"') != hashlib.md5(content, usedforsecurity=False).hexdigest():
+                etag = self._call("upload_part", PartNumber=number, Body=content)["ETag"]
+            return str(etag), content
+
+        etags = []
+        for etag, content in in_order(send_part, range(0, size, part_bytes), PARTS_AT_ONCE):
+            etags.append(etag)
+            on_part(content)
+        return etags
+
+    def complete(self, etags: list[str], own_mark: Mapping[str, str]) -> str:
+        """Gives the object's ETag. `own_mark` is metadata that `begin` was given, and that tells this content."""
+        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
+        with suppress(FileNotFoundError):  # a first try went through, and its answer was lost
+            if etag := self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}).get("ETag"):
+                return str(etag)
+        with suppress(FileNotFoundError):
+            head = self._bucket.call("head_object", Key=self._key)
+            if own_mark.items() <= head["Metadata"].items():
+                return str(head["ETag"])
+        raise KfvisionError(f"The server has dropped the upload of {self._key}. Try again.")
+
+    def abort(self) -> None:
+        """Never after `complete` was tried: some servers then destroy the finished object."""
+        with suppress(KfvisionError, FileNotFoundError):
+            self._call("abort_multipart_upload")
+
+    def _call(self, operation: str, **arguments: Any) -> Answer:
+        return self._bucket.call(operation, Key=self._key, UploadId=self.id, **arguments)

@@ -1,22 +1,207 @@
 """boto3, set up for one bucket. It sends each request once."""
 
 import base64
+import errno
 import hashlib
+import ipaddress
+import json
 import os
+import re
 import threading
 from contextlib import closing
 from contextvars import ContextVar
 from typing import Any
+from urllib.parse import urlsplit
 
 import boto3
 import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
+from botocore.exceptions import ClientError, SSLError
 from botocore.loaders import create_loader
 
 from kfvision.errors import InputError, Unavailable, without_secrets
-from kfvision.storage.s3_settings import Settings
-from kfvision.trust import as_one_file
+from kfvision.system.ca_bundle import as_one_file
+
+# MERGED: What the environment says of a bucket: the usual AWS_* variables, Huawei's for OBS, and our own.
+
+BUCKETS = "KFVISION_S3_BUCKETS"
+
+_ADDRESSING = "KFVISION_S3_ADDRESSING"
+_OBS_KEYS = ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY", "OBS_SECURITY_TOKEN")
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "OBS_ENDPOINT", "S3_ENDPOINT")
+_OPTIONS = {"endpoint": str, "anonymous": bool, "requester_pays": bool, "encryption": str, "kms_key": str}
+
+VARIABLES = (*_AWS_KEYS, *_OBS_KEYS, *_ENDPOINTS, "AWS_PROFILE", "AWS_CA_BUNDLE", _ADDRESSING, BUCKETS)
+
+
+class Settings:
+    """Where an attribute is None, boto3 looks further: in the profile, or for a role."""
+
+    def __init__(self, scheme: str, bucket: str) -> None:
+        if not re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII):
+            raise InputError(f"'{bucket}' names no valid bucket. Write s3://BUCKET/FOLDER.")
+        own, aws_endpoint = _options_of(bucket), _first("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+        # Inside ModelArts, older manuals write OBS addresses as s3://.
+        in_modelarts = "S3_ENDPOINT" in os.environ and any(name.startswith("MA_") for name in os.environ)
+        is_obs = scheme == "obs" or (in_modelarts and not aws_endpoint and "endpoint" not in own)
+        self.bucket = bucket
+        self.endpoint: str | None = own.get("endpoint") or (_obs_endpoint(aws_endpoint) if is_obs else aws_endpoint)
+        host = urlsplit(self.endpoint or "").hostname or ""
+        obs_region = re.fullmatch(r"obs\.([a-z0-9-]+)\..+\..+", host)
+        self.region = obs_region[1] if obs_region else _first("AWS_DEFAULT_REGION", "AWS_REGION")
+        self.addressing = _addressing(needs_virtual=bool(is_obs or obs_region) and not _is_ip(host))
+        self.keys = tuple(map(_first, _OBS_KEYS if (is_obs or obs_region) and _first(_OBS_KEYS[0]) else _AWS_KEYS))
+        self.is_anonymous: bool = own.get("anonymous", False)
+        self.requester_pays: bool = own.get("requester_pays", False)
+        self.kms_key: str | None = own.get("kms_key")
+        self.encryption: str | None = own.get("encryption", "aws:kms" if self.kms_key else None)
+
+        # For messages.
+        variable = "OBS_ENDPOINT" if is_obs else _ENDPOINTS[0 if _first(_ENDPOINTS[0]) else 1]
+        self.endpoint_name = BUCKETS if "endpoint" in own else f"{variable} (on a cluster, s3.endpoint)"
+        self.keys_name = " and ".join((_OBS_KEYS if is_obs else _AWS_KEYS)[:2]) + " (on a cluster, s3.existingSecret)"
+
+
+def _first(*names: str) -> str | None:
+    values = (os.environ.get(name, "").strip() for name in names)  # `echo key | base64` leaves a line end
+    return next(filter(None, values), None)
+
+
+def _options_of(bucket: str) -> dict[str, Any]:
+    try:
+        buckets: dict[str, dict[str, Any]] = json.loads(_first(BUCKETS) or "{}")
+        wrong = [key for one in buckets.values() for key, value in one.items() if type(value) is not _OPTIONS.get(key)]
+    except (ValueError, AttributeError):
+        raise InputError(f'{BUCKETS} must be JSON like {{"{bucket}": {{"anonymous": true}}}}. Correct it.') from None
+    if wrong:
+        known = ", ".join(f"{key} ({'true or false' if kind is bool else 'text'})" for key, kind in _OPTIONS.items())
+        raise InputError(f"{BUCKETS} cannot take this '{wrong[0]}'. A bucket may have {known}.")
+    return buckets.get(bucket, {})
+
+
+def _obs_endpoint(aws_endpoint: str | None) -> str:
+    if not (endpoint := _first("OBS_ENDPOINT", "S3_ENDPOINT") or aws_endpoint):
+        raise InputError("obs:// needs its region's server. Set OBS_ENDPOINT, such as obs.eu-west-101.myhuaweicloud.eu")
+    return endpoint if "://" in endpoint else f"{'http' if _first('S3_USE_HTTPS') == '0' else 'https'}://{endpoint}"
+
+
+def _addressing(needs_virtual: bool) -> str:
+    style = _first(_ADDRESSING) or "auto"
+    if style not in ("auto", "path", "virtual"):
+        raise InputError(f"{_ADDRESSING} is '{style}'. Set it to auto, path or virtual.")
+    return "virtual" if style == "auto" and needs_virtual else style
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
+# MERGED: Puts a failed request into words, and tells a fault that may pass from one that the user must mend.
+
+_PASSING_CODES = (
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestTimeout",
+    "SlowDown",
+    "TooManyRequests",
+    "XAmzContentSHA256Mismatch",
+)
+_REMEDIES = {
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "VirtualHostDomainRequired": "Write the address as obs://, and leave KFVISION_S3_ADDRESSING unset.",
+    "ExpiredToken": "Renew the session token.",
+}
+
+
+class ObjectChanged(Unavailable):
+    """Between two of its parts."""
+
+
+class ObjectArchived(InputError):
+    """Other objects can still be read."""
+
+
+class AccessRefused(InputError):
+    pass
+
+
+def status_of(error: ClientError) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def may_pass(error: ClientError) -> bool:
+    status, code = status_of(error), error.response["Error"].get("Code") or ""
+    return (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING_CODES or "Throttl" in code
+
+
+def refusal(error: ClientError, uri: str, settings: Settings, is_listing: bool) -> Exception:
+    status, code, answer = status_of(error), _code_in(error), answer_in(error)
+    if may_pass(error):
+        return Unavailable(f"The server failed on {uri} ({answer}). Try again when it is well.")
+    if code == "NoSuchBucket":
+        return InputError(
+            f"The bucket of {uri} does not exist. Create it, or check its name and {settings.endpoint_name}."
+        )
+    if is_listing and (status == 404 or not code):
+        return not_s3(uri, settings)
+    if status == 404:
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), uri)
+    if code == "InvalidObjectState":
+        return ObjectArchived(f"{uri} is in the archive tier ({answer}). Restore it.")
+    if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
+        remedy = f"Check {settings.keys_name}, and the bucket's policy."
+        if code == "AccessDenied":
+            remedy += f" If it is public, its requester pays, or it demands encryption, say so in {BUCKETS}."
+        return AccessRefused(f"Access to {uri} is refused ({answer}). {_REMEDIES.get(code, remedy)}")
+    remedy = _REMEDIES.get(code, f"Check the name and {settings.endpoint_name}.")
+    return InputError(f"The server refuses {uri} ({answer}). {remedy}")
+
+
+def no_answer(error: Exception, uri: str, settings: Settings, has_worked: bool) -> Exception:
+    while not isinstance(error, SSLError) and isinstance(error.__context__, Exception):
+        error = error.__context__  # the outer ones say only that it failed
+    cause = without_secrets(f"{uri} cannot be reached{_at(settings)}: {str(error).rstrip('.')}.")
+    if has_worked:
+        return Unavailable(f"{cause} Run again when the server is back.")
+    if isinstance(error, SSLError) and "EOF" not in str(error):
+        return InputError(f"{cause} Check the scheme, or set AWS_CA_BUNDLE (on a cluster, privateCa).")
+    return Unavailable(f"{cause} Check {settings.endpoint_name}.")
+
+
+def not_s3(uri: str, settings: Settings) -> InputError:
+    cause = without_secrets(f"{uri} cannot be used: what answers{_at(settings)} is no S3 server.")
+    return InputError(f"{cause} Check {settings.endpoint_name}.")
+
+
+def _at(settings: Settings) -> str:
+    return f" at {settings.endpoint}" if settings.endpoint else ""
+
+
+def _code_in(error: ClientError) -> str:
+    """Where the answer has none, boto3 puts the status."""
+    code = str(error.response["Error"].get("Code") or "")
+    return "" if code.isdigit() else code
+
+
+def answer_in(error: ClientError) -> str:
+    headers: dict[str, Any] = error.response["ResponseMetadata"]["HTTPHeaders"]
+    request = headers.get("x-amz-request-id") or headers.get("x-obs-request-id") or "unknown"
+    answer = f"{_code_in(error) or 'no code'}, status {status_of(error)}, request {request}"
+    message = " ".join(str(error.response["Error"].get("Message") or "").split()).rstrip(".")
+    return f"{answer}: {message[:1000]}" if message and _code_in(error) else answer
+
+
+# MERGED: (the main part)
 
 Answer = dict[str, Any]
 

@@ -1,5 +1,8 @@
 """What every kind of storage offers. Keys are relative and use `/`."""
 
+import shutil
+import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -79,3 +82,30 @@ class Store(Protocol):
 
     def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[Callable[[], None]]:
         """One holder at a time; a holder that dies lets go. It gives a check that raises if the lock was lost."""
+
+
+# MERGED: A local folder for files that grow, such as logs. If the store is remote, they are copied to it on request.
+
+
+class Mirror:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.folder = store.local_path("") if store.is_local else Path(tempfile.mkdtemp(prefix="kfvision-"))
+        self._sent_sizes: dict[Path, int] = {}
+        self._sending = threading.Lock()
+
+    def send(self) -> None:
+        with self._sending:
+            for path in () if self._store.is_local else self.folder.glob("*"):
+                if path.stat().st_size != self._sent_sizes.get(path):
+                    content = path.read_bytes()
+                    self._store.write(path.name, content)
+                    self._sent_sizes[path] = len(content)
+
+    def close(self) -> None:
+        try:
+            self.send()
+        finally:
+            with self._sending:
+                if not self._store.is_local:
+                    shutil.rmtree(self.folder, ignore_errors=True)

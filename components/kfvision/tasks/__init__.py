@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
-from kfvision import user_code
 from kfvision.errors import InputError
-from kfvision.recipe.checking import check_settings, unknown_key_hint
-from kfvision.recipe.layers import Setting, override_settings, recipe_settings
+from kfvision.recipe.layers import Setting, check_settings, override_settings, recipe_settings, unknown_key_hint
 from kfvision.recipe.schema import Recipe
+from kfvision.system import user_code
 from kfvision.tasks.protocol import Task
 
 TASKS = {

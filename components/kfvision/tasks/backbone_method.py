@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from kfvision.models import timm_models
+from kfvision.models import backbone
 from kfvision.models.backbone import build_backbone
-from kfvision.models.normalisation import Normalisation
+from kfvision.models.layers import Normalisation
 from kfvision.recipe.schema import Recipe
 from kfvision.storage import Store
 from kfvision.tasks.protocol import Method
@@ -19,14 +19,14 @@ class BackboneMethod(Method):
 
     def __init__(self, recipe: Recipe, classes: Sequence[str]) -> None:
         super().__init__(recipe, classes)
-        self._name = timm_models.full_name(recipe.model.name)
-        self.normalised = Normalisation(*timm_models.input_statistics(self._name))
+        self._name = backbone.full_name(recipe.model.name)
+        self.normalised = Normalisation(*backbone.input_statistics(self._name))
 
     def resolve_model(self) -> dict[str, Any]:
         return {"name": self._name}
 
     def fetch_published(self, weights: Store) -> str:
-        return timm_models.fetch_published(self._name, weights)
+        return backbone.fetch_published(self._name, weights)
 
     def read_published(self, path: Path) -> Mapping[str, Tensor]:
         state: dict[str, Tensor] = self.backbone(path).state_dict(prefix="backbone.")

@@ -6,12 +6,16 @@ Users subclass both, so a member that is added later needs a default.
 from __future__ import annotations
 
 import json
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from kfvision.errors import InputError
-from kfvision.media import IMAGES, VIDEOS, Medium
+from kfvision.media.kinds import IMAGES, VIDEOS, Medium
 from kfvision.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -25,14 +29,39 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor, nn
 
-    from kfvision.datasets.pixels import StoredForm
-    from kfvision.datasets.samples import Box, Sample
-    from kfvision.datasets.settling import SourceImage
-    from kfvision.datasets.source import Found, Label, Source
-    from kfvision.loading.batch import Batch, Mix
-    from kfvision.loading.plan import SamplePlan
+    from kfvision.data.labels.validation import SourceImage
+    from kfvision.data.loading.batch import Batch, Mix
+    from kfvision.data.loading.plan import SamplePlan
+    from kfvision.data.prepared.samples import Box, Sample
+    from kfvision.data.prepared.stored_form import StoredForm
+    from kfvision.data.source.files import Found, Label, Source
+    from kfvision.media.videos import Timeline
     from kfvision.storage import Store
-    from kfvision.videos import Timeline
+
+
+# MERGED: A task's figures, of which some may not exist and are NaN.
+
+
+def mean_of_known(values: Iterable[Any]) -> float:
+    """Of numbers or arrays, without the NaNs. NaN if there is nothing else."""
+    every = np.array(list(values), float)
+    return float(np.nanmean(every)) if np.isfinite(every).any() else math.nan
+
+
+def is_telling(metric: str, classes: int) -> bool:
+    """The top five of five classes always hold the right one, so people are not shown that figure."""
+    top = re.fullmatch(r"(?:\w+_)?top(\d+)", metric)
+    return not (top and 1 < classes <= int(top[1]))
+
+
+def finite_figures(figures: Mapping[str, float]) -> dict[str, float]:
+    """Plain numbers, not NumPy's. A NaN, such as the AP of an absent class, is left out."""
+    return {
+        name: value if type(value) is int else float(value) for name, value in figures.items() if math.isfinite(value)
+    }
+
+
+# MERGED: (the main part)
 
 Prediction = dict[str, Any]  # JSON, with classes by name and positions in the source file's pixels
 
@@ -103,7 +132,7 @@ class Task(ABC):
         return VIDEOS if self.timeline() else IMAGES
 
     def stored_form(self, with_dali: bool = False) -> StoredForm:
-        from kfvision.datasets.pixels import StoredForm
+        from kfvision.data.prepared.stored_form import StoredForm
 
         shared = *self.stored_sides(), self.recipe.data.interpolation, self.recipe.data.encoding
         if timeline := self.timeline():
@@ -164,7 +193,7 @@ class Task(ABC):
         """A source file as a person is shown it."""
         from PIL.Image import fromarray
 
-        from kfvision.images import read_image
+        from kfvision.media.images import read_image
 
         self.draw(image := fromarray(read_image(content)), prediction, label)
         return image

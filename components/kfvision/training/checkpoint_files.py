@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
 from kfvision.storage import Store
-from kfvision.storage.formats import Damaged, dump_record, parse_record
+from kfvision.storage.records import Damaged, dump_record, parse_record
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -84,6 +84,6 @@ def read_checkpoint(store: Store, key: str, shown_as: str = "") -> tuple[dict[st
 
 
 def _checksum(tensors: Mapping[str, "Tensor"], text: str) -> str:
-    from kfvision.release.tensors import weights_sha256
+    from kfvision.inference.weights import weights_sha256
 
     return hashlib.sha256((weights_sha256(tensors) + text).encode()).hexdigest()

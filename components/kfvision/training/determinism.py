@@ -10,7 +10,7 @@ _TORCHS_REFUSAL = re.compile(r"(.+) does not have a deterministic implementation
 
 
 def _finds_cuda() -> bool:
-    from kfvision.devices import count_devices
+    from kfvision.system.devices import count_devices
 
     return count_devices("cuda") > 0
 

@@ -9,15 +9,15 @@ from safetensors.torch import load, load_file
 from torch import Tensor, nn
 
 from kfvision.errors import InputError
+from kfvision.inference.bundle import Bundle, read_trained_keys
+from kfvision.inference.weights import read_weights
 from kfvision.recipe.schema import ModelSection
-from kfvision.release.bundle import Bundle, read_trained_keys
-from kfvision.release.tensors import read_weights
 from kfvision.storage import Store
 from kfvision.tasks.protocol import Method, Task
 from kfvision.training.batch_norm import batch_norms
 from kfvision.training.checkpoint_files import read_checkpoint, under
 from kfvision.training.folder import StartingWeights
-from kfvision.training.patterns import matching
+from kfvision.training.optimizer import matching
 
 _WRAPPERS = ("module.", "_orig_mod.")  # of DDP and torch.compile, in files that users saved
 _LISTED = 6

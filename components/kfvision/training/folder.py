@@ -1,14 +1,17 @@
 """A training's folder in the workspace: all that its launcher and its workers say to each other."""
 
+import hashlib
 import math
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from kfvision.inference.bundle import FILES, TRAINED_KEYS, WEIGHTS
 from kfvision.storage import Store
-from kfvision.storage.formats import damaged, read_record, read_sound_record, write_record
 from kfvision.storage.parallel import read_each
+from kfvision.storage.records import Damaged, damaged, read_record, read_sound_record, write_record
 from kfvision.workspace import Workspace
 
 
@@ -152,3 +155,37 @@ class TrainingFolder:
     def _read_if_there(self, key: str) -> dict[str, Any] | None:
         """A damaged one counts as missing, and so is written again."""
         return read_sound_record(self.store, key, "training") if self.store.exists(key) else None
+
+
+# MERGED: The files that hold a training's starting weights, and their check against the hash in the training's id.
+
+COPIES = "copies/"
+
+_COPIED_FILES = {
+    "file": (WEIGHTS,),
+    "bundle": FILES,
+    "checkpoint": (WEIGHTS, TRAINED_KEYS),
+    "resume": (WEIGHTS, TRAINED_KEYS),
+}
+
+
+def sha256_of_copy(contents: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(content).digest() for content in contents)).hexdigest()
+
+
+def is_whole(start: StartingWeights, weights: Store) -> bool:
+    try:
+        if start.key.startswith(COPIES):
+            folder = weights.child(start.key).parent()
+            return sha256_of_copy(map(folder.read, _COPIED_FILES[start.kind])) == start.sha256
+        return hashlib.sha256(weights.read(start.key)).hexdigest() == start.sha256
+    except OSError:
+        return False
+
+
+def check_is_whole(start: StartingWeights, weights: Store) -> None:
+    if not is_whole(start, weights):
+        raise Damaged(
+            f"The starting weights {weights.uri_of(start.key)} are damaged or missing. "
+            f"Run the same command again: it takes them anew from {start.source}."
+        )

@@ -10,21 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from kfvision.devices import seed_device
+from kfvision.data.loading.batch import Batch, Mix
 from kfvision.errors import InputError
-from kfvision.loading.batch import Batch, Mix
-from kfvision.release.tensors import infinite_tensors
+from kfvision.inference.weights import infinite_tensors
+from kfvision.system.devices import seed_device
 from kfvision.tasks.protocol import Method, Prediction
-from kfvision.training import precision
-from kfvision.training.averaging import MovingAverage
-from kfvision.training.batch_norm import frozen_layers
-from kfvision.training.choices import Choices
-from kfvision.training.history import Weights
+from kfvision.training import mixed_precision
+from kfvision.training.auto_settings import Choices
+from kfvision.training.batch_norm import SharedStatistics, frozen_layers
+from kfvision.training.distributed import World
+from kfvision.training.ema import MovingAverage
+from kfvision.training.heartbeat import BACKWARD
 from kfvision.training.optimizer import build_optimizer
-from kfvision.training.pulse import BACKWARD
+from kfvision.training.selection import Weights
 from kfvision.training.shared_gradients import share_gradients
-from kfvision.training.sync_batch_norm import SharedStatistics
-from kfvision.training.world import World
 
 
 class Learner:
@@ -43,9 +42,9 @@ class Learner:
         self.model: nn.Module = _on_device(model, world.device, choices.torch_memory_format)
         self._average = MovingAverage(model, ema.decay, ema.warmup, self.infinite_constants) if ema.decay else None
         if choices.precision == "fp8":
-            precision.convert_to_fp8(model)
+            mixed_precision.convert_to_fp8(model)
         self.optimizer = build_optimizer(self._recipe.optimizer, model, world.device)
-        self.scaler = precision.loss_scaler(choices.precision, world.device)
+        self.scaler = mixed_precision.loss_scaler(choices.precision, world.device)
         self._replica = self._replicate() if world.size > 1 else None
         self._needs_rehearsal = world.size > 1
         self._trainee: Any = self._replica or model
@@ -87,13 +86,13 @@ class Learner:
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         batch = self._in_memory_format(batch)
-        with precision.autocast(self._choices.precision, self._world.device), self._statistics:
+        with mixed_precision.autocast(self._choices.precision, self._world.device), self._statistics:
             return (
                 self._method.mixed_losses(model, batch, batch.mix) if batch.mix else self._method.losses(model, batch)
             )
 
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
-        with torch.no_grad(), precision.autocast(self._choices.precision, self._world.device):
+        with torch.no_grad(), mixed_precision.autocast(self._choices.precision, self._world.device):
             return self._method.predict(model, self._in_memory_format(batch))
 
     def enter_training_mode(self, model: nn.Module) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from kfvision.errors import Stopped
-from kfvision.training.memory import counting_samples_if_memory_runs_out
+from kfvision.training.out_of_memory import counting_samples_if_memory_runs_out
 from kfvision.training.run import Run
 
 

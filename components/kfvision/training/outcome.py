@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from kfvision import __version__
+from kfvision.data.loading.waiting import NOTEWORTHY_SHARE
 from kfvision.errors import KfvisionError
-from kfvision.loading.waiting import NOTEWORTHY_SHARE
-from kfvision.release.bundle import read_trained_keys
-from kfvision.release.tensors import host_tensors, is_finite, weights_sha256, write_bundle
-from kfvision.storage.formats import write_record
+from kfvision.inference.bundle import read_trained_keys
+from kfvision.inference.weights import host_tensors, is_finite, weights_sha256, write_bundle
+from kfvision.storage.records import write_record
 from kfvision.training.checkpoint_files import DamagedCheckpoint, key_of, read_checkpoint, under
-from kfvision.training.history import Weights
 from kfvision.training.run import Run
+from kfvision.training.selection import Weights
 
 
 def write_outcome(run: Run) -> dict[str, Any]:

@@ -7,11 +7,10 @@ import torch
 from kfvision.errors import InputError
 from kfvision.tasks.protocol import Task
 from kfvision.training.fine_tuning import freeze_layers
-from kfvision.training.optimizer import build_optimizer
-from kfvision.training.patterns import matching
-from kfvision.training.schedule import Schedule
+from kfvision.training.intervals import Timetable
+from kfvision.training.lr_schedule import Schedule
+from kfvision.training.optimizer import build_optimizer, matching
 from kfvision.training.selection import Selection
-from kfvision.training.timetable import Timetable
 
 _CLASSES = ("a", "b")
 

@@ -7,31 +7,27 @@ from dataclasses import asdict, replace
 
 import torch
 
-from kfvision.datasets.manifest import Dataset
+from kfvision.data.loading.feed import Feed, Loading, StepInput
+from kfvision.data.loading.plan import TrainingOrder
+from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import KfvisionError
-from kfvision.loading.feed import Feed, Loading, StepInput
-from kfvision.loading.plan import TrainingOrder
-from kfvision.loading.step_plan import StepPlan
-from kfvision.recipe.trainer_keys import MixSection
-from kfvision.release.bundle import write_trained_keys
+from kfvision.inference.bundle import write_trained_keys
+from kfvision.recipe.schema import MixSection
 from kfvision.tasks import task_from_record
+from kfvision.training.auto_settings import set_kernel_rules, settle_choices
 from kfvision.training.checkpoint_files import read_checkpoint
-from kfvision.training.checkpoints import Checkpoints
-from kfvision.training.choices import set_kernel_rules, settle_choices
+from kfvision.training.checkpoints import Checkpoints, load_state, state_record, state_tensors
+from kfvision.training.distributed import Agreement, World
 from kfvision.training.fine_tuning import Loaded, freeze_layers, inherited_keys, load_starting_weights
-from kfvision.training.folder import TrainingFolder
-from kfvision.training.history import History
-from kfvision.training.journal import Journal, NonFiniteLoss
+from kfvision.training.folder import TrainingFolder, check_is_whole
+from kfvision.training.heartbeat import SAVING
+from kfvision.training.intervals import Timetable
 from kfvision.training.learner import Learner
-from kfvision.training.profiling import ProfilerWindow
-from kfvision.training.pulse import SAVING
-from kfvision.training.schedule import Schedule, check_whole_schedule
-from kfvision.training.selection import Selection
-from kfvision.training.starting_files import check_is_whole
-from kfvision.training.state import load_state, state_record, state_tensors
-from kfvision.training.timetable import Timetable
+from kfvision.training.lr_schedule import Schedule, check_whole_schedule
+from kfvision.training.metrics_logger import Journal, NonFiniteLoss, ProfilerWindow
+from kfvision.training.selection import History, Selection
 from kfvision.training.validation import Validation, ValPlan
-from kfvision.training.world import Agreement, World
 
 _NAMED_SAMPLES = 8
 _NON_FINITE_SAMPLES = "non-finite-samples.txt"

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
-from kfvision.training.world import World
+from kfvision.training.distributed import World
 
 
 def share_gradients(replica: DistributedDataParallel, world: World) -> None:

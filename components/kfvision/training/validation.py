@@ -6,17 +6,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from kfvision.datasets.samples import Split
+from kfvision.data.loading.feed import Feed
+from kfvision.data.loading.plan import Piece, Planned, evaluation_batches
+from kfvision.data.prepared.samples import Split
 from kfvision.errors import Stopped
-from kfvision.loading.feed import Feed
-from kfvision.loading.plan import Piece, Planned, evaluation_batches
-from kfvision.tasks.figures import finite_figures
-from kfvision.tasks.protocol import Method, Task
+from kfvision.tasks.protocol import Method, Task, finite_figures
 from kfvision.training.batch_norm import estimating_statistics
-from kfvision.training.history import Weights
+from kfvision.training.distributed import World
+from kfvision.training.heartbeat import VALIDATING
 from kfvision.training.learner import Learner
-from kfvision.training.pulse import VALIDATING
-from kfvision.training.world import World
+from kfvision.training.selection import Weights
 
 _ESTIMATING = "estimating BatchNorm's statistics"
 

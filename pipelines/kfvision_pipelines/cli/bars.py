@@ -4,7 +4,6 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from kfvision import progress
-from kfvision.errors import printable
 
 
 class Bars:
@@ -12,10 +11,7 @@ class Bars:
         self._console = console
         self._bar: Progress | None = None
 
-    def __call__(self, event: progress.Note | progress.Progress) -> None:
-        if isinstance(event, progress.Note):
-            self._console.print(printable(event.text), markup=False, highlight=False, emoji=False, soft_wrap=True)
-            return
+    def __call__(self, event: progress.Progress) -> None:
         if self._bar is None:
             columns = (TextColumn("{task.description}"), BarColumn(24), MofNCompleteColumn())
             texts = (TextColumn(f"{{task.fields[{name}]}}", markup=False) for name in ("left", "detail"))

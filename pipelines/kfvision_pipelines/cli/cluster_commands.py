@@ -5,10 +5,9 @@ from typing import Any
 
 from kfvision.errors import InputError
 from kfvision.storage import open_file
-from kfvision_pipelines.cron import five_fields
-from kfvision_pipelines.kfp_server import Server, about
-from kfvision_pipelines.kfp_versions import as_non_root, check_release
+from kfvision_pipelines.kfp_server import Server, about, as_non_root, check_release
 from kfvision_pipelines.parameters import escaped
+from kfvision_pipelines.schedules import five_fields
 
 
 def compile_to(
@@ -22,8 +21,8 @@ def compile_to(
     if cron and not data:
         raise InputError("--cron needs the data to train on. Give --data s3://BUCKET/FOLDER.")
     from kfvision_pipelines import argo
-    from kfvision_pipelines.compiling import as_yaml, compile_pipeline
     from kfvision_pipelines.components import IMAGE
+    from kfvision_pipelines.pipeline import as_yaml, compile_pipeline
 
     compiled = compile_pipeline(image or IMAGE)
     documents: tuple[dict[str, Any], ...] = compiled
@@ -42,9 +41,9 @@ def compile_to(
 def doctor(
     namespace: str, account: str, workspace: str, data: str, host: str, token: str
 ) -> tuple[dict[str, Any], str]:
-    from kfvision.cluster.api import Api
-    from kfvision.cluster.doctor import attempt, be_impatient, run_checks
-    from kfvision.cluster.site import Site, default_workspace
+    from kfvision.launch.kubernetes.api import Api
+    from kfvision.launch.kubernetes.doctor import attempt, be_impatient, run_checks
+    from kfvision.launch.kubernetes.site import Site, default_workspace
 
     site: Site | None = None
 

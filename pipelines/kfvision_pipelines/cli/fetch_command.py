@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kfvision.launch.starting_point import needs_hub, pretrained_weights
+from kfvision.launch.starting_weights import needs_hub, pretrained_weights
 from kfvision.launch.weight_sources import copy_weights, hub_repository
 from kfvision.tasks import load_task
 from kfvision.workspace import Workspace

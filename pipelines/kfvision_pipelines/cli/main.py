@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kfvision import __version__
-from kfvision.interpreter import spare_full_collections
+from kfvision.system.interpreter import spare_full_collections
 from kfvision_pipelines.cli.verbs import cluster, models, storage, training
 from kfvision_pipelines.cli.verbs.schedule import schedule_app
 

@@ -4,16 +4,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from kfvision import progress
-from kfvision.datasets.frame_folders import folder_entry
-from kfvision.datasets.source import frames_in, read_file
+from kfvision.data.source.files import folder_entry, frames_in, read_file
 from kfvision.errors import InputError, printable
-from kfvision.images import UnreadableImage
-from kfvision.recipe.checking import check_settings
-from kfvision.recipe.layers import override_settings, stored_settings
-from kfvision.release import given_boxes
-from kfvision.release.bundle import Bundle
-from kfvision.release.registry import open_model
-from kfvision.reports.drawings import Drawings
+from kfvision.inference import given_boxes
+from kfvision.inference.bundle import Bundle
+from kfvision.media.images import UnreadableImage
+from kfvision.recipe.layers import check_settings, override_settings, stored_settings
+from kfvision.registry.versions import open_model
+from kfvision.reports.gallery import Drawings
 from kfvision.steps.evaluate import evaluate_folder
 from kfvision.storage import open_file
 from kfvision_pipelines.cli import summary
@@ -52,7 +50,7 @@ def predict(
         for store, key in map(open_file, paths):
             if not store.exists(key) and not (bundle.task.timeline() and frames_in(store, key)):
                 raise InputError(f"{store.uri_of(key)} is a folder. Give the {bundle.task.medium.noun} files in it.")
-        from kfvision.release.predictor import Predictor
+        from kfvision.inference.predictor import Predictor
 
         box_source, predictor = _box_source(bundle, boxes, detector, workspace), Predictor(bundle)
     drawings = Drawings(draw, paths) if draw else None

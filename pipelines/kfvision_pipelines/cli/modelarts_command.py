@@ -1,16 +1,18 @@
 """`modelarts`."""
 
+import logging
 import os
 import re
 import tempfile
 from typing import Any, NamedTuple
 
-from kfvision import progress
 from kfvision.errors import InputError
 from kfvision.modelarts.job import run_node
-from kfvision.modelarts.topology import Topology
+from kfvision.modelarts.nodes import Topology
 from kfvision.tasks import load_task
 from kfvision_pipelines.cli import summary
+
+log = logging.getLogger("kfvision")
 
 _SCRATCH_DISK = "/cache"
 
@@ -50,7 +52,7 @@ def _read_other_words(words: list[str]) -> tuple[str, list[str]]:
             takes_next = option[2] is None and rest and not rest[0].startswith("--")
             value = rest.pop(0) if takes_next else option[2]
             if "." not in option[1]:
-                progress.note(f"Ignored the option --{option[1]}.")
+                log.info(f"Ignored the option --{option[1]}.")
             elif value is None:
                 raise InputError(f"--{option[1]} has no value. Write --{option[1]}=VALUE.")
             else:

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from kfvision import webhook
 from kfvision.errors import KfvisionError
-from kfvision.launch.job import count_workers
+from kfvision.launch.spec import count_workers
+from kfvision.system import webhook
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import end_run
 from kfvision_pipelines.cli import summary

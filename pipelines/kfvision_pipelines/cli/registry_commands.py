@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from kfvision import webhook
 from kfvision.errors import InputError
-from kfvision.release import promotion
-from kfvision.release.package_check import FAILED_CHECK
-from kfvision.release.registry import CHAMPION, Registry, Version, open_model, parse_reference, workspace_with_registry
+from kfvision.registry import promotion
+from kfvision.registry.client import connect
+from kfvision.registry.packaging import FAILED_CHECK
+from kfvision.registry.versions import CHAMPION, Registry, Version, open_model, parse_reference, workspace_with_registry
 from kfvision.storage import open_file
-from kfvision.tracking.client import connect
+from kfvision.system import webhook
 from kfvision.workspace import MARKER
 
 _NO_REASON = "no reason was given"
@@ -45,7 +45,7 @@ def export(model: str, output: str, workspace: str, image_size: str) -> tuple[di
     if store.child(key).is_folder():
         raise InputError(f"--output {output} is a folder. Name the file, such as model.onnx.")
     with open_model(model, workspace) as bundle:
-        from kfvision.release.export import to_onnx
+        from kfvision.inference.export import to_onnx
 
         content, facts = to_onnx(bundle, (int(sides[2]), int(sides[1])))
     store.write(key, content)

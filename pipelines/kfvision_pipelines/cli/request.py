@@ -1,16 +1,18 @@
 """A training as the command line asks for it, whether it is to run here or on a cluster."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from kfvision import progress
 from kfvision.errors import InputError, Stopped
-from kfvision.launch.job import count_workers
+from kfvision.launch.spec import count_workers
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from kfvision_pipelines.cli import summary
+
+log = logging.getLogger("kfvision")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Request:
         task = load_task(self.recipe, [*self.overrides, *attempt], self.name)
         count_workers(task, self.nodes, self.procs)
         if attempt:
-            progress.note(f"To resume or reuse this training, give -o {attempt[0]} in place of --fresh.")
+            log.info(f"To resume or reuse this training, give -o {attempt[0]} in place of --fresh.")
         return task
 
     def same_attempt(self, task: Task) -> list[str]:

@@ -5,9 +5,8 @@ from typing import Any
 from kfvision.errors import KfvisionError
 from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.cli.submit_command import checked_parameters
-from kfvision_pipelines.cron import five_fields
 from kfvision_pipelines.kfp_server import Server, pipeline_to_run
-from kfvision_pipelines.schedules import Schedules, describe
+from kfvision_pipelines.schedules import Schedules, describe, five_fields
 
 
 def create(request: Request, cron: str, server: Server, experiment: str, image: str) -> tuple[dict[str, Any], str]:

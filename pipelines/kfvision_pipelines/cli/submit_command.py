@@ -1,26 +1,28 @@
 """`submit`."""
 
 import json
+import logging
 import shlex
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
+from kfvision.gate.limits import check_floors_are_metrics
+from kfvision.gate.policy import HEADLINES
 from kfvision.recipe.layers import builtin_recipes
-from kfvision.release.limits import check_floors_are_metrics
-from kfvision.release.policy import HEADLINES
-from kfvision.release.registry import Registry, Version, promote_command
+from kfvision.registry.client import connect, server_uri
+from kfvision.registry.versions import Registry, Version, promote_command
 from kfvision.storage import BUCKET_SCHEMES, open_store
 from kfvision.tasks.protocol import Task
-from kfvision.tracking.client import connect, server_uri
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.kfp_server import RUN_ENDS, Server, about, pipeline_to_run
 from kfvision_pipelines.parameters import escaped
+
+log = logging.getLogger("kfvision")
 
 _POLL_S = 5
 _PATIENCE_S = 600  # with a server that does not answer
@@ -42,7 +44,7 @@ def submit(
     shown = url if has_pages else f"'{title}' in the Kubeflow UI, with the id {run_id}"
     state, wait = "PENDING", wait or asks_verdict
     if wait:
-        progress.note(f"Submitted the run {shown}")
+        log.info(f"Submitted the run {shown}")
         state = _wait(server, run_id, shown)
     result: dict[str, Any] = {"run": {"id": run_id, "url": url, "state": state}}
     if not asks_verdict:
@@ -112,7 +114,7 @@ def _wait(server: Server, run_id: str, shown: str) -> str:
                     raise
                 continue
             if (now := run.state or "PENDING") != state:
-                progress.note(f"The run is {now}.")
+                log.info(f"The run is {now}.")
             state, heard_at = now, time.monotonic()
     except Stopped as stop:
         stop.args = (f"Stopped waiting. The run goes on: {shown}",)

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kfvision.loading.waiting import describe_wait
-from kfvision.media import VIDEOS, Medium
-from kfvision.release.policy import HEADLINES
+from kfvision.data.loading.waiting import describe_wait
+from kfvision.gate.policy import HEADLINES
+from kfvision.media.kinds import VIDEOS, Medium
+from kfvision.registry.client import server_uri, tracking_uri
 from kfvision.storage import open_store
-from kfvision.tasks.figures import is_telling
-from kfvision.tracking.client import server_uri, tracking_uri
+from kfvision.tasks.protocol import is_telling
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import DEFAULT_WORKSPACE
 

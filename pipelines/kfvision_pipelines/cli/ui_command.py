@@ -1,6 +1,7 @@
 """`ui`: MLflow's server on the workspace's database, for this machine only."""
 
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -9,18 +10,13 @@ import sys
 import time
 from typing import Any
 
-from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, without_secrets
+from kfvision.registry.artifacts import own_root
+from kfvision.registry.client import follow_workspace, has_registry, server_uri, set_quiet_defaults, tracking_uri
 from kfvision.storage import open_store
-from kfvision.tracking.artifact_roots import own_root
-from kfvision.tracking.client import (
-    follow_workspace,
-    has_registry,
-    server_uri,
-    set_quiet_defaults,
-    tracking_uri,
-)
 from kfvision.workspace import Workspace
+
+log = logging.getLogger("kfvision")
 
 _HOST = "127.0.0.1"
 
@@ -42,14 +38,14 @@ def serve(workspace_uri: str, port: int) -> tuple[dict[str, Any], str]:
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
     log_path = workspace.logs().local_path("ui.log")
     log_path.parent.mkdir(parents=True, exist_ok=True)
-    with log_path.open("wb") as log:
-        server = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log, start_new_session=True)
+    with log_path.open("wb") as file:
+        server = subprocess.Popen(command, env=os.environ | settings, stdout=file, stderr=file, start_new_session=True)
     try:
-        progress.note("Starting MLflow.")
+        log.info("Starting MLflow.")
         while server.poll() is None and not _answers(port):
             time.sleep(0.2)
         if server.poll() is None:
-            progress.note(f"Open http://{_HOST}:{port} in a browser. Ctrl-C stops the server.")
+            log.info(f"Open http://{_HOST}:{port} in a browser. Ctrl-C stops the server.")
         server.wait()
     finally:
         with contextlib.suppress(ProcessLookupError):

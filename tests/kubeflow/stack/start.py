@@ -30,7 +30,6 @@ import upstream
 import yaml
 from adapt import STORE_PORT, for_this_node
 from botocore.exceptions import BotoCoreError, ClientError
-
 from cluster.node import crds
 
 STATE, LOGS, NODE = Path("/run/stack"), Path(os.environ["NODE_LOGS"]), os.environ["NODE_ADDRESS"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kfvision.models.constants import constant
+from kfvision.models.layers import constant
 
 Size = tuple[int, int]  # height, width
 

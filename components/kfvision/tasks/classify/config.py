@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from kfvision.recipe.schema import DataSection, ModelSection, Recipe
-from kfvision.recipe.trainer_keys import LossSection
+from kfvision.recipe.schema import DataSection, LossSection, ModelSection, Recipe
 from kfvision.recipe.values import NotInId, Section, Share, Side
 
 Spread = Annotated[float, Field(gt=0, le=1)]

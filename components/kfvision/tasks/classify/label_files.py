@@ -7,19 +7,24 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from kfvision.datasets.label_table import LabelTable, column_key, open_table
-from kfvision.datasets.label_text import JSON_LINES, LIST
-from kfvision.datasets.listed_names import ListedNames
-from kfvision.datasets.source import Found, LabelledFile, Source, read_file
-from kfvision.datasets.splits import split_named
+from kfvision.data.labels.paths import ListedNames, split_of_path
+from kfvision.data.labels.reading import MAX_LIST_BYTES, read_text, text_of
+from kfvision.data.labels.tables import JSON_LINES, LIST, LabelTable, column_key, open_table
+from kfvision.data.source.files import Found, LabelledFile, Source, read_file
+from kfvision.data.source.splits import split_named
 from kfvision.errors import InputError, printable
-from kfvision.images import UnreadableImage
+from kfvision.media.images import UnreadableImage
 from kfvision.storage import Entry
-from kfvision.tasks.classify.class_list import CLASS_LISTS, name_classes
-from kfvision.tasks.classify.columns import LABEL_NAMES, Listed, class_name, label_headings, read_listed
-from kfvision.tasks.labels.paths import split_of_path
-from kfvision.tasks.labels.reading import MAX_LIST_BYTES, read_text, text_of
-from kfvision.text import Undecodable, ascii_in
+from kfvision.system.text import Undecodable, ascii_in
+from kfvision.tasks.classify.columns import (
+    CLASS_LISTS,
+    LABEL_NAMES,
+    Listed,
+    class_name,
+    label_headings,
+    name_classes,
+    read_listed,
+)
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list")
 

@@ -1,26 +1,115 @@
 """Classification's half of the protocol that needs torch."""
 
+import math
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
-from kfvision import user_code
-from kfvision.datasets.samples import Sample
+from kfvision.data.loading.batch import Batch, Mix
+from kfvision.data.loading.plan import Region, SamplePlan, View
+from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
-from kfvision.loading.batch import Batch
-from kfvision.loading.plan import SamplePlan
-from kfvision.models import timm_models
-from kfvision.models.layers import last_layer
-from kfvision.models.normalisation import IMAGENET_STATISTICS, Normalisation
+from kfvision.models import backbone
+from kfvision.models.layers import IMAGENET_STATISTICS, Normalisation, last_layer
+from kfvision.recipe.schema import Recipe
 from kfvision.storage import Store
-from kfvision.tasks.classify.config import ClassifyRecipe
-from kfvision.tasks.classify.crops import centre_view, random_view, training_side
-from kfvision.tasks.classify.ranking import RankingMethod
-from kfvision.tasks.protocol import Exportable, Prediction
+from kfvision.system import user_code
+from kfvision.tasks.classify.config import Augment, ClassifyLoss, ClassifyRecipe
+from kfvision.tasks.protocol import Exportable, Method, Prediction
+
+# MERGED: The members of `Method` for any model that gives one class to a sample.
+
+
+class RankingMethod(Method):
+    def __init__(self, recipe: Recipe, classes: Sequence[str], loss: ClassifyLoss) -> None:
+        super().__init__(recipe, classes)
+        self._loss, self._class_numbers = loss, {name: number for number, name in enumerate(classes)}
+
+    @abstractmethod
+    def training_logits(self, model: nn.Module, batch: Batch) -> Tensor: ...
+
+    def class_target(self, label: str) -> dict[str, NDArray[Any]]:
+        return {"class": np.array([self._class_numbers[label]], np.int64)}
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        return {self._loss.name: len(batch.plans)}
+
+    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        return self._losses(model, batch, self._one_hot(batch))
+
+    def mixed_losses(self, model: nn.Module, batch: Batch, mix: Mix) -> dict[str, Tensor]:
+        return self._losses(model, batch, self._one_hot(mix.partners).lerp(self._one_hot(batch), mix.own_share))
+
+    def ranked(self, probabilities: Tensor) -> list[Prediction]:
+        scores, numbers = probabilities.topk(min(5, len(self.classes)))
+        rankings = (
+            [{"label": self.classes[number], "score": score} for number, score in zip(*row, strict=True)]
+            for row in zip(numbers.tolist(), scores.tolist(), strict=True)
+        )
+        return [{**ranking[0], "top5": ranking} for ranking in rankings]
+
+    def _one_hot(self, batch: Batch) -> Tensor:
+        return one_hot(batch.targets["class"], len(self.classes)).float()
+
+    def _losses(self, model: nn.Module, batch: Batch, targets: Tensor) -> dict[str, Tensor]:
+        name, smoothing = self._loss.name, self._loss.label_smoothing
+        targets = targets * (1 - smoothing) + smoothing / len(self.classes)
+        loss = cross_entropy if name == "cross_entropy" else binary_cross_entropy_with_logits
+        return {name: loss(self.training_logits(model, batch).float(), targets, reduction="sum")}
+
+
+# MERGED: The crops of training and of inference.
+
+_ATTEMPTS = 10
+_STRIDE = 32
+_MAX_RESIZED_ASPECT = 16
+
+
+def training_side(side: int, share: float) -> int:
+    """A multiple of 32 stays one, since many models need that."""
+    unit = 1 if side % _STRIDE else _STRIDE
+    return max(1, round(side * share / unit)) * unit
+
+
+def random_view(image_size: tuple[int, int], side: int, augment: Augment, random: Random) -> View:
+    """The Inception crop: a random share of the area, at a random aspect, resized to a square."""
+    height, width = image_size
+    flip = random.random() < 0.5 and augment.flip
+    for _ in range(_ATTEMPTS):
+        area = height * width * random.uniform(augment.min_area, 1)
+        aspect = augment.max_aspect ** random.uniform(-1, 1)
+        crop_height, crop_width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < crop_height <= height and 0 < crop_width <= width:
+            top = int(random.random() * (height - crop_height + 1))
+            left = int(random.random() * (width - crop_width + 1))
+            return View(Region(top, left, crop_height, crop_width), (side, side), flip=flip)
+    longest = round(min(height, width) * augment.max_aspect)
+    return View(_centre(image_size, min(height, longest), min(width, longest)), (side, side), flip=flip)
+
+
+def centre_view(image_size: tuple[int, int], side: int, short_side: int) -> View:
+    """Resize the short side, then take the central square, rounding as torchvision and timm do."""
+    height, width = image_size
+    longest = min(height, width) * _MAX_RESIZED_ASPECT  # enlarging all of a thin strip could take gigabytes
+    crop = _centre(image_size, min(height, longest), min(width, longest))
+    shortest = min(crop.height, crop.width)
+    resized = short_side * crop.height // shortest, short_side * crop.width // shortest
+    return View(crop, resized, window=_centre(resized, side, side))
+
+
+def _centre(size: tuple[int, int], height: int, width: int) -> Region:
+    return Region(round((size[0] - height) / 2), round((size[1] - width) / 2), height, width)
+
+
+# MERGED: (the main part)
 
 
 class ClassifyMethod(RankingMethod):
@@ -30,10 +119,10 @@ class ClassifyMethod(RankingMethod):
         super().__init__(recipe, classes, recipe.loss)
         model = recipe.model
         self._is_timm = not user_code.is_import_path(model.name)
-        self._name = timm_models.full_name(model.name) if self._is_timm else model.name
-        mean, std = timm_models.input_statistics(self._name) if self._is_timm else IMAGENET_STATISTICS
+        self._name = backbone.full_name(model.name) if self._is_timm else model.name
+        mean, std = backbone.input_statistics(self._name) if self._is_timm else IMAGENET_STATISTICS
         self._normalised = Normalisation(model.mean or mean, model.std or std)
-        takes_any_size = self._is_timm and not timm_models.has_fixed_size(self._name)
+        takes_any_size = self._is_timm and not backbone.has_fixed_size(self._name)
         self._training_side = training_side(recipe.data.size, recipe.augment.size_share if takes_any_size else 1)
 
     def resolve_model(self) -> dict[str, Any]:
@@ -53,16 +142,16 @@ class ClassifyMethod(RankingMethod):
             raise InputError(f"{self._name} must give one tensor of shape (batch, num_classes). Correct its head.")
 
     def fetch_published(self, weights: Store) -> str:
-        return timm_models.fetch_published(self._name, weights) if self._is_timm else super().fetch_published(weights)
+        return backbone.fetch_published(self._name, weights) if self._is_timm else super().fetch_published(weights)
 
     def read_published(self, path: Path) -> Mapping[str, Tensor]:
-        return timm_models.read_published(self._name, self.recipe.data.size, self.recipe.model.options, path)
+        return backbone.read_published(self._name, self.recipe.data.size, self.recipe.model.options, path)
 
     def build_model(self) -> nn.Module:
         section, classes = self.recipe.model, len(self.classes)
         try:
             if self._is_timm:
-                model = timm_models.create(self._name, self.recipe.data.size, section.options, num_classes=classes)
+                model = backbone.create(self._name, self.recipe.data.size, section.options, num_classes=classes)
             else:
                 model = user_code.resolve(self._name, "model.name")(num_classes=classes, **section.options)
         except (TypeError, ValueError, AssertionError) as error:
@@ -70,7 +159,7 @@ class ClassifyMethod(RankingMethod):
         if not isinstance(model, nn.Module):
             raise InputError(f"model.name is '{self._name}', which gives no torch module. Name one that does.")
         if section.pretrained and section.trained_stages is not None:
-            timm_models.freeze_all_but(model, section.trained_stages)
+            backbone.freeze_all_but(model, section.trained_stages)
         if section.pretrained and section.zero_head:
             for parameter in last_layer(model).parameters(recurse=False):
                 nn.init.zeros_(parameter)

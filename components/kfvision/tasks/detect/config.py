@@ -4,8 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from kfvision.recipe.schema import DataSection, ModelSection, UnmixedRecipe
-from kfvision.recipe.trainer_keys import LossSection
+from kfvision.recipe.schema import DataSection, LossSection, ModelSection, UnmixedRecipe
 from kfvision.recipe.values import Section, Share, Side, as_list
 
 _Kept = Annotated[float, Field(gt=0, le=1)]

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from kfvision.datasets.samples import Sample
-from kfvision.loading.batch import Batch
-from kfvision.loading.plan import SamplePlan
+from kfvision.data.loading.batch import Batch
+from kfvision.data.loading.plan import SamplePlan
+from kfvision.data.prepared.samples import Sample
 from kfvision.models.backbone import freeze_batch_norms, freeze_stages
-from kfvision.models.normalisation import Normalisation
+from kfvision.models.layers import Normalisation
 from kfvision.models.salience_detr.grid import Size, canvas_for
 from kfvision.models.salience_detr.model import BACKBONE_STRIDES, Dimensions, NoisyQueries, Outputs, SalienceDetr
 from kfvision.tasks.backbone_method import BackboneMethod
-from kfvision.tasks.detect import losses, targets, views
+from kfvision.tasks.detect import losses, views
 from kfvision.tasks.detect.config import DetectRecipe
 from kfvision.tasks.protocol import Exportable, Prediction
 
@@ -54,11 +54,11 @@ class DetectMethod(BackboneMethod):
     def fit_to_batch(self, plan: SamplePlan, whole: Sequence[SamplePlan], random: Random) -> SamplePlan:
         """Padding and the number of noisy queries follow from the whole batch, so they are the same on any workers."""
         sizes, boxes = [one.views[0].size for one in whole], plan.targets["boxes"]
-        salience = targets.salience_targets(boxes, plan.views[0].size, canvas_for(sizes), self.recipe.data.size)
+        salience = losses.salience_targets(boxes, plan.views[0].size, canvas_for(sizes), self.recipe.data.size)
         added = {"salience": salience, "whole_batch": np.array(sizes)}
         if budget := self.recipe.loss.denoising:
             most, seed = max(len(one.targets["boxes"]) for one in whole), random.getrandbits(32)
-            noisy = targets.noisy_queries(boxes, plan.targets["classes"], len(self.classes), most, budget, seed)
+            noisy = losses.noisy_queries(boxes, plan.targets["classes"], len(self.classes), most, budget, seed)
             added["noisy_classes"], added["noisy_boxes"] = noisy
         return SamplePlan(plan.views, {**plan.targets, **{name: values[None] for name, values in added.items()}})
 

@@ -1,24 +1,178 @@
 """Detection's half of the protocol that needs no torch."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from kfvision.datasets.samples import Sample
-from kfvision.datasets.source import Found, Label, Source
-from kfvision.tasks.detect import metric
-from kfvision.tasks.detect.baseline import typical_boxes
-from kfvision.tasks.detect.capacity import check_capacity
-from kfvision.tasks.detect.config import DetectRecipe
-from kfvision.tasks.objects.drawing import LABEL_COLOUR, Canvas, colour_of
-from kfvision.tasks.objects.formats import find_annotations
-from kfvision.tasks.objects.matching import CONFIDENT
-from kfvision.tasks.objects.task import ObjectTask
+from kfvision.data.prepared.samples import Sample
+from kfvision.data.source.files import Found, Label, Source
+from kfvision.errors import InputError
+from kfvision.tasks.detect.config import DetectData, DetectRecipe
+from kfvision.tasks.detect.views import fitted
+from kfvision.tasks.objects.average_precision import CONFIDENT, Detections, Rules, Truths, match
+from kfvision.tasks.objects.task import LABEL_COLOUR, Canvas, ObjectTask, colour_of, find_annotations
 from kfvision.tasks.protocol import Method, Prediction
+
+# MERGED: One image's boxes against its labels.
+
+RULES = Rules({"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}, 100)
+
+_COMPARED = 10
+
+
+def score(prediction: Prediction, label: Label) -> dict[str, Any]:
+    found, objects = prediction["boxes"], label["objects"]
+    boxes, true_boxes, is_crowd = _corners(found), _corners(objects), ["crowd" in one for one in objects]
+    areas = np.array([one.get("area", own) for one, own in zip(objects, _areas(true_boxes), strict=True)], float)
+    detections = Detections(
+        [one["label"] for one in found], np.array([one["score"] for one in found], float), _areas(boxes)
+    )
+    is_ignored = ["crowd" in one or "difficult" in one for one in objects]
+    truths = Truths([one["label"] for one in objects], areas, is_crowd, is_ignored)
+    return match(detections, truths, lambda chosen: overlaps(boxes[chosen], true_boxes, is_crowd), RULES)
+
+
+def agree(ours: Prediction, theirs: Prediction) -> bool:
+    """Rounding can reorder the queries, so most of the best boxes must only be found again."""
+    best, others = ours["boxes"][:_COMPARED], theirs["boxes"]
+    is_near = overlaps(_corners(best), _corners(others), [False] * len(others)) > 0.9
+    found_again = [
+        any(
+            (near or one["box"] == other["box"])
+            and one["label"] == other["label"]
+            and abs(one["score"] - other["score"]) < 0.02
+            for other, near in zip(others, row, strict=True)
+        )
+        for one, row in zip(best, is_near, strict=True)
+    ]
+    return len(ours["boxes"]) == len(others) and 2 * sum(found_again) >= len(best)
+
+
+def _corners(boxes: Sequence[dict[str, Any]]) -> NDArray[np.float64]:
+    return np.array([one["box"] for one in boxes], float).reshape(-1, 4)
+
+
+def _areas(corners: NDArray[np.float64]) -> NDArray[np.float64]:
+    return (corners[:, 2] - corners[:, 0]) * (corners[:, 3] - corners[:, 1])
+
+
+def overlaps(boxes: NDArray[np.float64], truths: NDArray[np.float64], is_crowd: Sequence[bool]) -> NDArray[np.float64]:
+    """IoU; against a crowd region, the share of the box that lies in it."""
+    width, height = (
+        np.maximum(
+            np.minimum(boxes[:, None, at + 2], truths[:, at + 2]) - np.maximum(boxes[:, None, at], truths[:, at]), 0
+        )
+        for at in (0, 1)
+    )
+    shared, own = width * height, _areas(boxes)[:, None]
+    return np.asarray(
+        shared / np.maximum(np.where(np.array(is_crowd, bool), own, own + _areas(truths) - shared), 1e-300)
+    )
+
+
+# MERGED: Refuses data with more objects in an image than the model could answer with.
+
+_CELL = 8  # pixels of the input; each query starts from a cell of its own
+_SPARE = 1.2  # for false guesses, and for tomorrow's images
+_SIZE_STEP, _LARGEST_SIDE = 32, 8192
+
+
+class _Image(NamedTuple):
+    objects: int
+    source_size: tuple[int, int]
+    path: str
+
+    def fits(self, data: DetectData) -> bool:
+        height, width = fitted(self.source_size, data.size, data.long_side)
+        return self.objects <= math.ceil(height / _CELL) * math.ceil(width / _CELL)
+
+
+def check_capacity(recipe: DetectRecipe, samples: Iterable[tuple[str, Sample]]) -> None:
+    """One message gives every key that is too low, so that following it once is enough."""
+    images = (
+        _Image(sum("crowd" not in one for one in sample.label["objects"]), sample.source_size, path)
+        for path, sample in samples
+    )
+    limits = {"model.queries": recipe.model.queries, "model.detections": recipe.model.detections}
+    unfit = [image for image in images if image.objects > min(limits.values()) or not image.fits(recipe.data)]
+    if not unfit:
+        return
+    fullest = max(unfit)
+    enough = 10 * math.ceil(_SPARE * fullest.objects / 10)
+    settings = {key: enough for key, limit in limits.items() if limit < fullest.objects}
+    settings |= _larger_input(recipe.data, [image for image in unfit if not image.fits(recipe.data)])
+    others = f" ({len(unfit):,} images have too many)" if len(unfit) > 1 else ""
+    raise InputError(
+        f"{fullest.path} has {fullest.objects:,} objects, more than this model can find in it{others}. "
+        f"Set {' '.join(f'-o {key}={value}' for key, value in settings.items())}, or cut the images into tiles."
+    )
+
+
+def _larger_input(data: DetectData, images: list[_Image]) -> dict[str, int]:
+    """The least size with a cell for each object."""
+    if not images:
+        return {}
+    for size in range(data.size + _SIZE_STEP, _LARGEST_SIDE + 1, _SIZE_STEP):
+        sides = {"size": size}
+        if data.max_size:
+            sides["max_size"] = min(_LARGEST_SIDE, data.max_size * size // data.size)
+        larger = data.model_copy(update=sides)
+        images = [image for image in images if not image.fits(larger)]
+        if not images:
+            return {f"data.{key}": side for key, side in sides.items()}
+    raise InputError(
+        f"{images[0].path} has {images[0].objects:,} objects, more than a model can find in so thin an image. "
+        "Cut it into tiles."
+    )
+
+
+# MERGED: Boxes that can be given without looking: where each common class usually is.
+
+_MOST_CLASSES, _MOST_GUESSES = 100, 300
+_MOST_COMPARED = 600  # boxes of a class, each with each
+
+
+def typical_boxes(training: Sequence[Sample]) -> Callable[[Sample], Prediction]:
+    by_class = defaultdict(list)
+    for sample in training:
+        height, width = sample.source_size
+        for one in sample.label["objects"]:
+            if "crowd" not in one:
+                left, top, right, bottom = one["box"]
+                by_class[one["label"]].append((left / width, top / height, right / width, bottom / height))
+    commonest = sorted(by_class, key=lambda name: (-len(by_class[name]), name))[:_MOST_CLASSES]
+    guesses = [
+        (min(1.0, share * len(by_class[name]) / len(training)), name, box)
+        for name in commonest
+        for share, box in _clusters(np.array(by_class[name]))
+    ]
+    best = sorted(guesses, key=lambda guess: -guess[0])[:_MOST_GUESSES]
+
+    def predict(sample: Sample) -> Prediction:
+        sides = sample.source_size[::-1] * 2
+        return {"boxes": [{"label": name, "score": score, "box": (box * sides).tolist()} for score, name, box in best]}
+
+    return predict
+
+
+def _clusters(boxes: NDArray[np.float64]) -> Iterator[tuple[float, NDArray[np.float64]]]:
+    """The share of the boxes in each cluster and its median box, from the largest cluster."""
+    boxes = np.random.default_rng(0).permutation(boxes)[:_MOST_COMPARED]
+    is_near = overlaps(boxes, boxes, [False] * len(boxes)) >= 0.5
+    is_left, neighbours = np.ones(len(boxes), bool), is_near.sum(1)
+    while neighbours.any():
+        members = is_near[neighbours.argmax()] & is_left
+        yield float(members.mean()), np.median(boxes[members], 0)
+        is_left &= ~members
+        neighbours -= is_near[:, members].sum(1)
+
+
+# MERGED: (the main part)
 
 _ASPECT_EDGES = 2 ** (np.arange(-3, 4) / 3)
 
@@ -30,13 +184,13 @@ class Detect(ObjectTask):
         *("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large"),
         *("ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large"),
     )
-    rules = metric.RULES
+    rules = RULES
     recall_names = tuple((f"ar{most}", most, slice(None)) for most in (1, 10, 100))
     nominal_classes = 91  # COCO's ids, with their gaps
     not_deterministic_on_cuda = "the backward pass of grid_sample"
 
-    score = staticmethod(metric.score)
-    agree = staticmethod(metric.agree)
+    score = staticmethod(score)
+    agree = staticmethod(agree)
 
     def find_files(self, source: Source) -> Found:
         found = find_annotations(source, wants_joints=False)

@@ -6,8 +6,8 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from kfvision.datasets.samples import Sample
-from kfvision.loading.plan import Region, View
+from kfvision.data.loading.plan import Region, View
+from kfvision.data.prepared.samples import Sample
 from kfvision.tasks.detect.config import Augment, DetectData
 
 _SCALE_STEPS = 25  # 32 pixels each at a short side of 800

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
-from kfvision.recipe.schema import DataSection, ModelSection, UnmixedRecipe
-from kfvision.recipe.trainer_keys import LossSection
+from kfvision.recipe.schema import DataSection, LossSection, ModelSection, UnmixedRecipe
 from kfvision.recipe.values import Names, Section, Share, Side, as_list
 
 _CropSide = Annotated[int, Field(ge=32, le=8192, multiple_of=32)]

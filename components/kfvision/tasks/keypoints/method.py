@@ -1,25 +1,129 @@
 """Keypoints' half of the protocol that needs torch."""
 
+import math
 from collections.abc import Sequence
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from kfvision.datasets.samples import Box, Sample
-from kfvision.loading.batch import Batch
-from kfvision.loading.plan import SamplePlan
-from kfvision.models.fastpose import FastPose
-from kfvision.models.normalisation import Normalisation
+from kfvision.data.loading.batch import Batch
+from kfvision.data.loading.plan import Region, SamplePlan, View, Warp
+from kfvision.data.prepared.samples import Box, Sample
+from kfvision.models.fastpose import STRIDE, FastPose
+from kfvision.models.layers import Normalisation
 from kfvision.tasks.backbone_method import BackboneMethod
-from kfvision.tasks.keypoints import heatmaps
-from kfvision.tasks.keypoints.config import KeypointsRecipe
-from kfvision.tasks.keypoints.crops import MARGIN, Crop, random_crop
-from kfvision.tasks.keypoints.metric import similarities
+from kfvision.tasks.keypoints.config import Augment, KeypointsRecipe
 from kfvision.tasks.keypoints.skeleton import model_sigmas, posed
+from kfvision.tasks.keypoints.task import similarities
 from kfvision.tasks.protocol import Exportable, Prediction
+
+# MERGED: A box's crop, and the way between its pixels and the source's.
+
+MARGIN = 1.25
+_RIM = 2  # pixels around what is needed, for the filters
+
+
+class Crop(NamedTuple):
+    to_source: NDArray[np.float64]  # (3, 3), from the crop's (x, y, 1)
+    size: tuple[int, int]
+
+    @classmethod
+    def around(
+        cls,
+        box: Sequence[float],
+        sample: Sample,
+        size: tuple[int, int],
+        scale: float = 1,
+        degrees: float = 0,
+        flip: bool = False,
+    ) -> "Crop":
+        low, high = np.clip(np.reshape(box, (2, 2)), 0, sample.source_size[::-1])
+        step = np.max(np.maximum(high - low, 1) / size[::-1]) * MARGIN * scale
+        cos, sin = step * math.cos(math.radians(degrees)), step * math.sin(math.radians(degrees))
+        turn = np.array([[cos, -sin], [sin, cos]]) * (-1 if flip else 1, 1)
+        shift = (low + high) / 2 - turn @ size[::-1] / 2
+        return cls(np.vstack([np.column_stack([turn, shift]), (0, 0, 1)]), size)
+
+    @property
+    def is_mirrored(self) -> bool:
+        return bool(np.linalg.det(self.to_source) < 0)
+
+    @property
+    def area(self) -> float:
+        return float(abs(np.linalg.det(self.to_source)) * self.size[0] * self.size[1])
+
+    def in_source(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
+        return points @ self.to_source[:2, :2].T + self.to_source[:2, 2]
+
+    def in_crop(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.asarray((points - self.to_source[:2, 2]) @ np.linalg.inv(self.to_source[:2, :2]).T)
+
+    def view(self, sample: Sample) -> View:
+        """What it covers is shrunk first. A warp alone would alias, and differently on a shard and on its source."""
+        to_stored = np.diag([*np.divide(sample.size, sample.source_size)[::-1], 1]) @ self.to_source
+        height, width = self.size
+        corners = to_stored[:2] @ [[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]]
+        step, limits = math.sqrt(abs(np.linalg.det(to_stored))), np.array(sample.size[::-1])
+        low = np.clip(np.floor(corners.min(1) - _RIM * max(1, step)), 0, limits - 1)
+        sides = np.clip(np.ceil(corners.max(1) + _RIM * max(1, step)), low + 1, limits) - low
+        resized = np.maximum(1, np.round(sides / max(1, step)))
+        to_stored[:2, 2] -= low
+        first, second = (to_stored[:2] * (resized / sides)[:, None]).tolist()
+        region = Region(int(low[1]), int(low[0]), int(sides[1]), int(sides[0]))
+        return View(region, (int(resized[1]), int(resized[0])), warp=Warp((tuple(first), tuple(second)), self.size))
+
+
+def random_crop(
+    box: Sequence[float], sample: Sample, size: tuple[int, int], augment: Augment, may_flip: bool, random: Random
+) -> Crop:
+    scale = 1 + augment.scale * max(-1, min(1, random.normalvariate(0, 1)))
+    degrees = augment.rotation * max(-2, min(2, random.normalvariate(0, 1))) * (random.random() < augment.rotated)
+    return Crop.around(box, sample, size, scale, degrees, flip=random.random() < 0.5 and augment.flip and may_flip)
+
+
+# MERGED: Joints to heat maps and back. Cell i stands for the crop's pixel 4 i, whose centre is at 4 i + 0.5.
+
+
+def gaussians(points: Tensor, shape: tuple[int, int], sigma: float, exact_peaks: bool) -> Tensor:
+    """From (..., 2) in the crop's pixels to (..., rows, columns). A map is empty if its patch lies outside."""
+    places = (points - 0.5) / STRIDE
+    cells = (places + 0.5).floor()
+    profiles = []
+    for axis, count in ((1, shape[0]), (0, shape[1])):
+        steps = torch.arange(count, device=points.device)
+        distances = steps - (places if exact_peaks else cells)[..., axis, None]
+        profiles.append(
+            (-(distances**2) / (2 * sigma**2)).exp() * ((steps - cells[..., axis, None]).abs() <= 3 * sigma)
+        )
+    return profiles[0][..., None] * profiles[1][..., None, :]
+
+
+def mirrored_back(maps: Tensor, partners: list[int]) -> Tensor:
+    """The maps of a mirrored crop as those of the plain one. Cells are not centred in the crop, hence the shift."""
+    maps = maps.flip(-1)[:, partners]
+    return torch.cat([maps[..., :1], maps[..., :-1]], -1)
+
+
+def peaks(maps: Tensor) -> Tensor:
+    """x and y in the crop's pixels, and the score. A peak moves a quarter cell towards its higher neighbour."""
+    rows, columns = maps.shape[-2:]
+    scores, places = maps.flatten(-2).max(-1, keepdim=True)
+    x, y = places % columns, places // columns
+    flat = pad(maps.flatten(-2), (columns, columns))
+    slopes = [
+        flat.gather(-1, places + columns + step) - flat.gather(-1, places + columns - step) for step in (1, columns)
+    ]
+    is_inside = (x > 1) & (x < columns - 1) & (y > 1) & (y < rows - 1)
+    cells = (torch.cat([x, y], -1) + 0.25 * torch.cat(slopes, -1).sign() * is_inside) * (scores > 0)
+    return torch.cat([cells * STRIDE + 0.5, scores], -1)
+
+
+# MERGED: (the main part)
 
 _CROPS_AT_ONCE = 32
 _SURE_JOINT = 0.2  # the score from which a joint counts in its person's
@@ -59,7 +163,7 @@ class KeypointsMethod(BackboneMethod):
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         maps, section = model(self.normalised(batch.images)), self.recipe.loss
-        wanted = heatmaps.gaussians(batch.targets["points"], maps.shape[2:], section.sigma, section.exact_peaks)
+        wanted = gaussians(batch.targets["points"], maps.shape[2:], section.sigma, section.exact_peaks)
         is_counted = batch.targets["is_labelled"] & (wanted.amax((2, 3)) > 0)
         return {"heatmaps": ((maps - wanted).square().mean((2, 3)) * is_counted).sum() / 2}
 
@@ -123,5 +227,5 @@ class _JointFinder(nn.Module):
         crops = self._normalised(crops)
         maps = self.model(crops)
         if self._partners:
-            maps = torch.lerp(maps, heatmaps.mirrored_back(self.model(crops.flip(-1)), self._partners), 0.5)
-        return heatmaps.peaks(maps), maps
+            maps = torch.lerp(maps, mirrored_back(self.model(crops.flip(-1)), self._partners), 0.5)
+        return peaks(maps), maps

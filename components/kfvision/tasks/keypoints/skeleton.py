@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from kfvision.datasets.source import Label
+from kfvision.data.source.files import Label
 from kfvision.errors import InputError
 from kfvision.tasks.keypoints.config import KeypointsData
 from kfvision.tasks.objects.annotations import Annotations, Object

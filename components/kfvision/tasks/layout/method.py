@@ -1,25 +1,87 @@
 """Layout's half of the protocol that needs torch."""
 
+import math
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import grid_sample
 
-from kfvision.datasets.samples import Sample
-from kfvision.images import UnreadableImage
-from kfvision.loading.batch import Batch
-from kfvision.loading.plan import Region, SamplePlan, View
+from kfvision.data.loading.batch import Batch
+from kfvision.data.loading.plan import Region, SamplePlan, View
+from kfvision.data.prepared.samples import Sample
+from kfvision.media.images import UnreadableImage
 from kfvision.models.backbone import freeze_stages
-from kfvision.models.lgt_net.horizon import STRIDES
-from kfvision.models.lgt_net.model import LgtNet
-from kfvision.models.normalisation import Normalisation
+from kfvision.models.layers import Normalisation
+from kfvision.models.lgt_net import STRIDES, LgtNet, wrapped
 from kfvision.tasks.backbone_method import BackboneMethod
 from kfvision.tasks.layout import geometry
-from kfvision.tasks.layout.changes import changed_panoramas, random_change
-from kfvision.tasks.layout.config import LayoutRecipe
-from kfvision.tasks.layout.losses import layout_losses
-from kfvision.tasks.layout.walls import fit_walls
+from kfvision.tasks.layout.config import Augment, LayoutRecipe
+from kfvision.tasks.layout.geometry import Floats, fit_walls, turned
 from kfvision.tasks.protocol import Exportable, Prediction
+
+# MERGED: Stretch, roll, mirror and gamma: of a floor plan on the host, and of its panorama on the device.
+
+
+class Change(NamedTuple):
+    stretch_x: float
+    stretch_z: float
+    angle: float
+    mirror: float  # -1 or 1
+    gamma: float
+
+    def of_floor(self, floor: Floats) -> Floats:
+        return turned(floor * (self.stretch_x, self.stretch_z), self.angle) * (self.mirror, 1)
+
+
+def random_change(augment: Augment, columns: int, random: Random) -> Change:
+    x, z, gamma = (
+        random.uniform(1, most) ** random.choice((1, -1))
+        for most in (augment.max_stretch, augment.max_stretch, augment.max_gamma)
+    )
+    angle = 2 * math.pi * random.randrange(columns) / columns * augment.roll
+    return Change(x, z, angle, -1 if random.random() < 0.5 and augment.flip else 1, gamma)
+
+
+def changed_panoramas(panoramas: Tensor, changes: Tensor) -> Tensor:
+    """Floats from 0 to 255. `changes` has a `Change` in each row. All three moves take one resampling."""
+    rows, columns = panoramas.shape[2:]
+    stretch_x, stretch_z, angle, mirror, gamma = changes.T[..., None, None]
+    across, down = ((torch.arange(n, device=changes.device) + 0.5) / n - 0.5 for n in (columns, rows))
+    longitude = 2 * math.pi * across * mirror - angle
+    x, z = longitude.sin() / stretch_x, longitude.cos() / stretch_z
+    source_y = torch.atan2((math.pi * down[:, None]).tan(), torch.hypot(x, z)) * 2 / math.pi
+    source_x = torch.atan2(x, z) / math.pi * columns / (columns + 2)
+    places = torch.stack([source_x.expand_as(source_y), source_y], -1)
+    moved = grid_sample(wrapped(panoramas, 1).float(), places, padding_mode="border", align_corners=False)
+    return moved.div_(255).pow_(gamma[..., None]).mul_(255)
+
+
+# MERGED: LGT-Net's four losses as sums over the samples, with the published factors.
+
+
+def layout_losses(depths: Tensor, ratios: Tensor, true_depths: Tensor, true_ratios: Tensor) -> dict[str, Tensor]:
+    ours, theirs = _along_the_walls(depths), _along_the_walls(true_depths)
+    slips = (ours - theirs)[..., 1]
+    return {
+        "depth": 0.9 * (depths - true_depths).abs().mean(1).sum(),
+        "ratio": 0.1 * (ratios - true_ratios).abs().sum(),
+        "normal": 0.1 * (1 - (ours * theirs).sum(2)).mean(1).sum(),
+        "gradient": 0.1 * (slips.roll(1, 1) - slips.roll(-1, 1)).abs().mean(1).sum(),
+    }
+
+
+def _along_the_walls(depths: Tensor) -> Tensor:
+    """The unit vector from each floor point to the next."""
+    angles = 2 * math.pi * ((torch.arange(depths.shape[1], device=depths.device) + 0.5) / depths.shape[1] - 0.5)
+    points = depths[..., None] * torch.stack([angles.sin(), angles.cos()], 1)
+    steps = points.roll(-1, 1) - points
+    return steps * (steps.square().sum(2, keepdim=True) + 1e-10).rsqrt()
+
+
+# MERGED: (the main part)
 
 _NEAREST = 0.01  # camera heights; so that any prediction is a room around the camera
 _AT_ONCE = 8

@@ -1,21 +1,110 @@
 """Layout's half of the protocol that needs no torch."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import shapely
-from PIL import Image
+from PIL import Image, ImageDraw
 
-from kfvision.datasets.samples import Sample
-from kfvision.datasets.source import Label
-from kfvision.images import read_image
-from kfvision.tasks.figures import mean_of_known
-from kfvision.tasks.layout import formats, geometry, metric, settling
+from kfvision.data.prepared.samples import Sample
+from kfvision.data.source.files import Label
+from kfvision.media.images import read_image
+from kfvision.tasks.layout import formats, geometry
 from kfvision.tasks.layout.config import LayoutRecipe
-from kfvision.tasks.layout.drawing import layout_picture
-from kfvision.tasks.layout.walls import fit_walls
-from kfvision.tasks.protocol import Method, Prediction, Task
+from kfvision.tasks.layout.geometry import Floats, corners_of, depths_of, fit_walls, floor_of, left_to_right, rows_of
+from kfvision.tasks.objects.task import LABEL_COLOUR
+from kfvision.tasks.protocol import Method, Prediction, Task, mean_of_known
+
+# MERGED: One room against its label.
+
+Room = dict[str, Any]  # `floor` and `ratio`
+
+_CAMERA_HEIGHT_M = 1.6
+_DEPTH_ROWS, _PIXEL_ROWS = 128, 512
+_DELTA = 1.25
+
+
+def score(prediction: Room, label: Room) -> dict[str, float]:
+    seen = label | {"floor": floor_of(depths_of(label["floor"], 2 * _DEPTH_ROWS))}
+    (iou2d, iou3d), (visible_iou2d, visible_iou3d) = overlaps(prediction, label), overlaps(prediction, seen)
+    ours, theirs = ray_lengths(prediction), ray_lengths(label)
+    has_count = len(prediction["floor"]) == len(label["floor"])
+    return {
+        "iou3d": iou3d,
+        "iou2d": iou2d,
+        "visible_iou3d": visible_iou3d,
+        "visible_iou2d": visible_iou2d,
+        "rmse": _CAMERA_HEIGHT_M * math.sqrt(((ours - theirs) ** 2).mean()),
+        "delta1": float((np.maximum(ours, theirs) < _DELTA * np.minimum(ours, theirs)).mean()),
+        "pixel_error": float(abs(_boundary_rows(prediction) - _boundary_rows(label)).sum(1).mean() / _PIXEL_ROWS),
+        "same_corners": float(has_count),
+        "corner_error": _corner_error(prediction, label) if has_count else math.nan,
+    }
+
+
+def overlaps(first: Room, second: Room) -> tuple[float, float]:
+    """The IoU of the floors, and of the rooms."""
+    floors = [shapely.make_valid(shapely.Polygon(room["floor"])) for room in (first, second)]
+    areas, heights = shapely.area(floors), np.array([1 + first["ratio"], 1 + second["ratio"]])
+    shared = shapely.intersection(*floors).area
+    volume = shared * heights.min()
+    return float(shared / (areas.sum() - shared)), float(volume / (areas @ heights - volume))
+
+
+def ray_lengths(room: Room) -> Floats:
+    """From the camera to what each pixel shows."""
+    down = np.pi * ((np.arange(_DEPTH_ROWS)[:, None] + 0.5) / _DEPTH_ROWS - 0.5)
+    to_walls = depths_of(room["floor"], 2 * _DEPTH_ROWS) / np.cos(down)
+    return np.asarray(np.minimum(to_walls, np.where(down > 0, 1, -room["ratio"]) / np.sin(down)))
+
+
+def _boundary_rows(room: Room) -> Floats:
+    return np.round(rows_of(depths_of(room["floor"], 2 * _PIXEL_ROWS), room["ratio"]) * _PIXEL_ROWS)
+
+
+def _corner_error(first: Room, second: Room) -> float:
+    """The mean distance as a share of the panorama's diagonal, with the corners paired in their best rotation."""
+    ours, theirs = (
+        corners_of(left_to_right(np.array(room["floor"], float)), room["ratio"]) for room in (first, second)
+    )
+    apart = np.stack([np.roll(ours, turn, 0) for turn in range(len(ours))]) - theirs
+    across = 2 * ((apart[..., :1] + 0.5) % 1 - 0.5)
+    return float(np.hypot(across, apart[..., 1:]).mean((1, 2)).min() / math.hypot(2, 1))
+
+
+# MERGED: The walls' edges on the panorama, and the floor plan beside it. The label is white.
+
+_PREDICTION_COLOUR = "lime"
+_COLUMNS = 1024
+_MOST_DRAWN_CORNERS = 40
+
+
+def layout_picture(panorama: Image.Image, prediction: Room | None, label: Room | None) -> Image.Image:
+    rooms = {colour: room for colour, room in ((LABEL_COLOUR, label), (_PREDICTION_COLOUR, prediction)) if room}
+    width, height = panorama.size
+    draw = ImageDraw.Draw(picture := Image.new("RGB", (width + height, height), "#222"))
+    picture.paste(panorama)
+    line, centre = max(1, round(height / 170)), np.array([width + height / 2, height / 2])
+    scale = 0.45 * height / max(abs(np.array(room["floor"])).max() for room in rooms.values())
+    for colour, room in rooms.items():
+        depths, corners = depths_of(room["floor"], _COLUMNS), corners_of(room["floor"], room["ratio"])
+        for rows in rows_of(depths, room["ratio"]).T:
+            points = np.column_stack([(np.arange(_COLUMNS) + 0.5) / _COLUMNS * width, rows * height])
+            draw.line(points.ravel().tolist(), colour, line)
+        for (x, top, bottom), place in zip(corners, room["floor"], strict=True):
+            around = depths.take(int(x * _COLUMNS) + np.arange(-1, 2), mode="wrap")
+            if len(corners) <= _MOST_DRAWN_CORNERS and np.hypot(*place) < 1.03 * around.max():  # not a hidden one
+                draw.line([x * width, top * height, x * width, bottom * height], colour, max(1, line // 2))
+        plan = centre + np.array([*room["floor"], room["floor"][0]]) * (scale, -scale)
+        draw.line(plan.ravel().tolist(), colour, line, "curve")
+    draw.circle(centre.tolist(), 2 * line, "orange")
+    return picture
+
+
+# MERGED: (the main part)
 
 _BASELINE_COLUMNS = 256
 
@@ -29,8 +118,8 @@ class Layout(Task):
     requirements = ("shapely",)
 
     find_files = staticmethod(formats.find_layouts)
-    settle_label = staticmethod(settling.settle)
-    score = staticmethod(metric.score)
+    settle_label = staticmethod(formats.settle)
+    score = staticmethod(score)
 
     def merge_labels(self, labels: Sequence[Label]) -> Label:
         return max(labels, key=lambda label: len(label["floor"]))

@@ -1,18 +1,111 @@
 """The members of `Task` that are the same for boxes and for keypoints."""
 
-from collections.abc import Sequence
+import colorsys
+import posixpath
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
 
-from kfvision.datasets.source import Label
-from kfvision.errors import InputError
-from kfvision.tasks.figures import mean_of_known
-from kfvision.tasks.objects import precision, settling
-from kfvision.tasks.objects.matching import AT_50, AT_75, THRESHOLDS, Rules
-from kfvision.tasks.protocol import Task
+from kfvision.data.labels.reading import ascii_head, note_unsplit, with_suffix
+from kfvision.data.source.files import Label, Source, media_files, note_unlabelled
+from kfvision.errors import InputError, printable
+from kfvision.tasks.objects import annotations, average_precision
+from kfvision.tasks.objects.annotations import Annotations
+from kfvision.tasks.objects.average_precision import AT_50, AT_75, THRESHOLDS, Rules
+from kfvision.tasks.objects.coco import read_coco
+from kfvision.tasks.objects.voc import read_voc
+from kfvision.tasks.objects.yolo import read_yolo
+from kfvision.tasks.protocol import Task, mean_of_known
+
+# MERGED: Tells by their content which annotations the data has.
+
+_OWN_FORMATS = {
+    "<annotations>": "CVAT's own XML",
+    '"from_name"': "Label Studio's own JSON",
+    '"imagePath"': "LabelMe's JSON",
+}
+
+
+def find_annotations(source: Source, wants_joints: bool) -> Annotations:
+    images, where = media_files(source), printable(source.store.uri)
+    readers: dict[tuple[str, ...], Callable[[], Annotations | None]] = {
+        (".json",): lambda: read_coco(source, images, wants_joints),
+        (".xml",): lambda: read_voc(source, images),
+        (".yaml", ".yml", ".txt"): lambda: read_yolo(source, images, wants_joints),
+    }
+    suffix = source.label_file and posixpath.splitext(source.label_file.key)[1].lower()
+    unfit = None
+    for suffixes, read in readers.items():
+        if (not suffix or suffix in suffixes) and (found := read()):
+            if (found.files or found.missing) and (found.joints or not wants_joints):
+                note_unsplit(note_unlabelled(found, images))
+                return found
+            unfit = found
+    if unfit and wants_joints:
+        raise InputError(
+            f"{where} has {unfit.layout}, with no keypoints. Give COCO keypoints, or YOLO pose with a kpt_shape in "
+            "its data.yaml. For boxes alone, use a detect recipe."
+        )
+    for entry in with_suffix(source, ".xml", ".json")[:20]:
+        head = ascii_head(source, entry, 2**14)
+        for name in (name for mark, name in _OWN_FORMATS.items() if mark in head):
+            raise InputError(f"In {where}, {printable(entry.key)} is {name}. Export the project as COCO, VOC or YOLO.")
+    raise InputError(
+        f"{printable(source.store.uri_of(source.label_file.key)) if source.label_file else where} has no annotations "
+        f"that can be read for the {len(images):,} images. Give a folder with COCO JSON, VOC XML or YOLO text files."
+    )
+
+
+# MERGED: Boxes and skeletons on an image. Labels are thin and white; predictions have their class's colour.
+
+Colour = str | tuple[int, ...]
+
+LABEL_COLOUR = "white"
+_MOST_ASPECT = 4
+
+
+def colour_of(name: str) -> Colour:
+    return tuple(
+        round(255 * part)
+        for part in colorsys.hsv_to_rgb(zlib.crc32(name.encode(errors="replace")) * 0.618034 % 1, 0.9, 1)
+    )
+
+
+class Canvas:
+    """Its marks grow with the image, so that they still show in a thumbnail."""
+
+    def __init__(self, image: Image.Image) -> None:
+        side = min(max(image.size), _MOST_ASPECT * min(image.size))  # else a caption would dwarf a thin strip
+        self._draw, self._unit = ImageDraw.Draw(image), max(1, round(side / 400))
+        self._font = ImageFont.load_default(max(9, round(side / 40)))
+
+    def box(self, corners: Sequence[float], colour: Colour, caption: str = "") -> None:
+        self._draw.rectangle(tuple(corners), outline=colour, width=self._width(colour))
+        if caption:
+            self._draw.rectangle(self._draw.textbbox((corners[0], corners[1]), caption, self._font), fill=colour)
+            self._draw.text((corners[0], corners[1]), caption, "black", self._font)
+
+    def skeleton(
+        self, joints: Mapping[str, Sequence[float]], limbs: Iterable[Sequence[str]], colour: Colour | None
+    ) -> None:
+        """With no colour, each joint has its own."""
+        for first, second in limbs:
+            if first in joints and second in joints:
+                ends = [*joints[first][:2], *joints[second][:2]]
+                self._draw.line(ends, colour or colour_of(second), self._width(colour))
+        for name, (x, y, *_) in joints.items():
+            self._draw.circle((x, y), self._width(colour), colour or colour_of(name))
+
+    def _width(self, colour: Colour | None) -> int:
+        return self._unit if colour == LABEL_COLOUR else self._unit + max(1, self._unit // 2)
+
+
+# MERGED: (the main part)
 
 _AP_THRESHOLDS = {"ap": list(range(len(THRESHOLDS))), "ap50": [AT_50], "ap75": [AT_75]}
 
@@ -22,7 +115,7 @@ class ObjectTask(Task):
     recall_names: ClassVar[tuple[tuple[str, int | None, int | slice], ...]]  # with its own cap, and its thresholds
     class_metric = "ap50"
 
-    settle_label = staticmethod(settling.settle)
+    settle_label = staticmethod(annotations.settle)
 
     def check_classes(self, classes: Sequence[str], where: str) -> None:
         if not classes:
@@ -32,7 +125,7 @@ class ObjectTask(Task):
         return max(labels, key=lambda label: len(label["objects"]))
 
     def metrics(self, scores: pa.Table) -> dict[str, float]:
-        classes, once = precision.by_class(scores), np.ones((1, len(scores)), np.uint8)
+        classes, once = average_precision.by_class(scores), np.ones((1, len(scores)), np.uint8)
         figures = {}
         for band, name in enumerate(self.rules.bands):
             curves = [one.precisions(band, once) for one in classes]
@@ -47,14 +140,18 @@ class ObjectTask(Task):
         return {name: figures[name] for name in self.metric_names}
 
     def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
-        return precision.resampled_ap(scores, weights, _AP_THRESHOLDS[metric]) if metric in _AP_THRESHOLDS else None
+        return (
+            average_precision.resampled_ap(scores, weights, _AP_THRESHOLDS[metric])
+            if metric in _AP_THRESHOLDS
+            else None
+        )
 
     def merits(self, scores: pa.Table) -> Sequence[float]:
         return list(scores["merit"].to_pylist())
 
     def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
         figures, once = {}, np.ones((1, len(scores)), np.uint8)
-        for one in precision.by_class(scores):
+        for one in average_precision.by_class(scores):
             curve, rows = one.precisions(0, once)[:, 0], one.rows_of_truths(0)
             counts = {"samples": len(np.unique(rows)), "objects": len(rows)}
             figures[one.name] = {**counts, "ap": float(curve.mean()), "ap50": float(curve[AT_50])}

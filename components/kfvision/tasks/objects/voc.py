@@ -7,17 +7,24 @@ from contextlib import suppress
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from kfvision.datasets.listed_names import ListedNames
-from kfvision.datasets.source import LabelledFile, Source
+from kfvision.data.labels.paths import ImagesByStem, ListedNames, split_of_folder
+from kfvision.data.labels.reading import (
+    MAX_SMALL_FILE_BYTES,
+    Malformed,
+    find_lists,
+    give_splits,
+    number,
+    read_all,
+    read_lists,
+    text_of,
+    with_suffix,
+)
+from kfvision.data.source.files import LabelledFile, Source
 from kfvision.errors import printable
-from kfvision.media import IMAGES
+from kfvision.media.kinds import IMAGES
 from kfvision.storage import Entry
-from kfvision.tasks.labels.pairing import ImagesByStem
-from kfvision.tasks.labels.paths import split_of_folder
-from kfvision.tasks.labels.reading import MAX_SMALL_FILE_BYTES, Malformed, number, read_all, text_of, with_suffix
-from kfvision.tasks.labels.split_lists import find_lists, give_splits, read_lists
+from kfvision.system.text import ascii_in, encoding_named
 from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, flag, unturned
-from kfvision.text import ascii_in, encoding_named
 
 _ROOT = re.compile(r"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
 _DECLARATION = re.compile(r"<\?xml[^>]*>")

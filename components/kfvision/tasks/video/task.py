@@ -1,22 +1,46 @@
 """Video's half of the protocol that needs no torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from PIL.Image import Image
+from PIL import Image, ImageDraw, ImageFont
 
-from kfvision.datasets.media import media_files, note_unlabelled
-from kfvision.datasets.source import Found, Label, LabelledFile, Source
+from kfvision.data.prepared.stored_form import StoredForm
+from kfvision.data.source.files import Found, Label, LabelledFile, Source, media_files, note_unlabelled
 from kfvision.errors import InputError, printable
-from kfvision.frames import is_frame
+from kfvision.media.images import Pixels
+from kfvision.media.videos import Timeline, is_frame
 from kfvision.storage import Entry
 from kfvision.tasks.classify import formats
-from kfvision.tasks.classify.class_folders import find_class_folders
+from kfvision.tasks.classify.formats import find_class_folders
 from kfvision.tasks.classify.task import RankingTask
 from kfvision.tasks.protocol import Method, Prediction
 from kfvision.tasks.video.config import VideoRecipe
-from kfvision.tasks.video.film_strip import film_strip
-from kfvision.tasks.video.published_lists import read_kinetics, read_ucf101, with_ucf_group
-from kfvision.videos import Timeline
+from kfvision.tasks.video.formats import read_kinetics, read_ucf101, with_ucf_group
+
+# MERGED: A video as one picture.
+
+_COLUMNS, _ROWS, _SIDE, _GAP = 4, 2, 256, 4
+
+
+def film_strip(content: bytes, form: StoredForm, caption: str) -> Image.Image:
+    """Eight frames from its start to its end, in two rows."""
+    frames, every = list[Pixels](), 1
+    for number, frame in enumerate(replace(form, short_side=_SIDE, long_side=_SIDE).frames_of(content)):
+        if not number % every:
+            frames.append(frame.pixels)
+        if len(frames) > 128:
+            frames, every = frames[::2], 2 * every
+    height, width = (side + _GAP for side in frames[0].shape[:2])
+    strip = Image.new("RGB", (_COLUMNS * width + _GAP, _ROWS * height + _GAP + 24), "dimgray")
+    for place in range(_COLUMNS * _ROWS):
+        pixels = frames[round(place * (len(frames) - 1) / (_COLUMNS * _ROWS - 1))]
+        strip.paste(Image.fromarray(pixels), (_GAP + place % _COLUMNS * width, _GAP + place // _COLUMNS * height))
+    ImageDraw.Draw(strip).text((_GAP, strip.height - 24), caption, "white", ImageFont.load_default(18))
+    return strip
+
+
+# MERGED: (the main part)
 
 
 class Video(RankingTask):
@@ -47,7 +71,7 @@ class Video(RankingTask):
     def stored_short_side(self) -> int:
         return self.recipe.data.stored_size or self.recipe.data.size_before_crop
 
-    def picture(self, content: bytes, prediction: Prediction, label: Label) -> Image:
+    def picture(self, content: bytes, prediction: Prediction, label: Label) -> Image.Image:
         return film_strip(content, self.stored_form(), f"{prediction['label']} {prediction['score']:.2f}")
 
     def method(self, classes: Sequence[str]) -> Method:

@@ -1,0 +1,1 @@
+"""Finds pictures and videos that are copies of each other, though resized or saved again."""

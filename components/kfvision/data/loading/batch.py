@@ -1,0 +1,42 @@
+"""What a task's model is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kfvision.data.loading.plan import SamplePlan
+from kfvision.data.prepared.samples import Sample
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor  # uint8 (views of all samples, 3, height, width), padded with zeros on the right and below
+    targets: dict[str, Tensor]  # each sample's arrays, joined along their first axis
+    samples: Sequence[Sample]
+    plans: Sequence[SamplePlan]  # on the host: read sizes and lengths here, and the device need not be waited for
+    mix: "Mix | None" = None
+
+
+class Mix(NamedTuple):
+    """Each image is mixed with a partner's."""
+
+    partners: Batch  # the same mixed images, with the partners' targets, samples and plans
+    own_share: float
+
+
+def assemble(images: Tensor, samples: Sequence[Sample], plans: Sequence[SamplePlan], device: torch.device) -> Batch:
+    targets = {
+        name: to_device(torch.from_numpy(np.concatenate([plan.targets[name] for plan in plans])), device)
+        for name in plans[0].targets
+    }
+    return Batch(to_device(images, device), targets, samples, plans)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()  # a copy from pageable memory would make the host wait
+    return tensor.to(device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""The user's data as it lies: its files, archives and splits."""

@@ -1,0 +1,316 @@
+"""The user's data: which files it has, and what a task finds among them."""
+
+import errno
+import io
+import posixpath
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol
+
+from kfvision.data.source.archives import Archive, is_archive
+from kfvision.errors import InputError, ShortListing, SourceChanged, printable
+from kfvision.identity import content_id
+from kfvision.media.images import SNIFF_BYTES, UnreadableImage, check_file_size
+from kfvision.media.kinds import IMAGES, VIDEOS, Medium
+from kfvision.media.videos import in_frame_order, is_frame
+from kfvision.storage import Entry, Store, open_store
+from kfvision.storage.listing import check_are_gone
+from kfvision.storage.parallel import read_each
+from kfvision.storage.store import folders_above
+from kfvision.system.text import decode
+from kfvision.workspace import MARKER
+
+# MERGED: A folder of frames as one video file: a listed entry that stands for its images, and a zip of them as its
+# content.
+
+_MARK = "frames:"
+
+
+def is_frame_folder(entry: Entry) -> bool:
+    return entry.signature.startswith(_MARK)
+
+
+def gather_frames(entries: list[Entry]) -> list[Entry]:
+    """Beside video files, images are posters or thumbnails, and are left as they are."""
+    if any(VIDEOS.has_suffix(entry.key) for entry in entries):
+        return entries
+    folders, others = defaultdict[str, list[Entry]](list), list[Entry]()
+    for entry in entries:
+        folder = posixpath.dirname(entry.key)
+        (folders[folder] if folder and is_frame(entry.key) else others).append(entry)
+    return sorted([*others, *(folder_entry(folder, frames) for folder, frames in folders.items())])
+
+
+def folder_entry(folder: str, frames: Sequence[Entry]) -> Entry:
+    states = sorted((posixpath.basename(frame.key), frame.signature) for frame in frames)
+    return Entry(folder, sum(frame.size for frame in frames), _MARK + content_id(states))
+
+
+def zipped(frames: Iterable[Entry], read: Callable[[list[Entry]], Iterable[bytes]]) -> bytes:
+    """The bytes follow from the frames and their order alone, so a renamed folder keeps its key."""
+    by_name = {posixpath.basename(frame.key): frame for frame in frames}
+    names, file = in_frame_order(by_name), io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for number, content in enumerate(read([by_name[name] for name in names])):
+            archive.writestr(zipfile.ZipInfo(f"{number}.jpg"), content)
+    return file.getvalue()
+
+
+# MERGED: (the main part)
+
+Label = Any  # a JSON value whose meaning is the task's
+
+_JUNK_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "__pycache__", "$recycle.bin"})
+_FILE_FAULTS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EBADMSG)
+LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list", ".json", ".xml", ".yaml", ".yml", ".names")
+_REMEDY = "Give a folder of labelled files, a zip or tar of one, or a label file."
+
+
+class Files(Protocol):
+    """A folder, a bucket or an archive."""
+
+    is_local: bool
+
+    @property
+    def uri(self) -> str: ...
+
+    def uri_of(self, key: str) -> str: ...
+
+    def exists(self, key: str) -> bool: ...
+
+    def read(self, key: str) -> bytes: ...
+
+    def read_listed(self, entry: Entry) -> bytes | None: ...
+
+    def read_range(self, key: str, offset: int, length: int) -> bytearray: ...
+
+
+class LabelledFile(NamedTuple):
+    entry: Entry
+    label: Label
+    given_split: str | None  # train, val or test
+    group: str | None = None  # the files of a group are carved into one split
+
+
+@dataclass
+class Found:
+    files: list[LabelledFile]
+    layout: str
+    notes: list[str] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)  # labelled paths that name no one file, with the reason
+    defined: dict[str, Any] = field(default_factory=dict)  # keys of the recipe's `data` that the labels give a value
+
+
+@dataclass(frozen=True)
+class Source:
+    store: Files
+    entries: list[Entry]  # sorted by key, without hidden files
+    hidden: int
+    folders: list[str]
+    label_file: Entry | None = None  # if the user named one
+    medium: Medium = IMAGES
+    passed_over: frozenset[str] = frozenset()  # folders that are hidden, or are workspaces
+    text_encoding: str | None = None  # the recipe's
+
+    def check_are_gone(self, paths: Collection[str]) -> None:
+        """An earlier listing or a label file names these paths. Any that this listing lacks must really be gone."""
+        if isinstance(self.store, Archive) or not paths:
+            return
+        store, listed = open_store(self.store.uri), {entry.key for entry in self.entries}
+        not_looked_into = self.passed_over | {entry.key for entry in self.entries if is_frame_folder(entry)}
+        unlisted = [
+            path
+            for path in paths
+            if path not in listed and _is_listable(path) and not_looked_into.isdisjoint(folders_above(path))
+        ]
+        check_are_gone(store, unlisted, listed)
+        if self.medium is VIDEOS:  # a path may stand for a folder of frames
+            folders = sorted(
+                {path for path in unlisted if not VIDEOS.has_suffix(path)} - set(self.folders) - self.passed_over
+            )
+            frames = [frame.key for found in read_each(store, partial(frames_in, store), folders) for frame in found]
+            if frames:
+                raise ShortListing(store.uri, frames)
+
+    def read_text(self, key: str) -> str:
+        return decode(self.store.read(key), printable(self.store.uri_of(key)), self.text_encoding, "data.text_encoding")
+
+    def check_is_unchanged(self, found: Found) -> None:
+        """A listing takes time. One whose files are all as they were in a second listing is of a single moment.
+
+        Other kinds of file, such as a log, may change. New images wait for the next run.
+        """
+        if not self.store.is_local:
+            self.check_are_gone(found.missing)
+        if not isinstance(self.store, Archive):
+            now = set(_as_medium(_list_folder(open_store(self.store.uri)), self.medium).entries)
+            labelled = {file.entry for file in found.files}
+            for entry in self.entries:
+                if entry not in now and (entry in labelled or entry.key.lower().endswith(LABEL_SUFFIXES)):
+                    raise SourceChanged(self.store.uri_of(entry.key))
+
+
+def list_source(
+    uri: str, scratch: Callable[[str], Store], medium: Medium = IMAGES, text_encoding: str | None = None
+) -> Source:
+    """`scratch` gives the place, by an id, where an archive's index is kept."""
+    return replace(_as_medium(_list(uri, scratch, medium), medium), text_encoding=text_encoding)
+
+
+def _as_medium(source: Source, medium: Medium) -> Source:
+    return replace(source, medium=medium, entries=gather_frames(source.entries)) if medium is VIDEOS else source
+
+
+def _list(uri: str, scratch: Callable[[str], Store], medium: Medium) -> Source:
+    store = open_store(uri)
+    if store.is_folder():
+        return _list_folder(store)
+    parent = store.parent()
+    if not parent.exists(store.name):
+        raise InputError(f"The data {store.uri} does not exist. {_REMEDY}")
+    entry = parent.entry(store.name)
+    try:
+        head = bytes(parent.read_range(entry.key, 0, 512))
+    except OSError as error:
+        raise InputError(f"The data {store.uri} cannot be read: {error.strerror}. Allow reading.") from None
+    if entry.key.lower().endswith((".xls", ".xlsx", ".ods", ".numbers")):
+        raise InputError(f"The data {store.uri} is a workbook. Save its sheet as CSV, and give that.")
+    if entry.key.lower().endswith((".7z", ".rar", ".zst")):
+        raise InputError(
+            f"The data {store.uri} is an archive that cannot be read. Unpack it, or pack it as zip or tar."
+        )
+    if medium.has_suffix(entry.key):
+        raise InputError(f"The data {store.uri} is a single {medium.noun}. {_REMEDY}")
+    if is_archive(head) or entry.key.lower().endswith((".zip", ".tar", ".gz", ".tgz")):
+        return _list_archive(Archive.index(parent, entry, scratch(content_id(store.uri, entry.signature))))
+    source = _list_folder(parent, entry)
+    if entry.key.lower().endswith(".json") and not any(medium.has_suffix(one.key) for one in source.entries):
+        # COCO keeps its annotations in a folder beside the images.
+        return _list_folder(parent.parent(), parent.parent().entry(f"{parent.name}/{entry.key}"))
+    return source
+
+
+def _list_folder(store: Store, label_file: Entry | None = None) -> Source:
+    hidden, folders, passed_over = 0, [], set()
+
+    def skip_folder(key: str, holds: Callable[[str], bool]) -> bool:
+        nonlocal hidden
+        hidden += _is_hidden(key)
+        if _is_hidden(key) or holds(MARKER):
+            passed_over.add(key)
+            return True
+        folders.append(key)
+        return False
+
+    if store.exists(MARKER):
+        raise InputError(f"The data folder {store.uri} is also a workspace. Give --workspace another folder.")
+    everything = list(store.walk(skip_folder))
+    entries = _visible(store, everything)
+    hidden += len(everything) - len(entries)
+    return Source(store, entries, hidden, sorted(folders), label_file, passed_over=frozenset(passed_over))
+
+
+def _list_archive(archive: Archive) -> Source:
+    @cache
+    def is_shown(folder: str) -> bool:
+        return not any(map(_is_hidden, folder.split("/")))
+
+    everything = list(archive.entries())
+    entries = _visible(archive, (entry for entry in everything if is_shown(entry.key.rpartition("/")[0])))
+    return Source(archive, entries, len(everything) - len(entries), [])
+
+
+def _visible(store: Files, entries: Iterable[Entry]) -> list[Entry]:
+    if visible := sorted(entry for entry in entries if not _is_hidden(entry.key)):
+        return visible
+    raise InputError(f"The data {store.uri} is empty. {_REMEDY}")
+
+
+def read_file(store: Files, entry: Entry) -> bytes | UnreadableImage:
+    """A source file's content as it was listed, or the fault of that file. A fault of the storage is raised."""
+    try:
+        check_file_size(entry.size)
+        content = _read_frame_folder(store, entry) if is_frame_folder(entry) else store.read_listed(entry)
+    except UnreadableImage as error:
+        return error
+    except OSError as error:
+        if error.errno not in _FILE_FAULTS:
+            raise
+        return UnreadableImage(f"the file cannot be opened: {error.strerror}")
+    if content is None:
+        raise SourceChanged(store.uri_of(entry.key))
+    return content
+
+
+def frames_in(store: Files, folder: str) -> list[Entry]:
+    if isinstance(store, Archive):
+        return [entry for entry in store.entries_in(folder) if is_frame(entry.key)]
+    listed = open_store(store.uri).child(folder).walk(lambda *_: True)
+    return [one._replace(key=f"{folder}/{one.key}") for one in listed if "/" not in one.key and is_frame(one.key)]
+
+
+def _read_frame_folder(store: Files, entry: Entry) -> bytes | None:
+    def read(frame: Entry) -> bytes:
+        if (content := store.read_listed(frame)) is None:
+            raise SourceChanged(store.uri_of(frame.key))
+        return content
+
+    frames = frames_in(store, entry.key)
+    is_as_listed = folder_entry(entry.key, frames) == entry
+    return zipped(frames, lambda in_order: read_each(store, read, in_order)) if is_as_listed else None
+
+
+def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: float, source_uri: str) -> None:
+    if len(quarantined) / total <= max_bad and len(quarantined) < total:
+        return
+    examples = "".join(f"\n  {bad['path']}: {bad['reason']}" for bad in quarantined[:5])
+    more = f"\n  and {len(quarantined) - 5} more" if len(quarantined) > 5 else ""
+    remedy = "Repair or remove them" + (", or raise data.max_bad" if len(quarantined) < total else "")
+    raise InputError(
+        f"{len(quarantined)} of the {total} files in {printable(source_uri)} cannot be read "
+        f"({len(quarantined) / total:.1%}; data.max_bad is {max_bad:g}). {remedy}.{examples}{more}"
+    )
+
+
+def _is_listable(path: str) -> bool:
+    return "\0" not in path and all(name and not _is_hidden(name) for name in path.split("/"))
+
+
+def _is_hidden(key: str) -> bool:
+    name = key.rpartition("/")[2]
+    return name.startswith(".") or name.lower() in _JUNK_NAMES
+
+
+# MERGED: Which of the data's files are images, or videos.
+
+
+def media_files(source: Source) -> list[Entry]:
+    """By name, or else by their first bytes."""
+
+    medium = source.medium
+
+    def is_named(entry: Entry) -> bool:
+        return medium.has_suffix(entry.key) or is_frame_folder(entry)
+
+    def starts_right(entry: Entry) -> bool:
+        with suppress(OSError):
+            return medium.starts_like(bytes(source.store.read_range(entry.key, 0, SNIFF_BYTES)))
+        return False
+
+    unknown = [one for one in source.entries if not is_named(one) and not one.key.endswith(LABEL_SUFFIXES)]
+    sniffed = {one for one, found in zip(unknown, read_each(source.store, starts_right, unknown), strict=True) if found}
+    if media := [entry for entry in source.entries if is_named(entry) or entry in sniffed]:
+        return media
+    remedy = f"Give the folder that holds the {medium.plural}, and any label file too."
+    raise InputError(f"{printable(source.store.uri)} holds {len(source.entries)} files, but no {medium.noun}. {remedy}")
+
+
+def note_unlabelled(found: Found, images: Sequence[Entry]) -> Found:
+    listed = {file.entry.key for file in found.files}
+    if unlisted := [one.key for one in images if one.key not in listed and printable(one.key) not in found.missing]:
+        found.notes.append(f"Ignored files that have no label: {len(unlisted):,}, such as {printable(unlisted[0])}.")
+    return found

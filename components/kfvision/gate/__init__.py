@@ -1,0 +1,1 @@
+"""Decides from evidence whether a model becomes the champion."""

@@ -1,0 +1,1 @@
+"""A trained model in use: the bundle, prediction, scoring and export."""

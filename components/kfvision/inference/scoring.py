@@ -1,0 +1,115 @@
+"""A model's per-sample scores on source files, and their stored form."""
+
+import json
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import tee
+from typing import Any
+
+import pyarrow as pa
+
+from kfvision import progress
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.data.source.files import Label
+from kfvision.errors import InputError
+from kfvision.identity import SCORES_REVISION, content_id
+from kfvision.inference.bundle import Bundle
+from kfvision.inference.given_boxes import FindBoxes
+from kfvision.inference.leakage import Leaked, leaked_in_test
+from kfvision.media.images import UnreadableImage
+from kfvision.storage import Store
+from kfvision.storage.records import Damaged, read_record, read_table, write_record, write_table
+from kfvision.tasks.protocol import Task, finite_figures
+from kfvision.workspace import show_life
+
+ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label, path, content
+
+
+@dataclass(frozen=True)
+class Scores:
+    table: pa.Table  # `key`, `path`, `prediction` as JSON, and the task's columns
+    unreadable: list[dict[str, str]]
+    seconds: float
+    leaked: Leaked = Leaked(frozenset(), frozenset())  # noqa: RUF009 (immutable)
+
+    @cached_property
+    def unseen(self) -> pa.Table:
+        """The rows of the samples that the model has not met in training."""
+        met = self.leaked.trained_on | self.leaked.unconfirmed
+        return self.table.filter(pa.array([key not in met for key in self.table["key"].to_pylist()], pa.bool_()))
+
+    def summary(self, bundle: Bundle, box_source: str = "the labels") -> dict[str, Any]:
+        """Its figures are those of the unseen samples."""
+        keys, boxes = self.table["key"].to_pylist(), {"boxes_from": box_source} if bundle.task.takes_boxes else {}
+        leaked = {name: sum(key in some for key in keys) for name, some in self.leaked._asdict().items()}
+        evaluation = {"samples": len(self.unseen), **leaked, "unreadable": self.unreadable, **boxes}
+        return figures_of(bundle.task, self.unseen) | {"evaluation": evaluation}
+
+
+def figures_of(task: Task, scores: pa.Table) -> dict[str, Any]:
+    if not len(scores):
+        return {"metrics": {}, "per_class": {}}
+    per_class = {name: finite_figures(one) for name, one in task.class_metrics(scores).items()}
+    return {"metrics": finite_figures(task.metrics(scores)), "per_class": per_class}
+
+
+def score_files(
+    bundle: Bundle, files: Iterable[ToScore], total: int, title: str, find_boxes: FindBoxes | None = None
+) -> Scores:
+    """A task that takes boxes gets the labelled ones, unless `find_boxes` gives others."""
+    from kfvision.inference.predictor import Predictor
+
+    started, predictor, rows, unreadable = time.monotonic(), Predictor(bundle), [], []
+    for_labels, for_model, for_boxes = tee(files, 3)
+    boxes = (
+        find_boxes(path, content) if find_boxes else bundle.task.boxes_of(label)
+        for _, label, path, content in for_boxes
+    )
+    predictions = predictor.predict((content for *_, content in for_model), boxes)
+    with progress.Bar(title, total, bundle.task.medium.plural) as bar:
+        for (key, label, path, _), prediction in zip(for_labels, predictions, strict=True):
+            if isinstance(prediction, UnreadableImage):
+                unreadable.append({"path": path, "reason": str(prediction)})
+            else:
+                ours = {"key": key, "path": path, "prediction": json.dumps(prediction)}
+                rows.append(bundle.task.score(prediction, label) | ours)
+            bar.advance()
+    return Scores(pa.Table.from_pylist(rows), unreadable, time.monotonic() - started)
+
+
+def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
+    """Where the scores are. They are computed only if this model has not met this dataset before."""
+    if bundle.task.recipe.task != dataset.task:
+        raise InputError(
+            f"The model's task is '{bundle.task.recipe.task}', the data's '{dataset.task}'. Choose another --name."
+        )
+    store = _store_of(bundle, dataset)
+    show_life(store)
+    with suppress(Damaged):  # or not there yet
+        read_scores(store)
+        return store
+    scores = score_files(bundle, dataset.test_originals(), dataset.split_sizes["test"], title)
+    if not len(scores.table):
+        first = scores.unreadable[0]
+        raise InputError(f"No test sample can be read, such as {first['path']}: {first['reason']}. Repair them.")
+    leaked = {name: sorted(map(bytes.hex, keys)) for name, keys in leaked_in_test(bundle, dataset)._asdict().items()}
+    write_table(store, "scores.parquet", "scores", scores.table)
+    write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable, "seconds": scores.seconds, **leaked})
+    return store
+
+
+def is_scored(bundle: Bundle, dataset: Dataset) -> bool:
+    return _store_of(bundle, dataset).exists("scores.json")
+
+
+def _store_of(bundle: Bundle, dataset: Dataset) -> Store:
+    return dataset.workspace.evaluation(content_id(SCORES_REVISION, bundle.id, dataset.id))
+
+
+def read_scores(store: Store) -> Scores:
+    record = read_record(store, "scores.json", "scores")
+    leaked = Leaked(*(frozenset(map(bytes.fromhex, record.get(name, ()))) for name in Leaked._fields))
+    return Scores(read_table(store, "scores.parquet", "scores"), record["unreadable"], record["seconds"], leaked)

@@ -1,0 +1,122 @@
+"""The first process of a worker's pod. It runs torchrun for each attempt that the launcher orders.
+
+So a group restarts without its pods being scheduled again, and none outlives its launcher for long.
+"""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from kfvision.errors import KfvisionError
+from kfvision.launch.agent import Agent
+from kfvision.launch.kubernetes.rendezvous import RENDEZVOUS_PORT, Order, Orders
+from kfvision.storage import open_store
+from kfvision.storage.patience import PATIENCE_VARIABLE
+from kfvision.system.ca_bundle import trust_private_ca
+from kfvision.training.folder import TrainingFolder
+
+log = logging.getLogger("kfvision")
+
+UID_VARIABLE = "KFVISION_POD_UID"
+EXIT_MARGIN_S = 10  # from the end of the workers' time to save until their pod ends, whatever it is doing
+
+_POLL_S = 1.0
+
+
+class Pod:
+    def __init__(self, training_uri: str, workers: int, grace_s: float, orphan_after_s: float) -> None:
+        self._folder = TrainingFolder(open_store(training_uri))
+        self._workers, self._grace_s, self._orphan_after_s = workers, grace_s, orphan_after_s
+        self._uid, self._orders = os.environ[UID_VARIABLE], Orders(self._folder.store)
+        self._order, self._heard_at = Order(), time.monotonic()
+        self._agent: Agent | None = None
+        self._is_terminated = False
+
+    def terminate(self, *_: object) -> None:
+        self._is_terminated = True
+        # A TrainJob's pods all have the longest grace period that the chart allows, so each keeps to its own.
+        limit = threading.Timer(self._grace_s + EXIT_MARGIN_S, os._exit, [128 + signal.SIGTERM])
+        limit.daemon = True
+        limit.start()
+        if self._agent:
+            self._agent.ask_to_stop()  # at once: this process may be waiting for the storage
+
+    def serve(self) -> int:
+        """Gives the exit status. With 0 the job counts as done, and is not restarted."""
+        done = None
+        while not self._is_terminated:
+            order = self._listen()
+            if self._is_orphan():
+                log.info(f"No launcher has spoken for {self._orphan_after_s:g} s, so this pod ends.")
+                return 0
+            if order.attempt != done and any(member.uid == self._uid for member in order.members):
+                done = order.attempt
+                if order.stop_within_s is None:
+                    self._run(order)
+                self._orders.report_end(order.attempt, self._uid)
+                if self._folder.read_result() is not None:
+                    return 0
+            else:
+                time.sleep(_POLL_S)
+        return 128 + signal.SIGTERM
+
+    def _run(self, order: Order) -> None:
+        place = [member.uid for member in order.members].index(self._uid)
+        host, mine = order.members[0].address, order.members[place].address
+        log.info(f"Attempt {order.attempt}: node {place} of {len(order.members)}, at {mine}.")
+        options = [
+            *(f"--nnodes={len(order.members)}", f"--local-addr={mine}", f"--rdzv-id={order.attempt}"),
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint={f'[{host}]' if ':' in host else host}:{RENDEZVOUS_PORT}"),
+            f"--rdzv-conf=is_host={int(place == 0)},read_timeout=300",
+        ]
+        self._agent = agent = Agent(self._workers, {})
+        agent.start(self._folder.store.uri, options)
+        while not agent.has_ended(_POLL_S):
+            latest = self._listen()
+            if self._is_terminated or self._is_orphan():
+                agent.end(self._grace_s)
+            elif latest.attempt != order.attempt or latest.stop_within_s is not None:
+                agent.end(latest.stop_within_s or 0)
+        with suppress(ChildProcessError):  # killed workers fall to a container's first process
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+    def _listen(self) -> Order:
+        try:
+            order = self._orders.read()
+        except KfvisionError as error:
+            log.info(f"{error} Still trying.")
+            return self._order
+        if order not in (self._order, Order()):  # on NFS, a file that is being replaced can seem to be missing
+            self._order, self._heard_at = order, time.monotonic()
+        return self._order
+
+    def _is_orphan(self) -> bool:
+        return time.monotonic() - self._heard_at > self._orphan_after_s
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("training_uri")
+    parser.add_argument("--workers", type=int, required=True)
+    parser.add_argument("--grace-s", type=float, required=True)
+    parser.add_argument("--orphan-after-s", type=float, required=True)
+    trust_private_ca()
+    options = parser.parse_args()
+    os.environ.setdefault(PATIENCE_VARIABLE, str(options.orphan_after_s))  # the workers wait as long as their launcher
+    try:
+        pod = Pod(**vars(options))
+        signal.signal(signal.SIGTERM, pod.terminate)
+        return pod.serve()
+    except KfvisionError as error:
+        log.info(f"error: {error}")
+        return error.exit_status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

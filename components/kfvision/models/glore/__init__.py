@@ -1,1 +1,0 @@
-"""GloRe: a 3D ResNet with global reasoning units."""

@@ -1,0 +1,149 @@
+"""Wraps a bundle as an MLflow model that carries this package's code, so it serves where kfvision is not installed."""
+
+import base64
+import json
+import math
+import shutil
+import subprocess
+import sys
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from typing import Any
+
+import kfvision
+from kfvision.data.prepared.manifest import Dataset
+from kfvision.errors import KfvisionError, without_secrets
+from kfvision.inference.bundle import FILES, Bundle
+from kfvision.inference.leakage import write_samples
+from kfvision.inference.scoring import Scores
+from kfvision.registry import package_probe
+from kfvision.registry.versions import Registry, Version
+from kfvision.storage import open_store
+from kfvision.system import user_code
+from kfvision.tasks.protocol import Task
+
+# MERGED: Fetches a version that has just been stored, loads it as a server does, and compares it with what was
+# evaluated.
+
+FAILED_CHECK = "failed_check"  # a tag, which keeps `promote` from making that version the champion
+
+_SAMPLES = 8
+_TOLERANCE = 2e-3  # evaluation may have run on another kind of device
+_PATIENCE_S = 1800
+
+
+def check_package(task: Task, registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> None:
+    if fault := _fault_of(task, registry, version, dataset, scores):
+        registry.tag(version, {FAILED_CHECK: fault})
+        raise KfvisionError(
+            f"Version {version.number} of '{registry.name}' {fault}\n"
+            "It was not promoted. Check MLflow's artifact store, delete that version, and run again."
+        )
+    registry.untag(version, FAILED_CHECK)
+
+
+def _fault_of(task: Task, registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> str | None:
+    rows = scores.table.slice(0, _SAMPLES).to_pydict()
+    expected = dict(zip(rows["key"], map(json.loads, rows["prediction"]), strict=True))
+    originals = list(dataset.test_originals(expected))
+    request = {task.medium.noun: [base64.b64encode(original.content).decode() for original in originals]}
+    if task.takes_boxes:
+        request["boxes"] = [json.dumps(task.boxes_of(original.label)) for original in originals]
+    with registry.download(version) as model:
+        request_file, answer_file = (Path(model).with_name(name) for name in ("request.json", "answer.json"))
+        request_file.write_text(json.dumps(request), "utf-8")
+        if cause := run_probe(model, str(request_file), str(answer_file)):
+            return f"does not load from MLflow: {without_secrets(cause)[:300]}"
+        served = json.loads(answer_file.read_bytes())
+    pairs = [(one, expected[original.key]) for one, original in zip(served, originals, strict=True)]
+    verdicts = [task.agree(*pair) for pair in pairs]
+    by_numbers = [pair for pair, verdict in zip(pairs, verdicts, strict=True) if verdict is None]
+    changed = verdicts.count(False) + sum(_names(ours) != _names(theirs) for ours, theirs in by_numbers)
+    if not all(_are_close(*pair) for pair in by_numbers) or changed > (len(pairs) > 1):
+        return "does not predict what was evaluated."
+    return None
+
+
+def run_probe(model: str, request_file: str, answer_file: str) -> str | None:
+    """Gives the cause if it fails. It runs in another folder, so that a user's code must be in the package too."""
+    command = [sys.executable, "-P", package_probe.__file__, model, request_file, answer_file]
+    try:
+        done = subprocess.run(command, cwd=Path(model).parent, capture_output=True, timeout=_PATIENCE_S)
+    except subprocess.TimeoutExpired:
+        return f"it gave no answer in {_PATIENCE_S} s"
+    last_lines = done.stderr.decode(errors="backslashreplace").strip().splitlines()[-1:]
+    return f"{''.join(last_lines)} (exit status {done.returncode})" if done.returncode else None
+
+
+def _are_close(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_are_close(ours[key], theirs[key]) for key in ours)
+    if isinstance(ours, list | tuple) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(_are_close, ours, theirs))
+    return not isinstance(theirs, float) or math.isclose(ours, theirs, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+
+
+def _names(prediction: dict[str, Any]) -> list[str]:
+    """A near tie may swap them in one sample."""
+    return [value for value in prediction.values() if isinstance(value, str)]
+
+
+# MERGED: (the main part)
+
+REQUIREMENTS = (
+    "mlflow",
+    "numpy",
+    "pillow",
+    "pyarrow",
+    "pydantic",
+    "pyyaml",
+    "safetensors",
+    "timm",
+    "torch",
+    "torchvision",
+    "webencodings",
+)
+
+
+def save_model(bundle: Bundle, dataset: Dataset, scratch: Path) -> Path:
+    """Write the model somewhere in the empty folder `scratch`, and give its path."""
+    from mlflow.models import ModelSignature
+    from mlflow.pyfunc import save_model
+    from mlflow.types import ColSpec, Schema
+
+    code, data, model = scratch / "kfvision", scratch / "bundle", scratch / "model"
+    shutil.copytree(Path(kfvision.__file__).parent, code, ignore=shutil.ignore_patterns("__pycache__"))
+    data.mkdir()
+    for key in FILES:
+        (data / key).write_bytes(bundle.store.read(key))
+    write_samples(open_store(str(data)), bundle, dataset)
+    own_code, own_requirements = _user_code(bundle, scratch / "own")
+    boxes = [ColSpec("string", "boxes", required=False)] if bundle.task.takes_boxes else []
+    save_model(
+        str(model),
+        loader_module="kfvision.release.serving",
+        data_path=str(data),
+        code_paths=[str(code), *own_code],
+        signature=ModelSignature(Schema([ColSpec("binary", bundle.task.medium.noun), *boxes])),
+        # A local version such as +cpu is on no public index.
+        pip_requirements=[
+            f"{name}=={version(name).partition('+')[0]}"
+            for name in sorted({*REQUIREMENTS, *bundle.task.requirements, *own_requirements})
+        ],
+    )
+    return model
+
+
+def _user_code(bundle: Bundle, folder: Path) -> tuple[list[str], list[str]]:
+    """Copies of the user's source files, and the names of installed packages, which are required instead."""
+    copies, requirements = set(), []
+    for root in user_code.source_roots(bundle.task.recipe.import_paths()):
+        if root.parent.name in ("site-packages", "dist-packages"):
+            requirements += packages_distributions().get(root.stem, [])
+            continue
+        for file in user_code.source_files(root):
+            target = folder / file.relative_to(root.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+            copies.add(str(folder / root.name))
+    return sorted(copies), requirements

@@ -1,0 +1,220 @@
+"""One registered model in MLflow: its versions, one for each training, and their aliases."""
+
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from kfvision.errors import InputError, without_secrets
+from kfvision.identity import content_id
+from kfvision.inference.bundle import RECORD, Bundle
+from kfvision.registry.artifacts import download
+from kfvision.registry.client import connect, has_registry, server_uri
+from kfvision.storage import Store, open_store
+from kfvision.storage.records import VERSIONS, Damaged
+from kfvision.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities.model_registry import ModelVersion
+
+
+# MERGED: The mark that a training was registered. gc goes by it, since a registry can be lost, or hide versions.
+
+REGISTERED = "registered-"
+
+
+def mark_registered(training: Store) -> None:
+    """Leave an empty file for this registry. Call it before the version is made, so that no version lacks one."""
+    training.write(REGISTERED + content_id(without_secrets(server_uri() or "").rstrip("/")), b"")
+
+
+# MERGED: (the main part)
+
+CHAMPION, CHALLENGER = "champion", "challenger"
+BUNDLE_IN_MODEL = "data/bundle"
+
+# Only these mean "there is none". Any other failure must not be taken for an empty registry.
+_NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+_TAG = "kfvision."
+_MAX_TAG_LENGTH = 5000
+
+
+class Version(NamedTuple):
+    number: int
+    tags: dict[str, str]  # ours, without their prefix
+
+
+class DamagedVersion(InputError):
+    """The registry answers, but a version's files are not whole."""
+
+
+class Registry:
+    def __init__(self, client: "MlflowClient", name: str) -> None:
+        self.client, self.name = client, name
+
+    def find(self, alias: str | None = None, number: str | None = None) -> Version | None:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            if alias:
+                return as_version(self.client.get_model_version_by_alias(self.name, alias))
+            return as_version(self.client.get_model_version(self.name, str(number)))
+        except MlflowException as error:
+            if error.error_code in _NOT_THERE:
+                return None
+            raise
+
+    def get(self, alias: str | None = None, number: str | None = None) -> Version:
+        if version := self.find(alias, number):
+            return version
+        if alias == CHAMPION and (waiting := self.find(alias=CHALLENGER)):
+            raise InputError(
+                f"'{self.name}' has no champion, since the gate has promoted none of its versions. Name a version, "
+                f"or make one the champion, with the same --workspace: {promote_command(self.name, waiting.number)}"
+            )
+        names = ", ".join(model.name for model in self.client.search_registered_models(max_results=20)) or "none"
+        reference = f"models:/{self.name}" + (f"@{alias}" if alias else f"/{number}")
+        raise InputError(f"{reference} is not in the registry (its models: {names}). `kfvision ui` shows versions.")
+
+    def champion(self) -> Version | None:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return self.find(alias=CHAMPION)
+        except MlflowException as error:
+            # A server with permissions also refuses a model that is not there. Only creating it tells the two apart.
+            if error.error_code == "PERMISSION_DENIED" and self._create():
+                return None
+            raise
+
+    def _create(self) -> bool:
+        """False if the model is there already."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            self.client.create_registered_model(self.name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+            return False
+        return True
+
+    def version_of(self, training_id: str) -> Version | None:
+        return min(self.tagged("training", training_id), default=None)
+
+    def tagged(self, key: str, value: str) -> list[Version]:
+        return list(self.versions(f" and tags.`{_TAG}{key}` = '{value}'"))
+
+    def newer_than(self, number: int) -> list[Version]:
+        return list(self.versions(f" and version_number > {number}"))
+
+    def versions(self, condition: str = "") -> Iterator[Version]:
+        token = None
+        while page := self.client.search_model_versions(f"name = '{self.name}'{condition}", 1000, page_token=token):
+            yield from map(as_version, page)
+            if not (token := page.token):
+                break
+
+    def add_version(self, source: str, run_id: str, tags: Mapping[str, object]) -> Version:
+        self._create()
+        stamped = {
+            _TAG + key: str(value) for key, value in {**tags, "format_version": VERSIONS["registry-entry"]}.items()
+        }
+        return as_version(self.client.create_model_version(self.name, source, run_id, tags=stamped))
+
+    def tag(self, version: Version, tags: Mapping[str, object]) -> None:
+        for key, value in tags.items():
+            self.client.set_model_version_tag(self.name, str(version.number), _TAG + key, str(value)[:_MAX_TAG_LENGTH])
+
+    def untag(self, version: Version, key: str) -> None:
+        if key in version.tags:
+            self.client.delete_model_version_tag(self.name, str(version.number), _TAG + key)
+
+    def set_alias(self, alias: str, version: Version) -> None:
+        self.client.set_registered_model_alias(self.name, alias, str(version.number))
+
+    def delete_alias(self, alias: str) -> None:
+        self.client.delete_registered_model_alias(self.name, alias)
+
+    @contextmanager
+    def bundle(self, version: Version) -> Iterator[Bundle]:
+        """Only the bundle is fetched. The code that is stored beside it is never run here."""
+        with self.download(version, BUNDLE_IN_MODEL) as path:
+            try:
+                bundle = Bundle(open_store(path))
+                bundle.verify()
+                yield bundle
+            except Damaged as error:
+                if path not in str(error):
+                    raise
+                name = str(error).partition(path)[2].split()[0].lstrip("/")
+                raise self._damaged(version, f"its {name} is damaged or missing") from None
+
+    @contextmanager
+    def download(self, version: Version, part: str = "") -> Iterator[str]:
+        from mlflow.exceptions import MlflowException
+
+        if "training" not in version.tags:
+            label = f"Version {version.number} of '{self.name}'"
+            raise InputError(f"{label} was not registered by kfvision. Use a model with another name.")
+        source = self.client.get_model_version_download_uri(self.name, str(version.number))
+        with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
+            uri = f"{source}/{part}".removesuffix("/")
+            try:
+                path = download(self.client, uri, folder, largest_in="" if part else BUNDLE_IN_MODEL)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                raise self._damaged(version, "its files are missing") from None
+            yield path
+
+    def _damaged(self, version: Version, fault: str) -> DamagedVersion:
+        source = without_secrets(self.client.get_model_version_download_uri(self.name, str(version.number)))
+        return DamagedVersion(
+            f"Version {version.number} of '{self.name}' is not whole in MLflow: {fault}. Copy the files of "
+            f"trainings/{version.tags['training']}/bundle in its workspace to {source}/{BUNDLE_IN_MODEL}, "
+            "or use another version."
+        )
+
+
+@contextmanager
+def open_model(reference: str, workspace_uri: str) -> Iterator[Bundle]:
+    """`models:/NAME@ALIAS`, `models:/NAME/VERSION`, a bundle's folder, or that of an MLflow model of ours."""
+    if not reference.startswith("models:"):
+        store = open_store(reference)
+        yield Bundle(store.child(BUNDLE_IN_MODEL) if store.exists(f"{BUNDLE_IN_MODEL}/{RECORD}") else store)
+        return
+    name, alias, number = parse_reference(reference)
+    with connect(workspace_with_registry(reference, workspace_uri)) as client:
+        registry = Registry(client, name)
+        with registry.bundle(registry.get(alias, number)) as bundle:
+            yield bundle
+
+
+def promote_command(name: str, number: int, *options: str) -> str:
+    return shlex.join(["kfvision", "promote", f"models:/{name}/{number}", *options])
+
+
+def parse_reference(reference: str) -> tuple[str, str | None, str | None]:
+    """The name, and the alias or the version."""
+    parts = re.fullmatch(r"models:/([^/@']+)(?:@([\w-]+)|/(\d+))", reference)
+    if not parts:
+        raise InputError(f"'{reference}' names no model. Write models:/NAME@champion or models:/NAME/VERSION.")
+    return parts[1], parts[2], parts[3]
+
+
+def workspace_with_registry(reference: str, workspace_uri: str) -> Workspace:
+    if not has_registry(workspace := Workspace(open_store(workspace_uri))):
+        raise InputError(
+            f"{reference} cannot be found: the workspace {workspace.store.uri} has no registry. "
+            "Give the --workspace of the run, or set MLFLOW_TRACKING_URI."
+        )
+    return workspace
+
+
+def as_version(version: "ModelVersion") -> Version:
+    tags = {key.removeprefix(_TAG): value for key, value in version.tags.items() if key.startswith(_TAG)}
+    return Version(int(version.version), tags)

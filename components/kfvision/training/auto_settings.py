@@ -1,0 +1,73 @@
+"""What each `auto` of a recipe means on this kind of device. It is settled at the first start and kept."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from kfvision.data.loading.feed import LoaderName
+from kfvision.errors import InputError
+from kfvision.recipe.schema import Precision, Recipe, TrainSection
+from kfvision.system.devices import has_bf16, has_fp8
+from kfvision.system.machine import has_dali
+from kfvision.training.distributed import World
+from kfvision.training.folder import TrainingFolder
+from kfvision.training.micro_batches import count_pieces, val_batch_size
+
+_KEPT = ("loader", "precision", "memory_format")  # the others follow from the number of workers
+
+
+@dataclass(frozen=True)
+class Choices:
+    loader: LoaderName
+    precision: Precision
+    memory_format: Literal["channels_last", "contiguous"]
+    pieces: int  # of a worker's share of a step: `train.accumulate`, or more if memory has run out
+    val_batch_size: int  # on each worker
+
+    @property
+    def torch_memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.memory_format == "channels_last" else torch.contiguous_format
+
+
+def choose(recipe: Recipe, device: torch.device) -> Choices:
+    """Fixed rules, from benchmarks/. Timing the options at each start would make two equal runs differ."""
+    on_gpu = device.type == "cuda"
+    loader, precision, memory_format = recipe.data.loader, recipe.train.precision, recipe.train.memory_format
+    if loader == "auto":
+        loader = "dali" if on_gpu and has_dali() else "torch"
+    if precision == "auto":
+        precision = "bf16" if has_bf16(device) else "fp32"
+    if memory_format == "auto":
+        gains = device.type == "cpu" or (on_gpu and precision != "fp32")
+        memory_format = "channels_last" if gains else "contiguous"
+    return Choices(loader, precision, memory_format, recipe.train.accumulate, val_batch_size(recipe.train, 1, {}))
+
+
+def settle_choices(recipe: Recipe, folder: TrainingFolder, world: World) -> Choices:
+    """The first worker's, since the nodes may have a workspace each."""
+    stored, limits = folder.read_choices(), folder.read_limits()
+    mine = replace(
+        choose(recipe, world.device),
+        **{name: stored[name] for name in _KEPT} if stored else {},
+        pieces=count_pieces(recipe.train, world.size, limits),
+        val_batch_size=val_batch_size(recipe.train, world.size, limits),
+    )
+    choices = world.gather(mine)[0]
+    if choices.precision == "fp8" and not has_fp8(world.device):
+        raise InputError("train.precision is fp8, which needs a GPU of compute capability 8.9 or more. Use bf16.")
+    if stored is None and world.is_main:
+        folder.write_choices({name: getattr(choices, name) for name in _KEPT})
+    if choices.loader == "dali" and not has_dali():
+        raise InputError(
+            "This training began with the DALI loader, which is not installed. Install it, or use --fresh."
+        )
+    return choices
+
+
+def set_kernel_rules(train: TrainSection) -> None:
+    if train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(train.deterministic)
+    torch.backends.cudnn.benchmark = train.cudnn_autotune and not train.deterministic

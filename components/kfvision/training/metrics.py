@@ -1,0 +1,75 @@
+"""A training's curves, in files of a thousand steps each, so that neither memory nor a write grows with the run."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from functools import cache
+
+from kfvision.storage import Store
+from kfvision.storage.records import read_sound_record, write_record
+
+log = logging.getLogger(__name__)
+
+Point = dict[str, float]  # `step` and some metrics
+
+_STEPS_IN_FILE = 1000
+
+
+def read_curves(store: Store, from_step: int = 0) -> Iterator[Point]:
+    """No result depends on them, so a damaged file only leaves a gap."""
+    for key in _keys(store):
+        if key >= _key_of(from_step):
+            record = read_sound_record(store, key, "training")
+            if record is None:
+                _note_gap(store.uri_of(key))
+            else:
+                yield from record["points"]
+
+
+@cache
+def _note_gap(uri: str) -> None:
+    log.info(f"{uri} cannot be read, so the curves lack its steps.")
+
+
+class CurveWriter:
+    """`add` only touches memory. Any thread may flush."""
+
+    def __init__(self, store: Store, step: int) -> None:
+        """Points after `step` are from an attempt whose steps were lost, and are dropped."""
+        self._store = store
+        self._adding, self._flushing = threading.Lock(), threading.Lock()
+        for key in _keys(store):
+            if key > _key_of(step):
+                store.delete(key)
+        self._points = {int(point["step"]): point for point in read_curves(store, step) if point["step"] <= step}
+        self._changed = {_key_of(step)}
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        with self._adding:
+            self._points[step] = {"step": step, **self._points.get(step, {}), **metrics}
+            self._changed.add(_key_of(step))
+
+    def flush(self) -> None:
+        with self._flushing:
+            with self._adding:
+                points, changed, self._changed = dict(self._points), self._changed, set()
+            try:
+                for key in sorted(changed):
+                    in_file = [point for step, point in points.items() if _key_of(step) == key]
+                    write_record(self._store, key, "training", {"points": in_file})
+            except BaseException:
+                with self._adding:
+                    self._changed |= changed
+                raise
+            with self._adding:
+                open_key = _key_of(max(points, default=0))
+                self._points = {step: point for step, point in self._points.items() if _key_of(step) >= open_key}
+
+
+def _key_of(step: int) -> str:
+    return f"{step // _STEPS_IN_FILE * _STEPS_IN_FILE:012}.json"
+
+
+def _keys(store: Store) -> list[str]:
+    return sorted(entry.key for entry in store.walk() if re.fullmatch(r"\d{12}\.json", entry.key))

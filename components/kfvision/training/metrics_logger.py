@@ -1,0 +1,160 @@
+"""Turns steps into points of the curves: losses, speed, the wait for data, and memory."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import profile
+
+from kfvision.data.loading.waiting import NOTEWORTHY_SHARE, START, describe_wait
+from kfvision.recipe.schema import ProfileSection, Recipe
+from kfvision.storage import Store
+from kfvision.storage.store import Mirror
+from kfvision.system.devices import peak_memory_bytes
+from kfvision.system.machine import peak_resident_bytes
+from kfvision.training.distributed import World
+from kfvision.training.folder import TrainingFolder
+from kfvision.training.metrics import CurveWriter
+from kfvision.training.selection import History
+
+# MERGED: Scalars for TensorBoard.
+
+
+class Board:
+    def __init__(self, store: Store, step: int) -> None:
+        """What an earlier attempt wrote after `step` is hidden."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._mirror = Mirror(store)
+        self._writer = SummaryWriter(str(self._mirror.folder), purge_step=step + 1, flush_secs=10)
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def send(self) -> None:
+        self._mirror.send()
+
+    def close(self) -> None:
+        self._writer.close()
+        self._mirror.close()
+
+
+# MERGED: A trace of a few steps, for Perfetto or chrome://tracing.
+
+
+class ProfilerWindow:
+    def __init__(self, section: ProfileSection, store: Store, rank: int) -> None:
+        self._steps = range(section.start_step, section.start_step + section.steps) if section.start_step else range(0)
+        self._store, self._key = store, f"rank-{rank}.json"
+        self._profile: profile | None = None
+
+    def before(self, step: int) -> None:
+        if step not in self._steps:
+            self.close()
+        elif self._profile is None:
+            self._profile = profile(record_shapes=True)
+            self._profile.start()
+
+    def close(self) -> None:
+        recording, self._profile = self._profile, None
+        if recording:
+            recording.stop()
+            with self._store.writing(self._key) as path:
+                recording.export_chrome_trace(str(path))
+
+
+# MERGED: (the main part)
+
+_TELL_AFTER_S = 60  # of waiting: a long training need not end before its user hears of it
+
+
+class NonFiniteLoss(Exception):
+    def __init__(self, step: int, ranks: list[int]) -> None:
+        self.step, self.ranks = step, ranks
+
+
+class Journal:
+    def __init__(self, history: History, recipe: Recipe, folder: TrainingFolder, world: World) -> None:
+        self._history, self._world, self._batch_size = history, world, recipe.train.batch_size
+        self._curves = CurveWriter(folder.curves, history.step) if world.is_main else None
+        boards = folder.store.child("tensorboard")
+        has_board = world.is_main and (recipe.log.tensorboard or recipe.log.per_rank)
+        self._board = Board(boards.child("all"), history.step) if has_board else None
+        self._own_board = Board(boards.child(f"rank-{world.rank}"), history.step) if recipe.log.per_rank else None
+        self.latest: dict[str, float] = {}  # the newest value of each curve
+        self._unread: list[Mapping[str, Tensor]] = []
+        self._lr = self._waited_s = 0.0
+        self._waits = defaultdict[str, float](float)  # this worker's, by their cause
+        self.wait_cause = ""  # of the worker that has waited most
+        self.wait_note = ""
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def record_step(self, losses: Mapping[str, Tensor], lr: float, waited_s: float, slowest_stage: str) -> None:
+        self._waits[slowest_stage if self._waits else START] += waited_s
+        self._unread.append(losses)
+        self._lr = lr
+        self._waited_s += waited_s
+
+    def record_losses(self) -> None:
+        """Add a point to the curves. This is the only place in which a step waits for the device."""
+        if not self._unread:
+            return
+        steps, names = len(self._unread), sorted(self._unread[0])
+        losses = torch.stack([torch.stack([step[name] for name in names]) for step in self._unread]).tolist()
+        seconds = time.perf_counter() - self._clock
+        costs = {"data_wait_share": self._waited_s / seconds, "memory_mb": peak_resident_bytes() / 2**20}
+        if on_device := peak_memory_bytes(self._world.device):
+            costs["device_memory_mb"] = on_device / 2**20
+        gathered = self._world.gather((losses, costs, dict(self._waits)))
+        workers: list[Any] = [one[:2] for one in gathered]
+        for back in range(steps, 0, -1):
+            if ranks := [rank for rank, (theirs, _) in enumerate(workers) if not math.isfinite(sum(theirs[-back]))]:
+                raise NonFiniteLoss(self._history.step + 1 - back, ranks)
+
+        totals = [sum(step[place] for theirs, _ in workers for step in theirs) / steps for place in range(len(names))]
+        point = {"loss": sum(totals), "lr": self._lr, "samples_per_second": steps * self._batch_size / seconds}
+        point |= {name: max(theirs[name] for _, theirs in workers) for name in costs}
+        if len(names) > 1:
+            point |= {f"loss_{name}": total for name, total in zip(names, totals, strict=True)}
+        self.record_metrics(point)
+        if self._own_board:
+            own_loss = sum(map(sum, losses)) / steps * self._world.size
+            self._own_board.add(self._history.step, {"loss": own_loss, "seconds_per_step": seconds / steps, **costs})
+        self._history.seconds += seconds
+        self._note_waits(point["data_wait_share"] * seconds, [waits for *_, waits in gathered])
+        self._unread, self._waited_s = [], 0.0
+        self.restart_clock()
+
+    def _note_waits(self, waited_s: float, by_worker: Sequence[Mapping[str, float]]) -> None:
+        history, worst = self._history, max(by_worker, key=lambda waits: sum(waits.values()))
+        history.waited_s += waited_s
+        self.wait_cause = max(worst, key=worst.__getitem__)
+        if not self.wait_note and history.wait_share > NOTEWORTHY_SHARE and sum(worst.values()) > _TELL_AFTER_S:
+            self.wait_note = f"So far, {describe_wait(history.wait_share, self.wait_cause)}"
+
+    def record_metrics(self, metrics: Mapping[str, float]) -> None:
+        self.latest = self.latest | dict(metrics)
+        for sink in (self._curves, self._board):
+            if sink:
+                sink.add(self._history.step, metrics)
+
+    def flush(self) -> None:
+        if self._curves:
+            self._curves.flush()
+        for board in (self._board, self._own_board):
+            if board:
+                board.send()
+
+    def close(self) -> None:
+        for board in (self._board, self._own_board):
+            if board:
+                board.close()
+        self.flush()

@@ -1,0 +1,213 @@
+"""What every task must do, by the same tests. Those that start processes for each task are too slow for CI."""
+
+import base64
+import io
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import requests
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from kfvision.inference.bundle import Bundle
+from kfvision.inference.export import to_onnx
+from kfvision.inference.predictor import Predictor
+from kfvision.steps.evaluate import evaluate_folder
+from kfvision.steps.register import register
+from kfvision.storage import open_store
+from releasing import night
+from support import (
+    DALI,
+    KFVISION,
+    curve,
+    environment_without_kfvision,
+    free_port,
+    kfvision_json,
+    options,
+    prepared,
+    serving,
+    train_here,
+    wait_for,
+)
+from tiny_tasks import TINY_TASKS, Tiny
+
+
+class Case(NamedTuple):
+    tiny: Tiny
+    data: Path
+    workspace: Path
+    result: dict
+
+    @property
+    def bundle(self):
+        return Bundle(open_store(self.result["training"]["bundle"]))
+
+    @property
+    def files(self):
+        return sorted(path for path in self.data.rglob("*") if path.suffix in (".png", ".jpg", ".mp4"))[:3]
+
+    def words(self, workspace, *overrides):
+        return (
+            self.tiny.recipe,
+            "--data",
+            self.data,
+            "--workspace",
+            workspace,
+            *options(*self.tiny.settings, *overrides),
+        )
+
+    def train(self, workspace, *overrides, **keywords):
+        task = self.tiny.task(*overrides)
+        return train_here(task, prepared(task, self.data, workspace)[0], **keywords)
+
+
+@pytest.fixture(scope="module", params=list(TINY_TASKS))
+def case(request, tmp_path_factory):
+    tiny, folder = TINY_TASKS[request.param], tmp_path_factory.mktemp(request.param)
+    data, task = tiny.write(folder / "data"), tiny.task("gate.policy=always")
+    return Case(tiny, data, folder / "ws", night(task, data, folder / "ws", register=register))
+
+
+def test_the_steps_give_a_champion_and_a_report_with_pictures(case):
+    assert case.result["gate"]["promoted"] and 0 <= case.result["metrics"][case.tiny.task().main_metric] <= 1
+    assert case.result["evaluation"]["samples"] == case.result["dataset"]["splits"]["test"]
+    assert "data:image/jpeg" in Path(case.result["report"]).read_text()
+
+
+def test_a_second_model_is_compared_with_the_champion(case):
+    second = night(case.tiny.task("train.max_steps=1", "gate.policy=not_worse"), case.data, case.workspace)
+    assert second["model"]["version"] == 2 and second["dataset"]["processed"] == 0
+    assert second["gate"]["champion"] == 1 and second["gate"]["comparison"]
+
+
+def test_a_first_model_that_has_learnt_nothing_is_held(case):
+    task = case.tiny.task("train.max_steps=1")
+    task = type(task)(task.recipe.model_copy(update={"name": "first"}))
+    verdict = night(task, case.data, case.workspace)["gate"]
+    assert verdict["outcome"] == "held" and "a guess that never looks" in verdict["reason"]
+
+
+def test_a_stopped_training_resumes_to_the_same_bits(case, tmp_path):
+    case.train(tmp_path, stop_after=3)
+    resumed = case.train(tmp_path).folder.read_result()
+    assert resumed["resumed_from_step"] == 3 and resumed["weights_sha256"] == case.result["training"]["weights_sha256"]
+
+
+@pytest.mark.parametrize("loader", [DALI])
+def test_the_other_loader_gives_the_same_first_loss(case, tmp_path, loader):
+    ours, other = (
+        curve(case.train(tmp_path, "train.max_steps=1", f"data.loader={name}"), "loss") for name in ("torch", loader)
+    )
+    assert other == pytest.approx(ours, rel=0.02)
+
+
+def test_all_of_a_folder_is_scored_and_predictions_are_drawn(case):
+    bundle, contents = case.bundle, [path.read_bytes() for path in case.files]
+    scored = evaluate_folder(bundle, str(case.data), case.tiny.task())
+    splits = case.result["dataset"]["splits"]
+    assert scored["evaluation"]["samples"] == sum(splits.values())
+    assert (scored["evaluation"]["trained_on"], scored["unseen"]["samples"]) == (
+        splits["train"],
+        splits["val"] + splits["test"],
+    )
+    for content, prediction in zip(contents, Predictor(bundle).predict(contents), strict=True):
+        assert case.tiny.prediction_key in json.loads(json.dumps(prediction)) and bundle.task.describe(prediction)
+        assert bundle.task.picture(content, prediction, None).mode == "RGB"
+
+
+@pytest.mark.long
+def test_the_command_runs_end_to_end(case, tmp_path):
+    result = kfvision_json("run", *case.words(tmp_path / "ws", "gate.policy=always"))
+    assert (result["dataset"]["id"], result["model"]["version"]) == (case.result["dataset"]["id"], 1)
+    assert result["training"]["plan_sha256"] == case.result["training"]["plan_sha256"]
+    words = (
+        f"models:/{case.tiny.recipe}@champion",
+        *case.files,
+        "--workspace",
+        tmp_path / "ws",
+        "--draw",
+        tmp_path / "drawn",
+    )
+    for prediction in kfvision_json("predict", *words)["predictions"]:
+        assert (
+            case.tiny.prediction_key in prediction
+            and Image.open(io.BytesIO(Path(prediction["drawing"]).read_bytes())).width > 16
+        )
+
+
+@pytest.mark.long
+def test_a_killed_worker_resumes_to_the_same_bits(case, tmp_path):
+    settings, threads = (
+        ("train.max_steps=60", "validation.every_steps=60"),
+        {"OMP_NUM_THREADS": str(torch.get_num_threads())},
+    )
+    command = [KFVISION, "train", *case.words(tmp_path / "killed", *settings), "--json"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | threads)
+    wait_for(lambda: list(tmp_path.glob("killed/trainings/*/checkpoints/*.safetensors")))
+    os.kill(json.loads(next(tmp_path.glob("killed/trainings/*/ranks/*.json")).read_text())["pid"], signal.SIGKILL)
+    killed, unbroken = json.loads(process.communicate()[0])["training"], case.train(tmp_path / "whole", *settings)
+    assert killed["restarts"] == 1 and 0 < killed["resumed_from_step"] < 60
+    assert killed["weights_sha256"] == unbroken.folder.read_result()["weights_sha256"]
+
+
+@pytest.mark.long
+def test_three_uneven_workers_match_one(case, tmp_path):
+    settings = (
+        "train.sync_bn=true",
+        "optimizer.name=SGD",
+        "optimizer.options=null",
+        "optimizer.lr=0.002",
+        "train.max_steps=3",
+        "train.batch_size=7",
+    )
+    alone = case.train(tmp_path / "alone", *settings).folder
+    three, expected = (
+        kfvision_json("train", *case.words(tmp_path / "three", *settings), "--procs", 3)["training"],
+        alone.read_result(),
+    )
+    weights = [load_file(Path(bundle, "weights.safetensors")) for bundle in (three["bundle"], alone.bundle.uri)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-4)
+    assert (three["workers"], three["plan_sha256"]) == (3, expected["plan_sha256"])
+    assert three["val_metrics"] == pytest.approx(expected["val_metrics"], abs=1e-3)
+
+
+@pytest.mark.long
+def test_it_is_served_where_kfvision_is_not_installed(case, tmp_path):
+    python, port, bundle = environment_without_kfvision(tmp_path / "venv"), free_port(), case.bundle
+    settings = {
+        "PATH": f"{python.parent}{os.pathsep}{os.defpath}",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{case.workspace}/mlflow/mlflow.db",
+    }
+    command = [
+        python,
+        "-m",
+        "mlflow",
+        "models",
+        "serve",
+        "-m",
+        f"models:/{case.tiny.recipe}/1",
+        "--env-manager",
+        "local",
+        "--port",
+        port,
+    ]
+    contents = [path.read_bytes() for path in case.files]
+    with serving(command, port, "/ping", env=os.environ | settings, cwd=tmp_path) as server:
+        records = [{bundle.task.medium.noun: base64.b64encode(content).decode()} for content in contents]
+        served = requests.post(f"{server.address}/invocations", json={"dataframe_records": records}).json()
+    assert served == {"predictions": json.loads(json.dumps(list(Predictor(bundle).predict(contents))))}
+
+
+@pytest.mark.long
+def test_it_is_exported_to_onnx(case):
+    import onnxruntime
+
+    content, facts = to_onnx(case.bundle, (72, 96))
+    assert [output.name for output in onnxruntime.InferenceSession(content).get_outputs()] == facts["outputs"]
+    assert facts["largest_difference"] < 1e-3

@@ -1,0 +1,137 @@
+"""The served model under odd, large and concurrent requests."""
+
+import base64
+import json
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model, ModelSignature
+from mlflow.pyfunc import PyFuncModel
+from mlflow.pyfunc.scoring_server import invocations
+from mlflow.types import ColSpec, Schema
+from PIL import Image
+
+from kfvision.inference.predictor import Predictor
+from kfvision.inference.weights import write_bundle
+from kfvision.media.images import UnreadableImage
+from kfvision.release.serving import ServedModel
+from kfvision.storage import open_store
+from movies import movie
+from support import encoded, texture
+from tiny_tasks import TINY_TASKS
+
+PHOTO, STRIP = (base64.b64encode(encoded(one)).decode() for one in (texture(0, 40, 30), Image.new("1", (1, 70_000))))
+
+# It prints its peak memory when idle, after one request, and after eight at once, as if it had eight cores.
+PEAKS = """
+import os, sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+os.sched_getaffinity = lambda _: range(8)
+from kfvision.machine import peak_resident_bytes
+from kfvision.release.serving import _load_pyfunc
+model, request = _load_pyfunc(sys.argv[1]), {sys.argv[2]: [Path(sys.argv[3]).read_bytes()]}
+for count in (0, 1, 8):
+    with ThreadPoolExecutor(8) as threads:
+        assert len(list(threads.map(model.predict, [request] * count))) == count
+    print(peak_resident_bytes())
+"""
+
+
+def untrained(name, folder):
+    task, classes, keys = TINY_TASKS[name].task(), ["a", "b"], np.zeros((0, 32), np.uint8)
+    weights = task.method(classes).build_model().state_dict()
+    return write_bundle(open_store(str(folder)), weights, task.recipe.model_dump(mode="json"), classes, keys, {})
+
+
+@pytest.fixture(scope="module")
+def poser(tmp_path_factory):
+    return untrained("keypoints", tmp_path_factory.mktemp("poser"))
+
+
+@pytest.fixture(scope="module")
+def post(poser):
+    """To the handler of MLflow's server."""
+    schema = Schema([ColSpec("binary", "image"), ColSpec("string", "boxes", required=False)])
+    model = PyFuncModel(Model(signature=ModelSignature(schema)), ServedModel(poser))
+
+    def send(body):
+        text, kind = (body, "text/csv") if isinstance(body, str) else (json.dumps(body), "application/json")
+        return json.loads(invocations(text, kind, model, schema).response)["predictions"]
+
+    return send
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"inputs": {"image": [PHOTO, None]}}, "Image 1 cannot be read: its cell holds no file"),
+        ({"instances": [{"image": None}]}, "Image 0 cannot be read: its cell holds no file"),
+        ({"inputs": {"image": [[1, 2]]}}, "Image 0 cannot be read: its cell holds no file"),
+        ({"inputs": {"image": [STRIP]}}, "Image 0 cannot be read: a side of the image is longer"),
+        ("image\nphoto é.jpg\n", "Image 0 cannot be read: not an image"),
+        ("image,other\n,1\n", "Image 0 cannot be read: its cell holds no file"),
+        ({"dataframe_records": [{"image": PHOTO, "boxes": [[1, 2, 20, 25]]}]}, "as JSON inside a text"),
+    ],
+)
+def test_a_bad_request_gets_400_with_its_reason_and_no_stack_trace(post, body, message):
+    with pytest.raises(MlflowException, match=message) as refusal:
+        post(body)
+    assert refusal.value.get_http_status_code() == 400 and "Traceback" not in refusal.value.serialize_as_json()
+
+
+def test_csv_is_answered_as_json_is(post):
+    records = [{"image": PHOTO, "boxes": "[[1, 2, 20, 25]]"}, {"image": PHOTO}]
+    answer = post(f'image,boxes\n{PHOTO},"[[1, 2, 20, 25]]"\n{PHOTO},\n')
+    assert answer == post({"dataframe_records": records})
+    assert [one["persons"][0]["box"] for one in answer] == [[1, 2, 20, 25], [0, 0, 40, 30]]
+
+
+def test_concurrent_requests_each_get_their_own_answer(poser):
+    predictor, files = Predictor(poser), [encoded(texture(seed, 40 + seed, 30)) for seed in range(12)]
+    with ThreadPoolExecutor(12) as threads:
+        answers = list(threads.map(lambda file: next(predictor.predict([file, b"junk"])), files))
+    assert answers == [next(predictor.predict([file])) for file in files]
+
+
+@pytest.mark.parametrize("name", ["classify", "detect", "keypoints"])
+def test_the_thinnest_images_are_predicted_and_drawn_or_refused(name, tmp_path):
+    bundle, shapes = untrained(name, tmp_path), [(65_500, 1), (1, 65_500), (3_000_000, 1), (2, 65_501)]
+    files = [encoded(Image.new("L", shape, 90)) for shape in shapes]
+    results = list(Predictor(bundle).predict(files))
+    assert [isinstance(one, UnreadableImage) for one in results] == [False, False, True, True]
+    for file, shape, prediction in zip(files[:2], shapes, results, strict=False):
+        for box in prediction.get("boxes", ()):
+            box["score"] = 1  # so that it is drawn
+        assert encoded(picture := bundle.task.picture(file, prediction, None), "JPEG") and picture.size == shape
+
+
+def test_memory_does_not_grow_with_the_boxes_of_a_whole_request(poser):
+    predictor, file, peaks = Predictor(poser), encoded(texture(0)), []
+    for rows in (1, 6):
+        tracemalloc.start()
+        next(predictor.predict([file] * rows, [[{"box": [5, 5, 60, 60]}] * 256] * rows))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+def large_file(kind):
+    if kind == "video":
+        return movie([np.zeros((4320, 7680, 3), np.uint8)] * 3, codec="mpeg4")
+    return encoded(Image.new("1", (8000, 8000)))
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(("name", "kind"), [("classify", "image"), ("video", "video")])
+def test_eight_large_requests_at_once_take_little_more_memory_than_one(name, kind, tmp_path):
+    bundle = untrained(name, tmp_path / "bundle")
+    (tmp_path / "file").write_bytes(large_file(kind))
+    command = [sys.executable, "-c", PEAKS, bundle.store.uri, kind, tmp_path / "file"]
+    idle, one, eight = map(int, subprocess.run(command, capture_output=True, check=True).stdout.split())
+    assert eight - idle < 3 * (one - idle)
