@@ -21,7 +21,7 @@ from kfvision.training.metrics import read_curves
 from photos import lay_out_photos
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
-from support import KFVISION, options
+from helpers import KFVISION, options
 
 
 class Size(NamedTuple):

@@ -23,10 +23,10 @@ from kfvision.storage.sync.trees import sync
 from measuring import compare
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
+from helpers import TINY, options, prepared, tiny_task, write_files
 from s3_proxy import Proxy
 from s3_server import BUCKET, running_minio
 from simulated_nights import Nights
-from support import TINY, options, prepared, tiny_task, write_files
 
 REAL_NIGHTS, ROUNDS = 3, 7
 

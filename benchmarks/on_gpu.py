@@ -25,7 +25,7 @@ from measuring import processor
 from photos import DEFAULT_PHOTOS
 
 sys.path.insert(0, str(TESTS := Path(__file__).resolve().parents[1] / "tests/support"))
-from support import KFVISION, options
+from helpers import KFVISION, options
 from tiny_tasks import TINY_TASKS
 
 # Each task's recipe for a GPU, at its full size, for a few steps from new weights.

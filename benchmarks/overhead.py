@@ -19,7 +19,7 @@ from kfvision.workspace import Workspace
 from measuring import processor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
-from releasing import night
+from release_steps import run_steps
 
 SHORT, ROUNDS = "train.max_steps=40", 3
 
@@ -27,7 +27,7 @@ SHORT, ROUNDS = "train.max_steps=40", 3
 def work_seconds(workspace: Path) -> float:
     with connect(Workspace.create(str(workspace))):
         started = time.perf_counter()
-    night(load_task("digits", [SHORT]), "", workspace)
+    run_steps(load_task("digits", [SHORT]), "", workspace)
     return time.perf_counter() - started
 
 

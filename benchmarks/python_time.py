@@ -29,7 +29,7 @@ from measuring import processor
 from photos import DEFAULT_PHOTOS, lay_out_photos, prepared
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
-from rooms import write_rooms
+from synthetic_rooms import write_rooms
 
 WORKERS, WARM_UP, ROUNDS = 8, 3, 5
 DATA: dict[str, tuple[Callable[[Path], Path], int]] = {  # with the steps of a round

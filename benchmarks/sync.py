@@ -20,8 +20,8 @@ from pathlib import Path
 from measuring import compare
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
+from helpers import KFVISION, REPOSITORY
 from s3_server import BUCKET, KEYS, running_minio, running_seaweedfs
-from support import KFVISION, REPOSITORY
 
 SERVERS = {"minio": running_minio, "seaweedfs": running_seaweedfs}
 TREES = {"small": (3000, 20_000), "large": (2, 200_000_000)}

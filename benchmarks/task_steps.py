@@ -34,11 +34,11 @@ from kfvision.training.run import Run
 from measuring import processor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
-from movies import write_motions
-from rooms import write_rooms
-from scenes import write_scenes
-from stick_figures import write_figures
-from support import prepared, start_run, texture
+from helpers import prepared, start_run, texture
+from synthetic_boxes import write_scenes
+from synthetic_keypoints import write_figures
+from synthetic_rooms import write_rooms
+from synthetic_videos import write_motions
 
 STEPS, ROUNDS = 4, 9
 

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from support import SHARED_DATA, TOOLS, free_port, prepared, serving, tiny_task, write_shapes
+from helpers import SHARED_DATA, TOOLS, free_port, prepared, serving, tiny_task, write_shapes
 
 _USERS_SETTINGS = ("MLFLOW_", "KFVISION_", "AWS_", "OBS_", "S3_", "MA_", "VC_", "KF_PIPELINES_", "KUBERNETES_")
 

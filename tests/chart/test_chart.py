@@ -9,12 +9,12 @@ import yaml
 from kfp import dsl, kubernetes
 
 from helm import CHART, EVERYTHING, helm, rendered, settings_of
+from helpers import SHARED_CRDS
 from kfp_api import check_documents
 from kfvision import __version__
 from kfvision.launch.kubernetes.manifests import PYTORCH_JOB, TRAIN_JOB, JobRequest
 from kfvision_pipelines import components
 from kfvision_pipelines.pipeline import MessageToDict
-from support import SHARED_CRDS
 
 pytestmark = pytest.mark.tools
 

@@ -28,6 +28,7 @@ from chart_mlflow import (
     variables_of,
 )
 from helm import CHART, helm, rendered, settings_of
+from helpers import free_port, kfvision, read_files, serving, tiny_task, wait_for, write_files
 from kfvision.errors import InputError, KfvisionError
 from kfvision.launch.kubernetes.doctor import run_checks
 from kfvision.registry.client import connect_to
@@ -35,7 +36,6 @@ from kfvision.registry.database import empty_database, sqlite_uri
 from kfvision.registry.server import volume as backups
 from kfvision.registry.server.volume import Volume, copy_databases
 from kfvision.steps.snapshot import snapshot
-from support import free_port, kfvision, read_files, serving, tiny_task, wait_for, write_files
 
 pytestmark = pytest.mark.tools
 

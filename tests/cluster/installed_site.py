@@ -13,9 +13,9 @@ from cluster.step_pods import OUTPUTS, Workflow, kubectl
 from kubernetes import client, config
 
 from helm import CHART, helm
+from helpers import wait_for
 from kfp_api import KfpApi
 from s3_server import BUCKET, KEYS, running_minio
-from support import wait_for
 
 NAMESPACE = "team"
 VOLUME = Path("/tmp/volume")  # pods have it at /volume

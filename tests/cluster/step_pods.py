@@ -10,7 +10,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from support import wait_for
+from helpers import wait_for
 
 OUTPUTS = Path("/tmp/step-outputs")  # the node's side of the claim of that name
 

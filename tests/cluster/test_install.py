@@ -5,8 +5,8 @@ import yaml
 from cluster.step_pods import kubectl
 
 from helm import CHART, EVERYTHING, helm, rendered, settings_of
+from helpers import REPOSITORY
 from kfvision.launch.kubernetes.manifests import KINDS, JobRequest
-from support import REPOSITORY
 
 pytestmark = pytest.mark.cluster
 

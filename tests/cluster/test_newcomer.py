@@ -5,8 +5,8 @@ import os
 import pytest
 from cluster.step_pods import kubectl
 
+from doc_commands import follow
 from kfp_api import SHARED_CRDS, KfpApi
-from manual import follow
 from s3_server import KEYS, upload
 
 pytestmark = pytest.mark.cluster

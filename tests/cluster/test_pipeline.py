@@ -6,10 +6,10 @@ import pytest
 from cluster.argo_controller import run_template
 from mlflow import MlflowClient
 
+from helpers import TINY, kfvision_json, options
 from kfvision.storage import open_store
 from kfvision.training.folder import TrainingFolder
 from s3_server import KEYS, upload
-from support import TINY, kfvision_json, options
 
 pytestmark = pytest.mark.cluster
 

@@ -9,9 +9,9 @@ import pytest
 from cluster.installed_site import VOLUME
 from cluster.train_step import OVERRIDES, WITH_VOLUME, TrainStep
 
+from helpers import wait_for
 from kfvision.training.checkpoint_files import saved_steps
 from real_workers import Training
-from support import wait_for
 
 pytestmark = pytest.mark.cluster
 

@@ -9,10 +9,10 @@ from functools import partial
 import pytest
 from cluster.train_step import TrainStep
 
+from helpers import SHARED_CRDS, wait_for
 from kfvision.launch.kubernetes.api import Api
 from kfvision.launch.kubernetes.doctor import attempt, check_job
 from kfvision.launch.kubernetes.site import Site
-from support import SHARED_CRDS, wait_for
 
 pytestmark = pytest.mark.cluster
 

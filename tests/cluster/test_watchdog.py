@@ -7,7 +7,7 @@ import pytest
 from cluster.job_status import now
 from cluster.step_pods import Workflow
 
-from support import wait_for
+from helpers import wait_for
 from webhook_receiver import receiving_posts
 
 pytestmark = pytest.mark.cluster

@@ -8,10 +8,10 @@ from cluster.installed_site import VOLUME
 from kubernetes.client import ApiException
 from urllib3.exceptions import HTTPError
 
+from helpers import SMALL_NET, prepared, tiny_task, wait_for
 from kfvision.launch.kubernetes.rendezvous import Orders
 from kfvision.launch.spec import describe_job
 from kfvision.training.folder import TrainingFolder
-from support import SMALL_NET, prepared, tiny_task, wait_for
 
 WITH_VOLUME = "claims[0].name=volume,claims[0].mountPath=/volume"
 OVERRIDES = "train.epochs=120", "validation.every_epochs=null", "checkpoint.every_steps=7", "faults.grace_s=20"

@@ -8,6 +8,7 @@ import zlib
 
 import pytest
 
+from helpers import encoded, prepared, read_files, texture, tiny_task
 from kfvision.data.source import archives
 from kfvision.data.source.files import list_source
 from kfvision.errors import InputError, SourceChanged
@@ -15,7 +16,6 @@ from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from s3_server import upload
-from support import encoded, prepared, read_files, texture, tiny_task
 
 
 def packed(path, files, method=zipfile.ZIP_DEFLATED):

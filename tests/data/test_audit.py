@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 from fixed_camera import OBJECT_COLOURS, background, halved, scenes, with_noise, with_object
+from helpers import SHARED_DATA, encoded, manifest, prepared, texture, tiny_task, write_files, write_shapes
 from kfvision.data.duplicates.fingerprints import similar_pairs
 from kfvision.data.prepared.shard_reader import ShardReader
 from kfvision.errors import InputError
 from kfvision.identity import sample_key
 from kfvision.tasks import load_task
-from movies import movie
-from support import SHARED_DATA, encoded, manifest, prepared, texture, tiny_task, write_files, write_shapes
+from synthetic_videos import movie
 
 
 def task_storing(side, *overrides):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from feeding import stored_files
-from flips import cut, flip
+from batch_loading import stored_files
+from file_damage import cut, flip
+from helpers import manifest, prepared, read_files, tiny_task
 from kfvision.data.duplicates.pictures import stored_pictures
 from kfvision.data.prepared import catalog, ingest
 from kfvision.data.prepared.shards import CATALOG
@@ -23,7 +24,6 @@ from kfvision.storage.folder import FolderStore
 from kfvision.storage.sync.trees import sync
 from kfvision.workspace import Workspace
 from simulated_nights import Nights
-from support import manifest, prepared, read_files, tiny_task
 
 ROLLING, GROWING = Nights(40, 10, keeps_all=False), Nights(40, 10, keeps_all=True)
 

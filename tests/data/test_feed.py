@@ -16,7 +16,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from feeding import CPU, step_inputs, stored_files
+from batch_loading import CPU, step_inputs, stored_files
+from helpers import SMALL_NET, curve, start_run, tiny_task, wait_for
 from kfvision.data.loading import processes as parcels
 from kfvision.data.loading.feed import Feed, Loading
 from kfvision.data.loading.prefetch import read_ahead
@@ -30,7 +31,6 @@ from kfvision.system import machine
 from kfvision.training.loop import train
 from kfvision.training.outcome import write_outcome
 from kfvision_pipelines.cli import summary
-from support import SMALL_NET, curve, start_run, tiny_task, wait_for
 
 
 @pytest.fixture

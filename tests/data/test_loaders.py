@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from feeding import load_all, load_batch, stored_files
+from batch_loading import load_all, load_batch, stored_files
+from helpers import DALI, SHARED_DATA, needs_dali, prepared, texture, tiny_task
 from kfvision.data.loading.plan import Planned, Region, SamplePlan, TrainingOrder, View, Warp, plan_step
-from support import DALI, SHARED_DATA, needs_dali, prepared, texture, tiny_task
 
 # In grey levels out of 255. The loaders weigh the pixels at a crop's rim differently, so the largest is taken inside.
 MEAN_TOLERANCE, INNER_TOLERANCE = 0.5, 2

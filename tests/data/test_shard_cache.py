@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from feeding import stored_files
+from batch_loading import stored_files
+from helpers import SMALL_NET, prepared, tiny_task, train_here, wait_for, write_shapes
 from kfvision.data.prepared import shards
 from kfvision.data.prepared.shard_reader import ShardReader
-from support import SMALL_NET, prepared, tiny_task, train_here, wait_for, write_shapes
 
 pytestmark = pytest.mark.tools
 

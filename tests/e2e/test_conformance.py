@@ -15,14 +15,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from kfvision.inference.bundle import Bundle
-from kfvision.inference.export import to_onnx
-from kfvision.inference.predictor import Predictor
-from kfvision.steps.evaluate import evaluate_folder
-from kfvision.steps.register import register
-from kfvision.storage import open_store
-from releasing import night
-from support import (
+from helpers import (
     DALI,
     KFVISION,
     curve,
@@ -35,6 +28,13 @@ from support import (
     train_here,
     wait_for,
 )
+from kfvision.inference.bundle import Bundle
+from kfvision.inference.export import to_onnx
+from kfvision.inference.predictor import Predictor
+from kfvision.steps.evaluate import evaluate_folder
+from kfvision.steps.register import register
+from kfvision.storage import open_store
+from release_steps import run_steps
 from tiny_tasks import TINY_TASKS, Tiny
 
 
@@ -71,7 +71,7 @@ class Case(NamedTuple):
 def case(request, tmp_path_factory):
     tiny, folder = TINY_TASKS[request.param], tmp_path_factory.mktemp(request.param)
     data, task = tiny.write(folder / "data"), tiny.task("gate.policy=always")
-    return Case(tiny, data, folder / "ws", night(task, data, folder / "ws", register=register))
+    return Case(tiny, data, folder / "ws", run_steps(task, data, folder / "ws", register=register))
 
 
 def test_the_steps_give_a_champion_and_a_report_with_pictures(case):
@@ -81,7 +81,7 @@ def test_the_steps_give_a_champion_and_a_report_with_pictures(case):
 
 
 def test_a_second_model_is_compared_with_the_champion(case):
-    second = night(case.tiny.task("train.max_steps=1", "gate.policy=not_worse"), case.data, case.workspace)
+    second = run_steps(case.tiny.task("train.max_steps=1", "gate.policy=not_worse"), case.data, case.workspace)
     assert second["model"]["version"] == 2 and second["dataset"]["processed"] == 0
     assert second["gate"]["champion"] == 1 and second["gate"]["comparison"]
 
@@ -89,7 +89,7 @@ def test_a_second_model_is_compared_with_the_champion(case):
 def test_a_first_model_that_has_learnt_nothing_is_held(case):
     task = case.tiny.task("train.max_steps=1")
     task = type(task)(task.recipe.model_copy(update={"name": "first"}))
-    verdict = night(task, case.data, case.workspace)["gate"]
+    verdict = run_steps(task, case.data, case.workspace)["gate"]
     assert verdict["outcome"] == "held" and "a guess that never looks" in verdict["reason"]
 
 

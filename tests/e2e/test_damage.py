@@ -10,8 +10,22 @@ import torch
 from safetensors.torch import save_file
 
 import small_net
-from feeding import stored_files
-from flips import cut, flip, flip_after
+from batch_loading import stored_files
+from file_damage import cut, flip, flip_after
+from helpers import (
+    SMALL_NET,
+    TINY,
+    curve,
+    kfvision,
+    kfvision_json,
+    options,
+    prepared,
+    read_files,
+    start_run,
+    tiny_task,
+    train_here,
+    write_shapes,
+)
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.prepared.shard_reader import ShardReader
 from kfvision.errors import InputError
@@ -31,20 +45,6 @@ from kfvision.training.loop import train
 from kfvision.training.outcome import write_outcome
 from kfvision.training.run import Run
 from stored_workspace import STORED
-from support import (
-    SMALL_NET,
-    TINY,
-    curve,
-    kfvision,
-    kfvision_json,
-    options,
-    prepared,
-    read_files,
-    start_run,
-    tiny_task,
-    train_here,
-    write_shapes,
-)
 
 QUICK = SMALL_NET, "train.max_steps=3"
 

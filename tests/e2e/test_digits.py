@@ -14,7 +14,7 @@ import requests
 from mlflow import MlflowClient
 from PIL import Image
 
-from support import (
+from helpers import (
     KFVISION,
     TINY,
     environment_without_kfvision,

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import pytest
 import typer
 
+from helpers import KFVISION, REPOSITORY, free_port, kfvision, options, serving, texture, write_shapes
 from kfvision.tasks import load_task
 from kfvision_pipelines.cli.main import app
 from kfvision_pipelines.cli.modelarts_command import _read_other_words
-from movies import write_motions
-from rooms import write_rooms
-from scenes import write_scenes
-from stick_figures import write_figures
-from support import KFVISION, REPOSITORY, free_port, kfvision, options, serving, texture, write_shapes
+from synthetic_boxes import write_scenes
+from synthetic_keypoints import write_figures
+from synthetic_rooms import write_rooms
+from synthetic_videos import write_motions
 
 PAGES = {path.stem: path for path in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))}
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)

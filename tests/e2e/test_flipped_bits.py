@@ -9,8 +9,9 @@ import pytest
 from safetensors.torch import save_file
 
 import small_net
-from feeding import stored_files, stored_frames
-from flips import flip
+from batch_loading import stored_files, stored_frames
+from file_damage import flip
+from helpers import SMALL_NET, prepared, read_files, tiny_task, train_here, write_files, write_shapes
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.prepared.snapshot import Snapshot
 from kfvision.gate.retraining import remember_dataset
@@ -30,8 +31,7 @@ from kfvision.storage.sync.trees import sync
 from kfvision.tasks import load_task
 from kfvision.training.checkpoint_files import read_checkpoint
 from kfvision.training.folder import TrainingFolder
-from movies import write_motions
-from support import SMALL_NET, prepared, read_files, tiny_task, train_here, write_files, write_shapes
+from synthetic_videos import write_motions
 from tiny_tasks import TINY_TASKS
 
 pytestmark = pytest.mark.faults

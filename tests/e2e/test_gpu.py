@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from helpers import SMALL_NET, curve, prepared, start_run, tiny_task, train_here
 from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import Predictor
@@ -15,7 +16,6 @@ from kfvision.models.salience_detr import query_selection
 from kfvision.system.machine import has_dali
 from kfvision.tasks.detect import losses
 from real_workers import Training
-from support import SMALL_NET, curve, prepared, start_run, tiny_task, train_here
 from tiny_tasks import TINY_TASKS
 
 pytestmark = pytest.mark.gpu

@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
+from helpers import SMALL_NET, prepared, tiny_task, train_here, wait_for
 from real_workers import Training, wait_until_gone
-from support import SMALL_NET, prepared, tiny_task, train_here, wait_for
 
 EVERYTHING = (
     *("ema.decay=0.9", "mix.mixup_alpha=0.4", "model.options.dropout=0.3", "train.accumulate=2"),

@@ -5,13 +5,13 @@ import shutil
 import numpy as np
 import pytest
 
+from helpers import SHARED_DATA, kfvision_json, options
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.tasks.layout.geometry import depths_of, floor_of
 from kfvision.tasks.layout.task import overlaps
-from movies import write_motions
-from rooms import write_rooms
-from stick_figures import write_figures
-from support import SHARED_DATA, kfvision_json, options
+from synthetic_keypoints import write_figures
+from synthetic_rooms import write_rooms
+from synthetic_videos import write_motions
 
 pytestmark = [pytest.mark.long, pytest.mark.pretrained]
 

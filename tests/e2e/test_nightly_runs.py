@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
+from helpers import SHARED_DATA, kfvision
 from kfvision.api import sync
 from kfvision.tasks import load_task
-from releasing import night
-from support import SHARED_DATA, kfvision
+from release_steps import run_steps
 
 pytestmark = [pytest.mark.shared_data, pytest.mark.pretrained, pytest.mark.tools, pytest.mark.long]
 
@@ -45,7 +45,7 @@ def test_a_week(s3_root, mlflow_server, tmp_path, monkeypatch):
     def run(seed=0, **keywords):
         sync(photos, f"{s3_root}/photos", delete=True)
         task = load_task("classify-small", [*SMALL, f"train.seed={seed}"], f"week {seed}")
-        return night(task, f"{s3_root}/photos", f"{s3_root}/ws", **keywords)
+        return run_steps(task, f"{s3_root}/photos", f"{s3_root}/ws", **keywords)
 
     def state(seed=0):
         name = f"week {seed}"

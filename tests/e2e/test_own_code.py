@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+from helpers import REPOSITORY, environment_without_kfvision, kfvision, kfvision_json, start_run, tiny_task
 from kfvision.errors import InputError
 from kfvision.tasks import load_task
-from support import REPOSITORY, environment_without_kfvision, kfvision, kfvision_json, start_run, tiny_task
 
 
 @pytest.fixture(scope="module")

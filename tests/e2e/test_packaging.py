@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import REPOSITORY, environment_without_kfvision, kfvision_json, options
+from helpers import REPOSITORY, environment_without_kfvision, kfvision_json, options
 from tiny_tasks import TINY_TASKS
 
 pytestmark = pytest.mark.packaging

@@ -4,12 +4,12 @@ import timm
 import torch
 from PIL import Image
 
+from helpers import SHARED_DATA, kfvision_json, needs_dali, options
 from kfvision.inference.predictor import Predictor
 from kfvision.inference.weights import write_bundle
 from kfvision.launch.starting_weights import pretrained_weights, resolved_model
 from kfvision.tasks import load_task
 from kfvision.workspace import Workspace
-from support import SHARED_DATA, kfvision_json, needs_dali, options
 
 pytestmark = [pytest.mark.shared_data, pytest.mark.pretrained]
 

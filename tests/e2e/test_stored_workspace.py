@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from helpers import curve, kfvision_json, prepared, train_here
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import Predictor
@@ -16,7 +17,6 @@ from kfvision.launch.spec import describe_job
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from stored_workspace import STORED, first_samples
-from support import curve, kfvision_json, prepared, train_here
 
 # By task: the stored dataset's id, and that of its recipe's training. kfvision 0.1.0 computed them.
 FIRST_IDS = {

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from helpers import SMALL_NET, prepared, read_files, tiny_task, train_here, wait_for, write_files, write_shapes
 from kfvision.data.prepared.shard_reader import ShardCache
 from kfvision.steps.commit import commit
 from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from kfvision.training.folder import Report
-from support import SMALL_NET, prepared, read_files, tiny_task, train_here, wait_for, write_files, write_shapes
 
 
 def users_table():

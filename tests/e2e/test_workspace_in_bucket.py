@@ -8,13 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import boto3
 import pytest
 
-from kfvision.data.source.files import list_source
-from kfvision.errors import InputError, Unavailable
-from kfvision.storage import open_store, s3
-from kfvision.tasks import load_task
-from kfvision.workspace import MARKER
-from s3_server import BUCKET, KEYS, on_both_servers, upload
-from support import (
+from helpers import (
     SMALL_NET,
     TINY,
     free_port,
@@ -25,6 +19,12 @@ from support import (
     train_here,
     wait_for,
 )
+from kfvision.data.source.files import list_source
+from kfvision.errors import InputError, Unavailable
+from kfvision.storage import open_store, s3
+from kfvision.tasks import load_task
+from kfvision.workspace import MARKER
+from s3_server import BUCKET, KEYS, on_both_servers, upload
 
 pytestmark = pytest.mark.tools
 

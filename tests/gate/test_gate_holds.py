@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from fixed_camera import background, scenes
+from helpers import SMALL_NET, encoded, kfvision, prepared, texture, tiny_task, write_files, write_shapes
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference import predictor
@@ -20,8 +21,7 @@ from kfvision.registry.versions import Registry, open_model
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import model_commands, summary
 from kfvision_pipelines.cli.registry_commands import promote, rollback
-from releasing import GOOD, POOR, night, register, release, verdict_on
-from support import SMALL_NET, encoded, kfvision, prepared, texture, tiny_task, write_files, write_shapes
+from release_steps import GOOD, POOR, register, release, run_steps, verdict_on
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def data(shapes, tmp_path):
 @pytest.fixture
 def run(data, workspace, request):
     def run(*overrides, workspace=workspace):
-        return night(tiny_task(SMALL_NET, *GOOD, *overrides, name=run.name), data, workspace)
+        return run_steps(tiny_task(SMALL_NET, *GOOD, *overrides, name=run.name), data, workspace)
 
     run.name = "".join(filter(str.isalnum, request.node.name))[-50:]
     return run
@@ -129,7 +129,7 @@ def test_look_alikes_that_only_the_first_workspace_can_tell_apart_are_named(run,
     data = write_files(tmp_path / "camera", {f"{'ab'[number % 2]}/{number}.png": encoded(one) for number, one in files})
 
     def verdict(workspace, *overrides):
-        return night(tiny_task(SMALL_NET, *POOR, "gate.min_samples=5", *overrides, name=run.name), data, workspace)
+        return run_steps(tiny_task(SMALL_NET, *POOR, "gate.min_samples=5", *overrides, name=run.name), data, workspace)
 
     first = verdict(workspace, "gate.policy=always")
     (data / Dataset.open(f"{workspace}/datasets/{first['dataset']['id']}").paths("train", [0])[0]).unlink()

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 from scipy.stats import bootstrap, t
 
+from helpers import tiny_task
 from kfvision.errors import InputError
 from kfvision.gate import bootstrap as comparing
 from kfvision.gate.bootstrap import paired_bootstrap
@@ -16,7 +17,6 @@ from kfvision.gate.policy import judge, judge_first
 from kfvision.tasks import load_task
 from kfvision.training.selection import Selection
 from simulated_scores import hits_table, simulated_groups, simulated_pair
-from support import tiny_task
 
 UNCHANGED = DataChanges(Changes(), 100, {})
 

@@ -3,13 +3,12 @@
 import json
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 import requests
 
+from helpers import SMALL_NET, kfvision, prepared, tiny_task, write_shapes
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.gate.verdict import read_verdict
@@ -23,8 +22,8 @@ from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from kfvision_pipelines import runtime
 from kfvision_pipelines.cli.registry_commands import promote, rollback
-from releasing import FORCED, GOOD, POOR, champion_and_count, night, register, release, verdict_on
-from support import SMALL_NET, kfvision, prepared, tiny_task, write_shapes
+from release_steps import FORCED, GOOD, POOR, champion_and_count, register, release, run_steps, verdict_on
+from webhook_receiver import receiving_posts
 
 
 @pytest.fixture(scope="module")
@@ -39,19 +38,10 @@ def dataset(shapes, workspace):
 
 @pytest.fixture
 def heard(monkeypatch):
-    bodies = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response_only(404 if "gone" in self.path else 204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        monkeypatch.setenv("KFVISION_WEBHOOK_URL", f"http://127.0.0.1:{server.server_port}/hunter2")
-        yield bodies
-        server.shutdown()
+    """Gives a function that returns the webhook's posts so far."""
+    with receiving_posts("127.0.0.1") as (address, posts):
+        monkeypatch.setenv("KFVISION_WEBHOOK_URL", f"{address}/hunter2")
+        yield lambda: [json.loads(line) for line in posts.read_bytes().splitlines()]
 
 
 def find(dataset, name, **which):
@@ -103,7 +93,7 @@ def test_a_person_promotes_and_rolls_back_and_no_run_on_that_data_undoes_it(data
         ("promoted", 3),
         ("rolled_back", 2),
     ]
-    assert [(body["event"], body["version"]) for body in heard] == events
+    assert [(body["event"], body["version"]) for body in heard()] == events
 
 
 def test_a_failure_is_told_and_a_webhook_that_fails_keeps_its_address_secret(heard, tmp_path, monkeypatch, capsys):
@@ -111,7 +101,7 @@ def test_a_failure_is_told_and_a_webhook_that_fails_keeps_its_address_secret(hea
     monkeypatch.setenv("KFVISION_WEBHOOK_URL", os.environ["KFVISION_WEBHOOK_URL"] + "/gone")
     with pytest.raises(ZeroDivisionError), runtime.step():
         _ = 1 / 0
-    assert [body["event"] for body in heard] == ["failed"] * 2 and "typo does not exist" in heard[0]["text"]
+    assert [body["event"] for body in heard()] == ["failed"] * 2 and "typo does not exist" in heard()[0]["text"]
     assert "answers 404" in (said := capsys.readouterr().err) and "hunter2" not in said
 
 
@@ -159,17 +149,17 @@ def test_a_champion_that_another_workspace_puts_there_at_the_last_moment_is_met(
 def test_small_changes_add_up_until_they_are_worth_a_training_from_the_champion(shapes, workspace, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data")
     task = tiny_task(SMALL_NET, "retrain.min_changed=5", "retrain.start=champion", *GOOD, name="nightly")
-    first = night(task, data, workspace)
-    assert night(task, data, workspace)["model"] == first["model"] | {"reused": True}
+    first = run_steps(task, data, workspace)
+    assert run_steps(task, data, workspace)["model"] == first["model"] | {"reused": True}
     write_shapes(data, 1, first_seed=100)
-    skipped = night(task, data, workspace)
+    skipped = run_steps(task, data, workspace)
     assert (skipped["retrain"]["changed"], skipped["training"]["id"]) == (3, first["training"]["id"])
     assert skipped["model"] == first["model"] | {"reused": True}
     assert "Skipped.</b> 3 samples changed" in Path(skipped["report"]).read_text()
 
     (data / "red/0.png").unlink()
     (data / "red/1.png").rename(data / "blue/moved.png")
-    trained = night(task, data, workspace, run_id="run-7")
+    trained = run_steps(task, data, workspace, run_id="run-7")
     assert [trained["gate"]["changes"][kind] for kind in ("added", "removed", "relabelled")] == [3, 1, 1]
     tags = find(Dataset.open(f"{workspace}/datasets/{first['dataset']['id']}"), "nightly", number="2").tags
     assert tags["starting_weights"].startswith("models:/nightly/1") and (tags["source"], tags["run"]) == (
@@ -210,12 +200,12 @@ def test_samples_that_the_champion_trained_on_are_left_out_when_they_move_into_t
 
 def test_gc_leaves_a_nightly_run_nothing_to_do_again(shapes, tmp_path):
     task = tiny_task(SMALL_NET, "retrain.start=champion")
-    night(task, shapes, tmp_path)
+    run_steps(task, shapes, tmp_path)
     for path in tmp_path.rglob("*"):
         os.utime(path, (path.stat().st_mtime - 30 * 86400,) * 2)
-    night(task, shapes, tmp_path)
+    run_steps(task, shapes, tmp_path)
     assert collect(str(tmp_path), 14).freed.keys().isdisjoint({"evaluations", "reports"})
-    assert not night(task, shapes, tmp_path)["trained"]
+    assert not run_steps(task, shapes, tmp_path)["trained"]
 
 
 def test_a_refused_upload_shows_no_password(dataset):

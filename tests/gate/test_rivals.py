@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from helpers import SMALL_NET, free_port, prepared, tiny_task, train_here, write_shapes
 from kfvision.inference import predictor
 from kfvision.inference.scoring import read_scores
 from kfvision.registry.client import connect
@@ -12,8 +13,7 @@ from kfvision.registry.versions import Registry
 from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.storage import open_store
-from releasing import register
-from support import SMALL_NET, free_port, prepared, tiny_task, train_here, write_shapes
+from release_steps import register
 
 LENIENT = "gate.policy=not_worse", "gate.margin=1", "gate.max_class_drop=1", "gate.min_samples=1"
 

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from feeding import stored_files
+from batch_loading import stored_files
+from helpers import SMALL_NET, free_port, manifest, prepared, read_files, tiny_task, train_here, write_shapes
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.gc import collect as collecting
@@ -15,7 +16,6 @@ from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
-from support import SMALL_NET, free_port, manifest, prepared, read_files, tiny_task, train_here, write_shapes
 
 
 @pytest.fixture

@@ -22,8 +22,9 @@ import pytest
 from safetensors.numpy import save
 from typer.testing import CliRunner
 
-from feeding import stored_files
-from flips import flip
+from batch_loading import stored_files
+from file_damage import flip
+from helpers import SMALL_NET, prepared, read_files, tiny_task, train_here, write_files, write_shapes
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import KfvisionError
 from kfvision.gc.collect import collect
@@ -38,7 +39,6 @@ from kfvision.storage.sync.trees import sync
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli.main import app
 from stored_workspace import STORED
-from support import SMALL_NET, prepared, read_files, tiny_task, train_here, write_files, write_shapes
 
 DATABASE = "mlflow/mlflow.db"
 FAILED_RUN = b"Pipeline \x1b[95m'kfvision'\x1b[0m finished with status \x1b[91mFAILURE\x1b[0m. Inner task failed: x."

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from helpers import SMALL_NET, kfvision_json, tiny_task, train_here
 from kfvision.errors import KfvisionError
 from kfvision.inference import export
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import Predictor
-from support import SMALL_NET, kfvision_json, tiny_task, train_here
 
 
 def test_the_file_alone_gives_the_predictions_of_the_bundle(new_dataset, shapes, tmp_path):

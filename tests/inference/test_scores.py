@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import precision_recall_fscore_support, top_k_accuracy_score
 
+from helpers import tiny_task
 from kfvision.reports.gallery import worst_samples
-from support import tiny_task
 
 
 def test_metrics_equal_scikit_learns():

@@ -16,13 +16,13 @@ from mlflow.pyfunc.scoring_server import invocations
 from mlflow.types import ColSpec, Schema
 from PIL import Image
 
+from helpers import encoded, texture
 from kfvision.inference.predictor import Predictor
 from kfvision.inference.weights import write_bundle
 from kfvision.media.images import UnreadableImage
 from kfvision.release.serving import ServedModel
 from kfvision.storage import open_store
-from movies import movie
-from support import encoded, texture
+from synthetic_videos import movie
 from tiny_tasks import TINY_TASKS
 
 PHOTO, STRIP = (base64.b64encode(encoded(one)).decode() for one in (texture(0, 40, 30), Image.new("1", (1, 70_000))))

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 
-from support import REPOSITORY
+from helpers import REPOSITORY
 
 _MARK = "kfvision.io/made-by=test"
 _FOR_THE_SUITE = {

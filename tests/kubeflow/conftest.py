@@ -10,8 +10,8 @@ import pytest
 from kubeflow.chart import install
 from kubeflow.kubeflow_site import Site
 
-from manual import follow
-from support import free_port, serving
+from doc_commands import follow
+from helpers import free_port, serving
 from webhook_receiver import receiving_posts
 
 

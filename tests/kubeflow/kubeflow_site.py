@@ -11,7 +11,7 @@ from pathlib import Path
 import kfp
 import requests
 
-from support import wait_for
+from helpers import wait_for
 
 ENDS = ("SUCCEEDED", "FAILED", "CANCELED")
 SECONDS_FOR_A_RUN = 1800

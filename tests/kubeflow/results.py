@@ -6,9 +6,9 @@ import subprocess
 
 from mlflow import MlflowClient
 
+from helpers import KFVISION, TINY, kfvision_json, options
 from kfvision.storage import open_store
 from kfvision.training.folder import TrainingFolder
-from support import KFVISION, TINY, kfvision_json, options
 
 OVERRIDES = [*TINY, "data.decoder=pillow", "train.epochs=5"]  # the CPU image has no DALI
 

@@ -11,8 +11,8 @@ pytestmark = [pytest.mark.kubeflow, pytest.mark.skipif(not os.environ.get("VALUE
 def test_gc_runs_and_uninstalling_removes_the_schedule(site, folder, shapes):
     from kubeflow.kubeflow_site import slowly
 
+    from helpers import prepared, tiny_task
     from kfvision.storage import open_store
-    from support import prepared, tiny_task
 
     def schedules():
         listed = site.kfp.list_recurring_runs(page_size=100, namespace=site.kfp_namespace).recurring_runs or []

@@ -4,8 +4,8 @@ import pytest
 from kubeflow.kubeflow_site import slowly
 from kubeflow.results import OVERRIDES, as_options, parameters, versions
 
+from helpers import kfvision, kfvision_json, write_shapes
 from s3_server import upload
-from support import kfvision, kfvision_json, write_shapes
 
 pytestmark = pytest.mark.kubeflow
 

@@ -13,8 +13,8 @@ from kubeflow.results import (
     submit_with_kfp,
 )
 
+from helpers import SHARED_DATA, kfvision, kfvision_json, options
 from s3_server import upload
-from support import SHARED_DATA, kfvision, kfvision_json, options
 
 pytestmark = pytest.mark.kubeflow
 

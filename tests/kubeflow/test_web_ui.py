@@ -10,8 +10,8 @@ from kubeflow.results import OVERRIDES, parameters
 from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
+from helpers import SHARED_DATA
 from s3_server import upload
-from support import SHARED_DATA
 
 pytestmark = [pytest.mark.kubeflow, pytest.mark.browser]
 

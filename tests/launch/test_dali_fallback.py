@@ -2,8 +2,8 @@
 
 import pytest
 
+from helpers import needs_dali
 from real_workers import WITH_TESTS, Training
-from support import needs_dali
 
 pytestmark = [pytest.mark.faults, needs_dali]
 

@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 import pytest
 
 from helm import rendered, settings_of
+from helpers import manifest, prepared, tiny_task
 from kfvision.errors import KfvisionError
 from kfvision.launch.kubernetes import group, job
 from kfvision.launch.kubernetes.api import PODS
 from kfvision.launch.kubernetes.group import is_surely_the_disk
 from kfvision.launch.kubernetes.manifests import PYTORCH_JOB, TRAIN_JOB, JobRequest
 from kfvision.launch.kubernetes.site import Site
-from support import manifest, prepared, tiny_task
 
 DISK = "ephemeral-storage"
 

@@ -10,12 +10,12 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from helpers import free_port, kfvision, kfvision_json, options, prepared
 from kfvision.errors import InputError
 from kfvision.launch.spec import describe_job
 from kfvision.launch.starting_weights import pretrained_weights
 from kfvision.training.fine_tuning import load_starting_weights
 from kfvision.workspace import Workspace
-from support import free_port, kfvision, kfvision_json, options, prepared
 from tiny_tasks import TINY_TASKS
 
 ON_THE_HUB = "model.name=resnet18.a1_in1k", "model.pretrained=true", "train.max_steps=2"

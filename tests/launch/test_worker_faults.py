@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from helpers import wait_for
 from real_workers import Training, process_facts, wait_until_gone
-from support import wait_for
 
 pytestmark = pytest.mark.faults
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from helpers import REPOSITORY, SMALL_NET, prepared, scalars, tiny_task, train_here
 from real_workers import Training, wait_until_gone
-from support import REPOSITORY, SMALL_NET, prepared, scalars, tiny_task, train_here
 
 SGD = "optimizer.name=SGD", "optimizer.lr=0.05", "train.epochs=99"
 

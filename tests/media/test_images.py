@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from helpers import DALI, SHARED_DATA, encoded, needs_dali, texture
 from kfvision.data.prepared.decoding import Decoder
 from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.media.images import UnreadableImage, read_image
-from support import DALI, SHARED_DATA, encoded, needs_dali, texture
 
 
 def shrink(decoder, files, short_side=4096):

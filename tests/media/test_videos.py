@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from helpers import SHARED_DATA, encoded, texture
 from kfvision.inference import predictor
 from kfvision.media import videos
 from kfvision.media.images import UnreadableImage
 from kfvision.media.videos import Timeline, in_frame_order, read_frames
 from kfvision.tasks import load_task
-from movies import movie, number_of, numbered
-from support import SHARED_DATA, encoded, texture
+from synthetic_videos import movie, number_of, numbered
 
 
 def frames_of(content, rate=30, step=1):

@@ -8,13 +8,7 @@ import subprocess
 import boto3
 import pytest
 
-from kfvision.errors import InputError
-from kfvision.storage import open_store
-from kfvision.training.checkpoint_files import saved_steps
-from real_workers import WITH_TESTS, Training
-from s3_proxy import Obs
-from s3_server import BUCKET, DOMAIN, KEYS, upload
-from support import (
+from helpers import (
     KFVISION,
     SMALL_NET,
     TINY,
@@ -28,6 +22,12 @@ from support import (
     write_files,
     write_shapes,
 )
+from kfvision.errors import InputError
+from kfvision.storage import open_store
+from kfvision.training.checkpoint_files import saved_steps
+from real_workers import WITH_TESTS, Training
+from s3_proxy import Obs
+from s3_server import BUCKET, DOMAIN, KEYS, upload
 
 pytestmark = pytest.mark.tools
 

@@ -2,10 +2,10 @@ import pytest
 import yaml
 from kfp import dsl, kubernetes
 
+from helpers import kfvision
 from kfvision.errors import KfvisionError
 from kfvision_pipelines import argo, components
 from kfvision_pipelines.pipeline import Compiled, MessageToDict
-from support import kfvision
 
 
 def exported(change):

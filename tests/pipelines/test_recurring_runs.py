@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from helpers import REPOSITORY, kfvision, kfvision_json, tiny_task
 from kfp_api import KfpApi
 from kfvision.errors import InputError
 from kfvision_pipelines import schedules
@@ -12,8 +13,7 @@ from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.cli.submit_command import submit
 from kfvision_pipelines.kfp_server import Server
 from kfvision_pipelines.upload import set_schedule, upload
-from releasing import GOOD, POOR, night
-from support import REPOSITORY, kfvision, kfvision_json, tiny_task
+from release_steps import GOOD, POOR, run_steps
 
 COMPILED = str(REPOSITORY / "pipelines/compiled/pipeline.yaml")
 
@@ -71,7 +71,7 @@ def test_submit_reads_its_own_runs_verdict(shapes, tmp_path, monkeypatch, mlflow
     settings = [GOOD, (*POOR, "gate.policy=manual"), GOOD]
 
     def execute(*_):
-        return night(tiny_task(*settings.pop(0), name="asked"), shapes, tmp_path, api.runs[-1]["run_id"])
+        return run_steps(tiny_task(*settings.pop(0), name="asked"), shapes, tmp_path, api.runs[-1]["run_id"])
 
     with KfpApi(execute).serving() as api:
         upload(server := Server(api.address), COMPILED, "v1")

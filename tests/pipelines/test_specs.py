@@ -5,11 +5,11 @@ import sys
 import yaml
 from kfp import compiler, components, dsl, local
 
+from helpers import REPOSITORY
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.launch import checked_recipes
 from kfvision.tasks import load_task
 from kfvision_pipelines.specs import write_specs
-from support import REPOSITORY
 
 
 def generated(root):

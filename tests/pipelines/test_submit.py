@@ -8,6 +8,7 @@ import subprocess
 import pytest
 import yaml
 
+from helpers import KFVISION, REPOSITORY, free_port, kfvision
 from kfp_api import KfpApi
 from kfvision.errors import InputError, KfvisionError, Unavailable
 from kfvision.recipe.layers import split_overrides
@@ -17,7 +18,6 @@ from kfvision_pipelines.cli.submit_command import submit
 from kfvision_pipelines.kfp_server import Release, Server, fitted
 from kfvision_pipelines.pipeline import as_yaml
 from kfvision_pipelines.upload import upload
-from support import KFVISION, REPOSITORY, free_port, kfvision
 
 pytestmark = pytest.mark.shared_data
 

@@ -2,10 +2,10 @@ import runpy
 
 import pytest
 
+from helpers import REPOSITORY
 from kfvision.errors import InputError
 from kfvision.recipe.layers import builtin_recipes, split_overrides
 from kfvision.tasks import load_task
-from support import REPOSITORY
 
 CLEAN = "# für Tests\nextends: classify\ntrain:\n  epochs: 10\noptimizer:\n  lr: 0.001\n"
 

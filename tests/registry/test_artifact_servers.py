@@ -12,6 +12,7 @@ import requests
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
+from helpers import KFVISION, free_port, serving, tiny_task
 from kfvision.errors import InputError, KfvisionError
 from kfvision.launch.kubernetes.doctor import run_checks
 from kfvision.registry.client import connect
@@ -21,9 +22,8 @@ from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
 from kfvision.workspace import Workspace
 from mlflow_proxy import proxy_to
-from releasing import POOR, verdict_on
+from release_steps import POOR, verdict_on
 from s3_server import download
-from support import KFVISION, free_port, serving, tiny_task
 
 pytestmark = [pytest.mark.faults, pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")]
 

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import pytest
 from mlflow.artifacts import download_artifacts, load_dict
 
+from helpers import free_port, python_says, read_files, tiny_task, write_files
 from kfvision.errors import InputError, KfvisionError
 from kfvision.gc.needs import registered_trainings
 from kfvision.launch.kubernetes.doctor import run_checks
@@ -17,7 +18,6 @@ from kfvision.registry.database import empty_database
 from kfvision.registry.runs import TrainingRun
 from kfvision.steps.snapshot import snapshot
 from kfvision.workspace import Workspace
-from support import free_port, python_says, read_files, tiny_task, write_files
 
 
 @pytest.fixture(autouse=True)

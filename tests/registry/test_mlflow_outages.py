@@ -7,8 +7,8 @@ import sys
 import pytest
 from mlflow import MlflowClient
 
+from helpers import free_port, serving, wait_for
 from real_workers import Training
-from support import free_port, serving, wait_for
 
 pytestmark = pytest.mark.faults
 

@@ -9,11 +9,11 @@ import pytest
 from mlflow import MlflowClient
 
 from chart_mlflow import PASSWORD, USERNAME, charts_server, secret, site_of
+from helpers import tiny_task
 from kfvision.registry.client import connect
 from kfvision.workspace import Workspace
 from mlflow_proxy import proxy_to
-from releasing import FORCED, night
-from support import tiny_task
+from release_steps import FORCED, run_steps
 
 pytestmark = pytest.mark.tools
 
@@ -63,13 +63,13 @@ def plugin(mlflow_server, tmp_path):
 @pytest.fixture(scope="module")
 def trained(shapes, tmp_path_factory):
     """A workspace whose model is not yet registered."""
-    night(tiny_task(*FORCED, name="pets"), shapes, folder := tmp_path_factory.mktemp("trained"), registers=False)
+    run_steps(tiny_task(*FORCED, name="pets"), shapes, folder := tmp_path_factory.mktemp("trained"), registers=False)
     return folder
 
 
 def result_of_a_night(shapes, trained, folder):
     """All that MLflow then holds of it, but for times and MLflow's own ids. Its names are given up for the next."""
-    night(tiny_task(*FORCED, name="pets"), shapes, shutil.copytree(trained, folder))
+    run_steps(tiny_task(*FORCED, name="pets"), shapes, shutil.copytree(trained, folder))
     with connect(Workspace.create(str(folder))) as client:
         version = client.get_model_version_by_alias("pets", "champion")
         run = client.get_run(version.run_id)

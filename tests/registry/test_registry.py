@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from helpers import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference.predictor import Predictor
@@ -21,8 +22,7 @@ from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli.registry_commands import promote
-from releasing import FORCED, GOOD, POOR, champion_and_count, register, release, verdict_on
-from support import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
+from release_steps import FORCED, GOOD, POOR, champion_and_count, register, release, verdict_on
 
 
 @pytest.fixture(scope="module")

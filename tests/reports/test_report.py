@@ -10,9 +10,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
+from helpers import encoded, texture
 from kfvision.reports.gallery import Picture
 from kfvision.reports.page import render_report
-from support import encoded, texture
 
 HOSTILE = "<script>console.error('ran')</script>\"><img src=/x>"
 NAMES = [HOSTILE, *(f"class {number}" for number in range(999))]

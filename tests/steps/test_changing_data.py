@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from helpers import REPOSITORY, encoded, manifest, prepared, texture, tiny_task, write_files
 from kfvision.data.prepared import ingest
 from kfvision.data.source import files
 from kfvision.errors import SourceChanged
@@ -13,7 +14,6 @@ from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from s3_server import upload
-from support import REPOSITORY, encoded, manifest, prepared, texture, tiny_task, write_files
 
 
 @pytest.fixture
@@ -49,10 +49,10 @@ def test_a_change_of_one_percent_costs_at_most_three(tmp_path, monkeypatch):
 
 def test_a_killed_prepare_reads_nothing_twice(data, prepared_workspace, tmp_path, capsys):
     script = """
-import os, sys, support, kfvision.progress, kfvision.data.prepared.ingest as ingest
+import os, sys, helpers, kfvision.progress, kfvision.data.prepared.ingest as ingest
 ingest._CHUNK_FILES, ingest._SAVE_EVERY_S = 50, 0
 kfvision.progress.Bar.advance = lambda *_: os.kill(os.getpid(), 9)
-support.prepared(support.tiny_task(), *sys.argv[1:])
+helpers.prepared(helpers.tiny_task(), *sys.argv[1:])
 """
     assert (
         subprocess.run(

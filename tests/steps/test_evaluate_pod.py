@@ -10,13 +10,13 @@ from cluster.kfp_driver import KfpRun
 from kfp import dsl, kubernetes
 
 from helm import rendered, settings_of
+from helpers import SMALL_NET, tiny_task, train_here
 from kfp_api import check_documents
 from kfvision.launch.kubernetes.site import Site
 from kfvision.steps.evaluate import evaluate
 from kfvision.steps.place import place
 from kfvision_pipelines import components
 from kfvision_pipelines.pipeline import MessageToDict
-from support import SMALL_NET, tiny_task, train_here
 
 pytestmark = pytest.mark.tools
 

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from feeding import stored_files
+from batch_loading import stored_files
+from helpers import DALI, encoded, manifest, needs_dali, prepared, texture, tiny_task, write_shapes
 from kfvision.data.prepared import ingest
 from kfvision.data.source.splits import SplitRule
 from kfvision.errors import InputError, Stopped
-from support import DALI, encoded, manifest, needs_dali, prepared, texture, tiny_task, write_shapes
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
+from helpers import prepared, read_files, tiny_task, write_files, write_shapes
 from kfvision.data.source.files import list_source
 from kfvision.errors import InputError, KfvisionError
 from kfvision.media.kinds import VIDEOS
@@ -13,7 +14,6 @@ from kfvision.tasks import load_task
 from kfvision.workspace import MARKER
 from s3_proxy import hiding
 from s3_server import upload
-from support import prepared, read_files, tiny_task, write_files, write_shapes
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import typer
 
+from helpers import SMALL_NET, TINY, tiny_task, write_files
 from kfvision.errors import KfvisionError, Stopped
 from kfvision.launch.local import LocalGroup
 from kfvision.modelarts.outbox import Outbox
@@ -18,7 +19,6 @@ from kfvision.training.folder import TrainingFolder
 from kfvision_pipelines.cli import pipeline_commands, storage_commands
 from kfvision_pipelines.cli.request import Request
 from kfvision_pipelines.cli.running import execute
-from support import SMALL_NET, TINY, tiny_task, write_files
 
 
 def stop(*_):

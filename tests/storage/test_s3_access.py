@@ -9,12 +9,12 @@ import ssl
 import boto3
 import pytest
 
+from helpers import free_port, read_files, write_files
 from kfvision.api import InputError, sync
 from kfvision.storage import open_store
 from kfvision.storage.patience import trust_settings
 from s3_proxy import Proxy
 from s3_server import BUCKET, KEYS, download
-from support import free_port, read_files, write_files
 
 pytestmark = pytest.mark.tools
 

@@ -6,11 +6,11 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 import pytest
 
+from helpers import prepared, read_files, tiny_task, write_files
 from kfvision.api import KfvisionError, sync
 from kfvision.storage import open_store
 from s3_proxy import hiding
 from s3_server import download, on_both_servers, upload
-from support import prepared, read_files, tiny_task, write_files
 
 pytestmark = [pytest.mark.tools, on_both_servers]
 

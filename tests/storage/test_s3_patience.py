@@ -8,6 +8,7 @@ import pytest
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 from botocore.httpsession import URLLib3Session
 
+from helpers import SMALL_NET, TINY, prepared, tiny_task
 from kfvision.errors import KfvisionError, Stopped, Unavailable
 from kfvision.launch import local
 from kfvision.steps.train import train
@@ -15,7 +16,6 @@ from kfvision.storage import open_store
 from kfvision_pipelines.cli import pipeline_commands
 from kfvision_pipelines.cli.request import Request
 from s3_server import on_both_servers
-from support import SMALL_NET, TINY, prepared, tiny_task
 
 pytestmark = [pytest.mark.tools, on_both_servers]
 

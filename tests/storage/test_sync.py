@@ -7,10 +7,10 @@ from unittest.mock import patch
 
 import pytest
 
+from helpers import kfvision, kfvision_json, read_files, write_files
 from kfvision.api import InputError, KfvisionError, copy_parallel, sync
 from kfvision.steps.sync import sync as sync_step
 from kfvision.storage.sync.folder_side import FolderEnd
-from support import kfvision, kfvision_json, read_files, write_files
 
 FILES = {"a.txt": b"a", "cat/1.jpg": b"11", "cat/deep/2.jpg": b"22", "dog/é 3.png": b"", ".hidden": b"h"}
 

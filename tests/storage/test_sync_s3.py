@@ -14,10 +14,10 @@ import boto3
 import pytest
 from boto3.s3.transfer import TransferConfig
 
+from helpers import KFVISION, free_port, read_files, write_files
 from kfvision.api import InputError, KfvisionError, sync
 from kfvision.storage import open_store
 from s3_server import BUCKET, download, on_both_servers, upload
-from support import KFVISION, free_port, read_files, write_files
 
 pytestmark = [pytest.mark.tools, on_both_servers]
 

@@ -7,8 +7,8 @@ import sys
 from types import SimpleNamespace
 
 from helm import rendered, settings_of
+from helpers import free_port, serving
 from kfvision.launch.kubernetes.site import Site
-from support import free_port, serving
 
 USERNAME, PASSWORD = "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"
 SERVER = {"mlflow": {"server": {"enabled": True}}}

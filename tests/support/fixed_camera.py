@@ -6,7 +6,7 @@ import math
 import numpy as np
 from PIL import Image, ImageDraw
 
-from support import encoded, texture
+from helpers import encoded, texture
 
 OBJECT_COLOURS = [(200, 40, 40), (40, 160, 60), (40, 60, 200), (230, 230, 230), (25, 25, 25), (210, 190, 60)]
 

@@ -5,7 +5,7 @@ import subprocess
 
 import yaml
 
-from support import REPOSITORY, TOOLS
+from helpers import REPOSITORY, TOOLS
 
 CHART = REPOSITORY / "charts/kfvision"
 

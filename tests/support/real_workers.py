@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from support import KFVISION, REPOSITORY, SMALL_NET, TINY, options, wait_for
+from helpers import KFVISION, REPOSITORY, SMALL_NET, TINY, options, wait_for
 
 WITH_TESTS = os.pathsep.join(filter(None, [str(REPOSITORY / "tests/support"), os.environ.get("PYTHONPATH")]))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import boto3
 import pytest
 
-from support import TOOLS, free_port, serving, wait_for
+from helpers import TOOLS, free_port, serving, wait_for
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret-0123"}
 BUCKET = "tests"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from helpers import encoded, prepared, texture, tiny_task, write_files
 from kfvision.data.prepared.shard_reader import ShardReader
 from kfvision.data.prepared.shards import ShardWriter, read_index
 from kfvision.identity import content_id, sample_key
 from kfvision.storage import open_store
-from support import encoded, prepared, texture, tiny_task, write_files
 
 
 @cache

@@ -9,15 +9,15 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from feeding import load_batch
+from batch_loading import load_batch
+from helpers import REPOSITORY, kfvision_json, prepared, train_here, write_shapes
 from kfvision import __version__
 from kfvision.data.loading.plan import Planned, Region, SamplePlan, View
 from kfvision.tasks import load_task
-from movies import write_motions
-from rooms import write_rooms
-from scenes import write_scenes
-from stick_figures import write_figures
-from support import REPOSITORY, kfvision_json, prepared, train_here, write_shapes
+from synthetic_boxes import write_scenes
+from synthetic_keypoints import write_figures
+from synthetic_rooms import write_rooms
+from synthetic_videos import write_motions
 from tiny_tasks import TINY_TASKS
 
 STORED = REPOSITORY / "tests/stored"

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from helpers import TINY, write_shapes
 from kfvision.tasks import load_task
-from movies import write_motions
-from rooms import write_rooms
-from scenes import write_scenes
-from stick_figures import write_figures
-from support import TINY, write_shapes
+from synthetic_boxes import write_scenes
+from synthetic_keypoints import write_figures
+from synthetic_rooms import write_rooms
+from synthetic_videos import write_motions
 
 TRUNK = "model.name=test_resnet", "model.pretrained=false"
 SHARED = (

@@ -8,15 +8,15 @@ from contextlib import nullcontext
 
 import pytest
 
+from helpers import prepared, tiny_task, train_here, write_files, write_shapes
 from kfvision.data.source.files import list_source
 from kfvision.errors import InputError
 from kfvision.inference import given_boxes
 from kfvision.steps.snapshot import snapshot
 from kfvision.tasks import load_task
 from kfvision_pipelines.cli.model_commands import evaluate
-from rooms import as_json, as_text, plan
-from scenes import voc_file
-from support import prepared, tiny_task, train_here, write_files, write_shapes
+from synthetic_boxes import voc_file
+from synthetic_rooms import as_json, as_text, plan
 
 WORDS = {"cp1250": "kočka", "cp1254": "kuş", "cp1257": "šuo ąžė", "cp1252": "café", "mac_roman": "café"}
 BOX = "0 .5 .5 .2 .2"

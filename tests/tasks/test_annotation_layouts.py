@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from helpers import write_files
 from kfvision.data.source.files import list_source
 from kfvision.errors import InputError
 from kfvision.tasks import load_task
-from scenes import voc_file
-from support import write_files
+from synthetic_boxes import voc_file
 
 LINE, XML = "0 .5 .5 .2 .2", voc_file((100, 50), [("cat", 10, 5, 40, 30)])
 

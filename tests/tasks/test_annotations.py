@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from helpers import SHARED_DATA, encoded, manifest, prepared, texture, write_files
 from kfvision.errors import InputError
 from kfvision.media.images import read_image
 from kfvision.tasks import load_task
-from scenes import as_coco, as_voc, as_yolo, scene, voc_file, write_scenes
-from support import SHARED_DATA, encoded, manifest, prepared, texture, write_files
+from synthetic_boxes import as_coco, as_voc, as_yolo, scene, voc_file, write_scenes
 
 SETTINGS = ["data.test_share=0.3", "data.max_bad=0.5", "data.decoder=pillow"]
 

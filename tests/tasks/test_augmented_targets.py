@@ -8,13 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
-from feeding import load_batch
+from batch_loading import load_batch
+from helpers import DALI, encoded, prepared, write_files
 from kfvision.data.loading.plan import Planned
 from kfvision.data.prepared.samples import Sample
 from kfvision.tasks import load_task
 from kfvision.tasks.keypoints import method as heatmaps
 from kfvision.tasks.keypoints.method import Crop
-from support import DALI, encoded, prepared, write_files
 
 JOINTS = ["left_hand", "right_hand", "nose"]
 LOADERS = pytest.mark.parametrize("loader", ["torch", DALI])

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
+from helpers import encoded, prepared, texture, train_here, write_files
 from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import Predictor
 from kfvision.launch.spec import describe_job
-from support import encoded, prepared, texture, train_here, write_files
 from tiny_tasks import TINY_TASKS
 
 

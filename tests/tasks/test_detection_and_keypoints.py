@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from helpers import kfvision_json, manifest, options, prepared, train_here
 from kfvision.data.loading.batch import assemble
 from kfvision.data.loading.plan import TrainingOrder
 from kfvision.data.prepared.samples import Sample
@@ -21,7 +22,6 @@ from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from kfvision_pipelines.cli.model_commands import evaluate, predict
 from simulated_coco import by_pycocotools
-from support import kfvision_json, manifest, options, prepared, train_here
 from tiny_tasks import TINY_TASKS
 
 DETECT, KEYPOINTS = TINY_TASKS["detect"], TINY_TASKS["keypoints"]

@@ -4,10 +4,10 @@ import tempfile
 
 import pytest
 
+from helpers import manifest, prepared, tiny_task, write_files
 from kfvision.data.source.files import list_source
 from kfvision.errors import InputError
 from kfvision.storage import open_store
-from support import manifest, prepared, tiny_task, write_files
 
 IMAGES = dict.fromkeys(["images/001.jpg", "images/b, c.JPG", "images/été 3.png"], b"")
 EXPECTED = {"images/001.jpg": "cat", "images/b, c.JPG": "dog", "images/été 3.png": "café au lait"}

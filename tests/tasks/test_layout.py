@@ -9,7 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
-from feeding import load_batch
+from batch_loading import load_batch
+from helpers import DALI, SHARED_DATA, encoded, manifest, prepared, texture, write_files
 from kfvision.data.loading.plan import Planned
 from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
@@ -19,8 +20,7 @@ from kfvision.tasks import load_task
 from kfvision.tasks.layout.geometry import depths_of, fit_walls, floor_of, turned
 from kfvision.tasks.layout.method import changed_panoramas, layout_losses
 from kfvision.tasks.layout.task import overlaps, score
-from rooms import as_json, as_text, plan, trace
-from support import DALI, SHARED_DATA, encoded, manifest, prepared, texture, write_files
+from synthetic_rooms import as_json, as_text, plan, trace
 
 TASK = load_task("layout-small", ["data.max_bad=0.6", "data.val_share=0"])
 SQUARE = np.array([[-1.0, -1], [-1, 1], [1, 1], [1, -1]])

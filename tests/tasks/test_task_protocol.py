@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from helpers import prepared, train_here
 from kfvision.api import Found, LabelledFile, Method, Region, SamplePlan, Task, View
 from kfvision.steps.evaluate import evaluate
 from kfvision.tasks import load_task
-from support import prepared, train_here
 
 
 class BoxedArea(Task, Method):

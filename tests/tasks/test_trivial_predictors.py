@@ -6,8 +6,8 @@ import pytest
 from kfvision.data.prepared.samples import Sample
 from kfvision.tasks import load_task
 from kfvision.tasks.keypoints.skeleton import COCO_SIGMAS
-from rooms import plan
 from simulated_coco import scores_of
+from synthetic_rooms import plan
 
 POSE = np.random.default_rng(0).random((len(COCO_SIGMAS), 2))
 

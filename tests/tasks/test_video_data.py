@@ -11,7 +11,8 @@ import timm
 import torch
 from PIL import Image
 
-from feeding import load_batch, stored_frames
+from batch_loading import load_batch, stored_frames
+from helpers import DALI, encoded, manifest, prepared, write_files
 from kfvision.data.loading.plan import Planned, Region
 from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
@@ -22,8 +23,7 @@ from kfvision.training.intervals import Timetable
 from kfvision.training.lr_schedule import Schedule
 from kfvision.training.optimizer import parameter_groups
 from kfvision.training.selection import Selection
-from movies import movie, moving, number_of, numbered, write_motions
-from support import DALI, encoded, manifest, prepared, write_files
+from synthetic_videos import movie, moving, number_of, numbered, write_motions
 
 SETTINGS = "data.size=32", "data.crop_share=1", "data.stored_size=32", "data.max_bad=0.5", "data.val_share=0"
 

@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 
+from helpers import kfvision
 from kfvision.errors import InputError
 from kfvision.system import devices
 from kfvision.training import distributed
 from kfvision.training.distributed import World
 from kfvision.training.heartbeat import Pulse
 from real_workers import Training
-from support import kfvision
 
 without_a_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with only a CPU")
 

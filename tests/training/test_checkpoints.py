@@ -8,7 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from feeding import step_inputs
+from batch_loading import step_inputs
+from helpers import SMALL_NET, curve, manifest, prepared, start_run, tiny_task, train_here
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage import open_store
 from kfvision.training import checkpoints
@@ -17,7 +18,6 @@ from kfvision.training.loop import train
 from kfvision.training.metrics import CurveWriter, read_curves
 from kfvision.training.outcome import write_outcome
 from kfvision.training.validation import Validation
-from support import SMALL_NET, curve, manifest, prepared, start_run, tiny_task, train_here
 
 
 def small(*overrides):

@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import small_net
+from helpers import COLOURS, SMALL_NET, manifest, prepared, start_run, tiny_task, train_here, write_shapes
 from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
 from kfvision.training.checkpoint_files import key_of
-from support import COLOURS, SMALL_NET, manifest, prepared, start_run, tiny_task, train_here, write_shapes
 
 
 def used(model):

@@ -12,7 +12,8 @@ from timm.optim import param_groups_weight_decay
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 from torch.optim.swa_utils import update_bn
 
-from feeding import step_inputs
+from batch_loading import step_inputs
+from helpers import SMALL_NET, batches_of, curve, start_run, tiny_task, train_here
 from kfvision.data.loading.step_plan import MixPlan, mix_images, plan_mix
 from kfvision.errors import InputError
 from kfvision.recipe.schema import MixSection
@@ -23,7 +24,6 @@ from kfvision.training.distributed import World
 from kfvision.training.ema import MovingAverage
 from kfvision.training.mixed_precision import convert_to_fp8
 from kfvision.training.optimizer import parameter_groups
-from support import SMALL_NET, batches_of, curve, start_run, tiny_task, train_here
 
 PLAIN = SMALL_NET, "schedule.name=constant", "schedule.warmup_epochs=0", "optimizer.lr=0.05", "train.max_steps=4"
 SGD = *PLAIN, "optimizer.name=SGD", "optimizer.weight_decay=0"

@@ -7,7 +7,7 @@ import numpy as np
 import shapely
 from PIL import Image
 
-from support import encoded, texture, write_files
+from helpers import encoded, texture, write_files
 
 CAMERA_M = 1.6
 

@@ -11,7 +11,7 @@ from random import Random
 import numpy as np
 from PIL import ImageDraw
 
-from support import encoded, texture, write_files
+from helpers import encoded, texture, write_files
 
 CHAINS = [
     [f"{side}_{part}" for part in parts]

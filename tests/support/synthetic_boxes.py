@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape
 
 from PIL import ImageDraw
 
-from support import COLOURS, encoded, texture, write_files
+from helpers import COLOURS, encoded, texture, write_files
 
 
 def scene(seed, most=3):

@@ -133,7 +133,7 @@ def batches_of(run, steps):
     """The unmixed, undivided batches of these steps, normalised as small_net takes them, with their labels."""
     import torch
 
-    from feeding import step_inputs
+    from batch_loading import step_inputs
 
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
     for (batch,), _ in step_inputs(run, steps):

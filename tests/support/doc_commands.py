@@ -1,7 +1,9 @@
+"""Runs the shell blocks of the docs."""
+
 import re
 import subprocess
 
-from support import REPOSITORY
+from helpers import REPOSITORY
 
 
 def follow(page, containing, own_values, **keywords):

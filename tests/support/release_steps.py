@@ -3,6 +3,7 @@
 import sys
 from unittest.mock import patch
 
+from helpers import tiny_task, train_here
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.launch.spec import describe_job
 from kfvision.registry import package_probe, packaging
@@ -14,7 +15,6 @@ from kfvision.steps.gate import gate
 from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
-from support import tiny_task, train_here
 
 GOOD, POOR = ("train.epochs=10",), ("train.max_steps=1",)
 FORCED = *POOR, "gate.policy=always"  # a poor first champion
@@ -48,7 +48,7 @@ def champion_and_count(dataset, name):
         return int(client.get_model_version_by_alias(name, "champion").version), len(versions)
 
 
-def night(task, data, workspace, run_id="", registers=True, register=register):
+def run_steps(task, data, workspace, run_id="", registers=True, register=register):
     """All steps, and their JSON. The loop runs in this process, so the train step finds its result."""
     listed = snapshot(task, str(data), str(workspace))
     for part in listed.parts:

@@ -8,7 +8,7 @@ from random import Random
 import av
 import numpy as np
 
-from support import texture, write_files
+from helpers import texture, write_files
 
 DIRECTIONS = {"right": (1, 0), "left": (-1, 0), "down": (0, 1), "up": (0, -1)}
 
