@@ -30,8 +30,7 @@ from torchvision import transforms
 
 from far_bucket import serving
 from kfvision.data.loading.feed import Feed, Loading
-from kfvision.data.loading.plan import TrainingOrder
-from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.loading.plan import StepPlan, TrainingOrder
 from kfvision.storage import open_store
 from kfvision.system.machine import usable_cores
 from kfvision.tasks import load_task
@@ -67,7 +66,7 @@ def by_kfvision(rows: pa.Table) -> Iterable[torch.Tensor]:
     order = TrainingOrder(len(split), BATCH_SIZE, seed=0)
     plan = StepPlan(split, order, range(BATCH_SIZE), 1, METHOD.plan_training, TASK.recipe.mix)
     loading = Loading("torch", "bilinear", torch.device("cpu"), usable_cores())
-    return (inputs.pieces[0].images for inputs in Feed(split, plan, range(1, STEPS + 1), loading))
+    return (inputs.micro_batches[0].images for inputs in Feed(split, plan, range(1, STEPS + 1), loading))
 
 
 def proportional_bytes(pid: int) -> int:

@@ -19,8 +19,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from kfvision.data.loading.feed import Feed, LoaderName, Loading
-from kfvision.data.loading.plan import TrainingOrder
-from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.loading.plan import StepPlan, TrainingOrder
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.system.machine import has_dali, peak_resident_bytes
 from kfvision.tasks import load_task
@@ -67,7 +66,7 @@ def our_batches(task: Task, dataset: Dataset, loader: LoaderName) -> Iterator[to
     order = TrainingOrder(len(split), BATCH_SIZE, seed=0)
     plan = StepPlan(split, order, order.slots(0, 1), 1, method.plan_training, task.recipe.mix)
     loading = Loading(loader, task.recipe.data.interpolation, torch.device("cpu"), processes=0)
-    return (inputs.pieces[0].images for inputs in Feed(split, plan, range(1, 10**6), loading))
+    return (inputs.micro_batches[0].images for inputs in Feed(split, plan, range(1, 10**6), loading))
 
 
 def shrink(folder: Path, target: Path, short_side: int) -> Path:

@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from commands import KFVISION, measure
-from kfvision.storage.sync.trees import sync
+from kfvision.storage.sync import sync
 from measuring import compare
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))

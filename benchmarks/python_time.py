@@ -20,8 +20,7 @@ import torch
 from nvidia.dali.plugin.pytorch import feed_ndarray
 
 from kfvision.data.loading.feed import Feed, Loading
-from kfvision.data.loading.plan import TrainingOrder
-from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.loading.plan import StepPlan, TrainingOrder
 from kfvision.system.machine import peak_resident_bytes
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Method
@@ -61,7 +60,7 @@ def microseconds(method: Method, plan: StepPlan, steps: int, processes: int) -> 
         closing(Feed(plan.split, plan, range(1, 10**6), loading)) as feed,
     ):
         for _, inputs in zip(range(WARM_UP + steps), feed, strict=False):
-            method.counts(inputs.pieces[0])  # as a step does, which may unpack the plans
+            method.counts(inputs.micro_batches[0])  # as a step does, which may unpack the plans
             marks.append(python_seconds(earlier) - copying[0])
     return (marks[-1] - marks[WARM_UP - 1]) / (steps * len(plan.slots)) * 1e6
 

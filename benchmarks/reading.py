@@ -20,9 +20,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from far_bucket import serving
-from kfvision.data.loading.plan import TrainingOrder
-from kfvision.data.loading.processes import Processes, Work
-from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.loading.plan import StepPlan, TrainingOrder
+from kfvision.data.loading.processes import LoadingProcesses, StepDataset
 from kfvision.data.prepared.samples import Split
 from kfvision.data.prepared.shard_reader import ShardCache
 from kfvision.storage import Store, open_store
@@ -72,8 +71,8 @@ def rate(split: Split, batch_size: int, seed: int) -> float:
     order = TrainingOrder(len(split), batch_size, seed)
     plan = StepPlan(split, order, range(batch_size), 1, METHOD.plan_training, TASK.recipe.mix)
     steps = range(1, SAMPLES_READ // batch_size + 2)
-    work = Work(split, plan, steps, False, lambda pictures, _: sum(len(one.file) for one in pictures), 1)
-    with closing(Processes(work, 1)) as process:
+    work = StepDataset(split, plan, steps, False, lambda pictures, _: sum(len(one.file) for one in pictures), 1)
+    with closing(LoadingProcesses(work, 1)) as process:
         process.take()
         started = time.perf_counter()
         sizes = [process.take().pieces[0].images for _ in steps[1:]]

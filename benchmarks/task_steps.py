@@ -89,7 +89,7 @@ def serve(name: str, dataset_uri: str, is_plain: bool, orders: Connection) -> No
         started, waited = time.perf_counter(), 0.0
         for _ in range(steps):
             inputs, seconds = run.next_inputs()
-            step(inputs.pieces[0])
+            step(inputs.micro_batches[0])
             waited += seconds
         return time.perf_counter() - started, waited
 

@@ -17,8 +17,7 @@ import av
 import torch
 
 from kfvision.data.loading.feed import Feed, LoaderName, Loading
-from kfvision.data.loading.plan import Planned, Region, TrainingOrder, plan_step
-from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.loading.plan import PlannedSample, Region, StepPlan, TrainingOrder, plan_step
 from kfvision.data.loading.torch_loader import cut_view, stack_padded
 from kfvision.media.images import Pixels
 from kfvision.system.machine import has_dali
@@ -40,7 +39,7 @@ def clips_per_cpu_second(batches: Iterator[torch.Tensor]) -> Callable[[], float]
     return measure
 
 
-def by_pyav(path: Path, planned: Planned, seconds_per_frame: float) -> Iterator[Pixels]:
+def by_pyav(path: Path, planned: PlannedSample, seconds_per_frame: float) -> Iterator[Pixels]:
     views = list(planned.plan.views)
     scale = planned.row.sample.source_size[0] / planned.row.sample.size[0]
     crop = Region(*(int(value * scale) for value in views[0].crop))
@@ -61,17 +60,17 @@ def rivals(task: Task, data: Path, scratch: Path) -> dict[str, Iterator[torch.Te
     split, method, form = dataset.split("train"), task.method(dataset.classes), dataset.form
     order, paths = TrainingOrder(len(split), BATCH_SIZE, seed=0), dataset.paths("train", range(len(split)))
 
-    def plans() -> Iterator[list[Planned]]:
+    def plans() -> Iterator[list[PlannedSample]]:
         return (plan_step(split, order, step, order.slots(0, 1), method.plan_training) for step in itertools.count(1))
 
-    def peer(batch: list[Planned]) -> torch.Tensor:
+    def peer(batch: list[PlannedSample]) -> torch.Tensor:
         clips = (by_pyav(data / paths[one.row.number], one, form.frame_step / form.frame_rate) for one in batch)
         return stack_padded([frame for clip in clips for frame in clip])
 
     def by(loader: LoaderName) -> Iterator[torch.Tensor]:
         plan = StepPlan(split, order, order.slots(0, 1), 1, method.plan_training, task.recipe.mix)
         feed = Feed(split, plan, range(1, 10**6), Loading(loader, "bilinear", torch.device("cpu"), processes=0))
-        return (inputs.pieces[0].images for inputs in feed)
+        return (inputs.micro_batches[0].images for inputs in feed)
 
     loaders: tuple[LoaderName, ...] = ("torch", "dali") if has_dali() else ("torch",)
     ours = {f"{loader} loader, {form.encoding} shards": by(loader) for loader in loaders}

@@ -6,7 +6,7 @@ from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, LabelledFile, Source
 from kfvision.errors import InputError, KfvisionError
 from kfvision.media.videos import Timeline
-from kfvision.storage.sync.trees import copy_parallel, sync
+from kfvision.storage.sync import copy_parallel, sync
 from kfvision.tasks.protocol import Exportable, Method, Task
 
 __all__ = [

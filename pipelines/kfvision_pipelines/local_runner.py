@@ -17,7 +17,7 @@ from typing import Any
 
 from kfvision.errors import KfvisionError, Stopped, error_of, without_secrets
 from kfvision.storage import open_store
-from kfvision.storage.patience import briefly
+from kfvision.storage.retries import briefly
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import Workspace, end_run
 from kfvision_pipelines import events

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from kfvision.registry.client import set_quiet_defaults
-from kfvision.storage.patience import trust_settings
+from kfvision.storage.retries import trust_settings
 from kfvision.system.interpreter import spare_full_collections
 from kfvision.system.machine import may_have_accelerator
 from kfvision_pipelines import events

@@ -141,7 +141,8 @@ def test_an_unchanged_prepare_reads_no_pixels_and_a_changed_one_gives_the_fresh_
 
 
 def test_copies_are_found_across_stored_forms_and_doubted_without_pixels(tmp_path):
-    from kfvision.data.duplicates.search import Picture, find_copies, picture_of, stored_pictures
+    from kfvision.data.duplicates.pictures import FingerprintedPicture, picture_of, stored_pictures
+    from kfvision.data.duplicates.search import find_copies
 
     originals = {name: encoded(photo(seed)) for seed, name in enumerate(("red/a.png", "red/b.png"))}
     old = prepared(task_storing(32), write_files(write_shapes(tmp_path / "data", 6), originals), tmp_path / "ws")[0]
@@ -151,7 +152,7 @@ def test_copies_are_found_across_stored_forms_and_doubted_without_pixels(tmp_pat
     wanted = {key: picture_of(content, form) for key, content in files.items()}
     assert among.keys() == {a, b} and find_copies(wanted, among) == ({b"copy": [a], b: [b]}, set())
 
-    elsewhere = {key: Picture(picture.fingerprint, lambda: None) for key, picture in among.items()}
+    elsewhere = {key: FingerprintedPicture(picture.fingerprint, lambda: None) for key, picture in among.items()}
     assert find_copies(wanted, elsewhere) == ({b: [b]}, {b"copy"})
     for shard in (tmp_path / "ws/shards" / old.form.id).glob("*.tar"):
         shard.write_bytes(bytes(shard.stat().st_size))

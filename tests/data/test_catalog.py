@@ -10,7 +10,7 @@ from batch_loading import stored_files
 from file_damage import cut, flip
 from helpers import manifest, prepared, read_files, tiny_task
 from kfvision.data.duplicates.pictures import stored_pictures
-from kfvision.data.prepared import catalog, ingest
+from kfvision.data.prepared import ingest, shards
 from kfvision.data.prepared.shards import CATALOG
 from kfvision.data.source.index import SourceIndex
 from kfvision.errors import InputError
@@ -21,7 +21,7 @@ from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import Entry
 from kfvision.storage.folder import FolderStore
-from kfvision.storage.sync.trees import sync
+from kfvision.storage.sync import sync
 from kfvision.workspace import Workspace
 from simulated_nights import Nights
 
@@ -31,7 +31,7 @@ ROLLING, GROWING = Nights(40, 10, keeps_all=False), Nights(40, 10, keeps_all=Tru
 @pytest.fixture(autouse=True)
 def short_history(monkeypatch):
     """So that a dozen nights are as a thousand."""
-    monkeypatch.setattr(catalog, "_ALWAYS_LISTED", 4)
+    monkeypatch.setattr(shards, "_ALWAYS_LISTED", 4)
 
 
 @pytest.fixture
@@ -159,7 +159,7 @@ def test_without_a_sound_catalog_no_source_file_is_read(old, damage, monkeypatch
         damage(path)
     monkeypatch.setattr(ingest, "read_file", None)
     assert manifest(prepared(tiny_task(), data, workspace)[0]) == expected
-    assert len(paths) == 2 and all(len(catalog._read(FolderStore(path.parent))) for path in paths)
+    assert len(paths) == 2 and all(len(shards._read_catalog(FolderStore(path.parent))) for path in paths)
 
 
 @pytest.mark.parametrize("with_its_index", [False, True])
@@ -168,7 +168,7 @@ def test_a_damaged_sample_is_stored_anew(old, with_its_index, monkeypatch):
     expected, (shard, offset) = samples(dataset), first_shard(dataset)
     flip(shard, offset + 9)
     if with_its_index:
-        monkeypatch.setattr(catalog, "_stamp", lambda index, _: index.key)  # a disk's decay changes no signature
+        monkeypatch.setattr(shards, "_stamp", lambda index, _: index.key)  # a disk's decay changes no signature
         (shard.parent / CATALOG).unlink()
         prepared(tiny_task(), data, workspace)
         flip(shard.with_suffix(".parquet"))
@@ -185,7 +185,7 @@ def test_a_deleted_shard_is_stored_anew(old, as_in_a_bucket, monkeypatch):
     expected = samples(dataset)
     first_shard(dataset)[0].unlink()
     if as_in_a_bucket:
-        monkeypatch.setattr(catalog.Catalog, "_lacks_a_shard", lambda *_: False)
+        monkeypatch.setattr(shards.Catalog, "_lacks_a_shard", lambda *_: False)
         with pytest.raises(InputError, match="Run again"):
             samples(prepared(tiny_task(), data, workspace)[0])
     assert samples(prepared(tiny_task(), data, workspace)[0]) == expected
@@ -193,7 +193,7 @@ def test_a_deleted_shard_is_stored_anew(old, as_in_a_bucket, monkeypatch):
 
 def test_what_gc_has_deleted_is_not_built_on_and_the_catalog_goes_last(old, monkeypatch):
     data, workspace, dataset = old
-    monkeypatch.setattr(catalog.Catalog, "_lacks_a_shard", lambda *_: False)  # as in a bucket
+    monkeypatch.setattr(shards.Catalog, "_lacks_a_shard", lambda *_: False)  # as in a bucket
     prepared(tiny_task(), data, workspace, ends=False)  # which keeps today's dataset
     assert "shards" in collect(str(workspace), 0).freed
     shutil.rmtree(data)

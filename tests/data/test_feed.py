@@ -18,10 +18,9 @@ import torch
 
 from batch_loading import CPU, step_inputs, stored_files
 from helpers import SMALL_NET, curve, start_run, tiny_task, wait_for
-from kfvision.data.loading import processes as parcels
+from kfvision.data.loading import processes as loading_processes
 from kfvision.data.loading.feed import Feed, Loading
-from kfvision.data.loading.prefetch import read_ahead
-from kfvision.data.loading.processes import is_lost_process
+from kfvision.data.loading.processes import is_lost_process, read_ahead
 from kfvision.data.prepared import shard_reader
 from kfvision.data.prepared.shard_reader import ShardCache, ShardReader
 from kfvision.errors import InputError
@@ -209,7 +208,7 @@ def test_batches_take_a_pipe_when_shared_memory_is_full(run, monkeypatch):
     def refuse(_):
         raise RuntimeError("unable to allocate shared memory(shm) for file: No space left on device")
 
-    monkeypatch.setattr(parcels, "_SHARED_FROM_BYTES", 0)
+    monkeypatch.setattr(loading_processes, "_SHARED_FROM_BYTES", 0)
     (([shared], _),) = step_inputs(run, [1])
     monkeypatch.setattr(torch.Tensor, "share_memory_", refuse)
     (([piped], _),) = step_inputs(run, [1])

@@ -7,7 +7,7 @@ from PIL import Image
 
 from batch_loading import load_all, load_batch, stored_files
 from helpers import DALI, SHARED_DATA, needs_dali, prepared, texture, tiny_task
-from kfvision.data.loading.plan import Planned, Region, SamplePlan, TrainingOrder, View, Warp, plan_step
+from kfvision.data.loading.plan import PlannedSample, Region, SamplePlan, TrainingOrder, View, Warp, plan_step
 
 # In grey levels out of 255. The loaders weigh the pixels at a crop's rim differently, so the largest is taken inside.
 MEAN_TOLERANCE, INNER_TOLERANCE = 0.5, 2
@@ -28,7 +28,7 @@ def plans_of_classification(dataset, side):
     task = tiny_task(f"data.size={side}", "data.crop_share=0.875", "augment.min_area=0.08", "augment.flip=true")
     method, order = task.method(dataset.classes), TrainingOrder(len(split), 8, seed=0)
     plans = [plan_step(split, order, step, range(8), method.plan_training) for step in range(1, len(split) // 8 + 4)]
-    return split, [*plans, [Planned(row, method.plan_inference(row.sample)) for row in split.rows(range(11))]]
+    return split, [*plans, [PlannedSample(row, method.plan_inference(row.sample)) for row in split.rows(range(11))]]
 
 
 def with_pillow(split, row, view):
@@ -51,8 +51,8 @@ def assert_loaders_agree(split, plans):
     by_dali, by_torch = (load_all(split, plans, name, processes=2) for name in ("dali", "torch"))
     for planned, ours, theirs in zip(plans, by_dali, by_torch, strict=True):
         assert ours.row_numbers == theirs.row_numbers == [row.number for row, _ in planned]
-        torch.testing.assert_close(ours.pieces[0].targets, theirs.pieces[0].targets)
-        for one, other in zip(ours.pieces[0].images, theirs.pieces[0].images, strict=True):
+        torch.testing.assert_close(ours.micro_batches[0].targets, theirs.micro_batches[0].targets)
+        for one, other in zip(ours.micro_batches[0].images, theirs.micro_batches[0].images, strict=True):
             assert_same_pixels(one, other)
 
 
@@ -87,7 +87,7 @@ def test_views_may_differ_in_size_and_number_and_targets_in_length(dataset, load
     wide, tall = View(Region(2, 3, 20, 30), (24, 40)), View(Region(0, 1, 28, 14), (56, 28), Region(4, 2, 48, 20), True)
     plans = [SamplePlan((wide, tall), {"boxes": np.ones((2, 4))}), SamplePlan((tall,), {"boxes": np.ones((0, 4))})]
     rows = split.rows([3, 1])
-    batch = load_batch(split, [*map(Planned, rows, plans)], loader)
+    batch = load_batch(split, [*map(PlannedSample, rows, plans)], loader)
     assert batch.images.shape == (3, 3, 48, 40) and batch.targets["boxes"].shape == (2, 4)
     for image, row, view in zip(batch.images, [rows[0], *rows], [wide, tall, tall], strict=True):
         height, width = view.size
@@ -112,7 +112,7 @@ def test_batches_may_grow_be_empty_and_begin_to_warp_while_others_are_under_way(
     split, plain = dataset.split("train"), View(Region(2, 3, 20, 24), (20, 24))
     moved = plain._replace(warp=Warp(((1, 0, 4), (0, 1, 2)), (10, 12)))
     views = [(plain,), (plain,) * 3, (), (moved,), (plain,) * 9, (plain,)]
-    plans = [[Planned(row, SamplePlan(own, {}))] for row, own in zip(split.rows(range(6)), views, strict=True)]
+    plans = [[PlannedSample(row, SamplePlan(own, {}))] for row, own in zip(split.rows(range(6)), views, strict=True)]
     for ((row, plan),), ((batch,), *_) in zip(plans, load_all(split, plans, loader), strict=True):
         for view, image in zip(plan.views, batch.images, strict=True):
             whole = with_pillow(split, row, plain)
@@ -129,6 +129,8 @@ def test_dalis_threads_go_by_pixels_and_not_by_samples(dataset, monkeypatch):
     )
     for count in (2, 400):  # one sample, as a video is
         load_batch(
-            split, [Planned(*split.rows([3]), SamplePlan((View(Region(0, 0, 8, 8), (8, 8)),) * count, {}))], "dali"
+            split,
+            [PlannedSample(*split.rows([3]), SamplePlan((View(Region(0, 0, 8, 8), (8, 8)),) * count, {}))],
+            "dali",
         )
     assert threads == [1, 2]

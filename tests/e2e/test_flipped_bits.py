@@ -27,7 +27,7 @@ from kfvision.steps.gate import gate
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from kfvision.storage.records import Damaged, read_record, read_table
-from kfvision.storage.sync.trees import sync
+from kfvision.storage.sync import sync
 from kfvision.tasks import load_task
 from kfvision.training.checkpoint_files import read_checkpoint
 from kfvision.training.folder import TrainingFolder

@@ -114,7 +114,7 @@ def test_a_step_waits_only_for_detections_suppression_and_matching(tiny, tmp_pat
 
         def step(number):
             inputs, _ = run.next_inputs()
-            return run.learner.step(number, inputs.pieces, run.agree(inputs, False).counts, 1e-4)
+            return run.learner.step(number, inputs.micro_batches, run.agree(inputs, False).counts, 1e-4)
 
         step(1)
         with waits_are("error"):

@@ -35,7 +35,7 @@ from kfvision.steps.gate import gate
 from kfvision.steps.register import register
 from kfvision.storage import open_store
 from kfvision.storage.folder import FolderStore
-from kfvision.storage.sync.trees import sync
+from kfvision.storage.sync import sync
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli.main import app
 from stored_workspace import STORED

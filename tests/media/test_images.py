@@ -9,14 +9,16 @@ import pytest
 from PIL import Image, ImageOps
 
 from helpers import DALI, SHARED_DATA, encoded, needs_dali, texture
-from kfvision.data.prepared.decoding import Decoder
+from kfvision.data.prepared.decoding import ImageDecoder
 from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.media.images import UnreadableImage, read_image
 
 
 def shrink(decoder, files, short_side=4096):
     with ThreadPoolExecutor(2) as threads:
-        return Decoder(StoredForm(short_side, 8 * short_side, "bilinear", "raw", decoder), threads, 2).shrink(files)
+        return ImageDecoder(StoredForm(short_side, 8 * short_side, "bilinear", "raw", decoder), threads, 2).shrink(
+            files
+        )
 
 
 def difference(ours, theirs):
@@ -152,7 +154,7 @@ def test_a_lack_of_memory_is_not_put_down_to_the_file(monkeypatch):
 
 @needs_dali
 def test_dali_really_does_the_plain_files_and_shrinks_like_pillow(monkeypatch):
-    monkeypatch.setattr(Decoder, "_shrink_with_pillow", None)
+    monkeypatch.setattr(ImageDecoder, "_shrink_with_pillow", None)
     files = [encoded(texture(0, 300, 200), "JPEG"), encoded(texture(1, 100, 400))]
     for content, shrunk, size in zip(files, shrink("dali", files, 50), [(75, 50), (50, 200)], strict=True):
         gap = difference(shrunk.pixels, Image.open(io.BytesIO(content)).resize(size, Image.Resampling.BILINEAR))

@@ -63,7 +63,7 @@ def test_both_clients_go_by_the_proxy_and_trust_only_the_given_certificates(obs,
     store.write("a", b"123")
     assert store.read_range("a", 1, 1) == b"2" and [one.client for one in obs.requests] == ["Boto3", "object_store"]
     monkeypatch.delenv("AWS_CA_BUNDLE")
-    monkeypatch.setattr("kfvision.storage.patience._is_known_to_work", False)
+    monkeypatch.setattr("kfvision.storage.retries._is_known_to_work", False)
     with pytest.raises(InputError, match=r"CERTIFICATE_VERIFY_FAILED.*AWS_CA_BUNDLE"):
         open_store(obs.root).read_range("a", 1, 1)
     assert len(obs.requests) == 2

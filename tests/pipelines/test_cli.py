@@ -2,7 +2,7 @@ import pytest
 
 from helpers import kfvision, kfvision_json, options, python_says, write_shapes
 from kfvision.errors import Stopped
-from kfvision.media.kinds import IMAGES, VIDEOS
+from kfvision.media import IMAGES, VIDEOS
 from kfvision_pipelines.cli import summary
 from kfvision_pipelines.cli.request import Request
 

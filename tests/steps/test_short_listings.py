@@ -9,7 +9,7 @@ import pytest
 from helpers import prepared, read_files, tiny_task, write_files, write_shapes
 from kfvision.data.source.files import list_source
 from kfvision.errors import InputError, KfvisionError
-from kfvision.media.kinds import VIDEOS
+from kfvision.media import VIDEOS
 from kfvision.tasks import load_task
 from kfvision.workspace import MARKER
 from s3_proxy import hiding

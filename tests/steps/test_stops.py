@@ -13,7 +13,7 @@ from kfvision.launch.local import LocalGroup
 from kfvision.modelarts.outbox import Outbox
 from kfvision.steps.train import train
 from kfvision.storage import open_store
-from kfvision.storage.sync.folder_side import FolderEnd
+from kfvision.storage.sync.folder_side import FolderSide
 from kfvision.training.checkpoint_files import key_of
 from kfvision.training.folder import TrainingFolder
 from kfvision_pipelines.cli import pipeline_commands, storage_commands
@@ -38,7 +38,7 @@ def test_a_command_that_saves_nothing_promises_nothing(capsys):
 
 def test_a_sync_says_that_its_copies_stay(tmp_path, monkeypatch, capsys):
     source, target = write_files(tmp_path / "source", {"a": b"1"}), tmp_path / "target"
-    monkeypatch.setattr(FolderEnd, "list", lambda *_, **__: stop())
+    monkeypatch.setattr(FolderSide, "list", lambda *_, **__: stop())
     said = said_at_a_stop(partial(storage_commands.sync, str(source), str(target), False, False, [], []), capsys)
     assert f"{target} keeps the files that were copied so far" in said
 

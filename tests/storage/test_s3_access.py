@@ -12,7 +12,7 @@ import pytest
 from helpers import free_port, read_files, write_files
 from kfvision.api import InputError, sync
 from kfvision.storage import open_store
-from kfvision.storage.patience import trust_settings
+from kfvision.storage.retries import trust_settings
 from s3_proxy import Proxy
 from s3_server import BUCKET, KEYS, download
 
@@ -30,7 +30,7 @@ def without_keys(s3_root, monkeypatch):
     open_store(s3_root).write("a", b"123")
     for name in KEYS:
         monkeypatch.delenv(name)
-    monkeypatch.setattr("kfvision.storage.patience._is_known_to_work", False)
+    monkeypatch.setattr("kfvision.storage.retries._is_known_to_work", False)
 
 
 @pytest.fixture

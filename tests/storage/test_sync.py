@@ -10,7 +10,7 @@ import pytest
 from helpers import kfvision, kfvision_json, read_files, write_files
 from kfvision.api import InputError, KfvisionError, copy_parallel, sync
 from kfvision.steps.sync import sync as sync_step
-from kfvision.storage.sync.folder_side import FolderEnd
+from kfvision.storage.sync.folder_side import FolderSide
 
 FILES = {"a.txt": b"a", "cat/1.jpg": b"11", "cat/deep/2.jpg": b"22", "dog/é 3.png": b"", ".hidden": b"h"}
 
@@ -27,7 +27,7 @@ def target(tmp_path):
 
 def test_only_what_differs_is_copied_and_an_unchanged_tree_is_not_read(source, target, monkeypatch, tmp_path):
     assert sync(source, target).copied == sorted(FILES) and read_files(target) == FILES
-    with patch.object(FolderEnd, "sha256", None), patch.object(FolderEnd, "read", None):
+    with patch.object(FolderSide, "sha256", None), patch.object(FolderSide, "read", None):
         assert sync(source, target).unchanged == 5
     for changed, key in ((source, "cat/1.jpg"), (target, "cat/deep/2.jpg")):
         info = (changed / key).stat()
@@ -97,7 +97,7 @@ def test_a_link_in_the_target_leads_nothing_out_of_it(source, target, tmp_path):
 
 
 def test_a_file_that_changes_after_the_listing_is_copied_whole(source, target):
-    listing = FolderEnd.list
+    listing = FolderSide.list
 
     def list_and_change(end, as_target):
         listed = listing(end, as_target)
@@ -105,7 +105,7 @@ def test_a_file_that_changes_after_the_listing_is_copied_whole(source, target):
         (source / ".hidden").unlink(missing_ok=True)
         return listed
 
-    with patch.object(FolderEnd, "list", list_and_change):
+    with patch.object(FolderSide, "list", list_and_change):
         result = sync(source, write_files(target, {"old": b""}), delete=True)
     assert read_files(target) == read_files(source) | {"old": b""}
     assert (result.vanished, result.deleted) == ([".hidden"], [])
@@ -174,13 +174,13 @@ def test_a_folder_whose_listing_is_short_fails_and_deletes_nothing(source, targe
 
 
 def test_a_file_that_comes_back_during_the_sync_keeps_its_twin(source, target):
-    write = FolderEnd.write
+    write = FolderSide.write
 
     def write_and_restore(*arguments):
         (source / "back").write_bytes(b"1")
         return write(*arguments)
 
-    with patch.object(FolderEnd, "write", write_and_restore), pytest.raises(KfvisionError, match="it lacks back"):
+    with patch.object(FolderSide, "write", write_and_restore), pytest.raises(KfvisionError, match="it lacks back"):
         sync(source, write_files(target, {"back": b"1"}), delete=True)
     assert sync(source, target, delete=True).unchanged == 6
 

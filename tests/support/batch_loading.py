@@ -5,8 +5,8 @@ from contextlib import closing
 import torch
 
 from kfvision.data.loading.feed import Feed, Loading
-from kfvision.data.loading.plan import Piece, Planned, Region, SamplePlan, View
-from kfvision.data.loading.prefetch import read_ahead
+from kfvision.data.loading.plan import MicroBatchPlan, PlannedSample, Region, SamplePlan, View
+from kfvision.data.loading.processes import read_ahead
 from kfvision.data.prepared.shard_reader import ShardReader
 
 CPU = torch.device("cpu")
@@ -19,19 +19,21 @@ def stored_files(split, rows=None, reader=None):
 
 def stored_frames(split, row, numbers):
     views = tuple(View(Region(0, 0, 1, 1), (1, 1), frame=number) for number in numbers)
-    (read,) = read_ahead(split, ShardReader(split.pool), [[Piece([Planned(row, SamplePlan(views, {}))])]])
+    (read,) = read_ahead(
+        split, ShardReader(split.pool), [[MicroBatchPlan([PlannedSample(row, SamplePlan(views, {}))])]]
+    )
     return [picture.file for picture in read.pictures[0]]
 
 
 def load_all(split, plans, loader="torch", processes=0, device=CPU):
     """One step's inputs for each list of planned samples."""
     loading = Loading(loader, "bilinear", device, processes, cores=2)
-    with closing(Feed(split, lambda number: [Piece(plans[number])], range(len(plans)), loading)) as feed:
+    with closing(Feed(split, lambda number: [MicroBatchPlan(plans[number])], range(len(plans)), loading)) as feed:
         return list(feed)
 
 
 def load_batch(split, planned, loader="torch"):
-    return load_all(split, [planned], loader)[0].pieces[0]
+    return load_all(split, [planned], loader)[0].micro_batches[0]
 
 
 def step_inputs(run, steps):

@@ -12,7 +12,7 @@ from pathlib import Path
 from batch_loading import load_batch
 from helpers import REPOSITORY, kfvision_json, prepared, train_here, write_shapes
 from kfvision import __version__
-from kfvision.data.loading.plan import Planned, Region, SamplePlan, View
+from kfvision.data.loading.plan import PlannedSample, Region, SamplePlan, View
 from kfvision.tasks import load_task
 from synthetic_boxes import write_scenes
 from synthetic_keypoints import write_figures
@@ -44,7 +44,7 @@ def first_samples(dataset):
     """The labels of a batch without augmentation, and each picture as four pixels."""
     split = dataset.split("train")
     rows = split.rows(range(2))
-    planned = [Planned(row, SamplePlan((View(Region(0, 0, *row.sample.size), (2, 2)),), {})) for row in rows]
+    planned = [PlannedSample(row, SamplePlan((View(Region(0, 0, *row.sample.size), (2, 2)),), {})) for row in rows]
     images = load_batch(split, planned, "torch").images
     return [row.sample.label for row in rows], images.flatten().tolist()
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from batch_loading import load_batch
 from helpers import DALI, encoded, prepared, write_files
-from kfvision.data.loading.plan import Planned
+from kfvision.data.loading.plan import PlannedSample
 from kfvision.data.prepared.samples import Sample
 from kfvision.tasks import load_task
 from kfvision.tasks.keypoints import method as heatmaps
@@ -52,7 +52,7 @@ def augmented(tmp_path, recipe, loader, *overrides):
     )
     method, split = task.method(dataset.classes), dataset.split("train")
     rows = split.rows(list(range(len(split))) * 20)
-    planned = [Planned(row, method.plan_training(row.sample, Random(seed))) for seed, row in enumerate(rows)]
+    planned = [PlannedSample(row, method.plan_training(row.sample, Random(seed))) for seed, row in enumerate(rows)]
     images = load_batch(split, planned, loader).images
     return zip(images.numpy() / 255, (plan for _, plan in planned), strict=True)
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from batch_loading import load_batch
 from helpers import DALI, SHARED_DATA, encoded, manifest, prepared, texture, write_files
-from kfvision.data.loading.plan import Planned
+from kfvision.data.loading.plan import PlannedSample
 from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
 from kfvision.media.images import UnreadableImage
@@ -218,7 +218,7 @@ def test_labels_and_pixels_stay_together_under_every_augmentation(tmp_path, load
         task.method([]),
     )
     planned = [
-        Planned(row, method.plan_training(row.sample, Random(seed)))
+        PlannedSample(row, method.plan_training(row.sample, Random(seed)))
         for seed, row in enumerate(split.rows([0, 1, 2] * 8))
     ]
     batch = load_batch(split, planned, loader)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from batch_loading import load_batch, stored_frames
 from helpers import DALI, encoded, manifest, prepared, write_files
-from kfvision.data.loading.plan import Planned, Region
+from kfvision.data.loading.plan import PlannedSample, Region
 from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
 from kfvision.models.glore import GlobalReasoning, GloRe, flat_trunk, inflated_trunk, inflated_weights
@@ -172,7 +172,7 @@ def test_both_loaders_serve_the_frames_of_the_plan(tmp_path, counting, loader, e
         plan = method.plan_training(row.sample, Random(seed))
         assert len({view._replace(frame=0) for view in plan.views}) == 1
         whole = tuple(view._replace(crop=Region(0, 0, 32, 64), flip=False) for view in plan.views)
-        planned.append(Planned(row, plan._replace(views=whole)))
+        planned.append(PlannedSample(row, plan._replace(views=whole)))
     images = load_batch(split, planned, loader).images.permute(0, 2, 3, 1)
     seen = {tuple(map(number_of, frames)) for frames in images.numpy().reshape(-1, 8, 32, 32, 3)}
     assert seen == {(0, 0, 4, 4, 8, 8, 12, 12), *(tuple(range(start, start + 57, 8)) for start in range(0, 41, 4))}

@@ -41,11 +41,11 @@ def stepped(request, tmp_path_factory):
         for step in (1, 2):
             inputs, _ = run.next_inputs()
             with watching() as watch:
-                run.learner.step(step, inputs.pieces, run.agree(inputs, False).counts, 1e-4)
+                run.learner.step(step, inputs.micro_batches, run.agree(inputs, False).counts, 1e-4)
     finally:
         torch.use_deterministic_algorithms(False)
         run.close()
-    return run, watch, inputs.pieces[0]
+    return run, watch, inputs.micro_batches[0]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from torch.optim.swa_utils import update_bn
 
 from batch_loading import step_inputs
 from helpers import SMALL_NET, batches_of, curve, start_run, tiny_task, train_here
-from kfvision.data.loading.step_plan import MixPlan, mix_images, plan_mix
+from kfvision.data.loading.batch import mix_images
+from kfvision.data.loading.plan import MixPlan, plan_mix
 from kfvision.errors import InputError
 from kfvision.recipe.schema import MixSection
 from kfvision.system.devices import choose_device

@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from kfvision.data.prepared.catalog import Catalog
 from kfvision.data.prepared.manifest import Dataset
+from kfvision.data.prepared.shards import Catalog
 from kfvision.identity import content_id
 from kfvision.recipe.schema import Recipe
 from kfvision.storage.records import Damaged, read_record, write_record

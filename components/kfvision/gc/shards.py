@@ -6,10 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kfvision.data.prepared.catalog import FEWEST_TO_MERGE
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.prepared.shard_reader import ShardReader
-from kfvision.data.prepared.shards import CATALOG, OUTDATED, Position, ShardWriter, Stored, mark_outdated, read_index
+from kfvision.data.prepared.shards import (
+    CATALOG,
+    FEWEST_TO_MERGE,
+    OUTDATED,
+    Position,
+    ShardWriter,
+    Stored,
+    mark_outdated,
+    read_index,
+)
 from kfvision.gc.kinds import POOLS
 from kfvision.gc.proofs import Folder, ignoring_bad_content
 

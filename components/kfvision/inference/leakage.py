@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from kfvision.data.duplicates.pictures import Picture, stored_pictures
+from kfvision.data.duplicates.pictures import FingerprintedPicture, stored_pictures
 from kfvision.data.duplicates.search import find_copies
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.inference.bundle import Bundle
@@ -87,7 +87,7 @@ def home_of(bundle: Bundle, otherwise: Store | None) -> Workspace | None:
 
 def pictures_of(
     bundle: Bundle, keys: Collection[bytes], workspace: Workspace | None, prefer: str | None = None
-) -> dict[bytes, Picture]:
+) -> dict[bytes, FingerprintedPicture]:
     """These samples of the model: with pixels where the workspace has them, or else by their fingerprints alone."""
     if workspace and not prefer and (own := bundle.lineage.get("dataset_id")):
         prefer = (read_sound_record(workspace.dataset(own), "dataset.json", "dataset") or {}).get("pool")
@@ -101,20 +101,20 @@ def pictures_of(
 
 def inherited_pictures(
     copy_sha256: str, keys: Collection[bytes], workspace: Workspace, prefer: str | None = None
-) -> dict[bytes, Picture]:
+) -> dict[bytes, FingerprintedPicture]:
     """Likewise, with the fingerprints that these starting weights handed down."""
     return _pictures(keys, workspace, prefer, _copy_folder(workspace, copy_sha256), FINGERPRINTS)
 
 
 def _pictures(
     keys: Collection[bytes], workspace: Workspace | None, prefer: str | None, store: Store, table: str
-) -> dict[bytes, Picture]:
+) -> dict[bytes, FingerprintedPicture]:
     pictures = stored_pictures(workspace, keys, prefer) if workspace and keys else {}
     if len(pictures) < len(keys) and store.exists(table):
         kept = read_table(store, table, _KIND)
         for key, fingerprint in zip(kept["key"].to_pylist(), kept["fingerprint"].to_pylist(), strict=True):
             if fingerprint and key in keys and key not in pictures:
-                pictures[key] = Picture(fingerprint, lambda: None)
+                pictures[key] = FingerprintedPicture(fingerprint, lambda: None)
     return pictures
 
 
@@ -122,7 +122,7 @@ def _copy_folder(workspace: Workspace, sha256: str) -> Store:
     return workspace.weights().child(f"copies/{sha256}")
 
 
-def _fingerprints(keys: Sequence[bytes], pictures: Mapping[bytes, Picture]) -> pa.Array:
+def _fingerprints(keys: Sequence[bytes], pictures: Mapping[bytes, FingerprintedPicture]) -> pa.Array:
     return pa.array([pictures[key].fingerprint if key in pictures else None for key in keys], pa.binary())
 
 
@@ -135,7 +135,10 @@ class Leaked(NamedTuple):
 
 
 def leaked_among(
-    bundle: Bundle, group_of: Mapping[bytes, Hashable], pictures: Mapping[bytes, Picture], workspace: Workspace | None
+    bundle: Bundle,
+    group_of: Mapping[bytes, Hashable],
+    pictures: Mapping[bytes, FingerprintedPicture],
+    workspace: Workspace | None,
 ) -> Leaked:
     """`group_of` has each sample's group, or else its own key."""
     return _leaked(bundle.trained_keys(), partial(pictures_of, bundle, workspace=workspace), group_of, pictures)
@@ -153,7 +156,7 @@ def leaked_in_val(inherited: Set[bytes], copy_sha256: str, dataset: Dataset) -> 
     return [row for row, key in enumerate(group_of) if key in leaked.trained_on or key in leaked.unconfirmed]
 
 
-def _split(dataset: Dataset, name: str) -> tuple[dict[bytes, Hashable], dict[bytes, Picture]]:
+def _split(dataset: Dataset, name: str) -> tuple[dict[bytes, Hashable], dict[bytes, FingerprintedPicture]]:
     """The groups and the pictures of its samples, in the order of its rows."""
     labels = dataset.labels()
     rows = zip(*(labels[column].to_pylist() for column in ("key", "split", "group")), strict=True)
@@ -163,9 +166,9 @@ def _split(dataset: Dataset, name: str) -> tuple[dict[bytes, Hashable], dict[byt
 
 def _leaked(
     trained: Set[bytes],
-    find_pictures: Callable[[Set[bytes]], dict[bytes, Picture]],
+    find_pictures: Callable[[Set[bytes]], dict[bytes, FingerprintedPicture]],
     group_of: Mapping[bytes, Hashable],
-    pictures: Mapping[bytes, Picture],
+    pictures: Mapping[bytes, FingerprintedPicture],
 ) -> Leaked:
     """A group of which it trained on one sample is not new to it."""
     same = {key for key in group_of if key in trained}

@@ -14,7 +14,7 @@ from kfvision.data.loading.feed import DaliFailed
 from kfvision.data.loading.processes import is_lost_process
 from kfvision.errors import KfvisionError, Unavailable
 from kfvision.storage import open_store
-from kfvision.storage.patience import trust_settings
+from kfvision.storage.retries import trust_settings
 from kfvision.system.machine import exit_with_parent
 from kfvision.training.batch_norm import batch_norms
 from kfvision.training.determinism import as_refusal

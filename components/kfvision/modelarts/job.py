@@ -26,7 +26,7 @@ from kfvision.steps.register import register
 from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.storage import Store, open_store
-from kfvision.storage.sync.trees import sync
+from kfvision.storage.sync import sync
 from kfvision.tasks.protocol import Task
 from kfvision.training.distributed import own_device
 from kfvision.training.folder import TrainingFolder

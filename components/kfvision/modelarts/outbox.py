@@ -7,7 +7,7 @@ import time
 from kfvision import progress
 from kfvision.errors import KfvisionError, Stopped
 from kfvision.storage import Store
-from kfvision.storage.sync.trees import sync
+from kfvision.storage.sync import sync
 from kfvision.training.checkpoint_files import saved_steps
 from kfvision.training.folder import TrainingFolder
 

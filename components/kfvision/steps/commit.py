@@ -5,11 +5,10 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from kfvision.data.duplicates.known import KnownCopies
 from kfvision.data.labels.validation import describe_findings
-from kfvision.data.prepared.audit import Audit, select_samples
+from kfvision.data.prepared.audit import Audit, KnownCopies, select_samples
 from kfvision.data.prepared.manifest import Dataset, dataset_id, write_dataset
-from kfvision.data.prepared.snapshot import Holdings, Snapshot
+from kfvision.data.prepared.snapshot import PoolContents, Snapshot
 from kfvision.data.source.files import check_bad_share
 from kfvision.errors import InputError, printable
 from kfvision.gate.retraining import weigh_changes
@@ -62,7 +61,7 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
     decoded = sum(read_record(snapshot.store, f"part-{part}.json", "snapshot")["decoded"] for part in parts)
     files = [file for name in ("unchanged", *(f"read-{part}" for part in parts)) for file in snapshot.read_files(name)]
 
-    held = Holdings.of(snapshot, files)
+    held = PoolContents.of(snapshot, files)
     held.check_are_complete(files)
     pixels, originals = held.pixels.find(held.refusals.keys()), held.originals.find(held.copied)
     copies, rule = KnownCopies(snapshot, pixels), snapshot.split_rule

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from kfvision.data.duplicates.pictures import Picture, picture_of
-from kfvision.data.labels.validation import BadLabel, Settler, SourceImage, check_class_names, describe_findings
+from kfvision.data.duplicates.pictures import FingerprintedPicture, picture_of
+from kfvision.data.labels.validation import BadLabel, LabelValidator, SourceImage, check_class_names, describe_findings
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.data.source.files import Found, Source, check_bad_share, list_source, read_file
@@ -83,7 +83,7 @@ class _SourcePictures:
     def __init__(self, source: Source, form: StoredForm) -> None:
         self._source, self._form = source, form
         self._again = lru_cache(maxsize=4)(self._read)
-        self.found: dict[bytes, Picture] = {}
+        self.found: dict[bytes, FingerprintedPicture] = {}
 
     def add(self, key: bytes, entry: Entry, content: bytes) -> None:
         picture = picture_of(content, self._form)
@@ -95,7 +95,7 @@ class _SourcePictures:
         assert frames
         return frames.read(number)
 
-    def _read(self, entry: Entry) -> Picture:
+    def _read(self, entry: Entry) -> FingerprintedPicture:
         content = read_file(self._source.store, entry)
         if isinstance(content, UnreadableImage):
             raise SourceChanged(self._source.store.uri_of(entry.key))
@@ -124,13 +124,13 @@ def _score_source(
         )
     for note in found.notes:
         log.info(note)
-    settler, refused = Settler(reader.settle_label), dict(found.missing)
-    files = _settled(source, found, settler, refused, pictures)
+    validator, refused = LabelValidator(reader.settle_label), dict(found.missing)
+    files = _settled(source, found, validator, refused, pictures)
     scores = score_files(bundle, files, len(found.files), "Evaluating", boxes[1] if boxes else None)
     scores.unreadable.extend({"path": path, "reason": reason} for path, reason in refused.items())
     total = len(found.files) + len(found.missing)
     check_bad_share(scores.unreadable, total, reader.recipe.data.max_bad, source.store.uri)
-    for line in describe_findings(settler.findings):
+    for line in describe_findings(validator.findings):
         log.info(line)
     if not len(scores.table):
         raise InputError(f"No file in {printable(source.store.uri)} can be scored. Repair them.")
@@ -138,7 +138,7 @@ def _score_source(
 
 
 def _settled(
-    source: Source, found: Found, settler: Settler, refused: dict[str, str], pictures: _SourcePictures
+    source: Source, found: Found, validator: LabelValidator, refused: dict[str, str], pictures: _SourcePictures
 ) -> Iterator[ToScore]:
     for entry, label, *_ in found.files:
         path, content, key = printable(entry.key), read_file(source.store, entry), None
@@ -146,7 +146,7 @@ def _settled(
             key = sample_key(content)
             with suppress(UnreadableImage):  # the model will say so
                 pictures.add(key, entry, content)
-                label = settler.settle(label, SourceImage(*upright_header(content)), path)
+                label = validator.validate(label, SourceImage(*upright_header(content)), path)
         if isinstance(label, BadLabel):
             refused[path] = str(label)
         else:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from kfvision.data.labels.validation import check_class_names
-from kfvision.data.prepared.snapshot import Holdings, Snapshot, SnapshotFile
+from kfvision.data.prepared.snapshot import PoolContents, Snapshot, SnapshotFile
 from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.data.source.archives import Archive
 from kfvision.data.source.examples import EXAMPLES
@@ -125,7 +125,7 @@ def _sort_out(taken: Snapshot, source: Source, found: Found) -> tuple[list[Snaps
     """The files that need no reading, and those that do."""
     keys = SourceIndex(taken.workspace, taken.source_uri).keys_of(source.entries, source.check_are_gone)
     files = [SnapshotFile(file, keys.get(file.entry)) for file in found.files]
-    held = Holdings.of(taken, files)
+    held = PoolContents.of(taken, files)
     unchanged = [
         SnapshotFile(LabelledFile(Entry(path, 0, ""), None, None), refusal=why) for path, why in found.missing.items()
     ]

@@ -5,7 +5,7 @@ import shlex
 from kfvision.errors import InputError
 from kfvision.steps import StepResult
 from kfvision.storage import open_store
-from kfvision.storage.sync import trees
+from kfvision.storage.sync import sync as sync_files
 
 
 def sync(source: str, target: str, delete: object, include: str, exclude: str) -> StepResult:
@@ -19,6 +19,6 @@ def sync(source: str, target: str, delete: object, include: str, exclude: str) -
         included, excluded = shlex.split(include), shlex.split(exclude)
     except ValueError as error:
         raise InputError(f"include or exclude cannot be split into patterns: {error}. Close each quote.") from None
-    result = trees.sync(source.strip(), target.strip(), delete=wants_delete, include=included, exclude=excluded)
+    result = sync_files(source.strip(), target.strip(), delete=wants_delete, include=included, exclude=excluded)
     counts = {"copied": len(result.copied), "deleted": len(result.deleted), "unchanged": result.unchanged}
     return StepResult(open_store(target.strip()).uri, {"sync": counts})

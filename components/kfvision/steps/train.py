@@ -1,7 +1,6 @@
 """Trains on a prepared dataset, or goes on with that training, or finds it finished."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -15,6 +14,7 @@ from kfvision.launch.spec import count_workers, describe_job, reuse_or_reopen
 from kfvision.launch.supervisor import Group, StatusWatcher, run_workers
 from kfvision.registry.runs import LiveCurves
 from kfvision.steps import StepResult
+from kfvision.storage.retries import configured_deadline_s, retry_deadline
 from kfvision.tasks.protocol import Task
 from kfvision.training.folder import TrainingFolder
 from kfvision.training.metrics import read_curves
@@ -72,8 +72,8 @@ def _group(
             yield local
         return
     # The workers go on through an outage of the storage for this long, so their launcher does too.
-    os.environ.setdefault("KFVISION_S3_PATIENCE_S", str(site.settings.orphan_after_seconds))
-    shards_gb = dataset.shard_bytes("train", "val") / 2**30
-    request = JobRequest(folder.store.uri, nodes, gpus_per_node, grace_s, site.image, site.owner, shards_gb)
-    with giving_up_once(folder.store, site), ClusterGroup(folder, site, request) as pods:
-        yield pods
+    with retry_deadline(configured_deadline_s(default=site.settings.orphan_after_seconds)):
+        shards_gb = dataset.shard_bytes("train", "val") / 2**30
+        request = JobRequest(folder.store.uri, nodes, gpus_per_node, grace_s, site.image, site.owner, shards_gb)
+        with giving_up_once(folder.store, site), ClusterGroup(folder, site, request) as pods:
+            yield pods

@@ -90,7 +90,7 @@ def _without_marks(store: Store, found: list[str], listed: Collection[str]) -> l
 # MERGED: (the main part)
 
 
-class Listed(NamedTuple):
+class ListedObject(NamedTuple):
     key: str  # in the bucket
     size: int
     etag: str
@@ -103,11 +103,11 @@ class Start(NamedTuple):
 
 
 class Page(NamedTuple):
-    objects: list[Listed]  # in the server's order, which on SeaweedFS is not that of the keys
+    objects: list[ListedObject]  # in the server's order, which on SeaweedFS is not that of the keys
     next_token: str  # empty if the server calls the listing complete
 
 
-def every_object(read_page: Callable[[Start], Page], prefix: str, uri: str) -> Iterator[Listed]:
+def every_object(read_page: Callable[[Start], Page], prefix: str, uri: str) -> Iterator[ListedObject]:
     """Each object below the prefix, once."""
     seen: set[str] = set()
     followed: set[str] = set()

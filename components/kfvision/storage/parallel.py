@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
@@ -28,14 +29,17 @@ def requests_in_order(request: Callable[[T], R], items: Iterable[T]) -> Iterator
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[R]:
-    """Like Executor.map, but it takes no more than `ahead` items, or one for each thread, beyond those given back."""
+    """Like Executor.map, but it takes no more than `ahead` items, or one for each thread, beyond those given back.
+
+    The work runs in the caller's context, so that the caller's retry deadline holds for it too.
+    """
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
             if len(pending) >= max(threads, ahead):
                 yield pending.popleft().result()
-            pending.append(pool.submit(work, item))
+            pending.append(pool.submit(copy_context().run, work, item))
         while pending:
             yield pending.popleft().result()
     finally:

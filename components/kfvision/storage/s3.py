@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import copy_context
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 
 from kfvision.errors import InputError, KfvisionError, Unavailable
 from kfvision.storage import s3_bucket, s3_client
-from kfvision.storage.listing import Listed, Page, Start, every_object
+from kfvision.storage.listing import ListedObject, Page, Start, every_object
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, Part, in_order
 from kfvision.storage.s3_bucket import Bucket, bucket_named
 from kfvision.storage.s3_client import Answer
@@ -45,7 +46,7 @@ def leased(claims: "S3Store", on_wait: Callable[[], None] | None) -> Iterator[Ca
         if lost.is_set():
             raise Unavailable(f"This run was silent for {EXPIRY_S:g} s, and another took {claims.uri}. Run it again.")
 
-    renewing = threading.Thread(target=renew, daemon=True)
+    renewing = threading.Thread(target=copy_context().run, args=(renew,), daemon=True)
     try:
         while not _claim(claims, mine):
             if on_wait:
@@ -254,7 +255,9 @@ class S3Store:
         if page.get("IsTruncated") and not token:
             raise s3_client.not_s3(self.uri, bucket.settings)
         found = page.get("Contents", ())
-        return Page([Listed(o["Key"], o["Size"], o.get("ETag", ""), o.get("LastModified", "")) for o in found], token)
+        return Page(
+            [ListedObject(o["Key"], o["Size"], o.get("ETag", ""), o.get("LastModified", "")) for o in found], token
+        )
 
 
 def entry_of(key: str, size: int, etag: str) -> Entry:

@@ -24,9 +24,9 @@ from urllib3.exceptions import HTTPError
 from kfvision.errors import BucketGone, InputError, KfvisionError, Unavailable, printable
 from kfvision.storage import s3_client
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, Part, in_order
-from kfvision.storage.patience import PATIENCE_VARIABLE, Health, Tries, patience_s
-from kfvision.storage.s3_client import VARIABLES, Answer, Client, NotS3, Settings
-from kfvision.storage.s3_obstore import Quick
+from kfvision.storage.retries import PATIENCE_VARIABLE, Health, Tries, deadline_s
+from kfvision.storage.s3_client import VARIABLES, Answer, NotS3, S3Client, S3Settings
+from kfvision.storage.s3_obstore import ObstoreClient
 
 _PAUSE = wait_random_exponential(multiplier=0.05, min=0.025, max=5)
 _GIVE_ETAGS = ("get_object", "head_object", "put_object", "upload_part")
@@ -58,9 +58,9 @@ def bucket_named(scheme: str, name: str) -> "Bucket":
 
 class Bucket:
     def __init__(self, scheme: str, name: str) -> None:
-        self._uri, self.settings = f"{scheme}://{name}", Settings(scheme, name)
-        self.client, self._health = Client(self.settings), Health()
-        self._quick = Quick(self.settings, self.client)
+        self._uri, self.settings = f"{scheme}://{name}", S3Settings(scheme, name)
+        self.client, self._health = S3Client(self.settings), Health()
+        self._quick = ObstoreClient(self.settings, self.client)
 
     def call(self, operation: str, quick: bool = False, **arguments: Any) -> Answer:
         """An operation of boto3's client. A missing key becomes FileNotFoundError, as in a folder."""
@@ -79,7 +79,7 @@ class Bucket:
 
         def give_up(state: RetryCallState) -> None:
             failure = state.outcome and state.outcome.exception()
-            raise BucketGone(f"After {patience_s():g} s of trying ({PATIENCE_VARIABLE}): {failure}")
+            raise BucketGone(f"After {deadline_s():g} s of trying ({PATIENCE_VARIABLE}): {failure}")
 
         retrying = Retrying(
             retry=retry_if_exception(lambda error: type(error) is Unavailable),

@@ -36,7 +36,7 @@ _OPTIONS = {"endpoint": str, "anonymous": bool, "requester_pays": bool, "encrypt
 VARIABLES = (*_AWS_KEYS, *_OBS_KEYS, *_ENDPOINTS, "AWS_PROFILE", "AWS_CA_BUNDLE", _ADDRESSING, BUCKETS)
 
 
-class Settings:
+class S3Settings:
     """Where an attribute is None, boto3 looks further: in the profile, or for a role."""
 
     def __init__(self, scheme: str, bucket: str) -> None:
@@ -144,7 +144,7 @@ def may_pass(error: ClientError) -> bool:
     return (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING_CODES or "Throttl" in code
 
 
-def refusal(error: ClientError, uri: str, settings: Settings, is_listing: bool) -> Exception:
+def refusal(error: ClientError, uri: str, settings: S3Settings, is_listing: bool) -> Exception:
     status, code, answer = status_of(error), _code_in(error), answer_in(error)
     if may_pass(error):
         return Unavailable(f"The server failed on {uri} ({answer}). Try again when it is well.")
@@ -167,7 +167,7 @@ def refusal(error: ClientError, uri: str, settings: Settings, is_listing: bool) 
     return InputError(f"The server refuses {uri} ({answer}). {remedy}")
 
 
-def no_answer(error: Exception, uri: str, settings: Settings, has_worked: bool) -> Exception:
+def no_answer(error: Exception, uri: str, settings: S3Settings, has_worked: bool) -> Exception:
     while not isinstance(error, SSLError) and isinstance(error.__context__, Exception):
         error = error.__context__  # the outer ones say only that it failed
     cause = without_secrets(f"{uri} cannot be reached{_at(settings)}: {str(error).rstrip('.')}.")
@@ -178,12 +178,12 @@ def no_answer(error: Exception, uri: str, settings: Settings, has_worked: bool) 
     return Unavailable(f"{cause} Check {settings.endpoint_name}.")
 
 
-def not_s3(uri: str, settings: Settings) -> InputError:
+def not_s3(uri: str, settings: S3Settings) -> InputError:
     cause = without_secrets(f"{uri} cannot be used: what answers{_at(settings)} is no S3 server.")
     return InputError(f"{cause} Check {settings.endpoint_name}.")
 
 
-def _at(settings: Settings) -> str:
+def _at(settings: S3Settings) -> str:
     return f" at {settings.endpoint}" if settings.endpoint else ""
 
 
@@ -229,8 +229,8 @@ class NotS3(Exception):
     """Something else has answered, such as a page to log in."""
 
 
-class Client:
-    def __init__(self, settings: Settings) -> None:
+class S3Client:
+    def __init__(self, settings: S3Settings) -> None:
         self._settings, self._making = settings, threading.RLock()
         self._clients: dict[tuple[str, bool, int], Any] = {}
         core = botocore.session.Session()

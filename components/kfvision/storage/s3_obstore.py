@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 
 import certifi
 
-from kfvision.storage.patience import first_silence_s
-from kfvision.storage.s3_client import CONNECTING_S, Answer, Client, Settings
+from kfvision.storage.retries import first_silence_s
+from kfvision.storage.s3_client import CONNECTING_S, Answer, S3Client, S3Settings
 
 if TYPE_CHECKING:
     from obstore.store import S3Store
@@ -60,8 +60,8 @@ def _put(store: "S3Store", Key: str, Body: bytes, Metadata: dict[str, str]) -> A
 _OPERATIONS: dict[str, Callable[..., Answer | None]] = {"get_object": _get, "put_object": _put}
 
 
-class Quick:
-    def __init__(self, settings: Settings, client: Client) -> None:
+class ObstoreClient:
+    def __init__(self, settings: S3Settings, client: S3Client) -> None:
         self._settings, self._client, self._making = settings, client, threading.Lock()
         self._stores: dict[tuple[str, bool], S3Store] = {}  # by region, and by whether it signs
         self._failures, self._rests_until = 0, 0.0

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from kfvision.errors import InputError
-from kfvision.media.kinds import IMAGES, VIDEOS, Medium
+from kfvision.media import IMAGES, VIDEOS, Medium
 from kfvision.recipe.schema import Recipe
 
 if TYPE_CHECKING:

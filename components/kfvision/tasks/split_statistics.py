@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from typing import Any
 
-from kfvision.data.prepared.audit import Kept
+from kfvision.data.prepared.audit import KeptSample
 from kfvision.data.source.splits import SPLITS, SplitRule
 from kfvision.errors import InputError
 from kfvision.tasks.protocol import Task
@@ -19,7 +19,7 @@ _GIVE_A_SPLIT = (
 )
 
 
-def describe_splits(task: Task, samples: list[Kept], leaks: list[dict[str, Any]], where: str) -> dict[str, Any]:
+def describe_splits(task: Task, samples: list[KeptSample], leaks: list[dict[str, Any]], where: str) -> dict[str, Any]:
     sizes = Counter(sample.split for sample in samples)
     if leaks and not sizes["train"]:
         raise InputError(_all_leaked(leaks, where))
@@ -63,7 +63,7 @@ def describe_splits(task: Task, samples: list[Kept], leaks: list[dict[str, Any]]
     }
 
 
-def describe_groups(samples: list[Kept], rule: SplitRule, least_groups: int) -> list[str]:
+def describe_groups(samples: list[KeptSample], rule: SplitRule, least_groups: int) -> list[str]:
     """Notes on groups that skew the splits, or leave too few in test to decide on."""
     if not any(sample.group for sample in samples):
         return []

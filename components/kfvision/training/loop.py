@@ -39,7 +39,7 @@ def _take_steps(run: Run, should_stop: Callable[[], bool]) -> None:
             raise Stopped
 
         lr = run.schedule.lr(step, history.validations)
-        losses = run.learner.step(step, inputs.pieces, agreed.counts, lr)
+        losses = run.learner.step(step, inputs.micro_batches, agreed.counts, lr)
         history.record_step(run.train_split.keys[agreed.row_numbers].tobytes())
         run.journal.record_step(losses, lr, waited_s, inputs.slowest_stage)
 

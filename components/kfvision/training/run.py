@@ -8,8 +8,7 @@ from dataclasses import asdict, replace
 import torch
 
 from kfvision.data.loading.feed import Feed, Loading, StepInput
-from kfvision.data.loading.plan import TrainingOrder
-from kfvision.data.loading.step_plan import StepPlan
+from kfvision.data.loading.plan import StepPlan, TrainingOrder
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import KfvisionError
 from kfvision.inference.bundle import write_trained_keys
@@ -94,7 +93,7 @@ class Run:
 
     def agree(self, inputs: StepInput, stop: bool) -> Agreement:
         save = self.world.is_main and self.checkpoints.is_overdue()
-        mine = Agreement(stop, save, self.learner.counts(inputs.pieces), inputs.row_numbers)
+        mine = Agreement(stop, save, self.learner.counts(inputs.micro_batches), inputs.row_numbers)
         return self.world.agree(mine, self.step_plan.slots, self.step_plan.order.batch_size)
 
     def record_losses(self) -> None:

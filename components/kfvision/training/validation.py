@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from kfvision.data.loading.feed import Feed
-from kfvision.data.loading.plan import Piece, Planned, evaluation_batches
+from kfvision.data.loading.plan import MicroBatchPlan, PlannedSample, evaluation_batches
 from kfvision.data.prepared.samples import Split
 from kfvision.errors import Stopped
 from kfvision.tasks.protocol import Method, Task, finite_figures
@@ -31,12 +31,12 @@ class ValPlan:
         self.count = len(self._kept)  # on all workers
         self.batches = evaluation_batches(self.count, batch_size, world.rank, world.size)
 
-    def __call__(self, number: int) -> list[Piece]:
+    def __call__(self, number: int) -> list[MicroBatchPlan]:
         rows = [
             row._replace(sample=row.sample._replace(boxes=self._task.boxes_of(row.sample.label)))
             for row in self.split.rows([self._kept[place] for place in self.batches[number]])
         ]
-        return [Piece([Planned(row, self._method.plan_inference(row.sample)) for row in rows])]
+        return [MicroBatchPlan([PlannedSample(row, self._method.plan_inference(row.sample)) for row in rows])]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Validation:
                     if any(self.world.gather(should_stop())):
                         raise Stopped
                     self.world.pulse.enter(_ESTIMATING)
-                    for batch in inputs.pieces:
+                    for batch in inputs.micro_batches:
                         self.learner.loss_sums(model, batch)
 
     def _score(self, should_stop: Callable[[], bool]) -> dict[Weights, dict[str, float]]:

@@ -44,6 +44,7 @@ def doctor(
     from kfvision.launch.kubernetes.api import Api
     from kfvision.launch.kubernetes.doctor import attempt, be_impatient, run_checks
     from kfvision.launch.kubernetes.site import Site, default_workspace
+    from kfvision.storage.retries import retry_deadline
 
     site: Site | None = None
 
@@ -63,6 +64,7 @@ def doctor(
     be_impatient()
     workspace = workspace or default_workspace(site)
     if site or workspace:
-        checks += run_checks(site, workspace, data)
+        with retry_deadline(seconds=2):
+            checks += run_checks(site, workspace, data)
     text = "\n".join(f"{'ok' if ok else 'FAILED':<8}{name:<11}{message}" for name, ok, message in checks)
     return {"checks": [check._asdict() for check in checks], "ok": all(check.ok for check in checks)}, text

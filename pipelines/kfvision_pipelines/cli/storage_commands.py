@@ -8,7 +8,7 @@ from typing import Any
 def sync(
     source: str, target: str, delete: bool, dry_run: bool, include: list[str], exclude: list[str]
 ) -> tuple[dict[str, Any], str]:
-    from kfvision.storage.sync.trees import sync
+    from kfvision.storage.sync import sync
 
     result = sync(source, target, delete=delete, dry_run=dry_run, include=include, exclude=exclude)
     copy, remove = ("Would copy", "would delete") if dry_run else ("Copied", "deleted")

@@ -9,7 +9,7 @@ from typing import Any
 
 from kfvision.data.loading.waiting import describe_wait
 from kfvision.gate.policy import HEADLINES
-from kfvision.media.kinds import VIDEOS, Medium
+from kfvision.media import VIDEOS, Medium
 from kfvision.registry.client import server_uri, tracking_uri
 from kfvision.storage import open_store
 from kfvision.tasks.protocol import is_telling

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from kfvision.data.duplicates.pictures import Picture, Size
+from kfvision.data.duplicates.pictures import FingerprintedPicture, Size
 from kfvision.media.images import Pixels
 
 Levels = NDArray[np.float32]
@@ -35,7 +35,7 @@ class Shown(NamedTuple):
     source_size: Size  # of the file that they were shrunk from
 
     @classmethod
-    def of(cls, picture: Picture, pixels: Pixels) -> "Shown":
+    def of(cls, picture: FingerprintedPicture, pixels: Pixels) -> "Shown":
         return cls(pixels, picture.source_size or (pixels.shape[0], pixels.shape[1]))
 
 
@@ -58,7 +58,7 @@ def picture_mismatch(first: Shown, second: Shown) -> float:
     return mismatch
 
 
-def video_mismatch(first: Picture, second: Picture) -> float:
+def video_mismatch(first: FingerprintedPicture, second: FingerprintedPicture) -> float:
     """At most 1 for copies. Frame by frame, since what sets two clips of a fixed camera apart may be brief."""
     if not first.frames or not second.frames:
         return math.inf

@@ -9,9 +9,8 @@ import numpy as np
 from PIL import Image
 
 from kfvision.data.duplicates.fingerprints import fingerprint
-from kfvision.data.prepared.catalog import Catalog
 from kfvision.data.prepared.shard_reader import ShardReader
-from kfvision.data.prepared.shards import Geometry, Stored
+from kfvision.data.prepared.shards import Catalog, Geometry, Stored
 from kfvision.data.prepared.stored_form import ReadPart, StoredForm, read_stored_frames, store_video
 from kfvision.media.images import Pixels, read_image, starts_like_image
 from kfvision.storage import Store
@@ -27,22 +26,24 @@ class Frames(NamedTuple):
     form_id: str  # lengths compare only within one stored form
 
 
-class Picture(NamedTuple):
+class FingerprintedPicture(NamedTuple):
     fingerprint: bytes | None
     pixels: Callable[[], Pixels | None]  # None if they are not at hand. Of a video: four frames, one below the other
     frames: Frames | None = None  # of a video
     source_size: Size | None = None  # the more it was shrunk, the smaller the differences that can be told
 
 
-def pictures_in(pool: Store, held: Mapping[bytes, Stored]) -> dict[bytes, Picture]:
+def pictures_in(pool: Store, held: Mapping[bytes, Stored]) -> dict[bytes, FingerprintedPicture]:
     """Their pixels raise an error if a shard is damaged."""
     reader = ShardReader(pool, caches=False)
     return {key: _stored_picture(reader, stored, pool.name) for key, stored in held.items()}
 
 
-def stored_pictures(workspace: Workspace, keys: Collection[bytes], prefer: str | None = None) -> dict[bytes, Picture]:
+def stored_pictures(
+    workspace: Workspace, keys: Collection[bytes], prefer: str | None = None
+) -> dict[bytes, FingerprintedPicture]:
     """Those of the keys that any pool holds, in any stored form. `prefer` is the id of the pool to try first."""
-    found, lacking = dict[bytes, Picture](), set(keys)
+    found, lacking = dict[bytes, FingerprintedPicture](), set(keys)
     for name in _pool_ids(workspace, prefer) if lacking else ():
         pool = workspace.shards(name)
         held = {key: one for key, one in Catalog(pool, len(lacking)).find(lacking).items() if isinstance(one, Stored)}
@@ -61,14 +62,16 @@ def _pool_ids(workspace: Workspace, first: str | None) -> Iterator[str]:
     yield from sorted({index[1] for index in indexes if index and index[1] != first})
 
 
-def picture_of(content: bytes, form: StoredForm) -> Picture:
+def picture_of(content: bytes, form: StoredForm) -> FingerprintedPicture:
     """A source file that is in no pool. Raises `UnreadableImage`."""
     if form.is_video:
         clip = _as_stored(content, form)
         return _clip_picture(clip.fingerprint, clip.geometry, partial(_read_source_clip, content, form), form.id)
     image = Image.fromarray(read_image(content))
     pixels = np.asarray(image.resize(form.size_for(image.height, image.width)[::-1], Image.Resampling.BILINEAR))
-    return Picture(fingerprint(pixels), partial(read_image, form.encode(pixels)[1]), None, (image.height, image.width))
+    return FingerprintedPicture(
+        fingerprint(pixels), partial(read_image, form.encode(pixels)[1]), None, (image.height, image.width)
+    )
 
 
 _as_stored = lru_cache(maxsize=4)(store_video)  # stored frames are many times larger than the video
@@ -82,10 +85,12 @@ def _read_source_clip(
     return part
 
 
-def _stored_picture(reader: ShardReader, stored: Stored, form_id: str) -> Picture:
+def _stored_picture(reader: ShardReader, stored: Stored, form_id: str) -> FingerprintedPicture:
     if stored.sizes.frames > 1:
         return _clip_picture(stored.fingerprint, stored.sizes, partial(reader.read_part, stored.position), form_id)
-    return Picture(stored.fingerprint, partial(_read_still, reader, stored), None, _source_size(stored.sizes))
+    return FingerprintedPicture(
+        stored.fingerprint, partial(_read_still, reader, stored), None, _source_size(stored.sizes)
+    )
 
 
 def _read_still(reader: ShardReader, stored: Stored) -> Pixels:
@@ -95,14 +100,14 @@ def _read_still(reader: ShardReader, stored: Stored) -> Pixels:
     return _read_frame(partial(reader.read_part, stored.position), 1, 0)  # a video of one frame
 
 
-def _clip_picture(mark: bytes | None, sizes: Geometry, read: ReadPart, form_id: str) -> Picture:
+def _clip_picture(mark: bytes | None, sizes: Geometry, read: ReadPart, form_id: str) -> FingerprintedPicture:
     count, size = sizes.frames, _source_size(sizes)
     frame = partial(_read_frame, read, count)
     if count == 1:
-        return Picture(mark, partial(frame, 0), None, size)
+        return FingerprintedPicture(mark, partial(frame, 0), None, size)
     numbers = [count * eighth // 8 for eighth in (1, 3, 5, 7)]
     frames = Frames(count, frame, form_id)
-    return Picture(mark, lambda: np.concatenate([frame(number) for number in numbers]), frames, size)
+    return FingerprintedPicture(mark, lambda: np.concatenate([frame(number) for number in numbers]), frames, size)
 
 
 def _source_size(sizes: Geometry) -> Size:

@@ -17,7 +17,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from kfvision.data.duplicates.fingerprints import SURELY_ALIKE_BITS, crowds, rough_fingerprint
 from kfvision.data.duplicates.likeness import Shown, picture_mismatch, video_mismatch
-from kfvision.data.duplicates.pictures import Picture, picture_of, stored_pictures
+from kfvision.data.duplicates.pictures import FingerprintedPicture
 from kfvision.storage.parallel import requests_in_order
 
 # MERGED: The nearest of many points, in about the time of a sort.
@@ -86,7 +86,6 @@ def _chunks(rows: Rows) -> list[Rows]:
 
 # MERGED: (the main part)
 
-__all__ = ["Copies", "Picture", "copy_sets", "find_copies", "picture_of", "stored_pictures"]
 
 _THUMBNAIL = 16
 _COARSER_COLOURS = np.array([1, 3, 3], np.uint8)  # JPEG keeps brightness far better
@@ -108,7 +107,7 @@ class _Glance(NamedTuple):
     fingerprint: bytes
 
 
-def copy_sets(pictures: Mapping[bytes, Picture]) -> list[list[bytes]]:
+def copy_sets(pictures: Mapping[bytes, FingerprintedPicture]) -> list[list[bytes]]:
     """The keys of each picture that is there more than once. A copy of a copy is one too."""
     keys = sorted(pictures)
     everyone = np.ones(len(keys), bool)
@@ -116,7 +115,7 @@ def copy_sets(pictures: Mapping[bytes, Picture]) -> list[list[bytes]]:
     return [[keys[at] for at in one] for one in sets]
 
 
-def find_copies(wanted: Mapping[bytes, Picture], among: Mapping[bytes, Picture]) -> Copies:
+def find_copies(wanted: Mapping[bytes, FingerprintedPicture], among: Mapping[bytes, FingerprintedPicture]) -> Copies:
     """The two may be in different stored forms. A key that is in both is a copy of itself."""
     pictures = {**among, **wanted}
     keys = sorted(pictures)
@@ -132,7 +131,9 @@ def find_copies(wanted: Mapping[bytes, Picture], among: Mapping[bytes, Picture])
 class _Search:
     """For copies of the wanted pictures. Pictures are known by their places in the list."""
 
-    def __init__(self, pictures: Sequence[Picture], is_wanted: NDArray[np.bool], is_among: NDArray[np.bool]) -> None:
+    def __init__(
+        self, pictures: Sequence[FingerprintedPicture], is_wanted: NDArray[np.bool], is_among: NDArray[np.bool]
+    ) -> None:
         self._pictures, self._is_wanted, self._is_among = pictures, is_wanted, is_among
         self._glances: dict[int, _Glance | None] = {}
 
@@ -179,7 +180,9 @@ class _Search:
 class _Joining:
     """Joins copies into sets, in rounds. The largest picture of a set stands for it; one that has grown looks again."""
 
-    def __init__(self, pictures: Sequence[Picture], glances: Sequence[_Glance], kinds: Sequence[int]) -> None:
+    def __init__(
+        self, pictures: Sequence[FingerprintedPicture], glances: Sequence[_Glance], kinds: Sequence[int]
+    ) -> None:
         """Pictures of one kind, by size and side, were perhaps saved alike. Smaller ones have lower numbers."""
         self._kinds = np.array(kinds)
         self._pictures, self._areas = pictures, [glance.area for glance in glances]
@@ -246,12 +249,12 @@ class _Joining:
         self._largest[self._sets[at]] = largest
 
 
-def _shown(picture: Picture) -> Shown | None:
+def _shown(picture: FingerprintedPicture) -> Shown | None:
     pixels = picture.pixels()
     return None if pixels is None else Shown.of(picture, pixels)
 
 
-def _glance(picture: Picture) -> _Glance | None:
+def _glance(picture: FingerprintedPicture) -> _Glance | None:
     pixels = picture.pixels()
     if pixels is None:
         return None

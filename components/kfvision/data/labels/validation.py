@@ -45,15 +45,15 @@ class BadLabel(Exception):
         self.finding = finding
 
 
-SettleLabel = Callable[[Label, SourceImage, Counter[str]], Label]
+ValidateLabel = Callable[[Label, SourceImage, Counter[str]], Label]
 
 
 @dataclass
-class Settler:
-    settle_label: SettleLabel
+class LabelValidator:
+    settle_label: ValidateLabel
     findings: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's `count` and first `example`
 
-    def settle(self, label: Label, image: SourceImage, path: str) -> Label | BadLabel:
+    def validate(self, label: Label, image: SourceImage, path: str) -> Label | BadLabel:
         found: Counter[str] = Counter()
         try:
             label = self.settle_label(label, image, found)

@@ -1,5 +1,6 @@
 """What a task's model is given."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kfvision.data.loading.plan import SamplePlan
+from kfvision.data.loading.plan import MixPlan, SamplePlan
 from kfvision.data.prepared.samples import Sample
 
 
@@ -40,3 +41,17 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()  # a copy from pageable memory would make the host wait
     return tensor.to(device, non_blocking=True)
+
+
+def mix_images(own: Tensor, partners: Tensor, plan: MixPlan) -> tuple[Tensor, float]:
+    """uint8 in and out, with the share that is really left of `own`: a box may reach over the edge."""
+    if plan.box_centre is None:
+        return torch.lerp(partners.float(), own.float(), plan.own_share).round_().to(torch.uint8), plan.own_share
+    half = math.sqrt(1 - plan.own_share) / 2
+    rows, columns = (
+        slice(round(max(0, centre - half) * side), round(min(1, centre + half) * side))
+        for centre, side in zip(plan.box_centre, own.shape[2:], strict=True)
+    )
+    mixed, box = own.clone(), partners[..., rows, columns]
+    mixed[..., rows, columns] = box
+    return mixed, 1 - box.numel() / own.numel()

@@ -19,8 +19,7 @@ from torch import Tensor
 from kfvision.data.loading.batch import to_device
 from kfvision.data.loading.feed import DaliFailed
 from kfvision.data.loading.plan import View
-from kfvision.data.loading.prefetch import Picture
-from kfvision.data.loading.processes import Carried, Carrier
+from kfvision.data.loading.processes import Carried, Carrier, StoredImage
 from kfvision.data.loading.torch_loader import stack_padded
 from kfvision.data.prepared.dali_decoding import DALI_FILTERS
 from kfvision.data.prepared.stored_form import raw_pixels
@@ -47,7 +46,7 @@ class DaliLoader:
         self._pipeline: Any = None
         self._capacity, self._warps, self._has_worked = 0, False, False
 
-    def pack(self, pictures: Sequence[Picture], carrier: Carrier) -> Inputs | None:
+    def pack(self, pictures: Sequence[StoredImage], carrier: Carrier) -> Inputs | None:
         if not (views := [view for picture in pictures for view in picture.views]):
             return None
         parts, spans, end = list[NDArray[np.uint8]](), list[tuple[int, int]](), 0

@@ -16,11 +16,17 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kfvision.data.loading.batch import Batch, Mix, to_device
-from kfvision.data.loading.plan import Piece
-from kfvision.data.loading.prefetch import Picture
-from kfvision.data.loading.processes import Carrier, Labels, Packed, Parcel, Processes, Work
-from kfvision.data.loading.step_plan import mix_images
+from kfvision.data.loading.batch import Batch, Mix, mix_images, to_device
+from kfvision.data.loading.plan import MicroBatchPlan
+from kfvision.data.loading.processes import (
+    Carrier,
+    Labels,
+    LoadingProcesses,
+    Packed,
+    PackedStep,
+    StepDataset,
+    StoredImage,
+)
 from kfvision.data.loading.waiting import slowest_stage
 from kfvision.data.prepared.samples import Split
 from kfvision.recipe.schema import Interpolation
@@ -40,7 +46,7 @@ class DaliFailed(RuntimeError):
 class Loader(Protocol):
     depth: int  # how many batches it works on at once
 
-    def pack(self, pictures: Sequence[Picture], carrier: Carrier) -> Any:
+    def pack(self, pictures: Sequence[StoredImage], carrier: Carrier) -> Any:
         """In a loading process."""
 
     def start(self, packed: Any) -> Callable[[], Tensor]:
@@ -48,7 +54,7 @@ class Loader(Protocol):
 
 
 class StepInput(NamedTuple):
-    pieces: list[Batch]
+    micro_batches: list[Batch]
     row_numbers: list[int]
     slowest_stage: str
 
@@ -85,15 +91,15 @@ class Feed:
     def __init__(
         self,
         split: Split,
-        plan: Callable[[int], Sequence[Piece]],
+        plan: Callable[[int], Sequence[MicroBatchPlan]],
         steps: Sequence[int],
         loading: Loading,
         repeats: bool = False,
     ) -> None:
         self._count, self._device, self._loader = len(steps), loading.device, _loader_for(split, loading)
         self._is_dali = loading.loader == "dali"
-        work = Work(split, plan, steps, repeats, self._loader.pack, loading.workers_on_node)
-        self._processes = Processes(work, min(loading.processes, len(steps)))
+        work = StepDataset(split, plan, steps, repeats, self._loader.pack, loading.workers_on_node)
+        self._processes = LoadingProcesses(work, min(loading.processes, len(steps)))
         on_gpu = self._device.type == "cuda"
         self._step_stream = torch.cuda.current_stream(self._device) if on_gpu else None
         self._stream = torch.cuda.Stream(self._device, priority=-1) if on_gpu else None
@@ -144,7 +150,7 @@ class Feed:
         torch.set_num_threads(1)  # for this thread: a second team of them would fight the step's
 
     def _inputs(self) -> Iterator[StepInput]:
-        started = deque[tuple[Parcel, list[Callable[[], Tensor]], float]]()
+        started = deque[tuple[PackedStep, list[Callable[[], Tensor]], float]]()
         for left in reversed(range(self._count)):
             parcel, began = self._processes.take(), time.perf_counter()
             images = [self._loader.start(piece.images) for piece in parcel.pieces]
@@ -152,7 +158,7 @@ class Feed:
             while len(started) >= (self._loader.depth if left else 1):
                 yield self._finish(*started.popleft())
 
-    def _finish(self, parcel: Parcel, images: Sequence[Callable[[], Tensor]], spent_s: float) -> StepInput:
+    def _finish(self, parcel: PackedStep, images: Sequence[Callable[[], Tensor]], spent_s: float) -> StepInput:
         began = time.perf_counter()
         batches = [self._piece(packed, take()) for packed, take in zip(parcel.pieces, images, strict=True)]
         if self._stream:

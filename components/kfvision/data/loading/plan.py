@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kfvision.data.prepared.samples import Row, Sample, Split
+from kfvision.data.prepared.samples import Sample, Split, SplitRow
+from kfvision.errors import InputError
+from kfvision.recipe.schema import MixSection
 
 
 class Region(NamedTuple):
@@ -56,8 +58,8 @@ class SamplePlan(NamedTuple):
     targets: Mapping[str, NDArray[Any]]  # joined along their first axis in the batch
 
 
-class Planned(NamedTuple):
-    row: Row
+class PlannedSample(NamedTuple):
+    row: SplitRow
     plan: SamplePlan
 
 
@@ -76,14 +78,16 @@ class Mixing(NamedTuple):
         return [[place * self.views + view for place in side for view in range(self.views)] for side in self.places]
 
 
-class Piece(NamedTuple):
+class MicroBatchPlan(NamedTuple):
     """The samples of one forward pass. If they are mixed, their partners are among them."""
 
-    planned: Sequence[Planned]
+    planned: Sequence[PlannedSample]
     mixing: Mixing | None = None
 
 
 PlanSample = Callable[[Sample, Random], SamplePlan]
+
+
 FitToBatch = Callable[[SamplePlan, Sequence[SamplePlan], Random], SamplePlan]
 
 
@@ -112,26 +116,68 @@ class TrainingOrder:
         return Random(f"{self.seed}/{step}/{slot}")
 
 
+@dataclass(frozen=True)
+class StepPlan:
+    split: Split
+    order: TrainingOrder
+    slots: range
+    pieces: int
+    plan_sample: PlanSample
+    mix: MixSection
+    fit: FitToBatch | None = None
+
+    def __call__(self, step: int) -> list[MicroBatchPlan]:
+        if mix := plan_mix(self.mix, self.order.random(step, "mix")):
+            return [self._mixed(step, slots, mix) for slots in divide(self.slots, self.pieces)]
+        planned = self._plan(step, self.slots)
+        return [MicroBatchPlan(planned[one.start : one.stop]) for one in divide(range(len(planned)), self.pieces)]
+
+    def _plan(self, step: int, slots: range) -> list[PlannedSample]:
+        return plan_step(self.split, self.order, step, slots, self.plan_sample, self.fit)
+
+    def _mixed(self, step: int, slots: range, mix: MixPlan) -> MicroBatchPlan:
+        partners = [partner_of(slot, self.order.batch_size) for slot in slots]
+        needed = range(min(slots[0], *partners), max(slots[-1], *partners) + 1)
+        planned = self._plan(step, needed)
+        if len(view_counts := {len(plan.views) for _, plan in planned}) > 1:
+            raise InputError("Samples with different numbers of views cannot be mixed. Set the mix alphas to 0.")
+        places = [[slot - needed.start for slot in side] for side in (slots, partners)]
+        return MicroBatchPlan(planned, Mixing(mix, places, view_counts.pop()))
+
+
 def divide(slots: range, parts: int) -> list[range]:
     return [slots[len(slots) * part // parts : len(slots) * (part + 1) // parts] for part in range(parts)]
 
 
 def plan_step(
     split: Split, order: TrainingOrder, step: int, slots: range, plan_sample: PlanSample, fit: FitToBatch | None = None
-) -> list[Planned]:
+) -> list[PlannedSample]:
     """With `fit`, each worker plans the whole batch, which reads no pixels."""
     needed = range(order.batch_size) if fit else slots
     rows, randoms = split.rows(order.row_numbers(step, needed)), [order.random(step, slot) for slot in needed]
     plans = [plan_sample(row.sample, random) for row, random in zip(rows, randoms, strict=True)]
     if fit:
-        return [Planned(rows[slot], fit(plans[slot], plans, randoms[slot])) for slot in slots]
-    return list(map(Planned, rows, plans))
+        return [PlannedSample(rows[slot], fit(plans[slot], plans, randoms[slot])) for slot in slots]
+    return list(map(PlannedSample, rows, plans))
 
 
 def evaluation_batches(samples: int, batch_size: int, rank: int, world_size: int) -> list[range]:
     """A worker's row numbers. Nothing is padded, so each sample is scored once; a worker may get none."""
     mine = range(rank, samples, world_size)
     return [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+
+
+def plan_mix(section: MixSection, random: Random) -> MixPlan | None:
+    """One draw for a whole step."""
+    if not (section.mixup_alpha or section.cutmix_alpha) or random.random() >= section.probability:
+        return None
+    cuts = bool(section.cutmix_alpha) and (not section.mixup_alpha or random.random() < 0.5)
+    alpha = section.cutmix_alpha if cuts else section.mixup_alpha
+    return MixPlan(random.betavariate(alpha, alpha), (random.random(), random.random()) if cuts else None)
+
+
+def partner_of(slot: int, batch_size: int) -> int:
+    return slot ^ 1 if slot ^ 1 < batch_size else max(0, slot - 1)
 
 
 @lru_cache(maxsize=2)

@@ -11,8 +11,7 @@ from torch.nn.functional import grid_sample, interpolate
 
 from kfvision.data.loading.batch import to_device
 from kfvision.data.loading.plan import Region, View, Warp
-from kfvision.data.loading.prefetch import Picture
-from kfvision.data.loading.processes import Carried, Carrier
+from kfvision.data.loading.processes import Carried, Carrier, StoredImage
 from kfvision.data.prepared.stored_form import raw_pixels
 from kfvision.media.images import Pixels, read_image
 from kfvision.recipe.schema import Interpolation
@@ -74,7 +73,7 @@ class TorchLoader:
     def __init__(self, interpolation: Interpolation, device: torch.device) -> None:
         self._interpolation, self._device = interpolation, device
 
-    def pack(self, pictures: Sequence[Picture], carrier: Carrier) -> Carried:
+    def pack(self, pictures: Sequence[StoredImage], carrier: Carrier) -> Carried:
         cut = []
         for file, size, is_raw, views in pictures:
             if is_raw:

@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # a launcher needs no torch
-    from kfvision.data.loading.processes import Parcel
+    from kfvision.data.loading.processes import PackedStep
 
 NOTEWORTHY_SHARE = 0.1
 START = "the start of the loaders, which a longer training would not notice."
 
 
-def slowest_stage(parcel: "Parcel", in_worker_s: float, is_dali: bool) -> str:
+def slowest_stage(parcel: "PackedStep", in_worker_s: float, is_dali: bool) -> str:
     """As the end of a sentence, with a remedy."""
     if parcel.reading_s > max(parcel.working_s, in_worker_s):
         if not parcel.from_afar:

@@ -1,19 +1,27 @@
 """Decides which files become samples, and lists the others with the reason."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kfvision.data.labels.validation import BadLabel, SettleLabel, Settler, SourceImage
+from kfvision.data.duplicates.pictures import pictures_in
+from kfvision.data.labels.validation import BadLabel, LabelValidator, SourceImage, ValidateLabel
 from kfvision.data.prepared.shards import Stored
-from kfvision.data.prepared.snapshot import SnapshotFile
+from kfvision.data.prepared.snapshot import Snapshot, SnapshotFile
 from kfvision.data.source.files import Label
+from kfvision.data.source.index import source_id
 from kfvision.data.source.splits import SPLITS, SplitRule
 from kfvision.errors import printable
+from kfvision.identity import content_id
+from kfvision.storage.records import read_sound_record, write_record
+
+_KIND = "known-copies"
+_REVISION = 1  # raise it when the same pictures give other copies
 
 
-class Kept(NamedTuple):
+class KeptSample(NamedTuple):
     key: bytes
     label: Label
     split: str
@@ -36,25 +44,25 @@ def select_samples(
     pool: Mapping[bytes, Stored | str],
     rule: SplitRule,
     merge_labels: Callable[[Sequence[Label]], Label | None],
-    settle_label: SettleLabel,
+    settle_label: ValidateLabel,
     copy_sets: Callable[[list[bytes]], list[list[bytes]]],
-) -> tuple[list[Kept], Audit]:
+) -> tuple[list[KeptSample], Audit]:
     """The samples, sorted by key. Copies, and the files of a group, stay only on their side furthest from training.
 
     `copy_sets` tells which of some sorted keys are one picture in different files.
     """
     audit = Audit()
-    settler = Settler(settle_label, audit.annotations)
-    copies: dict[bytes, list[Kept]] = defaultdict(list)
+    validator = LabelValidator(settle_label, audit.annotations)
+    copies: dict[bytes, list[KeptSample]] = defaultdict(list)
     for file, key, refusal in sorted(files, key=lambda file: file.file.entry.key):
         path, stored = printable(file.entry.key), pool[key] if key else refusal
         if not key or not isinstance(stored, Stored):
             audit.quarantined.append({"path": path, "reason": str(stored)})
-        elif isinstance(label := settler.settle(file.label, _source_of(stored), path), BadLabel):
+        elif isinstance(label := validator.validate(file.label, _source_of(stored), path), BadLabel):
             audit.quarantined.append({"path": path, "reason": str(label)})
         else:
             split = rule.split_of(key, file.given_split, file.group)
-            copies[key].append(Kept(key, label, split, path, file.group or None))
+            copies[key].append(KeptSample(key, label, split, path, file.group or None))
 
     samples = []
     for key in sorted(copies):
@@ -80,11 +88,36 @@ def select_samples(
     return _group_test_copies([sample for sample in samples if sample.key not in leaked], sets), audit
 
 
-def _furthest_first(sample: Kept) -> tuple[int, str]:
+class KnownCopies:
+    def __init__(self, snapshot: Snapshot, pool: Mapping[bytes, Stored | str]) -> None:
+        self._workspace, self._form, self._pool = snapshot.workspace, snapshot.form, pool
+        self._store = self._workspace.source(source_id(snapshot.source_uri))
+        # Recipes that read one source differently must not overwrite each other's record night after night.
+        self._name = f"copies-{content_id(self._form.id, snapshot.recipe['task'], snapshot.recipe['data'])}.json"
+
+    def sets_among(self, keys: Sequence[bytes]) -> list[list[bytes]]:
+        """The keys are sorted, and the record holds their places."""
+        inputs = content_id(_REVISION, self._form.id, hashlib.sha256(b"".join(keys)).hexdigest())
+        record = read_sound_record(self._store, self._name, _KIND)
+        if record is None or record["inputs"] != inputs:
+            record = {"inputs": inputs, "sets": self._search(keys)}
+            write_record(self._store, self._name, _KIND, record)
+        return [[keys[at] for at in places] for places in record["sets"]]
+
+    def _search(self, keys: Sequence[bytes]) -> list[list[int]]:
+        from kfvision.data.duplicates.search import copy_sets  # SciPy is slow to load
+
+        held = {key: stored for key in keys if isinstance(stored := self._pool[key], Stored)}
+        places = {key: at for at, key in enumerate(keys)}
+        sets = copy_sets(pictures_in(self._workspace.shards(self._form.id), held))
+        return [[places[key] for key in one] for one in sets]
+
+
+def _furthest_first(sample: KeptSample) -> tuple[int, str]:
     return -SPLITS.index(sample.split), sample.path
 
 
-def _leaks_of_copies(sets: Iterable[Sequence[Kept]]) -> dict[bytes, dict[str, Any]]:
+def _leaks_of_copies(sets: Iterable[Sequence[KeptSample]]) -> dict[bytes, dict[str, Any]]:
     return {
         other.key: {"path": other.path, "same_as": first.path, "near": True}
         for first, *others in sets
@@ -93,9 +126,9 @@ def _leaks_of_copies(sets: Iterable[Sequence[Kept]]) -> dict[bytes, dict[str, An
     }
 
 
-def _leaks_of_groups(samples: Sequence[Kept], files: Iterable[Kept]) -> dict[bytes, dict[str, Any]]:
+def _leaks_of_groups(samples: Sequence[KeptSample], files: Iterable[KeptSample]) -> dict[bytes, dict[str, Any]]:
     """Only a split that the data gives can part a group."""
-    furthest: dict[str, Kept] = {}
+    furthest: dict[str, KeptSample] = {}
     for file in files:
         if file.group:
             furthest[file.group] = min(furthest.get(file.group, file), file, key=_furthest_first)
@@ -106,7 +139,7 @@ def _leaks_of_groups(samples: Sequence[Kept], files: Iterable[Kept]) -> dict[byt
     }
 
 
-def _near_duplicates(sets: Iterable[Sequence[Kept]]) -> list[dict[str, Any]]:
+def _near_duplicates(sets: Iterable[Sequence[KeptSample]]) -> list[dict[str, Any]]:
     found = [
         {"path": other.path, "same_as": first.path, "same_label": other.label == first.label}
         for first, *others in sets
@@ -115,7 +148,7 @@ def _near_duplicates(sets: Iterable[Sequence[Kept]]) -> list[dict[str, Any]]:
     return sorted(found, key=lambda one: str(one["path"]))
 
 
-def _group_test_copies(samples: list[Kept], sets: Iterable[Sequence[Kept]]) -> list[Kept]:
+def _group_test_copies(samples: list[KeptSample], sets: Iterable[Sequence[KeptSample]]) -> list[KeptSample]:
     """They are one sample's worth of evidence. So the groups that they are in become one, under its first name."""
     in_test = ([copy for copy in copies if copy.split == "test"] for copies in sets)
     pairs = [(copies[0], other) for copies in in_test for other in copies[1:]]
@@ -138,7 +171,7 @@ def _group_test_copies(samples: list[Kept], sets: Iterable[Sequence[Kept]]) -> l
     ]
 
 
-def _group_or_own(sample: Kept) -> str:
+def _group_or_own(sample: KeptSample) -> str:
     return sample.group or f"copies of {sample.key.hex()[:20]}"
 
 

@@ -39,7 +39,7 @@ class _Header(NamedTuple):
     orientation: int
 
 
-class Decoder:
+class ImageDecoder:
     def __init__(self, form: StoredForm, threads: Executor, thread_count: int) -> None:
         self._form, self._threads, self._filter = form, threads, _PILLOW_FILTERS[form.interpolation]
         self._dali = None

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from kfvision.data.duplicates.fingerprints import fingerprint
-from kfvision.data.prepared.decoding import Decoder, Shrunk
+from kfvision.data.prepared.decoding import ImageDecoder, Shrunk
 from kfvision.data.prepared.shards import ORIGINALS, Geometry, ShardWriter
-from kfvision.data.prepared.snapshot import Holdings, Snapshot, SnapshotFile
+from kfvision.data.prepared.snapshot import PoolContents, Snapshot, SnapshotFile
 from kfvision.data.prepared.stored_form import store_video
 from kfvision.data.source.files import LabelledFile, read_file
 from kfvision.data.source.index import SourceIndex
@@ -27,7 +27,7 @@ _Encoded = tuple[str, bytes, Geometry, bytes | None]  # a suffix, the content, i
 class Ingest:
     def __init__(self, snapshot: Snapshot, count: int) -> None:
         self._snapshot, self._source = snapshot, snapshot.open_source()
-        self._held = Holdings.for_unread(snapshot, count)
+        self._held = PoolContents.for_unread(snapshot, count)
         self._decoded_keys: set[bytes] = set()
         self._copied_keys: set[bytes] = set()
         self._threads = ThreadPoolExecutor(usable_cores())
@@ -69,8 +69,8 @@ class Ingest:
         return results
 
     @cached_property
-    def _decoder(self) -> Decoder:  # not built when every file turns out to be a renamed one
-        return Decoder(self._snapshot.form, self._threads, usable_cores())
+    def _decoder(self) -> ImageDecoder:  # not built when every file turns out to be a renamed one
+        return ImageDecoder(self._snapshot.form, self._threads, usable_cores())
 
     def _read(self, file: LabelledFile) -> tuple[SnapshotFile, bytes]:
         content = read_file(self._source, file.entry)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kfvision.data.prepared.audit import Kept
+from kfvision.data.prepared.audit import KeptSample
 from kfvision.data.prepared.samples import Split
 from kfvision.data.prepared.shard_reader import ShardReader
 from kfvision.data.prepared.shards import ORIGINALS, Position, Stored
@@ -164,7 +164,7 @@ class Dataset:
         return tables
 
 
-def dataset_id(task: str, form: StoredForm, samples: Sequence[Kept], defined: Mapping[str, Any]) -> str:
+def dataset_id(task: str, form: StoredForm, samples: Sequence[KeptSample], defined: Mapping[str, Any]) -> str:
     rows = hashlib.sha256()
     for sample in samples:
         row = [sample.label, sample.split, *([sample.group] if sample.group else [])]
@@ -176,7 +176,7 @@ def write_dataset(
     store: Store,
     facts: Mapping[str, Any],
     form: StoredForm,
-    samples: Sequence[Kept],
+    samples: Sequence[KeptSample],
     pixels: Mapping[bytes, Stored | str],
     originals: Mapping[bytes, Stored | str],
 ) -> None:

@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     frames: int = 1  # of a video: those that `View.frame` counts
 
 
-class Row(NamedTuple):
+class SplitRow(NamedTuple):
     number: int  # within its split
     sample: Sample
     position: Position
@@ -54,19 +54,19 @@ class Split:
         sizes = np.stack([self._table[name].to_numpy() for name in ("source_height", "source_width")], 1)
         return sizes if self._item_starts is None else sizes.repeat(np.diff(self._item_starts), 0)
 
-    def rows(self, places: Sequence[int]) -> list[Row]:
+    def rows(self, places: Sequence[int]) -> list[SplitRow]:
         if self._item_starts is None:
             return self._numbered(places)
         rows = self._numbered((np.searchsorted(self._item_starts, places, "right") - 1).tolist())
         items = (place - int(self._item_starts[row.number]) for place, row in zip(places, rows, strict=True))
         return [row._replace(sample=row.sample._replace(item=item)) for row, item in zip(rows, items, strict=True)]
 
-    def _numbered(self, numbers: Sequence[int]) -> list[Row]:
+    def _numbered(self, numbers: Sequence[int]) -> list[SplitRow]:
         rows = []
         for number, row in zip(numbers, self._table.take(pa.array(numbers, pa.int64())).to_pylist(), strict=True):
             sizes = (row["height"], row["width"]), (row["source_height"], row["source_width"])
             sample = Sample(json.loads(row["label"]), *sizes, frames=row.get("frames", 1))
-            rows.append(Row(number, sample, Position(row["shard"], row["offset"], row["length"], row["crc32"])))
+            rows.append(SplitRow(number, sample, Position(row["shard"], row["offset"], row["length"], row["crc32"])))
         return rows
 
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kfvision.data.prepared.catalog import Catalog
-from kfvision.data.prepared.shards import ORIGINALS
+from kfvision.data.prepared.shards import ORIGINALS, Catalog
 from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.data.source.archives import Archive
 from kfvision.data.source.files import Files, LabelledFile
@@ -139,7 +138,7 @@ def _to_table(files: list[SnapshotFile]) -> pa.Table:
 _LOOKUPS_PER_DECODE = 20  # so a part with much to decode lists the pools, and finds what an earlier try of it stored
 
 
-class Holdings:
+class PoolContents:
     def __init__(self, snapshot: Snapshot, samples: int) -> None:
         pools = snapshot.workspace.shards(snapshot.form.id), snapshot.workspace.shards(ORIGINALS)
         self.pixels, self.originals = (Catalog(pool, samples) for pool in pools)
@@ -148,7 +147,7 @@ class Holdings:
         self._split_rule = snapshot.split_rule
 
     @classmethod
-    def of(cls, snapshot: Snapshot, files: Sequence[SnapshotFile]) -> "Holdings":
+    def of(cls, snapshot: Snapshot, files: Sequence[SnapshotFile]) -> "PoolContents":
         """Of those that have a key. It also brings the pools' catalogs up to date."""
         held = cls(snapshot, len(files))
         held.refusals = held.pixels.refusals([key for _, key, _ in files if key])
@@ -159,7 +158,7 @@ class Holdings:
         return held
 
     @classmethod
-    def for_unread(cls, snapshot: Snapshot, count: int) -> "Holdings":
+    def for_unread(cls, snapshot: Snapshot, count: int) -> "PoolContents":
         """Such files may turn out to have any key."""
         held = cls(snapshot, count * _LOOKUPS_PER_DECODE)
         held.refusals, held.copied = held.pixels.refusals(), set(held.originals.refusals())

@@ -41,7 +41,7 @@ _BLOB_BYTES = 64 * 2**20
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     blob: str  # empty: it lies in the archive itself
     offset: int
     length: int
@@ -54,7 +54,7 @@ def is_archive(head: bytes) -> bool:
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06", *_DECOMPRESSORS)) or head[257:262] == b"ustar"
 
 
-def list_members(store: Store, entry: Entry, scratch: Store) -> dict[str, Member]:
+def list_members(store: Store, entry: Entry, scratch: Store) -> dict[str, ArchiveMember]:
     """A compressed tar cannot be read from its middle, so its members are copied into blobs in `scratch`."""
     file, limits = io.BufferedReader(_Ranges(store, entry), 8 * 2**20), _Limits(store.uri_of(entry.key), entry.size)
     head = file.peek(8)
@@ -67,7 +67,7 @@ def list_members(store: Store, entry: Entry, scratch: Store) -> dict[str, Member
         raise InputError(f"{limits.uri} is no whole zip or tar file ({error}). Copy it again.") from None
 
 
-def check_expansion(uri: str, archive_bytes: int, members: Collection[Member]) -> None:
+def check_expansion(uri: str, archive_bytes: int, members: Collection[ArchiveMember]) -> None:
     """Each member is read for itself, so a link counts as much as the file that it leads to."""
     _Limits(uri, archive_bytes).check(sum(member.size for member in members), len(members))
 
@@ -86,7 +86,7 @@ class _Limits(NamedTuple):
         return InputError(f"{self.uri} {cause}. Unpack it, and give the folder.")
 
 
-def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, Member]:
+def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, ArchiveMember]:
     try:
         infos = zipfile.ZipFile(file).infolist()
     except NotImplementedError as error:
@@ -103,7 +103,7 @@ def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, Member]:
             raise limits.refusal("has a password")
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise limits.refusal("is compressed by another method than Deflate")
-        members[_key(name.replace("\\", "/"))] = Member(
+        members[_key(name.replace("\\", "/"))] = ArchiveMember(
             "", info.header_offset, info.compress_size, info.compress_type, info.file_size, info.CRC
         )
     return members
@@ -134,8 +134,8 @@ def _unicode_path(extra: bytes, raw_name: bytes) -> bytes | None:
     return None
 
 
-def _list_tar(stream: Any, limits: _Limits, scratch: Store | None) -> dict[str, Member]:
-    members: dict[str, Member] = {}
+def _list_tar(stream: Any, limits: _Limits, scratch: Store | None) -> dict[str, ArchiveMember]:
+    members: dict[str, ArchiveMember] = {}
     links: dict[str, str] = {}
     blob, blobs, total = bytearray(), 0, 0
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader, encoding="utf-8") as tar:
@@ -151,7 +151,7 @@ def _list_tar(stream: Any, limits: _Limits, scratch: Store | None) -> dict[str, 
                 file = tar.extractfile(info) if info.size <= MAX_FILE_BYTES else None
                 content = file.read() if file else b""
                 place = (f"blob-{blobs}", len(blob)) if scratch else ("", info.offset_data)
-                members[key] = Member(*place, len(content), PLAIN, info.size, zlib.crc32(content))
+                members[key] = ArchiveMember(*place, len(content), PLAIN, info.size, zlib.crc32(content))
                 blob += content if scratch else b""
                 if scratch and len(blob) >= _BLOB_BYTES:
                     scratch.write(f"blob-{blobs}", bytes(blob))
@@ -231,7 +231,7 @@ class Archive:
         self._store, name = open_file(self.uri)
         self._entry, self.is_local = Entry(name, record["size"], record["signature"]), self._store.is_local
         keys, *columns = read_table(scratch, "members.parquet", "archive-index").to_pydict().values()
-        self._members = dict(zip(map(os.fsdecode, keys), map(Member, *columns), strict=True))
+        self._members = dict(zip(map(os.fsdecode, keys), map(ArchiveMember, *columns), strict=True))
 
     @classmethod
     def index(cls, store: Store, entry: Entry, scratch: Store) -> "Archive":
@@ -285,7 +285,7 @@ class Archive:
             return bytearray(self._unpack(self._members[key], offset + length)[offset:])
         return bytearray()
 
-    def _unpack(self, member: Member, most: int) -> bytes:
+    def _unpack(self, member: ArchiveMember, most: int) -> bytes:
         store, key = (self.scratch, member.blob) if member.blob else (self._store, self._entry.key)
         if member.method == PLAIN:
             return bytes(store.read_range(key, member.offset, min(member.length, most)))
@@ -305,7 +305,7 @@ def _write_index(store: Store, entry: Entry, scratch: Store) -> None:
     members = list_members(store, entry, scratch)
     if not store.exists(entry.key) or store.entry(entry.key) != entry:
         raise SourceChanged(store.uri_of(entry.key))
-    columns = {name: [member[at] for member in members.values()] for at, name in enumerate(Member._fields)}
+    columns = {name: [member[at] for member in members.values()] for at, name in enumerate(ArchiveMember._fields)}
     table = pa.table({"key": [os.fsencode(key) for key in members], **columns})
     write_table(scratch, "members.parquet", "archive-index", table)
     record = {"uri": store.uri_of(entry.key), "size": entry.size, "signature": entry.signature}

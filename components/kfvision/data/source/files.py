@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 from kfvision.data.source.archives import Archive, is_archive
 from kfvision.errors import InputError, ShortListing, SourceChanged, printable
 from kfvision.identity import content_id
+from kfvision.media import IMAGES, VIDEOS, Medium
 from kfvision.media.images import SNIFF_BYTES, UnreadableImage, check_file_size
-from kfvision.media.kinds import IMAGES, VIDEOS, Medium
 from kfvision.media.videos import in_frame_order, is_frame
 from kfvision.storage import Entry, Store, open_store
 from kfvision.storage.listing import check_are_gone

@@ -18,7 +18,6 @@ from kfvision.storage import Store, open_store
 from kfvision.workspace import Workspace
 
 _IMPATIENT = {
-    "KFVISION_S3_PATIENCE_S": "2",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
 }

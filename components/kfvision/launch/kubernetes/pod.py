@@ -16,7 +16,7 @@ from kfvision.errors import KfvisionError
 from kfvision.launch.agent import Agent
 from kfvision.launch.kubernetes.rendezvous import RENDEZVOUS_PORT, Order, Orders
 from kfvision.storage import open_store
-from kfvision.storage.patience import PATIENCE_VARIABLE
+from kfvision.storage.retries import PATIENCE_VARIABLE
 from kfvision.system.ca_bundle import trust_private_ca
 from kfvision.training.folder import TrainingFolder
 

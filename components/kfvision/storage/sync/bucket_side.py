@@ -14,13 +14,13 @@ from kfvision.storage.s3 import S3Store, entry_of, etag_in
 from kfvision.storage.s3_bucket import Upload
 from kfvision.storage.s3_client import ObjectArchived, ObjectChanged
 from kfvision.storage.store import folders_above
-from kfvision.storage.sync.sides import SHA256_MARK, End, Expected, FileChanged, FileFault, LargeCopy, Mismatch
+from kfvision.storage.sync.sides import SHA256_MARK, Expected, FileChanged, FileFault, LargeCopy, Mismatch, Side
 
 _UPLOADING = "upload:"
 _MOST_QUICK_BYTES = 2**20  # of an upload. Above this, hashing costs more than boto3
 
 
-class BucketEnd:
+class BucketSide:
     def __init__(self, store: S3Store) -> None:
         self._store, self._has_opaque_etags = store, False
 
@@ -70,7 +70,7 @@ class BucketEnd:
         )
         return entry_of(key, len(content), answer["ETag"]).signature
 
-    def write_large(self, key: str, source: End, entry: Entry, large: LargeCopy) -> str:
+    def write_large(self, key: str, source: Side, entry: Entry, large: LargeCopy) -> str:
         self._check_name(key)
         mark = {SHA256_MARK: large.sha256} if large.sha256 else {"upload": content_id(entry)}
         (began_with, state), upload = large.index.get(key), None

@@ -14,7 +14,7 @@ from kfvision.storage import Entry
 from kfvision.storage.folder import FolderStore
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, Part, in_order
 from kfvision.storage.store import folders_above
-from kfvision.storage.sync.sides import End, Expected, FileChanged, FileFault, LargeCopy, Mismatch
+from kfvision.storage.sync.sides import Expected, FileChanged, FileFault, LargeCopy, Mismatch, Side
 from kfvision.system.machine import cache_folder
 
 _BUFFER_BYTES = 2**13  # naming it saves a system call for each file
@@ -29,7 +29,7 @@ _NAME_FAULTS = {
 }
 
 
-class FolderEnd:
+class FolderSide:
     def __init__(self, store: FolderStore, pair_id: str, is_excluded: Callable[[str], bool]) -> None:
         self._is_excluded = is_excluded
         self._store, self._draft_prefix = store, f".kfvision-{pair_id}-"
@@ -75,7 +75,7 @@ class FolderEnd:
             file.write(content)
         return self.entry(key).signature
 
-    def write_large(self, key: str, source: End, entry: Entry, large: LargeCopy) -> str:
+    def write_large(self, key: str, source: Side, entry: Entry, large: LargeCopy) -> str:
         def read(offset: int) -> Part:
             return source.read_part(entry, offset, min(PART_BYTES, entry.size - offset))
 

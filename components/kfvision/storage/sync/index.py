@@ -22,7 +22,7 @@ def _line(*row: str) -> str:
     return json.dumps([*row, zlib.crc32(json.dumps(row).encode())])
 
 
-class Index:
+class SyncIndex:
     """For each key of the target: the source's signature, and the target's or the id of an unfinished upload."""
 
     def __init__(self, lines: list[str]) -> None:
@@ -49,7 +49,7 @@ class Index:
 
     @classmethod
     @contextmanager
-    def open(cls, pair_id: str, read_only: bool) -> Iterator["Index"]:
+    def open(cls, pair_id: str, read_only: bool) -> Iterator["SyncIndex"]:
         """Two syncs of one pair take turns."""
         store, name = FolderStore(cache_folder() / "sync"), f"{pair_id}.jsonl"
         with ExitStack() as stack:

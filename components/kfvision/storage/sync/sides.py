@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from kfvision.storage import Entry
 from kfvision.storage.parallel import Part
-from kfvision.storage.sync.index import Index
+from kfvision.storage.sync.index import SyncIndex
 
 # MERGED: What an object's content must hash to, as far as its server knows, and the check of a copy against that.
 
@@ -82,7 +82,7 @@ class FileChanged(Exception):
     """The file is no longer as it was listed."""
 
 
-class End(Protocol):
+class Side(Protocol):
     def list(self, as_target: bool) -> dict[str, Entry]: ...
 
     def entry(self, key: str) -> Entry: ...
@@ -103,7 +103,7 @@ class End(Protocol):
     def write(self, key: str, content: bytes, sha256: str) -> str:
         """Gives the new signature."""
 
-    def write_large(self, key: str, source: "End", entry: Entry, large: "LargeCopy") -> str:
+    def write_large(self, key: str, source: "Side", entry: Entry, large: "LargeCopy") -> str:
         """It goes on from an earlier try, and gives the file its name only once `large.finish` has passed."""
 
     def flush(self, keys: Iterable[str]) -> None:
@@ -115,7 +115,7 @@ class End(Protocol):
 class LargeCopy:
     """One try at copying a large file."""
 
-    def __init__(self, expected: Expected, check: Check, index: Index, advance: Callable[[int], None]) -> None:
+    def __init__(self, expected: Expected, check: Check, index: SyncIndex, advance: Callable[[int], None]) -> None:
         self.sha256, self.index, self.is_verified = expected.sha256, index, False
         self._check, self._advance = check, advance
 

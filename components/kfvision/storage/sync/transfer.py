@@ -15,16 +15,16 @@ from typing import Literal, NamedTuple
 from kfvision import progress
 from kfvision.storage import Entry
 from kfvision.storage.parallel import CONNECTIONS, PART_BYTES, in_order, requests_in_order
-from kfvision.storage.sync.folder_side import FolderEnd
-from kfvision.storage.sync.index import Index
-from kfvision.storage.sync.sides import Check, End, Expected, FileChanged, FileFault, LargeCopy, Mismatch
+from kfvision.storage.sync.folder_side import FolderSide
+from kfvision.storage.sync.index import SyncIndex
+from kfvision.storage.sync.sides import Check, Expected, FileChanged, FileFault, LargeCopy, Mismatch, Side
 
 # MERGED: Which keys a sync looks at, and which it refuses to write.
 
 _DRAFT = re.compile(r"(^|/)\.(kfvision-[0-9a-f-]+|[0-9a-f]{32})\.partial$")
 
 
-class Selection:
+class KeyFilter:
     def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
         self._is_included = _matcher(include) if include else lambda _: True
         self.is_excluded = _matcher(exclude) if exclude else lambda _: False
@@ -33,10 +33,10 @@ class Selection:
         return self._is_included(key) and not self.is_excluded(key) and not _DRAFT.search(key)
 
     @classmethod
-    def of_files(cls, keys: Sequence[str]) -> "Selection":
-        selection = cls((), ())
-        selection._is_included = frozenset(keys).__contains__
-        return selection
+    def of_files(cls, keys: Sequence[str]) -> "KeyFilter":
+        key_filter = cls((), ())
+        key_filter._is_included = frozenset(keys).__contains__
+        return key_filter
 
 
 def is_plain(key: str) -> bool:
@@ -76,9 +76,9 @@ Outcome = Literal["unchanged", "copied", "unverified", "vanished"] | FileFault
 
 @dataclass(frozen=True)
 class Transfer:
-    source: End
-    target: End
-    index: Index
+    source: Side
+    target: Side
+    index: SyncIndex
     dry_run: bool
     has_bucket: bool
 
@@ -171,7 +171,7 @@ def _settle_small(transfer: Transfer, small: list[Pending]) -> Iterator[Settled]
     def is_tiny_download(one: Pending) -> bool:
         return downloads and not one.present and one.entry.size <= _TINY_BYTES
 
-    downloads = transfer.has_bucket and isinstance(transfer.target, FolderEnd) and not transfer.dry_run
+    downloads = transfer.has_bucket and isinstance(transfer.target, FolderSide) and not transfer.dry_run
     fetched, spare_s = in_order(transfer.fetch, filter(is_tiny_download, small), CONNECTIONS, _TINY_AHEAD), 0.1
     for one in fetched:
         began_at = time.monotonic()

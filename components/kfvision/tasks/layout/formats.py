@@ -30,7 +30,7 @@ from kfvision.data.labels.validation import BadLabel, SourceImage
 from kfvision.data.source.files import Found, Label, LabelledFile, Source, media_files, note_unlabelled
 from kfvision.data.source.splits import split_named
 from kfvision.errors import InputError, printable
-from kfvision.media.kinds import IMAGES
+from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.system.text import ascii_in
 from kfvision.tasks.layout.geometry import Floats, aspect_fault, left_to_right, room_of

@@ -13,7 +13,7 @@ from kfvision.data.labels.paths import ListedNames, closest_to, split_of_path
 from kfvision.data.labels.reading import Malformed, ascii_head, number, read_bytes, text_unless_unrelated, with_suffix
 from kfvision.data.source.files import LabelledFile, Source
 from kfvision.errors import InputError, printable
-from kfvision.media.kinds import IMAGES
+from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.storage.parallel import read_each
 from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, extent, flag, unturned

@@ -21,7 +21,7 @@ from kfvision.data.labels.reading import (
 )
 from kfvision.data.source.files import LabelledFile, Source
 from kfvision.errors import printable
-from kfvision.media.kinds import IMAGES
+from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.system.text import ascii_in, encoding_named
 from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, flag, unturned

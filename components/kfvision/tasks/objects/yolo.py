@@ -27,7 +27,7 @@ from kfvision.data.labels.reading import (
 from kfvision.data.source.files import LabelledFile, Source
 from kfvision.data.source.splits import SPLITS
 from kfvision.errors import InputError, printable
-from kfvision.media.kinds import IMAGES
+from kfvision.media import IMAGES
 from kfvision.recipe.yaml_text import parse_value, tidied
 from kfvision.storage import Entry
 from kfvision.system.text import ascii_in

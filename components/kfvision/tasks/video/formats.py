@@ -11,7 +11,7 @@ from kfvision.data.labels.tables import LIST, Row, column_key, read_rows
 from kfvision.data.source.files import Found, LabelledFile, Source
 from kfvision.data.source.splits import split_named
 from kfvision.errors import InputError, printable
-from kfvision.media.kinds import VIDEOS
+from kfvision.media import VIDEOS
 from kfvision.storage import Entry
 from kfvision.tasks.classify.columns import class_name
 

@@ -15,12 +15,23 @@ from kfvision.errors import InputError
 
 PATIENCE_VARIABLE = "KFVISION_S3_PATIENCE_S"
 
-_PATIENCE_S = 60
+_DEFAULT_DEADLINE_S = 60
 _LONGEST_SILENCE_S, _FIRST_SILENCE_S, _LAST_SILENCE_S = 60, 5, 1
 _CLEANING_UP_S = 30  # for so long after the patience has run out, a request gets one short try
 
 _is_brief = ContextVar("is_brief", default=False)
+_deadline_s: ContextVar[float | None] = ContextVar("deadline_s", default=None)
 _is_known_to_work = False
+
+
+@contextmanager
+def retry_deadline(seconds: float) -> Iterator[None]:
+    """Within the block, a failing bucket is tried again for this long, whatever the environment says."""
+    token = _deadline_s.set(seconds)
+    try:
+        yield
+    finally:
+        _deadline_s.reset(token)
 
 
 @contextmanager
@@ -39,8 +50,13 @@ def trust_settings() -> None:
     _is_known_to_work = True
 
 
-def patience_s() -> float:
-    text = os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_S
+def deadline_s() -> float:
+    chosen = _deadline_s.get()
+    return configured_deadline_s() if chosen is None else chosen
+
+
+def configured_deadline_s(default: float = _DEFAULT_DEADLINE_S) -> float:
+    text = os.environ.get(PATIENCE_VARIABLE) or default
     try:
         return float(text)
     except ValueError:
@@ -49,7 +65,7 @@ def patience_s() -> float:
 
 def first_silence_s() -> float:
     """One dead connection must leave time for another."""
-    return min(_LONGEST_SILENCE_S, max(patience_s() / 3, _FIRST_SILENCE_S))
+    return min(_LONGEST_SILENCE_S, max(deadline_s() / 3, _FIRST_SILENCE_S))
 
 
 class Health:
@@ -68,7 +84,7 @@ class Health:
     @property
     def failing_since(self) -> float | None:
         since = self._failing_since
-        return None if since is None or time.monotonic() - since > patience_s() + _CLEANING_UP_S else since
+        return None if since is None or time.monotonic() - since > deadline_s() + _CLEANING_UP_S else since
 
     def note_answer(self, has_worked: bool = True) -> None:
         with self._changing:
@@ -96,7 +112,7 @@ class Tries:
         silence_s = self.left_s()
         self.count, self.is_last = self.count + 1, silence_s == 0
         if self._failing_since is None and not _is_brief.get():
-            silence_s = first_silence_s() if self._health.failing_since is None else min(silence_s, patience_s() / 3)
+            silence_s = first_silence_s() if self._health.failing_since is None else min(silence_s, deadline_s() / 3)
         self._began_at, self._silence_s = time.monotonic(), min(_LONGEST_SILENCE_S, max(silence_s, _LAST_SILENCE_S))
         return self._silence_s
 
@@ -113,4 +129,4 @@ class Tries:
             return 0
         now = time.monotonic()
         since = min(self._failing_since or now, self._health.failing_since or now)
-        return max(0, since + patience_s() - now)
+        return max(0, since + deadline_s() - now)
