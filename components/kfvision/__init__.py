@@ -5,6 +5,8 @@ import sys
 
 __version__ = "0.1.0"
 
+DEFAULT_WORKSPACE = "./kfvision-workspace"
+
 
 class _StandardError(logging.Handler):
     """Writes to whatever `sys.stderr` is at that moment, since notebooks and progress bars replace it."""

@@ -2,7 +2,8 @@
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class KfvisionError(Exception):
@@ -15,6 +16,12 @@ class InputError(KfvisionError):
     """The user's input is at fault. The message names the file or key, the cause and the remedy."""
 
     exit_status = 2
+
+
+class NotPromoted(KfvisionError):
+    """The run was to end with its model as the champion, and the gate held or rejected it."""
+
+    exit_status = 3
 
 
 class Unavailable(KfvisionError):
@@ -59,8 +66,8 @@ def error_of(exit_status: int, message: str) -> KfvisionError:
     return (InputError if exit_status == InputError.exit_status else KfvisionError)(message)
 
 
-class Stopped(BaseException):
-    """A signal asked us to stop. Like KeyboardInterrupt, it passes through `except Exception`.
+class Stopped(KeyboardInterrupt):
+    """A signal or an interrupt asked us to stop.
 
     It promises nothing by itself. Code that knows what is kept says so as the stop passes.
     """
@@ -73,6 +80,36 @@ class Stopped(BaseException):
 
     def say(self, kept: str, how: str = "the same command") -> None:
         self.kept, self.args = kept, (f"Stopped. {kept}: {how} goes on from there.",)
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[None]:
+    """For a process of ours: the first Ctrl-C or SIGTERM raises Stopped. Later ones must not cut short the saving."""
+
+    def stop(number: int, _: object) -> None:
+        for one in previous:
+            signal.signal(one, lambda *_: None)  # not SIG_IGN, which child processes would inherit
+        raise Stopped(number)
+
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    for number in previous:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def saying_how_to_resume(how: str) -> Iterator[None]:
+    """Around a pipeline's steps, which each go on from what is in the workspace."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        stop = interrupt if isinstance(interrupt, Stopped) else Stopped(signal.SIGINT)
+        stop.say(stop.kept or "What has reached the workspace is kept", how)
+        raise stop from None
 
 
 def without_secrets(text: str) -> str:

@@ -72,9 +72,8 @@ deploymentSpec:
           \ as site:\n        from kfvision.steps.register import register\n     \
           \   from kfvision_pipelines.artifacts import show_in_ui\n\n        result\
           \ = register(verdict, snapshot, site.run_id if site else \"\")\n       \
-          \ if not runtime.is_local_run():\n            show_in_ui(verdict, result,\
-          \ metrics, confusion_matrix, report)\n        return runtime.hand_on(result)\n\
-          \n"
+          \ show_in_ui(verdict, result, metrics, confusion_matrix, report)\n     \
+          \   return runtime.hand_on(result)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: register

@@ -119,8 +119,7 @@ deploymentSpec:
           \ # KFP's UI shows a loop of no parts as running for ever.\n           \
           \ result = snapshot(task, data, workspace, max_parts, files_per_part=per_part,\
           \ min_parts=1)\n        else:\n            result = snapshot(task, data,\
-          \ workspace, int(max_parts))\n        runtime.tell_runner_of(result.uri)\n\
-          \        return as_parameter(result.uri), as_parameter(result.recipe_uri),\
+          \ workspace, int(max_parts))\n        return as_parameter(result.uri), as_parameter(result.recipe_uri),\
           \ [as_parameter(one) for one in result.parts]\n\n"
         image: kfvision:0.1.0
 pipelineInfo:

@@ -612,8 +612,8 @@ deploymentSpec:
           \ The output of snapshot, which adds the audit of the data to the report.\n    \"\"\"\n    from kfvision_pipelines\
           \ import runtime\n\n    with runtime.step() as site:\n        from kfvision.steps.register import register\n   \
           \     from kfvision_pipelines.artifacts import show_in_ui\n\n        result = register(verdict, snapshot, site.run_id\
-          \ if site else \"\")\n        if not runtime.is_local_run():\n            show_in_ui(verdict, result, metrics, confusion_matrix,\
-          \ report)\n        return runtime.hand_on(result)\n\n"
+          \ if site else \"\")\n        show_in_ui(verdict, result, metrics, confusion_matrix, report)\n        return runtime.hand_on(result)\n\
+          \n"
         image: kfvision:0.1.0
     exec-snapshot:
       container:
@@ -653,9 +653,8 @@ deploymentSpec:
           \ task, data, workspace, int(nodes), int(gpus_per_node))\n            max_parts, per_part = int(max_parts) or site.settings.max_parts,\
           \ site.settings.files_per_part\n            # KFP's UI shows a loop of no parts as running for ever.\n         \
           \   result = snapshot(task, data, workspace, max_parts, files_per_part=per_part, min_parts=1)\n        else:\n \
-          \           result = snapshot(task, data, workspace, int(max_parts))\n        runtime.tell_runner_of(result.uri)\n\
-          \        return as_parameter(result.uri), as_parameter(result.recipe_uri), [as_parameter(one) for one in result.parts]\n\
-          \n"
+          \           result = snapshot(task, data, workspace, int(max_parts))\n        return as_parameter(result.uri), as_parameter(result.recipe_uri),\
+          \ [as_parameter(one) for one in result.parts]\n\n"
         image: kfvision:0.1.0
     exec-train:
       container:

@@ -60,7 +60,6 @@ def snapshot(
             result = snapshot(task, data, workspace, max_parts, files_per_part=per_part, min_parts=1)
         else:
             result = snapshot(task, data, workspace, int(max_parts))
-        runtime.tell_runner_of(result.uri)
         return as_parameter(result.uri), as_parameter(result.recipe_uri), [as_parameter(one) for one in result.parts]
 
 
@@ -189,8 +188,7 @@ def register(
         from kfvision_pipelines.artifacts import show_in_ui
 
         result = register(verdict, snapshot, site.run_id if site else "")
-        if not runtime.is_local_run():
-            show_in_ui(verdict, result, metrics, confusion_matrix, report)
+        show_in_ui(verdict, result, metrics, confusion_matrix, report)
         return runtime.hand_on(result)
 
 

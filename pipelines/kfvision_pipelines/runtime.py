@@ -2,24 +2,19 @@
 
 import json
 import logging
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kfvision import progress
-from kfvision.errors import InputError, KfvisionError, Stopped, printable, without_secrets
+from kfvision.errors import InputError, KfvisionError, Stopped, printable, stop_on_signals, without_secrets
 from kfvision.launch.kubernetes.api import Api, is_in_pod
 from kfvision.launch.kubernetes.workflows import is_watched
 from kfvision.recipe.layers import split_overrides
 from kfvision.system import webhook
 from kfvision.system.interpreter import spare_full_collections
-from kfvision_pipelines import events
 from kfvision_pipelines.parameters import as_parameter
-from kfvision_pipelines.signals import stop_as_exception
 
 if TYPE_CHECKING:
     from kfvision.launch.kubernetes.site import Site
@@ -30,37 +25,21 @@ _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_BYTES = 3000  # of the 4,096 that the kubelet keeps
 
 
-class _ToRunner(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        events.send("Note", text=record.getMessage())
-
-
 @contextmanager
 def step() -> Iterator["Site | None"]:
-    """Take on the chart's settings in a pod, report progress, and end an explained failure with its message alone."""
+    """Take on the chart's settings in a pod, and end an explained failure with its message alone."""
     spare_full_collections()
     site = None
     try:
-        with stop_as_exception(), ExitStack() as stack:
-            if events.are_enabled():
-                events.send("started", pid=os.getpid())
-                stack.callback(events.send, "ended")
-                logging.getLogger("kfvision").handlers = [_ToRunner()]
-                stack.enter_context(
-                    progress.listening(lambda event: events.send(type(event).__name__, **asdict(event)))
-                )
-            site = None if is_local_run() or not is_in_pod() else _site()
+        with stop_on_signals():
+            site = _site() if is_in_pod() else None
             yield site
     except (Exception, Stopped) as error:
-        if not is_local_run() and not isinstance(error, Stopped):  # a local run's own process tells it
+        if not isinstance(error, Stopped):
             _tell_of(str(error) if isinstance(error, KfvisionError) else f"{type(error).__name__}. See its log.", site)
         if not isinstance(error, KfvisionError | Stopped):
             raise
-        if events.are_enabled():
-            kept = error.kept if isinstance(error, Stopped) else ""
-            events.send("failed", message=str(error), exit_status=error.exit_status, kept=kept)
-        else:
-            sys.stderr.write(f"error: {printable(str(error))}\n")
+        sys.stderr.write(f"error: {printable(str(error))}\n")
         raise SystemExit(error.exit_status) from None
 
 
@@ -72,11 +51,6 @@ def _tell_of(cause: str, site: "Site | None") -> None:
     workflow = site.workflow() if site else None
     if not (workflow and is_watched(workflow)):
         webhook.notify("failed", f"A step failed: {cause}", run=site.run_id if site else "")
-
-
-def is_local_run() -> bool:
-    """`kfvision run` keeps to its machine, also when that is a notebook's pod."""
-    return events.are_enabled()
 
 
 def _site() -> "Site":
@@ -107,16 +81,7 @@ def workspace_of(parameter: str, site: "Site | None") -> str:
     return workspace
 
 
-def tell_runner_of(snapshot_uri: str) -> None:
-    """So that it can mark the run as ended, however it ends."""
-    if events.are_enabled():
-        events.send("snapshot", uri=snapshot_uri)
-
-
 def hand_on(result: "StepResult") -> str:
     """Report the step's summary, and give its output."""
-    if events.are_enabled():
-        events.send("summary", parts=result.summary)
-    else:
-        sys.stderr.write(json.dumps(result.summary) + "\n")
+    sys.stderr.write(json.dumps(result.summary) + "\n")
     return as_parameter(result.uri)

@@ -11,9 +11,9 @@ import pytest
 import typer
 
 from helpers import KFVISION, REPOSITORY, free_port, kfvision, options, serving, texture, write_shapes
+from kfvision.modelarts.job import read_hyperparameters
 from kfvision.tasks import load_task
 from kfvision_pipelines.cli.main import app
-from kfvision_pipelines.cli.modelarts_command import _read_other_words
 from synthetic_boxes import write_scenes
 from synthetic_keypoints import write_figures
 from synthetic_rooms import write_rooms
@@ -79,7 +79,7 @@ def parsed(command):
         raise
     values = context.params
     if values.get("recipe"):
-        recipe, overrides = _read_other_words(context.args)  # only `modelarts` takes any
+        recipe, overrides = read_hyperparameters(context.args)  # only `modelarts` takes any
         task = load_task(recipe or values["recipe"], [*overrides, *(values.get("overrides") or ())], values.get("name"))
         if values.get("data", "") is None and not task.recipe.data.example:
             assert command.in_prose, "it needs --data"

@@ -17,10 +17,10 @@ from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference import predictor
 from kfvision.registry.client import connect
+from kfvision.registry.overrule import promote, rollback
 from kfvision.registry.versions import Registry, open_model
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import model_commands, summary
-from kfvision_pipelines.cli.registry_commands import promote, rollback
 from release_steps import GOOD, POOR, register, release, run_steps, verdict_on
 
 
@@ -245,9 +245,9 @@ def test_going_back_holds_later_models_until_a_person_promotes_a_newer_one(run, 
     always = "gate.policy=always"
     run(*POOR, always), run(always)
     if way == "rollback":
-        rollback(run.name, workspace, None, "", "")
+        rollback(run.name, workspace)
     elif way == "promote":
-        promote(f"models:/{run.name}/1", workspace, "", "")
+        promote(f"models:/{run.name}/1", workspace)
     else:
         with connect(Workspace.create(workspace)) as client:
             client.set_registered_model_alias(run.name, "champion", "1")
@@ -258,7 +258,7 @@ def test_going_back_holds_later_models_until_a_person_promotes_a_newer_one(run, 
         with connect(Workspace.create(workspace)) as client:
             client.delete_model_version(run.name, "2")
     assert "until a person promotes a newer version" in outcome(run(always))
-    promote(f"models:/{run.name}/3", workspace, "", "")
+    promote(f"models:/{run.name}/3", workspace)
     assert run(*POOR, always)["gate"]["promoted"]
 
 
@@ -348,7 +348,7 @@ class TestAnchor:
             for version in Registry(client, run.name).versions() if tags != "today's" else ():
                 Registry(client, run.name).untag(version, "anchor")
         assert release_missing(5, not_worse).startswith("held")
-        promote(f"models:/{run.name}/4", workspace, "", "")
+        promote(f"models:/{run.name}/4", workspace)
         assert release_missing(7, not_worse).startswith("promoted")
 
     def test_an_anchor_whose_code_is_gone_holds_the_model(self, release_missing, tmp_path, monkeypatch):

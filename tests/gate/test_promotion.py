@@ -16,12 +16,12 @@ from kfvision.gc.collect import collect
 from kfvision.inference.bundle import Bundle
 from kfvision.launch.spec import describe_job
 from kfvision.registry.client import connect
+from kfvision.registry.overrule import promote, rollback
 from kfvision.registry.versions import Registry
 from kfvision.steps import register as registering
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from kfvision_pipelines import runtime
-from kfvision_pipelines.cli.registry_commands import promote, rollback
 from release_steps import FORCED, GOOD, POOR, champion_and_count, register, release, run_steps, verdict_on
 from webhook_receiver import receiving_posts
 
@@ -67,7 +67,7 @@ def test_a_person_promotes_and_rolls_back_and_no_run_on_that_data_undoes_it(data
     assert release(dataset, "m", *POOR, "gate.policy=manual") == (1, False)
     promote("models:/m@challenger", workspace, "ops", "the first")
     with pytest.raises(InputError, match="no earlier champion"):
-        rollback("m", workspace, None, "", "")
+        rollback("m", workspace)
     assert release(dataset, "m", *GOOD) == (2, True)
     said = kfvision("rollback", "m", "--reason", "it's $slow", "--by", "ops", "--workspace", workspace).stdout
     assert "version 1 is the champion, in place of 2" in said
@@ -78,8 +78,8 @@ def test_a_person_promotes_and_rolls_back_and_no_run_on_that_data_undoes_it(data
     assert champion_and_count(dataset, "m") == (1, 3)
     assert find(dataset, "m", number="1").tags.items() >= {"promoted.by": "ops", "promoted.why": "the first"}.items()
 
-    promote("models:/m/3", workspace, "", "")
-    assert rollback("models:/m@champion", workspace, 2, "", "")[0]["model"] == {
+    promote("models:/m/3", workspace)
+    assert rollback("models:/m@champion", workspace, 2).model == {
         "name": "m",
         "version": 2,
         "replaced": 3,
@@ -132,7 +132,7 @@ def test_a_package_that_is_broken_or_is_another_model_is_not_promoted(dataset, m
     with pytest.raises(KfvisionError, match=expected):
         (register if damage == "other" else registering.register)(verdict_on(dataset, damage, *GOOD))
     with pytest.raises(InputError, match=expected):
-        promote(f"models:/{damage}/1", dataset.workspace.store.uri, "", "")
+        promote(f"models:/{damage}/1", dataset.workspace.store.uri)
     assert not find(dataset, damage, alias="champion")
 
 
@@ -175,7 +175,7 @@ def test_a_run_that_was_gated_before_a_rollback_does_not_undo_it(dataset, worksp
     release(dataset, "flying", *FORCED)
     in_flight = verdict_on(dataset, "flying", *GOOD, "train.seed=1")
     release(dataset, "flying", *GOOD)
-    rollback("flying", workspace, None, "", "")
+    rollback("flying", workspace)
     assert register(in_flight).summary["gate"]["outcome"] == "held" and champion_and_count(dataset, "flying") == (1, 3)
 
 

@@ -1,10 +1,15 @@
+import json
+import re
+
 import pytest
 
 from helpers import kfvision, kfvision_json, options, python_says, write_shapes
+from kfvision import pipeline
 from kfvision.errors import Stopped
 from kfvision.media import IMAGES, VIDEOS
 from kfvision_pipelines.cli import summary
-from kfvision_pipelines.cli.request import Request
+from kfvision_pipelines.cli.main import app
+from webhook_receiver import receiving_posts
 
 
 @pytest.fixture(scope="module")
@@ -70,17 +75,35 @@ def test_the_suggested_prediction_suits_a_task_of_the_users_own(medium, example)
     assert summary.commands_for_version(result, "ws", medium)[0].endswith(f" --workspace ws {example}")
 
 
-def test_fresh_gives_a_new_attempt():
-    usual, fresh = (Request("digits", None, "ws", "", [], fresh=flag).checked_task().recipe for flag in (False, True))
-    assert usual.train.attempt == 0 < fresh.train.attempt
-    request = Request("digits", None, "ws", "", [], fresh=True)
-    with (
-        pytest.raises(Stopped, match=r"-o train\.attempt=\d+ in place"),
-        request.saying_how_to_resume(request.checked_task()),
-    ):
+def test_fresh_gives_a_new_attempt(monkeypatch, capsys):
+    attempts = []
+    monkeypatch.setattr(pipeline, "train", lambda task, *_: attempts.append(task.recipe.train.attempt) or {})
+    for words in (["train", "digits"], ["train", "digits", "--fresh"]):
+        app(words, standalone_mode=False)
+    assert attempts[0] == 0 < attempts[1]
+    assert capsys.readouterr().out.endswith(f"kfvision run digits -o train.attempt={attempts[1]}\n")
+
+    def stop(*_):
         raise Stopped
-    task = request.checked_task()
-    assert request.arguments(task)[-2:] == ["-o", f"train.attempt={task.recipe.train.attempt}"]
+
+    monkeypatch.setattr(pipeline, "train", stop)
+    assert app(["train", "digits", "--fresh"], standalone_mode=False) == 143
+    assert re.search(r"Stopped\. .* -o train\.attempt=\d+ in place", capsys.readouterr().err)
+
+
+def test_an_unforeseen_failure_shows_no_password_and_reaches_the_webhook(monkeypatch, capsys):
+    def fail(*_, **__):
+        print("what a library prints")
+        raise RuntimeError("no route to postgresql://me:" + "hunter2@db")
+
+    monkeypatch.setattr(pipeline, "snapshot", fail)
+    with receiving_posts("127.0.0.1") as (address, posts):
+        monkeypatch.setenv("KFVISION_WEBHOOK_URL", address)
+        assert app(["run", "digits", "--json"], standalone_mode=False) == 1
+        events = list(map(json.loads, posts.read_text().splitlines()))
+    out, err = capsys.readouterr()
+    assert out == "" and err.endswith("RuntimeError: no route to postgresql://***@db\n")
+    assert [event["event"] for event in events] == ["failed"] and "***@db" in events[0]["text"]
 
 
 @pytest.mark.parametrize(
@@ -88,10 +111,8 @@ def test_fresh_gives_a_new_attempt():
     [
         ("kfvision_pipelines.cli.main", "torch mlflow kfp pyarrow numpy pydantic rich yaml"),
         ("kfvision_pipelines.pipeline", "torch mlflow pyarrow"),
-        (
-            ", ".join(f"kfvision.steps.{name}" for name in ("snapshot", "prepare", "train", "register")),
-            "torch mlflow kfp",
-        ),
+        ("kfvision.pipeline", "torch mlflow kfp"),
+        ("kfvision.api", "torch mlflow kfp scipy"),
     ],
 )
 def test_heavy_libraries_load_only_where_they_are_used(modules, heavy):

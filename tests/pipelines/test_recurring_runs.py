@@ -8,9 +8,7 @@ from helpers import REPOSITORY, kfvision, kfvision_json, tiny_task
 from kfp_api import KfpApi
 from kfvision.errors import InputError
 from kfvision_pipelines import schedules
-from kfvision_pipelines.cli import schedule_commands
-from kfvision_pipelines.cli.request import Request
-from kfvision_pipelines.cli.submit_command import submit
+from kfvision_pipelines.client import RunRequest, create_schedule, delete_schedule, submit, switch_schedule
 from kfvision_pipelines.kfp_server import Server
 from kfvision_pipelines.upload import set_schedule, upload
 from release_steps import GOOD, POOR, run_steps
@@ -47,7 +45,7 @@ def test_a_schedule_is_made_replaced_paused_and_deleted_by_its_name():
         words = "--host", api.address, "--namespace", "team", "--token", "t"
         upload(server, COMPILED, "v1")
         set_schedule(server, "0 5 * * *", {"data": "s3://b/other"}, paused=True)
-        schedule_commands.create(Request("digits", "s3://b/old", "", "2024", []), "0 1 * * *", server, "e", "")
+        create_schedule(RunRequest("digits", "s3://b/old", "", "2024", []), "0 1 * * *", server, "e", "")
         request = "digits", "--data", "s3://b/p", "--name", "2024", "--nodes", 2, "--cron", "0 2 * * *"
         (made,) = kfvision_json("schedule", "create", *request, *words)["schedules"]
         charts, ours = api.schedules
@@ -57,12 +55,12 @@ def test_a_schedule_is_made_replaced_paused_and_deleted_by_its_name():
         assert ours["runtime_config"]["parameters"].items() >= {"name": "2024", "nodes": 2, "data": "s3://b/p"}.items()
 
         assert "2024\t0 2 * * *\tpaused" in kfvision("schedule", "pause", "2024", *words).stdout
-        schedule_commands.switch("2024", server, enabled=True)
+        switch_schedule("2024", server, enabled=True)
         assert [one["enabled"] for one in kfvision_json("schedule", "list", *words)["schedules"]] == [False, True]
         set_schedule(server, "", {}, paused=False)
         with pytest.raises(InputError, match=r"no schedule '2025' \(there are: 2024\)"):
-            schedule_commands.delete("2025", server)
-        schedule_commands.delete("2024", server)
+            delete_schedule("2025", server)
+        delete_schedule("2024", server)
         assert not api.schedules
 
 
@@ -75,7 +73,7 @@ def test_submit_reads_its_own_runs_verdict(shapes, tmp_path, monkeypatch, mlflow
 
     with KfpApi(execute).serving() as api:
         upload(server := Server(api.address), COMPILED, "v1")
-        arguments = Request("digits", "s3://b/p", "", "asked", []), server, "e", "", True, True
+        arguments = RunRequest("digits", "s3://b/p", "", "asked", []), server, "e", "", True, True
         with pytest.raises(InputError, match="Set MLFLOW_TRACKING_URI"):
             submit(*arguments)
         monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)

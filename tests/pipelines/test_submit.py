@@ -13,8 +13,7 @@ from kfp_api import KfpApi
 from kfvision.errors import InputError, KfvisionError, Unavailable
 from kfvision.recipe.layers import split_overrides
 from kfvision.tasks import load_task
-from kfvision_pipelines.cli.request import Request
-from kfvision_pipelines.cli.submit_command import submit
+from kfvision_pipelines.client import RunRequest, submit
 from kfvision_pipelines.kfp_server import Release, Server, fitted
 from kfvision_pipelines.pipeline import as_yaml
 from kfvision_pipelines.upload import upload
@@ -31,7 +30,7 @@ def api():
 
 
 def request(recipe="digits", data="s3://bucket/photos", overrides=()):
-    return Request(recipe, data, "", "", list(overrides), nodes=2, procs=0)
+    return RunRequest(recipe, data, "", "", list(overrides), nodes=2, procs=0)
 
 
 def parameters_of(api):

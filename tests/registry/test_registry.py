@@ -13,6 +13,7 @@ from kfvision.errors import InputError, KfvisionError
 from kfvision.inference.predictor import Predictor
 from kfvision.registry import database
 from kfvision.registry.client import connect
+from kfvision.registry.overrule import promote
 from kfvision.registry.runs import TrainingRun
 from kfvision.registry.versions import Registry, open_model
 from kfvision.steps.evaluate import evaluate
@@ -21,7 +22,6 @@ from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.workspace import Workspace
-from kfvision_pipelines.cli.registry_commands import promote
 from release_steps import FORCED, GOOD, POOR, champion_and_count, register, release, verdict_on
 
 
@@ -38,7 +38,7 @@ def dataset(shapes, workspace):
 def test_by_default_only_a_better_model_becomes_champion(dataset, workspace):
     name = "my 猫.v2"
     assert release(dataset, name, *POOR) == (1, False)
-    promote(f"models:/{name}/1", str(workspace), "", "")
+    promote(f"models:/{name}/1", str(workspace))
     assert release(dataset, name, *GOOD) == (2, True)
     assert release(dataset, name, *POOR, "train.seed=1") == (3, False)
     assert release(dataset, name, *GOOD, "train.attempt=1") == (4, False)

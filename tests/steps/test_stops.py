@@ -5,9 +5,8 @@ import signal
 from functools import partial
 
 import pytest
-import typer
 
-from helpers import SMALL_NET, TINY, tiny_task, write_files
+from helpers import SMALL_NET, TINY, options, tiny_task, write_files
 from kfvision.errors import KfvisionError, Stopped
 from kfvision.launch.local import LocalGroup
 from kfvision.modelarts.outbox import Outbox
@@ -16,38 +15,35 @@ from kfvision.storage import open_store
 from kfvision.storage.sync.folder_side import FolderSide
 from kfvision.training.checkpoint_files import key_of
 from kfvision.training.folder import TrainingFolder
-from kfvision_pipelines.cli import pipeline_commands, storage_commands
-from kfvision_pipelines.cli.request import Request
-from kfvision_pipelines.cli.running import execute
+from kfvision_pipelines.cli.main import app
 
 
-def stop(*_):
+def stop(*_, **__):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def said_at_a_stop(command, capsys):
-    with pytest.raises(typer.Exit) as raised:
-        execute(command, as_json=False)
-    assert raised.value.exit_code == 143
+def said_at_a_stop(capsys, *words):
+    assert app(list(map(str, words)), standalone_mode=False) == 143
     return capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_command_that_saves_nothing_promises_nothing(capsys):
-    assert said_at_a_stop(stop, capsys) == "Stopped before the end."
+def test_a_command_that_saves_nothing_promises_nothing(monkeypatch, capsys):
+    monkeypatch.setattr("kfvision.tasks.load_task", stop)
+    assert said_at_a_stop(capsys, "recipes", "digits") == "Stopped before the end."
 
 
 def test_a_sync_says_that_its_copies_stay(tmp_path, monkeypatch, capsys):
     source, target = write_files(tmp_path / "source", {"a": b"1"}), tmp_path / "target"
     monkeypatch.setattr(FolderSide, "list", lambda *_, **__: stop())
-    said = said_at_a_stop(partial(storage_commands.sync, str(source), str(target), False, False, [], []), capsys)
+    said = said_at_a_stop(capsys, "sync", source, target)
     assert f"{target} keeps the files that were copied so far" in said
 
 
 @pytest.mark.parametrize("fresh", [False, True])
 def test_a_prepare_vouches_only_for_what_was_written(shapes, tmp_path, monkeypatch, capsys, fresh):
     monkeypatch.setattr("kfvision.data.prepared.shards.ShardWriter.flush", stop)  # in the middle of a save
-    request = Request("digits", str(shapes), str(tmp_path), "", TINY, fresh=fresh)
-    said = said_at_a_stop(partial(pipeline_commands.prepare, request), capsys)
+    words = "train", "digits", "--data", shapes, "--workspace", tmp_path, *options(*TINY, SMALL_NET)
+    said = said_at_a_stop(capsys, *words, *["--fresh"] * fresh)
     assert "What has reached the workspace is kept" in said and ("in place of --fresh" in said) == fresh
 
 

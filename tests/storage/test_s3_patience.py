@@ -8,13 +8,12 @@ import pytest
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 from botocore.httpsession import URLLib3Session
 
-from helpers import SMALL_NET, TINY, prepared, tiny_task
+from helpers import SMALL_NET, prepared, tiny_task
+from kfvision import pipeline
 from kfvision.errors import KfvisionError, Stopped, Unavailable
 from kfvision.launch import local
 from kfvision.steps.train import train
 from kfvision.storage import open_store
-from kfvision_pipelines.cli import pipeline_commands
-from kfvision_pipelines.cli.request import Request
 from s3_server import on_both_servers
 
 pytestmark = [pytest.mark.tools, on_both_servers]
@@ -70,7 +69,7 @@ class IdleAgent:
 def test_a_prepare_fails_after_one_patience(s3_root, shapes, outage, kind, place):
     outage.kind, outage.begins = kind, lambda method, target: method == "PUT" and place in target
     with pytest.raises(Unavailable, match="cannot be reached") as raised:
-        pipeline_commands.prepare(Request("digits", str(shapes), s3_root, "", TINY))
+        pipeline.prepare(tiny_task(), str(shapes), s3_root)
     assert PATIENCE_S - 5 <= outage.waited_s <= PATIENCE_S + 10
     assert "KFVISION_S3_PATIENCE_S" in str(raised.value)
 

@@ -1,7 +1,7 @@
 """The resolved model section and the starting weights: found once, then read from the workspace without torch."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kfvision.gate.limits import check_floors_are_metrics
@@ -13,6 +13,7 @@ from kfvision.registry.client import connect, has_registry
 from kfvision.registry.versions import Registry
 from kfvision.storage import Store
 from kfvision.storage.records import Damaged, read_record, read_sound_record, write_record
+from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from kfvision.training.determinism import check_determinism
 from kfvision.training.folder import StartingWeights
@@ -97,3 +98,17 @@ def once(store: Store, question: object, find: Callable[[], dict[str, Any]], ane
         write_record(store, key, "starting-point", find())
         answer = read_record(store, key, "starting-point")
     return answer
+
+
+def fetch_for_later(names: Sequence[str], overrides: Sequence[str], workspace_uri: str) -> list[dict[str, str | None]]:
+    """Store published weights in the workspace. Each name is a recipe, or a repository on the hub."""
+    tasks = {name: load_task(name, overrides) for name in names if not hub_repository(name)}
+    workspace, fetched = Workspace.create(workspace_uri), []
+    for name in dict.fromkeys(names):
+        if name in tasks:
+            start = pretrained_weights(tasks[name], workspace) if needs_hub(tasks[name]) else None
+        else:
+            start = copy_weights(name, workspace)
+        path, sha256 = (workspace.weights().uri_of(start.key), start.sha256) if start else (None, None)
+        fetched.append({"for": name, "path": path, "sha256": sha256})
+    return fetched

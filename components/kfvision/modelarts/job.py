@@ -3,11 +3,14 @@
 import json
 import logging
 import os
+import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from kfvision import pipeline
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.launch.spec import count_workers, describe_job
@@ -18,12 +21,6 @@ from kfvision.modelarts.workers import NodesGroup, dismiss_followers, follow, wa
 from kfvision.models.hub import NotFetched
 from kfvision.registry.client import server_uri
 from kfvision.steps import StepResult
-from kfvision.steps.commit import commit
-from kfvision.steps.evaluate import evaluate
-from kfvision.steps.gate import gate
-from kfvision.steps.prepare import prepare
-from kfvision.steps.register import register
-from kfvision.steps.snapshot import snapshot
 from kfvision.steps.train import train
 from kfvision.storage import Store, open_store
 from kfvision.storage.sync import sync
@@ -35,31 +32,19 @@ from kfvision.workspace import Workspace
 log = logging.getLogger(__name__)
 
 
-# MERGED: Brings the weights that `kfvision fetch` stored to a node, which has no internet and a new disk in every
-# job.
-
-
-@contextmanager
-def fetched_weights(task: Task, source: Store, workspace: Store) -> Iterator[None]:
-    """If the block fails for want of them, its error says to put them into `source`, and not on this node."""
-    theirs, ours = Workspace(source).weights(), Workspace(workspace).weights()
-    if needs_hub(task) and theirs.is_folder():
-        sync(theirs.uri, ours.uri, exclude=("/copies", "/resolved"))  # those belong to that workspace's trainings
-    try:
-        yield
-    except NotFetched as error:
-        folder = f"{source.uri} is a folder of this job, so give `fetch` the OBS folder that ModelArts copies to it."
-        hint = f" {folder} For an output, also set Predownload to Yes." if source.is_local else ""
-        raise NotFetched(error.repository, error.cause, source.uri, hint) from error
-
-
-# MERGED: (the main part)
+_SCRATCH_DISK = "/cache"
 
 
 def run_node(
-    task: Task, topology: Topology, data: str, output_uri: str, workspace: str, weights_uri: str = ""
+    task: Task, topology: Topology, data: str, output_uri: str, workspace: str = "", weights_uri: str = ""
 ) -> dict[str, Any]:
     """Gives the JSON output, which on the other nodes has only the dataset."""
+    for option, value in (("--data_url", data), ("--train_url", output_uri)):
+        if not value.strip():
+            raise InputError(f"{option} is empty. Give a folder, or obs://BUCKET/FOLDER.")
+    disk = _SCRATCH_DISK if os.access(_SCRATCH_DISK, os.W_OK) else tempfile.gettempdir()
+    # All nodes get one command, and may get one mount.
+    workspace = (workspace or f"{disk}/kfvision-{os.getuid()}") + f"/node-{topology.node}"
     count_workers(task, topology.nodes, topology.workers_per_node)
     if not open_store(workspace).is_local:
         raise InputError(f"--workspace is {workspace}. Give a folder on the node's own disk, such as /cache/kfvision.")
@@ -69,35 +54,52 @@ def run_node(
     if link and topology.node:
         return _follow(task, topology, link, data, workspace, weights)
 
-    with ExitStack() as stack:
-        if link:
-            stack.push(lambda _, error, __: dismiss_followers(link, topology, error))
-        _check_can_write(output)
-        snapshot_uri, dataset, folder = _prepare(task, topology, data, workspace, weights)
-        _warn_of_a_fresh_start(output)
-        if link:
-            wait_for_followers(link, topology, folder.store.name)
-        group_for = (lambda folder: NodesGroup(folder, topology, link, task.recipe.faults.grace_s)) if link else None
-        with Outbox(folder, output.child(f"trainings/{folder.store.name}")):
-            model = train(task, dataset.uri, topology.nodes, topology.workers_per_node, group_for=group_for)
+    with ExitStack() as using_dataset:
+        with ExitStack() as leading:
+            if link:
+                leading.push(lambda _, error, __: dismiss_followers(link, topology, error))
+            _check_can_write(output)
+            prepared, folder = using_dataset.enter_context(_prepared(task, topology, data, workspace, weights))
+            _warn_of_a_fresh_start(output)
+            model = _lead(task, topology, link, prepared.dataset.uri, folder, output)
+        return _publish(task, prepared, model, output)
 
-    output.delete("result.json")  # an earlier job's would vouch for a model that is being replaced
-    sync(model.uri, output.uri_of("model"))
-    scores = evaluate(model.uri, dataset.uri)
-    result = dataset.summary | model.summary | scores.summary
-    result["training"]["bundle"] = output.uri_of("model")
-    if server_uri():  # a registry on this node's disk would end with the job
-        result |= register(gate(task.recipe, model.uri, dataset.uri, scores.uri).uri, snapshot_uri).summary
-        sync(result["report"], output.uri_of("report.html"))
-        result["report"] = output.uri_of("report.html")
-    output.write("result.json", json.dumps(result, indent=1).encode())
-    return result
+
+def read_hyperparameters(words: list[str]) -> tuple[str, list[str]]:
+    """A recipe, and overrides. ModelArts passes hyperparameters as --NAME=VALUE or --NAME VALUE, and adds its own."""
+    recipe, overrides, rest = "", [], list(words)
+    while rest:
+        word = rest.pop(0)
+        if option := re.fullmatch(r"--([^=]+)(?:=(.*))?", word, re.DOTALL):
+            takes_next = option[2] is None and rest and not rest[0].startswith("--")
+            value = rest.pop(0) if takes_next else option[2]
+            if "." not in option[1]:
+                log.info(f"Ignored the option --{option[1]}.")
+            elif value is None:
+                raise InputError(f"--{option[1]} has no value. Write --{option[1]}=VALUE.")
+            else:
+                overrides.append(f"{option[1]}={value}")
+        elif recipe or re.match(r"-|[\w.]+=", word):
+            raise InputError(f"'{word}' is not understood. Set a recipe key as --train.epochs=5.")
+        else:
+            recipe = word
+    return recipe, overrides
+
+
+def _lead(
+    task: Task, topology: Topology, link: Link | None, dataset_uri: str, folder: TrainingFolder, output: Store
+) -> StepResult:
+    if link:
+        wait_for_followers(link, topology, folder.store.name)
+    group_for = (lambda folder: NodesGroup(folder, topology, link, task.recipe.faults.grace_s)) if link else None
+    with Outbox(folder, output.child(f"trainings/{folder.store.name}")):
+        return train(task, dataset_uri, topology.nodes, topology.workers_per_node, group_for=group_for)
 
 
 def _follow(task: Task, topology: Topology, link: Link, data: str, workspace: str, weights: Store) -> dict[str, Any]:
     try:
-        _, dataset, folder = _prepare(task, topology, data, workspace, weights)
-        follow(folder, topology, link, task.recipe.faults.grace_s)
+        with _prepared(task, topology, data, workspace, weights) as (prepared, folder):
+            follow(folder, topology, link, task.recipe.faults.grace_s)
     except Exception as error:
         with suppress(KfvisionError):
             link.say(f"node/{topology.node}", {"error": str(error)})
@@ -105,23 +107,52 @@ def _follow(task: Task, topology: Topology, link: Link, data: str, workspace: st
     finally:
         with suppress(KfvisionError):
             link.say(f"gone/{topology.node}", {"gone": True})
-    return dataset.summary
+    return prepared.dataset.summary
 
 
-def _prepare(
+def _publish(task: Task, prepared: pipeline.Prepared, model: StepResult, output: Store) -> dict[str, Any]:
+    output.delete("result.json")  # an earlier job's would vouch for a model that is being replaced
+    sync(model.uri, output.uri_of("model"))
+    # A registry on this node's disk would end with the job.
+    result = pipeline.score_and_register(task, prepared, model, registers=bool(server_uri()))
+    result["training"]["bundle"] = output.uri_of("model")
+    if "report" in result:
+        sync(result["report"], output.uri_of("report.html"))
+        result["report"] = output.uri_of("report.html")
+    output.write("result.json", json.dumps(result, indent=1).encode())
+    return result
+
+
+@contextmanager
+def _prepared(
     task: Task, topology: Topology, data: str, workspace: str, weights: Store
-) -> tuple[str, StepResult, TrainingFolder]:
+) -> Iterator[tuple[pipeline.Prepared, TrainingFolder]]:
     """Results are named by their content, so all nodes arrive at one training."""
     # Before the data, which may take hours.
     own_device(task.recipe.train.device, 0, topology.workers_per_node, topology.nodes * topology.workers_per_node)
-    with fetched_weights(task, weights, open_store(workspace)):
-        listed = snapshot(task, data, workspace)
-    for part in listed.parts:
-        prepare(part)
-    committed = commit(listed.uri)
-    job = describe_job(task, dataset := Dataset.open(committed.uri))
-    (folder := TrainingFolder(dataset.workspace.training(job.id))).write_job(job)
-    return listed.uri, committed, folder
+    with _fetched_weights(task, weights, open_store(workspace)), pipeline.prepared(task, data, workspace) as prepared:
+        dataset = Dataset.open(prepared.dataset.uri)
+        job = describe_job(task, dataset)
+        folder = TrainingFolder(dataset.workspace.training(job.id))
+        folder.write_job(job)
+        yield prepared, folder
+
+
+@contextmanager
+def _fetched_weights(task: Task, source: Store, workspace: Store) -> Iterator[None]:
+    """Brings the weights that `kfvision fetch` stored to this node, which has no internet and a new disk in every job.
+
+    If the block fails for want of them, its error says to put them into `source`, and not on this node.
+    """
+    theirs, ours = Workspace(source).weights(), Workspace(workspace).weights()
+    if needs_hub(task) and theirs.is_folder():
+        sync(theirs.uri, ours.uri, exclude=("/copies", "/resolved"))  # those belong to that workspace's trainings
+    try:
+        yield
+    except NotFetched as error:
+        folder = f"{source.uri} is a folder of this job, so give `fetch` the OBS folder that ModelArts copies to it."
+        hint = f" {folder} For an output, also set Predownload to Yes." if source.is_local else ""
+        raise NotFetched(error.repository, error.cause, source.uri, hint) from error
 
 
 def _check_has_keys(*stores: Store) -> None:

@@ -1,3 +1,4 @@
-"""The `kfvision` command."""
+"""The `kfvision` command. Each module holds a group of commands, which parse, call the library, and print.
 
-DEFAULT_WORKSPACE = "./kfvision-workspace"
+The library is imported inside each command, so that --help answers at once.
+"""

@@ -1,4 +1,4 @@
-"""The entry point, and the list of commands. Each is declared in `verbs/`, and done by a `*_command(s)` module."""
+"""The entry point, which joins the groups of commands."""
 
 import sys
 from typing import Annotated
@@ -7,32 +7,12 @@ import typer
 
 from kfvision import __version__
 from kfvision.system.interpreter import spare_full_collections
-from kfvision_pipelines.cli.verbs import cluster, models, storage, training
-from kfvision_pipelines.cli.verbs.schedule import schedule_app
+from kfvision_pipelines.cli import cluster, models, schedule, storage, training
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-for verb in (  # in the order of --help
-    training.run,
-    training.prepare,
-    training.train,
-    models.evaluate,
-    models.predict,
-    training.recipes,
-    training.fetch,
-    storage.ui,
-    models.promote,
-    models.rollback,
-    models.export,
-    storage.sync,
-    storage.gc,
-):
-    app.command()(verb)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(cluster.modelarts)
-app.command("compile")(cluster.compile_)
-app.command()(cluster.submit)
-app.command()(cluster.doctor)
-app.add_typer(schedule_app, name="schedule")
+for group in (training, models, storage, cluster):
+    app.add_typer(group.commands)
+app.add_typer(schedule.commands, name="schedule")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,20 +1,17 @@
-"""The closing summary, with the next command to type."""
+"""Results as text for a person, with the next command to type."""
 
 import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kfvision.data.loading.waiting import describe_wait
-from kfvision.gate.policy import HEADLINES
-from kfvision.media import VIDEOS, Medium
-from kfvision.registry.client import server_uri, tracking_uri
-from kfvision.storage import open_store
-from kfvision.tasks.protocol import is_telling
-from kfvision.workspace import Workspace
-from kfvision_pipelines.cli import DEFAULT_WORKSPACE
+from kfvision import DEFAULT_WORKSPACE
+
+if TYPE_CHECKING:
+    from kfvision.gc.collect import Collected
+    from kfvision.media import Medium
 
 _LISTED_CLASSES = 20
 _LISTED_METRICS = 6
@@ -41,27 +38,55 @@ def class_table(per_class: dict[str, dict[str, float]]) -> str:
     return "\n".join(lines)
 
 
-def command(*words: str) -> str:
-    return shlex.join(["kfvision", *words])
+def freed_space(result: "Collected", workspace: str, dry_run: bool) -> str:
+    freed = sum(result.freed.values())
+    lines = [f"delete  {path}" for path in result.paths] if dry_run else []
+    lines += [f"{kind:<13}{size(size):>10}" for kind, size in result.freed.items()]
+    lines += [f"{'Would free' if dry_run else 'Freed'} {size(freed)}.", *result.doubts]
+    if result.unregistered:
+        lines.append("\nThese finished trainings are not registered, so each holds the only copy of its model:")
+    for one in result.unregistered:
+        command = shlex.join(["kfvision", "gc", "--workspace", workspace, "--training", one.id])
+        lines.append(f"  {one.name}, {size(one.bytes)}. To free it: {command}")
+    return "\n".join(lines)
 
 
-def workspace_option(workspace: str) -> list[str]:
-    return [] if workspace == DEFAULT_WORKSPACE else ["--workspace", workspace]
+def size(count: int) -> str:
+    power = min(4, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} bytes"
 
 
-def commands_for_version(result: dict[str, Any], workspace: str, medium: Medium) -> list[str]:
-    model = result["model"]
+def run_command(recipe: str, data: str | None, workspace: str, name: str, overrides: list[str]) -> str:
+    """The `run` that goes on with the same data and training."""
+    words = ["kfvision", "run", recipe, *(["--data", data] if data else []), *_workspace_option(workspace)]
+    words += ["--name", name] if name else []
+    return shlex.join(words + [word for override in overrides for word in ("-o", override)])
+
+
+def commands_for_version(result: dict[str, Any], workspace: str, medium: "Medium") -> list[str]:
+    from kfvision.media import VIDEOS
+    from kfvision.registry.client import server_uri, tracking_uri
+    from kfvision.storage import open_store
+    from kfvision.workspace import Workspace
+
+    model, option = result["model"], _workspace_option(workspace)
     uri = f"models:/{model['name']}" + ("@champion" if result["gate"]["promoted"] else f"/{model['version']}")
     serve = shlex.join(["mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "--port", "5001"])
-    example = "clip.mp4" if medium is VIDEOS else "photo.jpg"
-    predict = command("predict", uri, *workspace_option(workspace), example)
+    predict = shlex.join(["kfvision", "predict", uri, *option, "clip.mp4" if medium is VIDEOS else "photo.jpg"])
     if server_uri():
         return [predict, serve]
     setting = f"MLFLOW_TRACKING_URI={shlex.quote(tracking_uri(Workspace(open_store(workspace))))}"
-    return [predict, command("ui", *workspace_option(workspace)), f"{setting} {serve}"]
+    return [predict, shlex.join(["kfvision", "ui", *option]), f"{setting} {serve}"]
+
+
+def _workspace_option(workspace: str) -> list[str]:
+    return [] if workspace == DEFAULT_WORKSPACE else ["--workspace", workspace]
 
 
 def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]:
+    from kfvision.data.loading.waiting import describe_wait
+    from kfvision.gate.policy import HEADLINES
+
     if dataset := result.get("dataset"):
         splits = ", ".join(f"{count:,} {split}" for split, count in dataset["splits"].items())
         work = f"decoded {dataset['processed']:,}" if dataset["processed"] else "nothing decoded"
@@ -108,6 +133,8 @@ def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]
 
 
 def _figures(metrics: dict[str, float], samples: int, class_count: int) -> str:
+    from kfvision.tasks.protocol import is_telling
+
     shown = [f"{name} {value:.4f}" for name, value in metrics.items() if is_telling(name, class_count)]
     return f"{', '.join(shown[:_LISTED_METRICS]) or 'no figures'} on {samples:,} samples"
 

@@ -1,12 +1,12 @@
 """The commands for Kubeflow, Argo and ModelArts."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from kfvision.errors import InputError
-from kfvision_pipelines.cli.running import execute
-from kfvision_pipelines.cli.verbs.options import (
+from kfvision.errors import InputError, NotPromoted
+from kfvision_pipelines.cli import summary
+from kfvision_pipelines.cli.options import (
     Data,
     Experiment,
     Fresh,
@@ -23,8 +23,13 @@ from kfvision_pipelines.cli.verbs.options import (
     SiteWorkspace,
     Token,
 )
+from kfvision_pipelines.cli.output import show, working
+from kfvision_pipelines.cli.training import with_attempt
+
+commands = typer.Typer()
 
 
+@commands.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def modelarts(
     context: typer.Context,
     data_url: Annotated[str, typer.Option("--data_url", metavar="URI", help="The data: local, obs:// or s3://.")],
@@ -42,14 +47,18 @@ def modelarts(
     as_json: Json = False,
 ) -> None:
     """Be the command of a ModelArts training job, on each of its nodes."""
-    from kfvision_pipelines.cli import modelarts_command
+    with working():
+        from kfvision.modelarts.job import read_hyperparameters, run_node
+        from kfvision.modelarts.nodes import Topology
+        from kfvision.tasks import load_task
 
-    request = modelarts_command.Request(
-        data_url, train_url, weights_url, recipe, name, overrides or [], workspace, port, context.args
-    )
-    execute(lambda: modelarts_command.run(request), as_json)
+        named_recipe, hyperparameters = read_hyperparameters(context.args)
+        task = load_task(named_recipe or recipe, [*hyperparameters, *(overrides or [])], name)
+        result = run_node(task, Topology.from_environment(port), data_url, train_url, workspace, weights_url)
+    show(result, summary.closing(result, []), as_json)
 
 
+@commands.command("compile")
 def compile_(
     target: Annotated[str, typer.Option("--target", metavar="kfp|argo", help="What will run it.")] = "kfp",
     image: Annotated[str, typer.Option("--image", metavar="IMAGE", help="The steps' image.")] = "",
@@ -63,11 +72,22 @@ def compile_(
     as_json: Json = False,
 ) -> None:
     """Write the pipeline as YAML, for Kubeflow or for plain Argo."""
-    from kfvision_pipelines.cli import cluster_commands
+    with working():
+        from kfvision.storage import open_file
+        from kfvision_pipelines.client import compile_for
+        from kfvision_pipelines.pipeline import as_yaml
 
-    execute(lambda: cluster_commands.compile_to(target, image, output, cron, data, recipe, run_as_non_root), as_json)
+        documents = compile_for(target, image, cron, data, recipe, run_as_non_root)
+        result: dict[str, Any] = {"documents": documents}
+        text = as_yaml(*documents)
+        if output:
+            store, key = open_file(output)
+            store.write(key, text.encode())
+            result, text = {"output": store.uri_of(key)}, f"Wrote {store.uri_of(key)}"
+    show(result, text.rstrip(), as_json)
 
 
+@commands.command()
 def submit(
     recipe: RecipeArgument,
     data: Data = None,
@@ -87,19 +107,20 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Check the recipe, and start a run on Kubeflow."""
-    from kfvision_pipelines.cli import submit_command
-    from kfvision_pipelines.cli.request import Request
-    from kfvision_pipelines.kfp_server import Server
+    with working():
+        from kfvision_pipelines import client
+        from kfvision_pipelines.kfp_server import Server
 
-    request = Request(recipe, data, workspace, name, overrides or [], nodes, procs, fresh)
-    server = Server(host, namespace, token)
-    execute(
-        lambda: submit_command.submit(request, server, experiment, image, wait, require_promotion),
-        as_json,
-        require_promotion,
-    )
+        request = client.RunRequest(recipe, data, workspace, name, with_attempt(overrides, fresh), nodes, procs)
+        result, text = client.submit(
+            request, Server(host, namespace, token), experiment, image, wait, require_promotion
+        )
+    show(result, text, as_json)
+    if require_promotion and not result["gate"]["promoted"]:
+        raise typer.Exit(NotPromoted.exit_status)
 
 
+@commands.command()
 def doctor(
     data: Data = None,
     workspace: SiteWorkspace = "",
@@ -110,8 +131,12 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check what a run on the cluster will need."""
-    from kfvision_pipelines.cli import cluster_commands
+    with working():
+        from kfvision_pipelines.client import check_cluster
 
-    result = execute(lambda: cluster_commands.doctor(namespace, account, workspace, data or "", host, token), as_json)
-    if not result["ok"]:
+        checks = check_cluster(namespace, account, workspace, data or "", host, token)
+    is_ok = all(check.ok for check in checks)
+    text = "\n".join(f"{'ok' if ok else 'FAILED':<8}{name:<11}{message}" for name, ok, message in checks)
+    show({"checks": [check._asdict() for check in checks], "ok": is_ok}, text, as_json)
+    if not is_ok:
         raise typer.Exit(InputError.exit_status)

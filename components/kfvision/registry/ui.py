@@ -1,4 +1,4 @@
-"""`ui`: MLflow's server on the workspace's database, for this machine only."""
+"""MLflow's server on the workspace's database, for this machine only."""
 
 import contextlib
 import logging
@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Any
 
 from kfvision.errors import InputError, KfvisionError, without_secrets
 from kfvision.registry.artifacts import own_root
@@ -16,15 +15,17 @@ from kfvision.registry.client import follow_workspace, has_registry, server_uri,
 from kfvision.storage import open_store
 from kfvision.workspace import Workspace
 
-log = logging.getLogger("kfvision")
+log = logging.getLogger(__name__)
 
 _HOST = "127.0.0.1"
 
 
-def serve(workspace_uri: str, port: int) -> tuple[dict[str, Any], str]:
+def serve(workspace_uri: str, port: int) -> None:
+    """Serves until it is stopped."""
     workspace = Workspace(open_store(workspace_uri))
     if (uri := server_uri()) and uri.startswith(("http://", "https://")):
-        return {}, f"Your runs are on the server in MLFLOW_TRACKING_URI. Open {without_secrets(uri)}"
+        log.info(f"Your runs are on the server in MLFLOW_TRACKING_URI. Open {without_secrets(uri)}")
+        return
     if not has_registry(workspace):
         raise InputError(f"The workspace {workspace.store.uri} has no runs. Give the --workspace of a run.")
     _check_is_free(port)

@@ -1,24 +1,27 @@
-"""`promote`, `rollback` and `export`."""
+"""A person moves the champion, whatever the gate said."""
 
 import getpass
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from kfvision.errors import InputError
 from kfvision.registry import promotion
 from kfvision.registry.client import connect
 from kfvision.registry.packaging import FAILED_CHECK
-from kfvision.registry.versions import CHAMPION, Registry, Version, open_model, parse_reference, workspace_with_registry
-from kfvision.storage import open_file
+from kfvision.registry.versions import CHAMPION, Registry, Version, parse_reference, workspace_with_registry
 from kfvision.system import webhook
 from kfvision.workspace import MARKER
 
 _NO_REASON = "no reason was given"
 
 
-def promote(model: str, workspace: str, by: str, reason: str) -> tuple[dict[str, Any], str]:
+class Change(NamedTuple):
+    model: dict[str, Any]  # its name, the version that is the champion now, and the one that it replaced
+    text: str
+
+
+def promote(model: str, workspace: str, by: str = "", reason: str = "") -> Change:
     name, alias, number = parse_reference(model)
     with _registry(name, workspace) as registry:
         version, by, reason = _whole(registry, registry.get(alias, number)), by or _user(), reason or _NO_REASON
@@ -27,7 +30,7 @@ def promote(model: str, workspace: str, by: str, reason: str) -> tuple[dict[str,
     return _tell("promoted", name, version, champion, f"Promoted by {by}: {reason}")
 
 
-def rollback(model: str, workspace: str, to: int | None, by: str, reason: str) -> tuple[dict[str, Any], str]:
+def rollback(model: str, workspace: str, to: int | None = None, by: str = "", reason: str = "") -> Change:
     name = parse_reference(f"models:/{model.removeprefix('models:/').removesuffix('@champion')}@champion")[0]
     with _registry(name, workspace) as registry:
         champion, by, reason = registry.get(CHAMPION), by or _user(), reason or _NO_REASON
@@ -36,21 +39,6 @@ def rollback(model: str, workspace: str, to: int | None, by: str, reason: str) -
             raise InputError(f"Version {to} of '{name}' is the champion already. Give --to another.")
         promotion.roll_back(registry, champion, _whole(registry, version), by, reason)
     return _tell("rolled_back", name, version, champion, f"Rolled back by {by}: {reason}")
-
-
-def export(model: str, output: str, workspace: str, image_size: str) -> tuple[dict[str, Any], str]:
-    if not (sides := re.fullmatch(r"\s*([1-9]\d{0,4})\s*[xX*\xd7]\s*([1-9]\d{0,4})\s*", image_size)):
-        raise InputError(f"--image-size is '{image_size}'. Give a width and a height, such as 1920x1080.")
-    store, key = open_file(output)
-    if store.child(key).is_folder():
-        raise InputError(f"--output {output} is a folder. Name the file, such as model.onnx.")
-    with open_model(model, workspace) as bundle:
-        from kfvision.inference.export import to_onnx
-
-        content, facts = to_onnx(bundle, (int(sides[2]), int(sides[1])))
-    store.write(key, content)
-    text = f"Wrote {store.uri_of(key)}. In onnxruntime, it is within {facts['largest_difference']:.1g} of the original."
-    return {"export": {"path": store.uri_of(key), **facts}}, text
 
 
 @contextmanager
@@ -78,10 +66,10 @@ def _user() -> str:
     return "unknown"
 
 
-def _tell(event: str, name: str, version: Version, before: Version | None, how: str) -> tuple[dict[str, Any], str]:
+def _tell(event: str, name: str, version: Version, before: Version | None, how: str) -> Change:
     model = {"name": name, "version": version.number, "replaced": before.number if before else None}
     if model["replaced"] == version.number:
-        return {"model": model}, f"{name} version {version.number} is the champion already."
+        return Change(model, f"{name} version {version.number} is the champion already.")
     text = f"{name} version {version.number} is the champion{f', in place of {before.number}' if before else ''}. {how}"
     webhook.notify(event, text, model=name, version=version.number)
-    return {"model": model}, text
+    return Change(model, text)

@@ -1,22 +1,19 @@
 """The commands that take a trained model."""
 
+import re
 from typing import Annotated
 
 import typer
 
-from kfvision_pipelines.cli import DEFAULT_WORKSPACE
-from kfvision_pipelines.cli.running import execute
-from kfvision_pipelines.cli.verbs.options import (
-    BoxFile,
-    By,
-    Detector,
-    Json,
-    ModelArgument,
-    Reason,
-    WorkspaceUri,
-)
+from kfvision import DEFAULT_WORKSPACE
+from kfvision.errors import InputError
+from kfvision_pipelines.cli.options import BoxFile, By, Detector, Json, ModelArgument, Reason, WorkspaceUri
+from kfvision_pipelines.cli.output import show, working
+
+commands = typer.Typer()
 
 
+@commands.command()
 def evaluate(
     model: ModelArgument,
     data: Annotated[str, typer.Option("--data", metavar="URI", help="A folder, archive or label file.")],
@@ -32,11 +29,14 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model on all of the data, and on the part that it did not train on."""
-    from kfvision_pipelines.cli import model_commands
+    with working():
+        from kfvision_pipelines.cli import model_commands
 
-    execute(lambda: model_commands.evaluate(model, data, workspace, overrides or [], boxes, detector), as_json)
+        result, text = model_commands.evaluate(model, data, workspace, overrides or [], boxes, detector)
+    show(result, text, as_json)
 
 
+@commands.command()
 def predict(
     model: ModelArgument,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Image files.")],
@@ -49,11 +49,14 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Give one prediction for each file, in order."""
-    from kfvision_pipelines.cli import model_commands
+    with working():
+        from kfvision_pipelines.cli import model_commands
 
-    execute(lambda: model_commands.predict(model, files, workspace, boxes, detector, draw), as_json)
+        result, text = model_commands.predict(model, files, workspace, boxes, detector, draw)
+    show(result, text, as_json)
 
 
+@commands.command()
 def promote(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="models:/NAME/VERSION or models:/NAME@challenger.")],
     reason: Reason = "",
@@ -62,11 +65,14 @@ def promote(
     as_json: Json = False,
 ) -> None:
     """Make a version the champion, whatever the gate said."""
-    from kfvision_pipelines.cli import registry_commands
+    with working():
+        from kfvision.registry import overrule
 
-    execute(lambda: registry_commands.promote(model, workspace, by, reason), as_json)
+        change = overrule.promote(model, workspace, by, reason)
+    show({"model": change.model}, change.text, as_json)
 
 
+@commands.command()
 def rollback(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model.")],
     to: Annotated[int | None, typer.Option("--to", metavar="VERSION", min=1, help="Not the one before.")] = None,
@@ -76,11 +82,14 @@ def rollback(
     as_json: Json = False,
 ) -> None:
     """Go back to the champion before. Later models are held until a person promotes a newer one."""
-    from kfvision_pipelines.cli import registry_commands
+    with working():
+        from kfvision.registry import overrule
 
-    execute(lambda: registry_commands.rollback(name, workspace, to, by, reason), as_json)
+        change = overrule.rollback(name, workspace, to, by, reason)
+    show({"model": change.model}, change.text, as_json)
 
 
+@commands.command()
 def export(
     model: ModelArgument,
     output: Annotated[str, typer.Option("--output", metavar="FILE", help="Local, or in a bucket.")] = "model.onnx",
@@ -91,6 +100,20 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model as ONNX, checked against the original."""
-    from kfvision_pipelines.cli import registry_commands
+    with working():
+        from kfvision.registry.versions import open_model
+        from kfvision.storage import open_file
 
-    execute(lambda: registry_commands.export(model, output, workspace, image_size), as_json)
+        sides = re.fullmatch(r"\s*([1-9]\d{0,4})\s*[xX*\xd7]\s*([1-9]\d{0,4})\s*", image_size)
+        if not sides:
+            raise InputError(f"--image-size is '{image_size}'. Give a width and a height, such as 1920x1080.")
+        store, key = open_file(output)
+        if store.child(key).is_folder():
+            raise InputError(f"--output {output} is a folder. Name the file, such as model.onnx.")
+        with open_model(model, workspace) as bundle:
+            from kfvision.inference.export import to_onnx
+
+            content, facts = to_onnx(bundle, (int(sides[2]), int(sides[1])))
+        store.write(key, content)
+    text = f"Wrote {store.uri_of(key)}. In onnxruntime, it is within {facts['largest_difference']:.1g} of the original."
+    show({"export": {"path": store.uri_of(key), **facts}}, text, as_json)

@@ -1,26 +1,33 @@
-"""`submit`."""
+"""What a user does with a cluster from outside it: check it, compile for it, and start runs, now or on a schedule."""
 
 import json
 import logging
+import os
 import shlex
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+from kfvision import DEFAULT_WORKSPACE
 from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
 from kfvision.gate.limits import check_floors_are_metrics
 from kfvision.gate.policy import HEADLINES
+from kfvision.launch.kubernetes.api import Api
+from kfvision.launch.kubernetes.doctor import Check, attempt, be_impatient, run_checks
+from kfvision.launch.kubernetes.site import Site, default_workspace
+from kfvision.launch.spec import count_workers
 from kfvision.recipe.layers import builtin_recipes
 from kfvision.registry.client import connect, server_uri
 from kfvision.registry.versions import Registry, Version, promote_command
 from kfvision.storage import BUCKET_SCHEMES, open_store
+from kfvision.storage.retries import retry_deadline
+from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import Workspace
-from kfvision_pipelines.cli import DEFAULT_WORKSPACE
-from kfvision_pipelines.cli.request import Request
-from kfvision_pipelines.kfp_server import RUN_ENDS, Server, about, pipeline_to_run
+from kfvision_pipelines.kfp_server import RUN_ENDS, Server, about, as_non_root, check_release, pipeline_to_run
 from kfvision_pipelines.parameters import escaped
+from kfvision_pipelines.schedules import Schedules, describe, five_fields
 
 log = logging.getLogger("kfvision")
 
@@ -28,13 +35,67 @@ _POLL_S = 5
 _PATIENCE_S = 600  # with a server that does not answer
 
 
+class RunRequest(NamedTuple):
+    recipe: str
+    data: str | None
+    workspace: str
+    name: str
+    overrides: list[str]
+    nodes: int = 1
+    procs: int = 1
+
+
+def check_cluster(namespace: str, account: str, workspace: str, data: str, host: str, token: str) -> list[Check]:
+    site: Site | None = None
+
+    def read_chart() -> str:
+        nonlocal site
+        site = Site.read(Api(namespace, account))
+        site.set_environment()
+        return f"It is installed in the namespace '{site.api.namespace}'."
+
+    def read_kfp() -> str:
+        with Server(host, site.api.namespace if site else namespace, token).connect() as (client, _):
+            return check_release(about(client).release)
+
+    checks = [attempt("chart", read_chart)]
+    if host or os.environ.get("KF_PIPELINES_ENDPOINT"):
+        checks.append(attempt("kfp", read_kfp))
+    be_impatient()
+    workspace = workspace or default_workspace(site)
+    if site or workspace:
+        with retry_deadline(seconds=2):
+            checks += run_checks(site, workspace, data)
+    return checks
+
+
+def compile_for(target: str, image: str, cron: str, data: str, recipe: str, non_root: bool) -> list[dict[str, Any]]:
+    """The pipeline's YAML documents, for Kubeflow or for plain Argo."""
+    if target not in ("kfp", "argo"):
+        raise InputError(f"--target is '{target}'. Give kfp or argo.")
+    if target == "kfp" and (cron or data or recipe):
+        raise InputError("--cron, --data and --recipe are for the CronWorkflow. Add --target argo, or leave them out.")
+    cron = cron and five_fields(cron)
+    if cron and not data:
+        raise InputError("--cron needs the data to train on. Give --data s3://BUCKET/FOLDER.")
+    from kfvision_pipelines import argo
+    from kfvision_pipelines.components import IMAGE
+    from kfvision_pipelines.pipeline import compile_pipeline
+
+    compiled = compile_pipeline(image or IMAGE)
+    if target == "kfp":
+        return [compiled.pipelineSpec, as_non_root(compiled.platformSpec) if non_root else compiled.platformSpec]
+    parameters = {"data": data} | ({"recipe": recipe} if recipe else {})
+    return [argo.workflow_template(compiled), argo.cron_workflow(cron, escaped(parameters))]
+
+
 def submit(
-    request: Request, server: Server, experiment: str, image: str, wait: bool, asks_verdict: bool = False
+    request: RunRequest, server: Server, experiment: str, image: str, wait: bool, asks_verdict: bool = False
 ) -> tuple[dict[str, Any], str]:
     if asks_verdict and not server_uri():
         raise InputError("--require-promotion reads the verdict from MLflow. Set MLFLOW_TRACKING_URI to the cluster's.")
     address = server.address()
-    name, parameters = checked_parameters(request)
+    name, parameters = _checked_parameters(request)
     title = f"{name} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
     with server.connect() as (client, namespace), pipeline_to_run(client, namespace, image) as pipeline:
         experiment_id = client.create_experiment(experiment, namespace=namespace).experiment_id
@@ -57,18 +118,53 @@ def submit(
     return result | {"gate": {"promoted": promoted}}, text
 
 
-def checked_parameters(request: Request) -> tuple[str, dict[str, Any]]:
+def create_schedule(
+    request: RunRequest, cron: str, server: Server, experiment: str, image: str
+) -> list[dict[str, Any]]:
+    cron = five_fields(cron)
+    server.address()  # a missing --host is named before the recipe's slow checks
+    name, parameters = _checked_parameters(request)
+    with server.connect() as (client, namespace), pipeline_to_run(client, namespace, image) as pipeline:
+        return [describe(Schedules(client, namespace).set(name, cron, parameters, pipeline, experiment))]
+
+
+def list_schedules(server: Server) -> list[dict[str, Any]]:
+    with server.connect() as connection:
+        return [describe(one) for one in Schedules(*connection).all()]
+
+
+def switch_schedule(name: str, server: Server, enabled: bool) -> list[dict[str, Any]]:
+    with server.connect() as (client, namespace):
+        schedules = Schedules(client, namespace)
+        switch = client.enable_recurring_run if enabled else client.disable_recurring_run
+        switch(schedules.existing(name)[-1].recurring_run_id)
+        return [describe(one) for one in schedules.named(name)]
+
+
+def delete_schedule(name: str, server: Server) -> None:
+    with server.connect() as connection:
+        schedules = Schedules(*connection)
+        if schedules.delete(schedules.existing(name)):
+            raise KfvisionError(
+                f"The schedule '{name}' is only paused: this KFP would end its run with it. Delete it after that run."
+            )
+
+
+def _checked_parameters(request: RunRequest) -> tuple[str, dict[str, Any]]:
     """The model's name, and the pipeline's parameters."""
     from kfvision.training.preflight import check_parts
 
-    task = request.checked_task()
+    if request.data == "":  # an unset shell variable must not fall back to a recipe's example data
+        raise InputError("--data is empty. Name the folder of labelled files.")
+    task = load_task(request.recipe, request.overrides, request.name)
+    count_workers(task, request.nodes, request.procs)
     parameters = _parameters(request, task)
     check_floors_are_metrics(task)
     check_parts(task)
     return task.recipe.name, parameters
 
 
-def _parameters(request: Request, task: Task) -> dict[str, Any]:
+def _parameters(request: RunRequest, task: Task) -> dict[str, Any]:
     if not request.data and not task.recipe.data.example:
         raise InputError("No data is given, and this recipe brings none. Name it: --data s3://BUCKET/FOLDER")
     pretrained = task.recipe.model.pretrained
@@ -77,7 +173,6 @@ def _parameters(request: Request, task: Task) -> dict[str, Any]:
         if uri and not uri.startswith((*BUCKET_SCHEMES, "/")):
             raise InputError(f"{option} is '{uri}', which pods cannot read. Give s3://…, or a path on a chart's claim.")
     is_in_reach = request.recipe in builtin_recipes() or request.recipe.startswith(BUCKET_SCHEMES)
-    overrides = [*request.overrides, *request.same_attempt(task)]
     # A file on this machine travels as its text.
     own_text = json.dumps(task.recipe.model_dump(mode="json", exclude_defaults=True), ensure_ascii=False)
     return {
@@ -85,7 +180,7 @@ def _parameters(request: Request, task: Task) -> dict[str, Any]:
         "recipe": request.recipe if is_in_reach else own_text,
         "workspace": request.workspace,
         "name": request.name,
-        "overrides": shlex.join(overrides) if is_in_reach else "",
+        "overrides": shlex.join(request.overrides) if is_in_reach else "",
         "nodes": request.nodes,
         "gpus_per_node": request.procs,
     }
