@@ -41,7 +41,7 @@ def class_table(per_class: dict[str, dict[str, float]]) -> str:
 def freed_space(result: "Collected", workspace: str, dry_run: bool) -> str:
     freed = sum(result.freed.values())
     lines = [f"delete  {path}" for path in result.paths] if dry_run else []
-    lines += [f"{kind:<13}{size(size):>10}" for kind, size in result.freed.items()]
+    lines += [f"{kind:<13}{size(count):>10}" for kind, count in result.freed.items()]
     lines += [f"{'Would free' if dry_run else 'Freed'} {size(freed)}.", *result.doubts]
     if result.unregistered:
         lines.append("\nThese finished trainings are not registered, so each holds the only copy of its model:")
