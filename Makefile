@@ -56,7 +56,6 @@ lint: install
 
 specs: install
 	$(BIN)/python -m kfvision_pipelines.specs .
-	$(BIN)/python -m kfvision.launch.checked_recipes
 	$(BIN)/python docs/recipe_keys.py > docs/recipe-keys.md
 
 bench: install

@@ -25,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from kfvision.data.loading.batch import Batch
 from kfvision.data.loading.feed import Feed
 from kfvision.data.prepared.manifest import Dataset
-from kfvision.launch.agent import MALLOC_SETTINGS
+from kfvision.launch.torchrun import CPU_MALLOC_SETTINGS
 from kfvision.system.devices import has_bf16
 from kfvision.system.machine import peak_resident_bytes, usable_cores
 from kfvision.tasks import load_task
@@ -112,7 +112,7 @@ def row(name: str, scratch: Path, peak_flops: float) -> str:
     dataset, sides = prepared(load_task(f"{name}-small"), DATA[name](scratch / name), scratch / "workspace")[0], []
     for is_plain in (True, False):
         ours, theirs = multiprocessing.Pipe()
-        with patch.dict(os.environ, {} if is_plain else MALLOC_SETTINGS):
+        with patch.dict(os.environ, {} if is_plain else CPU_MALLOC_SETTINGS):
             multiprocessing.get_context("spawn").Process(
                 target=serve, args=(name, dataset.store.uri, is_plain, theirs)
             ).start()

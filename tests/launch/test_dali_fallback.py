@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.faults, needs_dali]
 BROKEN = """
 import os, signal, sys
 
-if "kfvision.launch.torchrun" in sys.orig_argv:
+if "kfvision.launch.worker" in sys.orig_argv:
     from nvidia.dali import Pipeline
 
     def fail(self):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import REPOSITORY, SMALL_NET, prepared, scalars, tiny_task, train_here
+from helpers import SMALL_NET, prepared, scalars, tiny_task, train_here
 from real_workers import Training, wait_until_gone
 
 SGD = "optimizer.name=SGD", "optimizer.lr=0.05", "train.epochs=99"
@@ -61,24 +61,14 @@ def test_a_workers_failure_reaches_the_user_as_one_message_and_is_not_retried(sh
     assert training.status()["state"] == "failed"
 
 
-AS_BESIDE_A_GPU = """
-import kfvision.devices
-
-kfvision.devices.has_accelerator = lambda: True
-"""
-
-
 @pytest.mark.faults
 @pytest.mark.long
-def test_spawned_workers_with_loading_processes_stop_resume_and_give_the_same_weights(shapes, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(AS_BESIDE_A_GPU)
-    forked, _ = Training(shapes, tmp_path / "forked", "train.epochs=30").run()
-    path = f"{tmp_path}:{REPOSITORY / 'tests'}"
-    training = Training(shapes, tmp_path / "spawned", "train.epochs=30", PYTHONPATH=path)
+def test_a_worker_with_loading_processes_stops_resumes_and_gives_the_same_weights(shapes, tmp_path):
+    unbroken, _ = Training(shapes, tmp_path / "unbroken", "train.epochs=30").run()
+    training = Training(shapes, tmp_path / "stopped", "train.epochs=30")
     process = training.start(fault={"in": "step", "at": 9, "do": "sleep", "seconds": 6, "once": str(tmp_path / "once")})
     training.wait_for_step(process, 1)
     (worker,) = training.pids()
-    assert b"spawn_main" in Path(f"/proc/{worker}/cmdline").read_bytes()
     helpers = [int(pid) for pid in Path(f"/proc/{worker}/task/{worker}/children").read_text().split()]
     for pid in (worker, *helpers):
         os.kill(pid, signal.SIGTERM)
@@ -87,34 +77,7 @@ def test_spawned_workers_with_loading_processes_stop_resume_and_give_the_same_we
     assert process.returncode == 143 and len(helpers) == 2 and training.status()["state"] == "stopped"
     wait_until_gone(helpers)
     resumed, _ = training.run()
-    assert resumed["resumed_from_step"] > 0 and resumed["weights_sha256"] == forked["weights_sha256"]
-
-
-WITHOUT_SHARED_MEMORY = """
-import os
-
-def refuse(name, create=os.memfd_create):
-    if os.environ["RANK"] == "1":
-        raise PermissionError(name)
-    return create(name)
-
-os.memfd_create = refuse
-"""
-
-
-@pytest.mark.faults
-def test_gradients_through_shared_memory_give_gloos_weights(shapes, tmp_path):
-    def train(name, **variables):
-        training = Training(shapes, tmp_path / name, "distributed.bucket_mb=0.001", **variables)
-        process = training.start(2, {"in": "step", "at": 9, "do": "sleep", "seconds": 4})
-        training.wait_for_step(process, 1)
-        boards = [Path(f"/proc/{pid}/maps").read_text().count("kfvision-gradients") for pid in training.pids()]
-        return boards, json.loads(process.communicate()[0])["training"]["weights_sha256"]
-
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT_SHARED_MEMORY)
-    boards, weights = train("shared")
-    assert boards == [2, 2]
-    assert train("gloo", PYTHONPATH=f"{tmp_path}:{REPOSITORY / 'tests'}") == ([0, 0], weights)
+    assert resumed["resumed_from_step"] > 0 and resumed["weights_sha256"] == unbroken["weights_sha256"]
 
 
 @pytest.mark.faults

@@ -1,4 +1,3 @@
-import json
 import shlex
 import sys
 
@@ -7,8 +6,6 @@ from kfp import compiler, components, dsl, local
 
 from helpers import REPOSITORY
 from kfvision.data.prepared.manifest import Dataset
-from kfvision.launch import checked_recipes
-from kfvision.tasks import load_task
 from kfvision_pipelines.specs import write_specs
 
 
@@ -50,14 +47,3 @@ def test_steps_load_alone_into_another_pipeline_and_print_plain_lines(shapes, tm
     dataset = components.load_component_from_file(tmp_path / "theirs.yaml")(data=str(shapes)).output
     assert sum(Dataset.open(dataset).split_sizes.values()) == 120
     assert "Preparing: 120/120" in capsys.readouterr().out
-
-
-def test_the_stored_checks_of_the_small_recipes_are_todays():
-    import timm
-
-    answers = checked_recipes.find_answers()
-    assert json.loads(checked_recipes.ANSWERS.read_text()) == answers, "run `make specs`"
-    for task in map(load_task, checked_recipes.RECIPES):
-        name = checked_recipes.known_answer(task)["name"]
-        assert not task.recipe.model.pretrained or timm.get_pretrained_cfg(name).hf_hub_id == f"timm/{name}"
-    assert checked_recipes.known_answer(load_task("digits", ["model.freeze=nothing"])) is None

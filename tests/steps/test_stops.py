@@ -2,13 +2,11 @@
 
 import os
 import signal
-from functools import partial
 
 import pytest
 
 from helpers import SMALL_NET, TINY, options, tiny_task, write_files
 from kfvision.errors import KfvisionError, Stopped
-from kfvision.launch.local import LocalGroup
 from kfvision.modelarts.outbox import Outbox
 from kfvision.steps.train import train
 from kfvision.storage import open_store
@@ -53,8 +51,9 @@ class Workers:
     def __init__(self, checkpoints, state, step):
         self._checkpoints, self._state, self._step = checkpoints, state, step
 
-    def start(self, uri, *_):
-        self._folder = TrainingFolder(open_store(uri))
+    def start(self, folder, *_):
+        self._folder = folder
+        return self
 
     def has_ended(self, within_s):
         raise Stopped
@@ -80,9 +79,9 @@ def test_a_training_is_called_saved_only_with_its_last_step_in_a_checkpoint(
     new_dataset, monkeypatch, workers, expected
 ):
     monkeypatch.setattr("kfvision.registry.runs.LiveCurves._keep_sending", lambda _: None)
-    group_for = partial(LocalGroup, workers=1, grace_s=1, waiting=workers)
+    monkeypatch.setattr("kfvision.launch.local.Torchrun", workers.start)
     with pytest.raises(Stopped, match=expected) as raised:
-        train(tiny_task(SMALL_NET), new_dataset().store.uri, group_for=group_for)
+        train(tiny_task(SMALL_NET), new_dataset().store.uri)
     assert ("is saved" in str(raised.value)) == ("is saved" in expected)
 
 

@@ -54,8 +54,9 @@ def outage(s3_root, monkeypatch):
 class IdleAgent:
     """Stands in for workers that go on until they are ended. They cannot save, so they use up any grace."""
 
-    def start(self, uri, options, log):
-        log.write_text("started")
+    def start(self, folder, workers, options, variables, log_file):
+        log_file.write_text("started")
+        return self
 
     def has_ended(self, within_s):
         return False
@@ -81,7 +82,8 @@ def training(s3_root, shapes, monkeypatch):
     monkeypatch.setattr("kfvision.registry.runs.LiveCurves._keep_sending", lambda _: None)
 
     def run(agent):
-        train(task, dataset.store.uri, group_for=lambda folder: local.LocalGroup(folder, 1, 120, agent))
+        monkeypatch.setattr(local, "Torchrun", agent.start)
+        train(task, dataset.store.uri)
 
     return run
 

@@ -1,13 +1,12 @@
 """A training's workers on this machine, under one torchrun agent."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Self
 
 from kfvision.errors import BucketGone, KfvisionError, Stopped
-from kfvision.launch.agent import Agent
 from kfvision.launch.health import cause_of_failure, last_saved_step, what_is_kept
+from kfvision.launch.torchrun import Torchrun
 from kfvision.storage.store import Mirror
 from kfvision.training.folder import Failure, TrainingFolder
 from kfvision.training.heartbeat import DEAD
@@ -16,20 +15,10 @@ _LOG = "workers.log"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
-@contextmanager
-def waiting_agent(workers: int) -> Iterator[Agent]:
-    """For a `LocalGroup`'s first attempt. It imports torch while the caller prepares the data."""
-    agent = Agent(workers, _LOOPBACK)
-    try:
-        yield agent
-    finally:
-        agent.end(grace_s=0)
-
-
 class LocalGroup:
-    def __init__(self, folder: TrainingFolder, workers: int, grace_s: float, waiting: Agent | None = None) -> None:
-        self._folder, self._workers, self._grace_s, self._waiting = folder, workers, grace_s, waiting
-        self._agent: Agent | None = None
+    def __init__(self, folder: TrainingFolder, workers: int, grace_s: float) -> None:
+        self._folder, self._workers, self._grace_s = folder, workers, grace_s
+        self._torchrun: Torchrun | None = None
 
     def __enter__(self) -> Self:
         self._logs = Mirror(self._folder.store)
@@ -45,10 +34,8 @@ class LocalGroup:
     def start(self) -> int:
         self._folder.clear_reports()
         self._folder.set_state("starting")
-        (log := self._logs.folder / _LOG).touch()
         options, variables = self._rendezvous()
-        self._agent, self._waiting = self._waiting or Agent(self._workers, variables), None
-        self._agent.start(self._folder.store.uri, options, log)
+        self._torchrun = Torchrun(self._folder, self._workers, options, variables, self._logs.folder / _LOG)
         return self._workers
 
     def _rendezvous(self) -> tuple[list[str], dict[str, str]]:
@@ -56,15 +43,16 @@ class LocalGroup:
         return ["--standalone", "--local-addr=127.0.0.1"], _LOOPBACK
 
     def has_ended(self) -> bool:
-        return self._agent is None or self._agent.has_ended(within_s=self._folder.status_interval_s / 2)
+        return self._torchrun is None or self._torchrun.has_ended(within_s=self._folder.status_interval_s / 2)
 
     def end(self, hangs: bool) -> None:
-        if self._agent:
-            self._agent.end(grace_s=0)
+        if self._torchrun:
+            self._torchrun.end(grace_s=0)
 
     def abandon(self, reason: BaseException) -> None:
-        if self._agent:
-            self._agent.end(0 if isinstance(reason, BucketGone) else self._grace_s)
+        if self._torchrun:
+            with suppress(KeyboardInterrupt):  # a second one, which has had the workers killed
+                self._torchrun.end(0 if isinstance(reason, BucketGone) else self._grace_s)
         if isinstance(reason, Stopped):
             try:
                 self._check_last_save()

@@ -6,13 +6,13 @@ from typing import Any
 
 from kfvision.gate.limits import check_floors_are_metrics
 from kfvision.identity import content_id
-from kfvision.launch.checked_recipes import known_answer, question_of
 from kfvision.launch.weight_sources import copy_weights, hub_repository
-from kfvision.models.hub import checked_sha256, fetch_weights
+from kfvision.models.hub import checked_sha256
 from kfvision.registry.client import connect, has_registry
 from kfvision.registry.versions import Registry
 from kfvision.storage import Store
 from kfvision.storage.records import Damaged, read_record, read_sound_record, write_record
+from kfvision.system import user_code
 from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Task
 from kfvision.training.determinism import check_determinism
@@ -49,8 +49,16 @@ def resolved_model(task: Task, workspace: Workspace) -> dict[str, Any]:
 
         return check_parts(task)
 
-    resolved = known_answer(task) or once(workspace.weights(), question_of(task), check)
+    resolved = once(workspace.weights(), _preflight_inputs(task), check)
     return task.recipe.model.model_dump(mode="json") | resolved
+
+
+def _preflight_inputs(task: Task) -> object:
+    """All that the preflight looks at."""
+    recipe, keys = task.recipe, task.recipe.result_keys()
+    optimizer = {name: value for name, value in keys.get("optimizer", {}).items() if name != "lr"}
+    checked = (recipe.task, keys["model"], recipe.data.size, optimizer, keys.get("schedule"), recipe.train.compile)
+    return checked, keys.get("augment"), user_code.source_sha256(recipe.import_paths())
 
 
 def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | None:
@@ -63,8 +71,6 @@ def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | No
     name = resolved_model(task, workspace)["name"]
 
     def fetch() -> dict[str, Any]:
-        if known_answer(task):
-            return {"key": fetch_weights(f"timm/{name}", store)}
         return {"key": task.method(["a", "b"]).fetch_published(store)}
 
     key = once(store, ("published", task.recipe.task, name), fetch)["key"]

@@ -2,13 +2,14 @@
 
 import logging
 import math
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from kfvision import progress
-from kfvision.errors import InputError, KfvisionError, Unavailable
+from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
 from kfvision.launch.health import HangDetector
 from kfvision.recipe.schema import FaultsSection
 from kfvision.training.checkpoint_files import saved_steps
@@ -141,15 +142,26 @@ def _attempt(folder: TrainingFolder, group: Group, faults: FaultsSection, polls:
     try:
         hang = _watch(folder, group, HangDetector(group.start(), faults.timeout_s), polls)
         group.end(hangs=hang is not None)
-    except BaseException as reason:
-        group.abandon(reason)
-        with suppress(KfvisionError):
-            if not isinstance(reason, Unavailable) and folder.read_result() is None:
-                folder.set_state("failed" if isinstance(reason, KfvisionError) else "stopped")
+    except Stopped as stop:
+        _abandon(folder, group, stop)
+        raise
+    except KeyboardInterrupt:  # where no handler of ours is installed, as in a notebook
+        interrupt = Stopped(signal.SIGINT)
+        _abandon(folder, group, interrupt)
+        raise interrupt from None
+    except BaseException as error:
+        _abandon(folder, group, error)
         raise
     for poll in polls:
         poll()
     return None if folder.read_result() is not None else group.cause(hang)
+
+
+def _abandon(folder: TrainingFolder, group: Group, reason: BaseException) -> None:
+    group.abandon(reason)
+    with suppress(KfvisionError):
+        if not isinstance(reason, Unavailable) and folder.read_result() is None:
+            folder.set_state("failed" if isinstance(reason, KfvisionError) else "stopped")
 
 
 def _watch(folder: TrainingFolder, group: Group, detector: HangDetector, polls: Polls) -> Failure | None:

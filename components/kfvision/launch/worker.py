@@ -1,7 +1,6 @@
-"""What torchrun starts on each rank, with the training's URI as its argument."""
+"""What torchrun starts on each rank, with its own pid and the training's URI as the arguments."""
 
 import gc
-import multiprocessing
 import os
 import signal
 import sys
@@ -13,6 +12,7 @@ import torch
 from kfvision.data.loading.feed import DaliFailed
 from kfvision.data.loading.processes import is_lost_process
 from kfvision.errors import KfvisionError, Unavailable
+from kfvision.launch.torchrun import STOP_SIGNALS
 from kfvision.storage import open_store
 from kfvision.storage.retries import trust_settings
 from kfvision.system.machine import exit_with_parent
@@ -27,18 +27,15 @@ from kfvision.training.out_of_memory import TooManySamples, is_out_of_memory
 from kfvision.training.outcome import count_parameters, write_outcome
 from kfvision.training.run import Run
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
 _STOPPED_EXIT_STATUS = 75  # not 0, for which the agents on other nodes would wait five minutes
 _MORE_MEMORY = "use a device with more free memory"
 
 
-def main(training_uri: str) -> int:
+def main(torchrun_pid: int, training_uri: str) -> int:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # until the first step, there is nothing to save
     gc.freeze()  # or each full collection would stall a step, to go through all that was imported
-    agent = multiprocessing.parent_process()
-    exit_with_parent(agent.pid if agent and agent.pid else os.getppid())
+    exit_with_parent(torchrun_pid)
     trust_settings()
     folder, rank, pulse = TrainingFolder(open_store(training_uri)), int(os.environ["RANK"]), Pulse()
     status = StatusWriter(folder, rank, pulse)
@@ -50,7 +47,8 @@ def main(training_uri: str) -> int:
         with suppress(KfvisionError):  # on a full disk, the launcher meets the same error
             status.close("failed", _as_failure(error, rank))
         traceback.print_exc()
-        return 1
+        sys.stderr.flush()
+        os._exit(1)  # with a peer gone, a communicator's destructor may hang
     return 0 if finished else _STOPPED_EXIT_STATUS
 
 
@@ -114,7 +112,4 @@ def _as_failure(error: Exception, rank: int) -> Failure:
 
 
 if __name__ == "__main__":
-    exit_status = main(sys.argv[1])
-    if exit_status:  # at once: with a peer gone, a communicator's destructor may hang
-        sys.stderr.flush()
-        os._exit(exit_status)
+    sys.exit(main(int(sys.argv[1]), sys.argv[2]))

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from typing import Any
 
 from kfvision.errors import InputError, KfvisionError, Stopped, error_of
-from kfvision.launch.agent import Agent
 from kfvision.launch.health import cause_of_failure
 from kfvision.launch.local import LocalGroup
+from kfvision.launch.torchrun import Torchrun
 from kfvision.modelarts.nodes import Link, Topology
 from kfvision.training.checkpoint_files import (
     DamagedCheckpoint,
@@ -30,38 +30,36 @@ _POLL_S = 0.5
 
 
 def follow(folder: TrainingFolder, topology: Topology, link: Link, grace_s: float) -> None:
-    agent: Agent | None = None
+    torchrun: Torchrun | None = None
     attempt, beats = 0, itertools.count()
     try:
         while True:
-            has_ended = agent is None or agent.has_ended(0)
+            has_ended = torchrun is None or torchrun.has_ended(0)
             state = {"attempt": attempt, "has_ended": has_ended, "reports": list(map(asdict, folder.read_reports()))}
             link.say(f"node/{topology.node}", {"training": folder.store.name, "beat": next(beats), **state})
             if (order := link.hear("order")).get("end"):
                 return _leave(order)
-            if agent and order.get("attempt") != attempt:
-                agent.end(grace_s=0)
+            if torchrun and order.get("attempt") != attempt:
+                torchrun.end(grace_s=0)
             if order and order["attempt"] != attempt:
-                attempt, agent = order["attempt"], _start(folder, topology, link, order)
+                attempt, torchrun = order["attempt"], _start(folder, topology, link, order)
             time.sleep(_POLL_S)
     except Stopped:
-        if agent:
-            agent.end(grace_s)
+        if torchrun:
+            torchrun.end(grace_s)
         raise
     finally:
-        if agent:
-            agent.end(grace_s=0)
+        if torchrun:
+            torchrun.end(grace_s=0)
 
 
-def _start(folder: TrainingFolder, topology: Topology, link: Link, order: dict[str, Any]) -> Agent:
+def _start(folder: TrainingFolder, topology: Topology, link: Link, order: dict[str, Any]) -> Torchrun:
     log.info(f"Attempt {order['attempt']}: node {topology.node} of {topology.nodes}.")
     folder.clear_reports()
     delete_checkpoints(folder.checkpoints)
     if order["checkpoint"]:
         link.receive_file(folder.checkpoints, *order["checkpoint"])
-    agent = Agent(topology.workers_per_node, {})
-    agent.start(folder.store.uri, topology.torchrun_options())
-    return agent
+    return Torchrun(folder, topology.workers_per_node, topology.torchrun_options())
 
 
 def _leave(order: dict[str, Any]) -> None:

@@ -23,7 +23,6 @@ from kfvision.training.ema import MovingAverage
 from kfvision.training.heartbeat import BACKWARD
 from kfvision.training.optimizer import build_optimizer
 from kfvision.training.selection import Weights
-from kfvision.training.shared_gradients import share_gradients
 
 
 class Learner:
@@ -106,15 +105,13 @@ class Learner:
 
     def _replicate(self) -> DistributedDataParallel:
         section = self._recipe.distributed
-        replica = DistributedDataParallel(
+        return DistributedDataParallel(
             self.model,
             forward_sync_buffers=False,  # they play no part in a step, and are shared before a validation
             gradient_as_bucket_view=True,
             bucket_cap_mb=section.bucket_mb,
             find_unused_parameters=section.find_unused_parameters,
         )
-        share_gradients(replica, self._world)
-        return replica
 
     def _gradients(self, pieces: Sequence[Batch], counts: Mapping[str, float]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()

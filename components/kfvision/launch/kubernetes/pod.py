@@ -13,8 +13,8 @@ import time
 from contextlib import suppress
 
 from kfvision.errors import KfvisionError
-from kfvision.launch.agent import Agent
 from kfvision.launch.kubernetes.rendezvous import RENDEZVOUS_PORT, Order, Orders
+from kfvision.launch.torchrun import Torchrun
 from kfvision.storage import open_store
 from kfvision.storage.retries import PATIENCE_VARIABLE
 from kfvision.system.ca_bundle import trust_private_ca
@@ -34,7 +34,7 @@ class Pod:
         self._workers, self._grace_s, self._orphan_after_s = workers, grace_s, orphan_after_s
         self._uid, self._orders = os.environ[UID_VARIABLE], Orders(self._folder.store)
         self._order, self._heard_at = Order(), time.monotonic()
-        self._agent: Agent | None = None
+        self._torchrun: Torchrun | None = None
         self._is_terminated = False
 
     def terminate(self, *_: object) -> None:
@@ -43,8 +43,8 @@ class Pod:
         limit = threading.Timer(self._grace_s + EXIT_MARGIN_S, os._exit, [128 + signal.SIGTERM])
         limit.daemon = True
         limit.start()
-        if self._agent:
-            self._agent.ask_to_stop()  # at once: this process may be waiting for the storage
+        if self._torchrun:
+            self._torchrun.ask_to_stop()  # at once: this process may be waiting for the storage
 
     def serve(self) -> int:
         """Gives the exit status. With 0 the job counts as done, and is not restarted."""
@@ -74,14 +74,13 @@ class Pod:
             *("--rdzv-backend=c10d", f"--rdzv-endpoint={f'[{host}]' if ':' in host else host}:{RENDEZVOUS_PORT}"),
             f"--rdzv-conf=is_host={int(place == 0)},read_timeout=300",
         ]
-        self._agent = agent = Agent(self._workers, {})
-        agent.start(self._folder.store.uri, options)
-        while not agent.has_ended(_POLL_S):
+        self._torchrun = torchrun = Torchrun(self._folder, self._workers, options)
+        while not torchrun.has_ended(_POLL_S):
             latest = self._listen()
             if self._is_terminated or self._is_orphan():
-                agent.end(self._grace_s)
+                torchrun.end(self._grace_s)
             elif latest.attempt != order.attempt or latest.stop_within_s is not None:
-                agent.end(latest.stop_within_s or 0)
+                torchrun.end(latest.stop_within_s or 0)
         with suppress(ChildProcessError):  # killed workers fall to a container's first process
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
