@@ -336,6 +336,7 @@ class TestAnchor:
 
         ranks, settings = {}, (*POOR, "data.test_share=0.5", "gate.margin=0.06", "gate.max_class_drop=1")
         monkeypatch.setattr(predictor.Predictor, "__init__", start)
+        monkeypatch.setattr(predictor.Predictor, "close", lambda _: None)
         monkeypatch.setattr(predictor.Predictor, "predict", predict)
         monkeypatch.setattr("kfvision.steps.register.check_package", lambda *_: None)
         return release_missing

@@ -47,13 +47,13 @@ def grown(history, tmp_path):
 @pytest.fixture
 def loaded(monkeypatch):
     """The steps for which each model that is loaded was trained, which here is also its version."""
-    steps, load = [], predictor.load_model
+    steps, load = [], predictor.load_module
 
     def counted(bundle, method):
         steps.append(bundle.task.recipe.train.max_steps)
         return load(bundle, method)
 
-    monkeypatch.setattr(predictor, "load_model", counted)
+    monkeypatch.setattr(predictor, "load_module", counted)
     return steps
 
 
@@ -97,9 +97,9 @@ def test_trouble_with_a_rival_leaves_the_models_own_scores(grown, trouble, loade
         for path in grown.workspace.mlflow().local_path("").rglob("weights.safetensors"):
             path.write_bytes(b"")
     else:
-        load = predictor.load_model
+        load = predictor.load_module
         monkeypatch.setattr(
-            predictor, "load_model", lambda one, how: 1 / 0 if one.task.recipe.train.max_steps == 2 else load(one, how)
+            predictor, "load_module", lambda one, how: 1 / 0 if one.task.recipe.train.max_steps == 2 else load(one, how)
         )
     scores = evaluate(bundle, dataset, recipe)
     assert len(read_scores(open_store(scores.uri)).table) == grown.split_sizes["test"]

@@ -18,12 +18,10 @@ from PIL import Image
 
 from helpers import encoded, texture
 from kfvision.inference.predictor import Predictor
-from kfvision.inference.weights import write_bundle
 from kfvision.media.images import UnreadableImage
 from kfvision.release.serving import ServedModel
-from kfvision.storage import open_store
 from synthetic_videos import movie
-from tiny_tasks import TINY_TASKS
+from tiny_tasks import untrained
 
 PHOTO, STRIP = (base64.b64encode(encoded(one)).decode() for one in (texture(0, 40, 30), Image.new("1", (1, 70_000))))
 
@@ -33,7 +31,7 @@ import os, sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 os.sched_getaffinity = lambda _: range(8)
-from kfvision.machine import peak_resident_bytes
+from kfvision.system.machine import peak_resident_bytes
 from kfvision.release.serving import _load_pyfunc
 model, request = _load_pyfunc(sys.argv[1]), {sys.argv[2]: [Path(sys.argv[3]).read_bytes()]}
 for count in (0, 1, 8):
@@ -41,12 +39,6 @@ for count in (0, 1, 8):
         assert len(list(threads.map(model.predict, [request] * count))) == count
     print(peak_resident_bytes())
 """
-
-
-def untrained(name, folder):
-    task, classes, keys = TINY_TASKS[name].task(), ["a", "b"], np.zeros((0, 32), np.uint8)
-    weights = task.method(classes).build_model().state_dict()
-    return write_bundle(open_store(str(folder)), weights, task.recipe.model_dump(mode="json"), classes, keys, {})
 
 
 @pytest.fixture(scope="module")

@@ -268,8 +268,8 @@ def test_a_zip_of_frames_is_read_in_the_order_of_their_numbers():
 
 @pytest.mark.parametrize("kept_bytes", [0, 2**27])
 def test_prediction_gets_the_same_frames_whether_or_not_they_fit_in_memory(monkeypatch, kept_bytes):
-    monkeypatch.setattr(predictor, "_KEPT_BYTES", kept_bytes)
-    sample, frames = predictor.decode(movie(numbered(40)), load_task("glore-kinetics").stored_form())
+    monkeypatch.setattr(predictor, "_KEPT_VIDEO_BYTES", kept_bytes)
+    sample, frames = predictor._decode_video(movie(numbered(40)), load_task("glore-kinetics").stored_form())
     assert sample.frames == 10 and [number_of(frames({2, 9})[at]) for at in (2, 9)] == [8, 36]
 
 

@@ -3,7 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from helpers import TINY, write_shapes
+from kfvision.inference.weights import write_bundle
+from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from synthetic_boxes import write_scenes
 from synthetic_keypoints import write_figures
@@ -80,3 +84,10 @@ TINY_TASKS = {
         "layout-small", (*TRUNK, "model.heads=2", "data.size=64"), lambda folder: write_rooms(folder, 30, 96), "corners"
     ),
 }
+
+
+def untrained(name, folder):
+    """A bundle with the classes a and b, and random weights."""
+    task, classes, keys = TINY_TASKS[name].task(), ["a", "b"], np.zeros((0, 32), np.uint8)
+    weights = task.method(classes).build_model().state_dict()
+    return write_bundle(open_store(str(folder)), weights, task.recipe.model_dump(mode="json"), classes, keys, {})

@@ -11,9 +11,9 @@ import pytest
 from helpers import prepared, tiny_task, train_here, write_files, write_shapes
 from kfvision.data.source.files import list_source
 from kfvision.errors import InputError
-from kfvision.inference import given_boxes
 from kfvision.steps.snapshot import snapshot
 from kfvision.tasks import load_task
+from kfvision.tasks.keypoints.boxes import Boxes
 from kfvision_pipelines.cli.model_commands import evaluate
 from synthetic_boxes import voc_file
 from synthetic_rooms import as_json, as_text, plan
@@ -197,9 +197,9 @@ def test_a_file_of_boxes_is_utf8(tmp_path):
     text, path = json.dumps({"kočka.jpg": [[1, 2, 3, 4]]}, ensure_ascii=False), tmp_path / "boxes.json"
     path.write_text(text, "cp1250")
     with pytest.raises(InputError, match=r"boxes\.json, line 1, is not UTF-8 text\. Save it as UTF-8\.$"):
-        given_boxes.from_file(str(path), [])
+        Boxes().from_file(str(path), [])
     path.write_text(text, "utf-8")
-    assert given_boxes.from_file(str(path), [])("kočka.jpg", b"") == [{"box": [1, 2, 3, 4]}]
+    assert Boxes().from_file(str(path), [])("kočka.jpg") == [{"box": [1, 2, 3, 4]}]
 
 
 @pytest.mark.parametrize("name", ["ansi", "cp125", "utf-32", "base64", "zlib", "rot13", "utf-7", "iso-2022-kr", "č"])

@@ -46,7 +46,7 @@ def write_marks(folder, has_joints):
 def augmented(tmp_path, recipe, loader, *overrides):
     settings = ["data.stored_size=180", "data.encoding=raw", "data.test_share=0.3", *overrides]
     task = load_task(recipe, settings)
-    dataset, _ = prepared(task, write_marks(tmp_path / "data", task.takes_boxes), tmp_path / "ws")
+    dataset, _ = prepared(task, write_marks(tmp_path / "data", task.extra_input is not None), tmp_path / "ws")
     task = load_task(
         recipe, [*settings, *(f"data.{key}={json.dumps(value)}" for key, value in dataset.defined.items())]
     )

@@ -16,10 +16,10 @@ from kfvision.data.loading.plan import TrainingOrder
 from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
-from kfvision.inference.given_boxes import from_file
 from kfvision.inference.predictor import Predictor
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
+from kfvision.tasks.keypoints.boxes import Boxes
 from kfvision_pipelines.cli.model_commands import evaluate, predict
 from simulated_coco import by_pycocotools
 from tiny_tasks import TINY_TASKS
@@ -59,7 +59,7 @@ def figures(tmp_path_factory):
 
 def test_keypoints_look_at_given_boxes_a_detectors_or_the_whole_image(figures, tmp_path, monkeypatch):
     data, model, detector = figures
-    monkeypatch.setattr("kfvision.inference.given_boxes._LEAST_SCORE", 0)
+    monkeypatch.setattr("kfvision.tasks.keypoints.boxes._LEAST_SCORE", 0)
 
     def boxes_of(boxes="", detector=""):
         result = predict(model, [str(data / "0.jpg"), str(data / "1.jpg")], str(tmp_path), str(boxes), detector, "")[0]
@@ -111,7 +111,7 @@ def test_three_workers_validate_to_the_figures_of_pycocotools(tiny, kind, tmp_pa
     rows = [row for row in manifest(prepared(tiny.task(*own), data, tmp_path / "ws")[0]) if row["split"] == "val"]
     files, boxes = (
         ((data / row["path"]).read_bytes() for row in rows),
-        (bundle.task.boxes_of(json.loads(row["label"])) for row in rows),
+        (bundle.task.extra_of(json.loads(row["label"])) for row in rows),
     )
     truths, found = [], []
     for number, (row, prediction) in enumerate(zip(rows, Predictor(bundle).predict(files, boxes), strict=True)):
@@ -151,5 +151,5 @@ def test_a_backbone_that_starts_anew_trains_its_norms():
 def test_boxes_from_cocos_list_of_results(tmp_path):
     results = [{"image_id": 42, "category_id": kind, "bbox": [1, 2, 30, 40], "score": 0.5} for kind in (1, 2)]
     (tmp_path / "a.json").write_text(json.dumps(results))
-    find = from_file(str(tmp_path / "a.json"), ["person"])
-    assert [find(f"val/{number:012}.jpg", b"") for number in (42, 7)] == [[{"box": [1, 2, 31, 42], "score": 0.5}], []]
+    find = Boxes().from_file(str(tmp_path / "a.json"), ["person"])
+    assert [find(f"val/{number:012}.jpg") for number in (42, 7)] == [[{"box": [1, 2, 31, 42], "score": 0.5}], []]

@@ -37,6 +37,6 @@ def test_a_baseline_scores_what_the_labels_alone_give_away(name, labelled, varie
     sizes = [tuple(size) for size in random.integers(200, 900, (60, 2)).tolist()]
     samples = [Sample(labelled(random, size, varies), (64, 64), size) for size in sizes]
     predict = task.baseline(samples[:40])
-    pairs = [(predict(one._replace(label=None, boxes=task.boxes_of(one.label))), one.label) for one in samples[40:]]
+    pairs = [(predict(one._replace(label=None, extra=task.extra_of(one.label))), one.label) for one in samples[40:]]
     figure = task.metrics(scores_of(task, pairs))[task.main_metric]
     assert figure < 0.6 if varies else figure > 0.98

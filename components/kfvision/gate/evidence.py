@@ -43,7 +43,7 @@ def baseline_scores(task: Task, dataset: Dataset, fitted_on: str) -> pa.Table | 
         return None
     rows = []
     for key, (_, sample, _) in zip(split.keys, split.rows(range(len(split))), strict=True):
-        prediction = predict(sample._replace(label=None, boxes=task.boxes_of(sample.label)))
+        prediction = predict(sample._replace(label=None, extra=task.extra_of(sample.label)))
         rows.append(task.score(prediction, sample.label) | {"key": key.tobytes()})
     return pa.Table.from_pylist(rows)
 

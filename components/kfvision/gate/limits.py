@@ -34,10 +34,11 @@ def broken_limits(gate: GateSection, bundle: Bundle, metrics: Mapping[str, float
 def _latency_ms(bundle: Bundle, dataset: Dataset) -> float:
     from kfvision.inference.predictor import Predictor
 
-    predictor, seconds = Predictor(bundle), []
     files = [original.content for original in dataset.first_test_originals(_TIMED_CALLS)]
-    for content in [files[0]] * _WARM_CALLS + files:
-        started = time.perf_counter()
-        list(predictor.predict([content]))
-        seconds.append(time.perf_counter() - started)
+    seconds = []
+    with Predictor(bundle) as predictor:
+        for content in [files[0]] * _WARM_CALLS + files:
+            started = time.perf_counter()
+            list(predictor.predict([content]))
+            seconds.append(time.perf_counter() - started)
     return 1000 * statistics.median(seconds[_WARM_CALLS:])

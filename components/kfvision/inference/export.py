@@ -12,7 +12,7 @@ import torch
 
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference.bundle import Bundle
-from kfvision.inference.predictor import load_model
+from kfvision.inference.predictor import load_module
 from kfvision.tasks.protocol import Exportable
 
 INPUT = "images"
@@ -24,7 +24,7 @@ def to_onnx(bundle: Bundle, source_size: tuple[int, int] = (480, 640)) -> tuple[
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("Export needs ONNX's packages. Install them: pip install onnx onnxruntime onnxscript")
     method = bundle.task.method(bundle.classes)
-    arguments: Any = load_model(bundle, method), source_size
+    arguments: Any = load_module(bundle, method), source_size
     exportable = method.for_export(*arguments[: len(inspect.signature(method.for_export).parameters)])
     batches = [_images(count, exportable.image_shape) for count in (2, 1, 3)]
     with torch.no_grad():

@@ -17,8 +17,8 @@ from kfvision.data.source.files import Label
 from kfvision.errors import InputError
 from kfvision.identity import SCORES_REVISION, content_id
 from kfvision.inference.bundle import Bundle
-from kfvision.inference.given_boxes import FindBoxes
 from kfvision.inference.leakage import Leaked, leaked_in_test
+from kfvision.inference.model import ExtraSource
 from kfvision.media.images import UnreadableImage
 from kfvision.storage import Store
 from kfvision.storage.records import Damaged, read_record, read_table, write_record, write_table
@@ -41,11 +41,13 @@ class Scores:
         met = self.leaked.trained_on | self.leaked.unconfirmed
         return self.table.filter(pa.array([key not in met for key in self.table["key"].to_pylist()], pa.bool_()))
 
-    def summary(self, bundle: Bundle, box_source: str = "the labels") -> dict[str, Any]:
+    def summary(self, bundle: Bundle, extra_origin: str = "the labels") -> dict[str, Any]:
         """Its figures are those of the unseen samples."""
-        keys, boxes = self.table["key"].to_pylist(), {"boxes_from": box_source} if bundle.task.takes_boxes else {}
+        keys = self.table["key"].to_pylist()
         leaked = {name: sum(key in some for key in keys) for name, some in self.leaked._asdict().items()}
-        evaluation = {"samples": len(self.unseen), **leaked, "unreadable": self.unreadable, **boxes}
+        evaluation = {"samples": len(self.unseen), **leaked, "unreadable": self.unreadable}
+        if bundle.task.extra_input:
+            evaluation[f"{bundle.task.extra_input.name}_from"] = extra_origin
         return figures_of(bundle.task, self.unseen) | {"evaluation": evaluation}
 
 
@@ -57,19 +59,19 @@ def figures_of(task: Task, scores: pa.Table) -> dict[str, Any]:
 
 
 def score_files(
-    bundle: Bundle, files: Iterable[ToScore], total: int, title: str, find_boxes: FindBoxes | None = None
+    bundle: Bundle, files: Iterable[ToScore], total: int, title: str, extra_source: ExtraSource | None = None
 ) -> Scores:
-    """A task that takes boxes gets the labelled ones, unless `find_boxes` gives others."""
+    """A task's extra input comes from the labels, unless there is an `extra_source`."""
     from kfvision.inference.predictor import Predictor
 
-    started, predictor, rows, unreadable = time.monotonic(), Predictor(bundle), [], []
-    for_labels, for_model, for_boxes = tee(files, 3)
-    boxes = (
-        find_boxes(path, content) if find_boxes else bundle.task.boxes_of(label)
-        for _, label, path, content in for_boxes
+    started, rows, unreadable = time.monotonic(), [], []
+    for_labels, for_model, for_extras = tee(files, 3)
+    extras = (
+        extra_source.find(path, content) if extra_source else bundle.task.extra_of(label)
+        for _, label, path, content in for_extras
     )
-    predictions = predictor.predict((content for *_, content in for_model), boxes)
-    with progress.Bar(title, total, bundle.task.medium.plural) as bar:
+    with Predictor(bundle) as predictor, progress.Bar(title, total, bundle.task.medium.plural) as bar:
+        predictions = predictor.predict((content for *_, content in for_model), extras)
         for (key, label, path, _), prediction in zip(for_labels, predictions, strict=True):
             if isinstance(prediction, UnreadableImage):
                 unreadable.append({"path": path, "reason": str(prediction)})

@@ -39,6 +39,9 @@ class UnreadableImage(Exception):
         return UnreadableImage(*self.args)
 
 
+Content = bytes | Pixels | UnreadableImage  # a file's bytes, upright pixels, or why there are neither
+
+
 class _PixelBudget:
     """The pixels that all threads together may hold at full size. A small file can unpack to a gigabyte."""
 
@@ -133,6 +136,19 @@ def read_oriented(content: bytes) -> tuple[Pixels, int]:
         raise
     except Exception as error:
         raise UnreadableImage(f"damaged {image.format} image: {error}") from error
+
+
+def upright_pixels(image: Image.Image) -> Pixels:
+    """What `read_image` gives for a file, of a Pillow image that a caller holds. The image stays open."""
+    if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise UnreadableImage(f"it must have 1 to {MAX_PIXELS:,} pixels, and no side longer than {MAX_SIDE:,}")
+    try:
+        image.load()  # this turns a TIFF, and drops its tag
+        return turn_upright(_rgb_pixels(image), exif_orientation(image))
+    except (UnreadableImage, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers raise many types
+        raise UnreadableImage(f"the Pillow image is closed or damaged ({error!r})") from error
 
 
 def upright_header(content: bytes) -> tuple[int, int, int]:

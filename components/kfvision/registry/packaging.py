@@ -47,8 +47,8 @@ def _fault_of(task: Task, registry: Registry, version: Version, dataset: Dataset
     expected = dict(zip(rows["key"], map(json.loads, rows["prediction"]), strict=True))
     originals = list(dataset.test_originals(expected))
     request = {task.medium.noun: [base64.b64encode(original.content).decode() for original in originals]}
-    if task.takes_boxes:
-        request["boxes"] = [json.dumps(task.boxes_of(original.label)) for original in originals]
+    if task.extra_input:
+        request[task.extra_input.name] = [json.dumps(task.extra_of(original.label)) for original in originals]
     with registry.download(version) as model:
         request_file, answer_file = (Path(model).with_name(name) for name in ("request.json", "answer.json"))
         request_file.write_text(json.dumps(request), "utf-8")
@@ -118,13 +118,13 @@ def save_model(bundle: Bundle, dataset: Dataset, scratch: Path) -> Path:
         (data / key).write_bytes(bundle.store.read(key))
     write_samples(open_store(str(data)), bundle, dataset)
     own_code, own_requirements = _user_code(bundle, scratch / "own")
-    boxes = [ColSpec("string", "boxes", required=False)] if bundle.task.takes_boxes else []
+    extra = [ColSpec("string", bundle.task.extra_input.name, required=False)] if bundle.task.extra_input else []
     save_model(
         str(model),
         loader_module="kfvision.release.serving",
         data_path=str(data),
         code_paths=[str(code), *own_code],
-        signature=ModelSignature(Schema([ColSpec("binary", bundle.task.medium.noun), *boxes])),
+        signature=ModelSignature(Schema([ColSpec("binary", bundle.task.medium.noun), *extra])),
         # A local version such as +cpu is on no public index.
         pip_requirements=[
             f"{name}=={version(name).partition('+')[0]}"

@@ -10,36 +10,39 @@ from mlflow.exceptions import MlflowException
 
 from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
-from kfvision.inference.given_boxes import checked_boxes
-from kfvision.inference.predictor import Boxes, Predictor
+from kfvision.inference.predictor import Predictor
 from kfvision.media.images import SNIFF_BYTES, UnreadableImage, starts_like_image
 from kfvision.storage import open_store
-from kfvision.tasks.protocol import Prediction
+from kfvision.tasks.protocol import ExtraInput, Prediction
 
 
 class ServedModel:
     def __init__(self, bundle: Bundle) -> None:
-        self._predictor, self._takes_boxes = Predictor(bundle), bundle.task.takes_boxes
+        self._predictor, self._extra_input = Predictor(bundle), bundle.task.extra_input
         self._noun = bundle.task.medium.noun
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[Prediction]:
         """One prediction for each row of a data frame whose column `image`, or `video`, holds files."""
-        predictions, cells = [], model_input.get("boxes", ()) if self._takes_boxes else ()
-        boxes = [_boxes(cell, row) for row, cell in enumerate(cells)]
-        for row, result in enumerate(self._predictor.predict(map(_file_content, model_input[self._noun]), boxes)):
+        predictions, extras = [], []
+        if self._extra_input:
+            cells = model_input.get(self._extra_input.name, ())
+            extras = [_extra(self._extra_input, cell, row) for row, cell in enumerate(cells)]
+        for row, result in enumerate(self._predictor.predict(map(_file_content, model_input[self._noun]), extras)):
             if isinstance(result, UnreadableImage):
                 raise MlflowException.invalid_parameter_value(f"{self._noun.title()} {row} cannot be read: {result}.")
             predictions.append(result)
         return predictions
 
 
-def _boxes(cell: object, row: int) -> Boxes:
+def _extra(extra_input: ExtraInput, cell: object, row: int) -> Any:
     try:
         if isinstance(cell, Sized) and not isinstance(cell, str):  # MLflow lets a list through
             raise InputError('Send them as JSON inside a text, such as "[[10, 20, 90, 200]]".')
-        return checked_boxes(json.loads(cell), f"Row {row}") if isinstance(cell, str) and cell else None
+        return extra_input.from_json(json.loads(cell), f"Row {row}") if isinstance(cell, str) and cell else None
     except (InputError, ValueError, RecursionError) as error:
-        raise MlflowException.invalid_parameter_value(f"The boxes of image {row} cannot be read. {error}") from None
+        raise MlflowException.invalid_parameter_value(
+            f"The {extra_input.name} of image {row} cannot be read. {error}"
+        ) from None
 
 
 def _file_content(value: object) -> bytes | UnreadableImage:

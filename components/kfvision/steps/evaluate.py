@@ -18,8 +18,8 @@ from kfvision.gate.evidence import score_rivals
 from kfvision.gate.verdict import Candidate
 from kfvision.identity import sample_key
 from kfvision.inference.bundle import Bundle
-from kfvision.inference.given_boxes import FindBoxes
 from kfvision.inference.leakage import home_of, leaked_among
+from kfvision.inference.model import ExtraSource
 from kfvision.inference.scoring import Scores, ToScore, figures_of, read_scores, score_files, score_test_split
 from kfvision.media.images import Pixels, UnreadableImage, upright_header
 from kfvision.recipe.schema import Recipe
@@ -48,21 +48,20 @@ def evaluate(model: str, dataset_uri: str, recipe: Recipe | None = None) -> Step
 
 
 def evaluate_folder(
-    bundle: Bundle, data: str, reader: Task, boxes: tuple[str, FindBoxes] | None = None, workspace_uri: str = ""
+    bundle: Bundle, data: str, reader: Task, extra: ExtraSource | None = None, workspace_uri: str = ""
 ) -> dict[str, Any]:
     """The figures of every labelled file, whatever its split, and under `unseen` those without training pictures.
 
-    `reader` has the settings for the data. `boxes` are where other boxes than the labelled ones come from, in words
-    and as a function.
+    `reader` has the settings for the data. `extra` gives the task's extra input, in place of the labels.
     """
     with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
         source = list_source(data, open_store(scratch).child, reader.medium, reader.recipe.data.text_encoding)
         pictures = _SourcePictures(source, bundle.task.stored_form())
         found = reader.find_files(source)
-        scores = _score_source(bundle, source, found, reader, boxes, pictures)
+        scores = _score_source(bundle, source, found, reader, extra, pictures)
         home = home_of(bundle, open_store(workspace_uri) if workspace_uri else None)
         scores = replace(scores, leaked=leaked_among(bundle, _groups(found, scores), pictures.found, home))
-    unseen = scores.summary(bundle, *boxes[:1] if boxes else ())
+    unseen = scores.summary(bundle, extra.origin) if extra else scores.summary(bundle)
     evaluation = unseen.pop("evaluation")
     return figures_of(bundle.task, scores.table) | {
         "evaluation": evaluation | {"samples": len(scores.table)},
@@ -107,7 +106,7 @@ def _score_source(
     source: Source,
     found: Found,
     reader: Task,
-    boxes: tuple[str, FindBoxes] | None,
+    extra: ExtraSource | None,
     pictures: _SourcePictures,
 ) -> Scores:
     check_class_names(found, bundle.task.classes_in, printable(source.store.uri))
@@ -126,7 +125,7 @@ def _score_source(
         log.info(note)
     validator, refused = LabelValidator(reader.settle_label), dict(found.missing)
     files = _settled(source, found, validator, refused, pictures)
-    scores = score_files(bundle, files, len(found.files), "Evaluating", boxes[1] if boxes else None)
+    scores = score_files(bundle, files, len(found.files), "Evaluating", extra)
     scores.unreadable.extend({"path": path, "reason": reason} for path, reason in refused.items())
     total = len(found.files) + len(found.missing)
     check_bad_share(scores.unreadable, total, reader.recipe.data.max_bad, source.store.uri)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from kfvision.data.labels.validation import SourceImage
     from kfvision.data.loading.batch import Batch, Mix
     from kfvision.data.loading.plan import SamplePlan
-    from kfvision.data.prepared.samples import Box, Sample
+    from kfvision.data.prepared.samples import Sample
     from kfvision.data.prepared.stored_form import StoredForm
     from kfvision.data.source.files import Found, Label, Source
     from kfvision.media.videos import Timeline
@@ -76,6 +76,34 @@ class Exportable(NamedTuple):
     may_differ: float = 0  # the share of the outputs that rounding may change, where it can swap two near ties
 
 
+class ExtraInput(ABC):
+    """What a task's prediction can be told besides the file. Its value is JSON, and arrives as `Sample.extra`."""
+
+    name: ClassVar[str]  # the served model's column
+
+    @abstractmethod
+    def from_label(self, label: Label) -> Any:
+        """The value that a labelled sample is scored with."""
+
+    @abstractmethod
+    def from_json(self, value: Any, where: str) -> Any:
+        """The value that a caller sent, checked. Raise InputError, starting with `where`, if it is wrong."""
+
+    def from_file(self, uri: str, classes: Sequence[str]) -> Callable[[str], Any]:
+        """For `--boxes`: a function from a sample's path to its value. `classes` are the model's."""
+        raise InputError(f"This model's {self.name} cannot come from a file. Leave out --boxes.")
+
+    def from_detector(
+        self, detector_task: str, detector_classes: Sequence[str], classes: Sequence[str]
+    ) -> Callable[[Prediction], Any]:
+        """For `--detector`: a function from that model's prediction for a sample to the sample's value."""
+        raise InputError(f"This model's {self.name} cannot come from a detector. Leave out --detector.")
+
+    def count_views(self, value: Any) -> int:
+        """How many views of a sample the value leads to. Samples with many come in smaller batches."""
+        return 1
+
+
 class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
     metric_names: ClassVar[tuple[str, ...]]  # the first is the main one, for which higher is better
@@ -83,7 +111,7 @@ class Task(ABC):
     lower_is_better: ClassVar[tuple[str, ...]] = ()  # the metrics that are errors
     class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
-    takes_boxes: ClassVar[bool] = False  # prediction can be told where to look, in `Sample.boxes`
+    extra_input: ClassVar[ExtraInput | None] = None  # what prediction can be told besides the file
     requirements: ClassVar[tuple[str, ...]] = ()  # the packages that serving needs for this task alone
     not_deterministic_on_cuda: ClassVar[str] = ""  # what its training needs that CUDA cannot do deterministically
 
@@ -148,9 +176,9 @@ class Task(ABC):
         """A number for each training sample, from their heights and widths. Batches keep to one where they can."""
         return None
 
-    def boxes_of(self, label: Label) -> list[Box] | None:
-        """With `takes_boxes`: those that a labelled image is scored with."""
-        return None
+    def extra_of(self, label: Label) -> Any:
+        """The `Sample.extra` that a labelled sample is scored with."""
+        return self.extra_input.from_label(label) if self.extra_input else None
 
     @abstractmethod
     def score(self, prediction: Prediction, label: Label) -> dict[str, Any]:

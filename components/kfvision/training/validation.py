@@ -33,7 +33,7 @@ class ValPlan:
 
     def __call__(self, number: int) -> list[MicroBatchPlan]:
         rows = [
-            row._replace(sample=row.sample._replace(boxes=self._task.boxes_of(row.sample.label)))
+            row._replace(sample=row.sample._replace(extra=self._task.extra_of(row.sample.label)))
             for row in self.split.rows([self._kept[place] for place in self.batches[number]])
         ]
         return [MicroBatchPlan([PlannedSample(row, self._method.plan_inference(row.sample)) for row in rows])]

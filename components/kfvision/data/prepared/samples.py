@@ -12,8 +12,6 @@ from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.data.source.files import Label
 from kfvision.storage import Store
 
-Box = dict[str, Any]  # `box` as x1, y1, x2, y2 in the source's pixels, and perhaps a `label` and a `score`
-
 
 class Sample(NamedTuple):
     """All that a task is told about one sample."""
@@ -22,7 +20,7 @@ class Sample(NamedTuple):
     size: tuple[int, int]  # height and width of the pixels that a plan cuts from
     source_size: tuple[int, int]  # those of the upright source file, in which labels and predictions are given
     item: int = 0  # in training, which of its items this is: see `Task.count_items`
-    boxes: Sequence[Box] | None = None  # in inference, where to look: see `Task.takes_boxes`
+    extra: Any = None  # in inference, the value of `Task.extra_input`, if one was given
     frames: int = 1  # of a video: those that `View.frame` counts
 
 

@@ -13,10 +13,11 @@ from torch.nn.functional import pad
 
 from kfvision.data.loading.batch import Batch
 from kfvision.data.loading.plan import Region, SamplePlan, View, Warp
-from kfvision.data.prepared.samples import Box, Sample
+from kfvision.data.prepared.samples import Sample
 from kfvision.models.fastpose import STRIDE, FastPose
 from kfvision.models.layers import Normalisation
 from kfvision.tasks.backbone_method import BackboneMethod
+from kfvision.tasks.keypoints.boxes import Box
 from kfvision.tasks.keypoints.config import Augment, KeypointsRecipe
 from kfvision.tasks.keypoints.skeleton import model_sigmas, posed
 from kfvision.tasks.keypoints.task import similarities
@@ -185,7 +186,7 @@ class KeypointsMethod(BackboneMethod):
         return _JointFinder(model, self.normalised, self._partners if self.recipe.model.flip_test else None)
 
     def _crops(self, sample: Sample) -> list[tuple[Box, Crop]]:
-        boxes = [{"box": [0, 0, *sample.source_size[::-1]]}] if sample.boxes is None else sample.boxes
+        boxes = [{"box": [0, 0, *sample.source_size[::-1]]}] if sample.extra is None else sample.extra
         return [(box, Crop.around(box["box"], sample, self._size)) for box in boxes]
 
     def _person(self, box: Box, crop: Crop, joints: NDArray[np.float64]) -> Prediction:

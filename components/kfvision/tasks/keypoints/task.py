@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from kfvision.data.prepared.samples import Box, Sample
+from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, Label, Source
 from kfvision.errors import printable
+from kfvision.tasks.keypoints.boxes import Box, Boxes
 from kfvision.tasks.keypoints.config import KeypointsRecipe
 from kfvision.tasks.keypoints.skeleton import define_skeleton, model_sigmas, posed
 from kfvision.tasks.objects.annotations import Object
@@ -105,7 +106,7 @@ def mean_pose(training: Sequence[Sample], joints: Sequence[str]) -> Callable[[Sa
         pose = {name: [left + x * (right - left), top + y * (bottom - top), 1.0] for name, (x, y) in shares.items()}
         return {"label": label, "score": box.get("score", 1.0), "box": box["box"], "joints": pose}
 
-    return lambda sample: {"persons": [person(box) for box in sample.boxes or ()]}
+    return lambda sample: {"persons": [person(box) for box in sample.extra or ()]}
 
 
 # MERGED: (the main part)
@@ -117,7 +118,7 @@ class Keypoints(ObjectTask):
     metric_names = ("ap", "ap50", "ap75", "ap_medium", "ap_large", "ar", "ar50", "ar75", "ar_medium", "ar_large")
     rules = RULES
     recall_names = ("ar", None, slice(None)), ("ar50", None, AT_50), ("ar75", None, AT_75)
-    takes_boxes = True
+    extra_input = Boxes()
 
     agree = staticmethod(agree)
 
@@ -135,9 +136,6 @@ class Keypoints(ObjectTask):
 
     def count_items(self, labels: Iterable[Label]) -> Sequence[int]:
         return [len(posed(label)) for label in labels]
-
-    def boxes_of(self, label: Label) -> list[Box]:
-        return [{"label": one["label"], "box": one["box"]} for one in posed(label)]
 
     def score(self, prediction: Prediction, label: Label) -> dict[str, Any]:
         return score(prediction, label, model_sigmas(self.recipe.data))
