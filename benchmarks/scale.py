@@ -25,7 +25,7 @@ import sys, time
 from kfvision.datasets.manifest import Dataset
 from kfvision.launch.job import describe_job
 from kfvision.tasks import load_task
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 from kfvision.training.run import Run
 from kfvision.training.world import World
 

@@ -70,7 +70,7 @@ def plain_step(run: Run) -> Callable[[Batch], object]:
     def step(batch: Batch) -> None:
         optimizer.zero_grad()
         batch, counts = replace(batch, images=batch.images.contiguous()), run.method.counts(batch)
-        with torch.autocast("cpu", enabled=run.choices.precision == "bf16"):
+        with torch.autocast("cpu", enabled=run.settings.precision == "bf16"):
             losses = run.method.losses(model, batch)
         sum(total / (counts[name] or 1) for name, total in losses.items()).backward()
         if section.clip_norm:

@@ -16,8 +16,8 @@ from functools import partial
 
 from commands import KFVISION, class_folders, measure
 from kfvision.storage import open_store
-from kfvision.training.folder import TrainingFolder
 from kfvision.training.metrics import read_curves
+from kfvision.training.training_folder import TrainingFolder
 from measuring import compare
 
 SETTINGS = "train.max_steps=24", "log.every_steps=3", "data.val_share=0"

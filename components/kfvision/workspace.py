@@ -15,7 +15,7 @@ MARKER = ".kfvision-workspace.json"
 ALIVE, ENDED = "alive", "ended"
 
 
-def show_life(result: Store) -> None:
+def mark_in_use(result: Store) -> None:
     result.write(ALIVE, b"")
 
 
@@ -53,7 +53,7 @@ class Workspace:
 
     def claim(self, result: Store) -> None:
         """Call this before looking at what the result builds on. Then gc has either seen the claim, or finished."""
-        show_life(result)
+        mark_in_use(result)
         with self.gc_lock():
             pass
 

@@ -13,8 +13,8 @@ from kfvision import DEFAULT_WORKSPACE
 from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
 from kfvision.gate.limits import check_floors_are_metrics
 from kfvision.gate.policy import HEADLINES
-from kfvision.launch.kubernetes.api import Api
-from kfvision.launch.kubernetes.doctor import Check, attempt, be_impatient, run_checks
+from kfvision.launch.kubernetes.api_server import Api
+from kfvision.launch.kubernetes.doctor import Diagnosis, be_impatient, diagnose, run_checks
 from kfvision.launch.kubernetes.site import Site, default_workspace
 from kfvision.launch.spec import count_workers
 from kfvision.recipe.layers import builtin_recipes
@@ -45,7 +45,7 @@ class RunRequest(NamedTuple):
     procs: int = 1
 
 
-def check_cluster(namespace: str, account: str, workspace: str, data: str, host: str, token: str) -> list[Check]:
+def check_cluster(namespace: str, account: str, workspace: str, data: str, host: str, token: str) -> list[Diagnosis]:
     site: Site | None = None
 
     def read_chart() -> str:
@@ -58,9 +58,9 @@ def check_cluster(namespace: str, account: str, workspace: str, data: str, host:
         with Server(host, site.api.namespace if site else namespace, token).connect() as (client, _):
             return check_release(about(client).release)
 
-    checks = [attempt("chart", read_chart)]
+    checks = [diagnose("chart", read_chart)]
     if host or os.environ.get("KF_PIPELINES_ENDPOINT"):
-        checks.append(attempt("kfp", read_kfp))
+        checks.append(diagnose("kfp", read_kfp))
     be_impatient()
     workspace = workspace or default_workspace(site)
     if site or workspace:
@@ -152,7 +152,7 @@ def delete_schedule(name: str, server: Server) -> None:
 
 def _checked_parameters(request: RunRequest) -> tuple[str, dict[str, Any]]:
     """The model's name, and the pipeline's parameters."""
-    from kfvision.training.preflight import check_parts
+    from kfvision.launch.preflight import check_parts
 
     if request.data == "":  # an unset shell variable must not fall back to a recipe's example data
         raise InputError("--data is empty. Name the folder of labelled files.")

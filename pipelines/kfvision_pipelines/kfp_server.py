@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kfvision.errors import InputError, Unavailable, without_secrets
-from kfvision.launch.kubernetes.api import is_in_pod, own_namespace
+from kfvision.launch.kubernetes.api_server import is_in_pod, own_namespace
 from kfvision.launch.kubernetes.workflows import PIPELINE
 
 # MERGED: What each release of KFP can do. It refuses a whole pipeline for one field that it does not know.

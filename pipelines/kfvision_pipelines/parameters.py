@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from kfvision.errors import printable
 from kfvision.launch.kubernetes import workflows
-from kfvision.launch.kubernetes.api import Object
+from kfvision.launch.kubernetes.api_server import Object
 from kfvision.recipe.layers import split_overrides
 from kfvision.storage import BUCKET_SCHEMES, QUOTED
 

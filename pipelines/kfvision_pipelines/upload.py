@@ -9,9 +9,8 @@ from typing import Any
 import yaml
 
 from kfvision.errors import InputError, KfvisionError
-from kfvision.launch.kubernetes.api import Api
-from kfvision.launch.kubernetes.manifests import KINDS
-from kfvision.launch.kubernetes.operators import TRAINER_TOO_OLD, UPGRADE_TRAINER, operator_of
+from kfvision.launch.kubernetes.api_server import Api
+from kfvision.launch.kubernetes.manifests import KINDS, TRAINER_TOO_OLD, UPGRADE_TRAINER, operator_of
 from kfvision.launch.kubernetes.workflows import PIPELINE
 from kfvision_pipelines.kfp_server import Server, about, as_file, check_release, fitted, pipeline_to_run
 from kfvision_pipelines.schedules import Schedules, describe

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 
 from helpers import TINY, kfvision_json, options
 from kfvision.storage import open_store
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 from s3_server import KEYS, upload
 
 pytestmark = pytest.mark.cluster

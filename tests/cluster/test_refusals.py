@@ -10,8 +10,8 @@ import pytest
 from cluster.train_step import TrainStep
 
 from helpers import SHARED_CRDS, wait_for
-from kfvision.launch.kubernetes.api import Api
-from kfvision.launch.kubernetes.doctor import attempt, check_job
+from kfvision.launch.kubernetes.api_server import Api
+from kfvision.launch.kubernetes.doctor import check_job, diagnose
 from kfvision.launch.kubernetes.site import Site
 
 pytestmark = pytest.mark.cluster
@@ -117,7 +117,7 @@ def test_a_missing_crd_and_each_release_of_trainer_are_named(site):
 
     def doctor_says(text):
         ours = Site.read(Api(site.namespace, "pipeline-runner"))
-        return text in attempt("job", lambda: check_job(ours, 2, 1, 120)).message
+        return text in diagnose("job", lambda: check_job(ours, 2, 1, 120)).message
 
     site.install("training.kind=TrainJob")
     site.kubectl("delete", "crd", "trainjobs.trainer.kubeflow.org")

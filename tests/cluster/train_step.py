@@ -9,9 +9,9 @@ from kubernetes.client import ApiException
 from urllib3.exceptions import HTTPError
 
 from helpers import SMALL_NET, prepared, tiny_task, wait_for
-from kfvision.launch.kubernetes.rendezvous import Orders
+from kfvision.launch.kubernetes.rendezvous import Rendezvous
 from kfvision.launch.spec import describe_job
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 
 WITH_VOLUME = "claims[0].name=volume,claims[0].mountPath=/volume"
 OVERRIDES = "train.epochs=120", "validation.every_epochs=null", "checkpoint.every_steps=7", "faults.grace_s=20"
@@ -63,4 +63,4 @@ class TrainStep:
         wait_for(has_come, 90)
 
     def pod_of(self, rank):
-        return Orders(self.folder.store).read().members[rank].name
+        return Rendezvous(self.folder.store).read().members[rank].name

@@ -270,7 +270,7 @@ def test_the_wait_for_data_is_measured_and_explained_above_a_tenth(run, monkeypa
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
     monkeypatch.setattr(Feed, "__iter__", slow)
     monkeypatch.setattr(run.learner, "step", step)
-    run.journal.restart_clock()
+    run.metrics.restart_clock()
     train(run, lambda: False)
     result, shares = write_outcome(run), list(curve(run, "data_wait_share").values())
     assert shares == pytest.approx([share] * len(shares)) and result["data_wait_share"] == share

@@ -40,10 +40,10 @@ from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from kfvision.training.distributed import World
-from kfvision.training.folder import TrainingFolder
 from kfvision.training.loop import train
 from kfvision.training.outcome import write_outcome
 from kfvision.training.run import Run
+from kfvision.training.training_folder import TrainingFolder
 from stored_workspace import STORED
 
 QUICK = SMALL_NET, "train.max_steps=3"

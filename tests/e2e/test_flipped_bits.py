@@ -30,7 +30,7 @@ from kfvision.storage.records import Damaged, read_record, read_table
 from kfvision.storage.sync import sync
 from kfvision.tasks import load_task
 from kfvision.training.checkpoint_files import read_checkpoint
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 from synthetic_videos import write_motions
 from tiny_tasks import TINY_TASKS
 

@@ -13,7 +13,7 @@ from kfvision.steps.commit import commit
 from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
-from kfvision.training.folder import Report
+from kfvision.training.training_folder import Report
 
 
 def users_table():

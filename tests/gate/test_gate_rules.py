@@ -15,7 +15,7 @@ from kfvision.gate.bootstrap import paired_bootstrap
 from kfvision.gate.data_changes import Changes, ClassChanges, DataChanges
 from kfvision.gate.policy import judge, judge_first
 from kfvision.tasks import load_task
-from kfvision.training.selection import Selection
+from kfvision.training.selection import ModelSelection
 from simulated_scores import hits_table, simulated_groups, simulated_pair
 
 UNCHANGED = DataChanges(Changes(), 100, {})
@@ -240,8 +240,8 @@ def test_for_an_error_lower_is_better():
 
 def test_an_error_cannot_select_the_worst_step():
     with pytest.raises(InputError, match="Write -rmse"):
-        Selection(load_task("layout", ["select.metric=rmse"]))
-    assert Selection(load_task("layout", ["select.metric=-rmse"])).metric == "-rmse"
+        ModelSelection(load_task("layout", ["select.metric=rmse"]))
+    assert ModelSelection(load_task("layout", ["select.metric=-rmse"])).metric == "-rmse"
 
 
 @pytest.mark.parametrize(("found", "expected"), [(0, "held: .* no better"), (1, "held: .* chance"), (20, "promoted")])

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 
 from helpers import KFVISION, TINY, kfvision_json, options
 from kfvision.storage import open_store
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 
 OVERRIDES = [*TINY, "data.decoder=pillow", "train.epochs=5"]  # the CPU image has no DALI
 

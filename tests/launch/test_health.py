@@ -1,8 +1,8 @@
 import pytest
 
-from kfvision.launch.health import HangDetector, cause_of_failure
-from kfvision.training.folder import Failure, Report
-from kfvision.training.heartbeat import BACKWARD, ENDED, STARTING, WAITING
+from kfvision.launch.heartbeat import HangDetector, cause_of_failure
+from kfvision.training.activity import BACKWARD, ENDED, STARTING, WAITING
+from kfvision.training.training_folder import Failure, Report
 
 LOST_PEER = Failure("lost a peer", may_pass=True, lost_peer=True)
 

@@ -8,8 +8,8 @@ import pytest
 from helm import rendered, settings_of
 from helpers import manifest, prepared, tiny_task
 from kfvision.errors import KfvisionError
-from kfvision.launch.kubernetes import group, job
-from kfvision.launch.kubernetes.api import PODS
+from kfvision.launch.kubernetes import group, training_job
+from kfvision.launch.kubernetes.api_server import PODS
 from kfvision.launch.kubernetes.group import is_surely_the_disk
 from kfvision.launch.kubernetes.manifests import PYTORCH_JOB, TRAIN_JOB, JobRequest
 from kfvision.launch.kubernetes.site import Site
@@ -118,12 +118,12 @@ class OneNode:
 
 @pytest.mark.tools
 def test_shards_that_no_node_has_room_for_are_cached_in_part_and_a_retry_attaches(monkeypatch, capsys):
-    for module in (group, job):
+    for module in (group, training_job):
         monkeypatch.setattr(module, "_POLL_S", 0.01)
     settings = settings_of(rendered({}))
 
     def start(api):
-        (started := job.ClusterJob(Site(api, settings), request_for(1, shards_gb=900))).create_or_attach()
+        (started := training_job.ClusterJob(Site(api, settings), request_for(1, shards_gb=900))).create_or_attach()
         return group.gather(started, range(1, 2), timeout_s=0.2, is_needed=lambda: True)
 
     assert start(large := OneNode(disk_gb=1000)) and large.asked_gb == [910]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kfvision.recipe.schema import TrainSection
-from kfvision.training.micro_batches import count_pieces, val_batch_size
+from kfvision.training.auto_settings import count_micro_batches, val_batch_size
 from kfvision.training.out_of_memory import is_out_of_memory
 from real_workers import Training
 
@@ -37,8 +37,8 @@ def test_torchs_own_error_on_a_cpu_is_known():
 
 def test_a_limit_holds_on_any_number_of_workers_and_leaves_no_piece_empty():
     train = TrainSection(batch_size=16, accumulate=2)
-    assert [count_pieces(train, workers, {"step": 3}) for workers in (1, 2, 3, 8)] == [6, 3, 2, 2]
-    assert count_pieces(train, 3, {"step": 1}) == 5  # the shares are 5, 5 and 6
+    assert [count_micro_batches(train, workers, {"step": 3}) for workers in (1, 2, 3, 8)] == [6, 3, 2, 2]
+    assert count_micro_batches(train, 3, {"step": 1}) == 5  # the shares are 5, 5 and 6
     assert [val_batch_size(train, 1, limits) for limits in ({}, {"step": 4}, {"validation": 2})] == [8, 4, 2]
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from kfvision.errors import InputError
-from kfvision.launch.kubernetes.api import Api
-from kfvision.launch.kubernetes.job import as_member, why_it_ended, why_it_waits
+from kfvision.launch.kubernetes.api_server import Api
 from kfvision.launch.kubernetes.site import Site
+from kfvision.launch.kubernetes.training_job import as_member, why_it_ended, why_it_waits
 from kfvision.system.machine import usable_cores
 
 

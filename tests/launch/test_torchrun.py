@@ -13,7 +13,7 @@ from kfvision.errors import Stopped
 from kfvision.launch import torchrun
 from kfvision.steps.train import train
 from kfvision.training.checkpoint_files import saved_steps
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 from real_workers import wait_until_gone
 
 

@@ -115,7 +115,7 @@ def test_a_notebook_finds_its_server_namespace_and_token(monkeypatch, tmp_path):
     with KfpApi(token="for-kfp").serving() as api:
         with pytest.raises(InputError, match="Give your --namespace"):
             submit(request(), Server(api.address, token="for-kfp"), "mine", "image", wait=False)
-        monkeypatch.setattr("kfvision.launch.kubernetes.api._ACCOUNT", tmp_path)
+        monkeypatch.setattr("kfvision.launch.kubernetes.api_server._ACCOUNT", tmp_path)
         monkeypatch.setattr("kfvision_pipelines.kfp_server.IN_CLUSTER", api.address)
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         monkeypatch.setenv("KF_PIPELINES_SA_TOKEN_PATH", str(tmp_path / "kfp-token"))

@@ -12,7 +12,7 @@ from kfvision.steps.train import train
 from kfvision.storage import open_store
 from kfvision.storage.sync.folder_side import FolderSide
 from kfvision.training.checkpoint_files import key_of
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 from kfvision_pipelines.cli.main import app
 
 

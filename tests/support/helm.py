@@ -82,6 +82,6 @@ def rendered(values, *words):
 
 
 def settings_of(objects):
-    from kfvision.launch.kubernetes.site import Settings
+    from kfvision.launch.kubernetes.site import ChartSettings
 
-    return Settings.model_validate_json(objects["ConfigMap", "kfvision"]["data"]["settings.json"])
+    return ChartSettings.model_validate_json(objects["ConfigMap", "kfvision"]["data"]["settings.json"])

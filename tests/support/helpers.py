@@ -110,8 +110,8 @@ def start_run(task, dataset, device="cpu"):
 
     from kfvision.launch.spec import describe_job
     from kfvision.training.distributed import World
-    from kfvision.training.folder import TrainingFolder
     from kfvision.training.run import Run
+    from kfvision.training.training_folder import TrainingFolder
 
     job = describe_job(task, dataset)
     folder = TrainingFolder(dataset.workspace.training(job.id))

@@ -19,10 +19,10 @@ from kfvision.errors import InputError
 from kfvision.models.glore import GlobalReasoning, GloRe, flat_trunk, inflated_trunk, inflated_weights
 from kfvision.tasks import load_task
 from kfvision.tasks.video.method import motion_maps, shifted_hls
-from kfvision.training.intervals import Timetable
-from kfvision.training.lr_schedule import Schedule
+from kfvision.training.intervals import Intervals
+from kfvision.training.lr_schedule import LrSchedule
 from kfvision.training.optimizer import parameter_groups
-from kfvision.training.selection import Selection
+from kfvision.training.selection import ModelSelection
 from synthetic_videos import movie, moving, number_of, numbered, write_motions
 
 SETTINGS = "data.size=32", "data.crop_share=1", "data.stored_size=32", "data.max_bad=0.5", "data.val_share=0"
@@ -255,7 +255,7 @@ def test_the_published_groups_and_schedule():
         groups = parameter_groups(task.recipe.optimizer, task.method(["a", "b"]).build_model())
     counts = {(group["lr_scale"], group["weight_decay"]): len(group["params"]) for group in groups}
     assert (counts[0.5, 1e-4], counts[0.5, 0]) == (32, 16)  # in 16 blocks: a kernel and a scale, and a bias
-    schedule = Schedule(timetable := Timetable(task.recipe, 240_000), Selection(task))
-    assert timetable.steps * 64 == 24_000_000
+    schedule = LrSchedule(intervals := Intervals(task.recipe, 240_000), ModelSelection(task))
+    assert intervals.steps * 64 == 24_000_000
     rates = [schedule.lr(step) for step in (1, 1500, 168_750, 168_751, 243_751, 318_751)]
     assert rates == pytest.approx([0.005, 0.05, 0.05, 0.005, 0.0005, 0.00005], rel=0.01)

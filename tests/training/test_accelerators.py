@@ -11,8 +11,8 @@ from helpers import kfvision
 from kfvision.errors import InputError
 from kfvision.system import devices
 from kfvision.training import distributed
+from kfvision.training.activity import Activity
 from kfvision.training.distributed import World
-from kfvision.training.heartbeat import Pulse
 from real_workers import Training
 
 without_a_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with only a CPU")
@@ -89,11 +89,11 @@ def test_a_local_run_warns_unless_the_cpu_was_chosen(monkeypatch):
     monkeypatch.setattr(os, "environ", {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"})
     monkeypatch.setattr(devices, "_START_CUDA", "")
     monkeypatch.setattr(distributed, "may_have_accelerator", lambda: True)
-    (warning,) = World.join("auto", 1, Pulse()).warnings
+    (warning,) = World.join("auto", 1, Activity()).warnings
     assert warning.startswith("WARNING: This machine seems to have an accelerator") and torch.__version__ in warning
-    assert not World.join("cpu", 1, Pulse()).warnings
+    assert not World.join("cpu", 1, Activity()).warnings
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    assert not World.join("auto", 1, Pulse()).warnings
+    assert not World.join("auto", 1, Activity()).warnings
 
 
 def nccl_logs(monkeypatch, *lines):

@@ -7,17 +7,17 @@ import torch
 
 from kfvision.errors import InputError
 from kfvision.tasks import load_task
-from kfvision.training.intervals import Timetable
-from kfvision.training.lr_schedule import Schedule, check_whole_schedule
-from kfvision.training.selection import Selection
+from kfvision.training.intervals import Intervals
+from kfvision.training.lr_schedule import LrSchedule, check_whole_schedule
+from kfvision.training.selection import ModelSelection
 
 IMAGENET = 1_281_167
 
 
 def schedule_of(recipe, samples, *overrides):
     task = load_task(recipe, overrides)
-    timetable = Timetable(task.recipe, samples)
-    return Schedule(timetable, Selection(task)), timetable
+    intervals = Intervals(task.recipe, samples)
+    return LrSchedule(intervals, ModelSelection(task)), intervals
 
 
 def assert_rates(schedule, expected):
@@ -25,12 +25,12 @@ def assert_rates(schedule, expected):
 
 
 def test_resnet50():
-    schedule, timetable = schedule_of("resnet50-imagenet", IMAGENET)
-    assert timetable.steps == 600_548  # 120 x 1,281,167 / 256
+    schedule, intervals = schedule_of("resnet50-imagenet", IMAGENET)
+    assert intervals.steps == 600_548  # 120 x 1,281,167 / 256
     assert_rates(
         schedule, {1: 0.1, 150_137: 0.1, 150_138: 0.01, 300_274: 0.01, 300_275: 0.001, 450_412: 1e-4, 600_548: 1e-4}
     )
-    optimizer = timetable.recipe.optimizer
+    optimizer = intervals.recipe.optimizer
     assert (optimizer.name, optimizer.momentum, optimizer.weight_decay, optimizer.decay_norms) == (
         "SGD",
         0.9,
@@ -40,10 +40,10 @@ def test_resnet50():
 
 
 def test_resnet50_vd():
-    schedule, timetable = schedule_of("resnet50vd-imagenet", IMAGENET)
-    assert timetable.steps == 1_000_912 and schedule.lr(1_000_912) < 1e-10
+    schedule, intervals = schedule_of("resnet50vd-imagenet", IMAGENET)
+    assert intervals.steps == 1_000_912 and schedule.lr(1_000_912) < 1e-10
     assert_rates(schedule, {1: 0.1, 250_229: 0.05 * (1 + math.sqrt(0.5)), 500_457: 0.05})
-    recipe = timetable.recipe
+    recipe = intervals.recipe
     assert (recipe.optimizer.weight_decay, recipe.loss.label_smoothing, recipe.mix.mixup_alpha) == (7e-5, 0.1, 0.2)
 
 
@@ -52,8 +52,8 @@ def test_glore_in_samples_and_quarter_epochs():
     overrides += (
         "schedule={unit: samples, milestones: [10.8e6, 15.6e6, 20.4e6], warmup_steps: 1500, warmup_from: 0.1}",
     )
-    schedule, timetable = schedule_of("resnet50-imagenet", 240_000, *overrides)
-    assert timetable.steps * 64 == 24e6 and [timetable.validates(step) for step in (937, 938, 1875)] == [
+    schedule, intervals = schedule_of("resnet50-imagenet", 240_000, *overrides)
+    assert intervals.steps * 64 == 24e6 and [intervals.validates(step) for step in (937, 938, 1875)] == [
         False,
         True,
         True,
@@ -134,7 +134,7 @@ def test_the_rate_drops_on_a_plateau():
 def test_a_torch_schedule_that_would_go_wrong_on_the_way_is_refused_at_the_start(name, options, expected):
     task = load_task("digits", [f"schedule.name={name}", f"schedule.options={options}"])
     with pytest.raises(InputError, match=expected):
-        check_whole_schedule(Timetable(task.recipe, 640), Selection(task))
+        check_whole_schedule(Intervals(task.recipe, 640), ModelSelection(task))
 
 
 def test_a_polynomial_schedule_spans_the_run():
@@ -152,6 +152,6 @@ def test_linear_falls_in_a_straight_line_from_the_end_of_the_warm_up():
     [(64, [], 50), (3200, [], 100), (64, ["train.epochs=3"], 6), (64, ["train.max_steps=7"], 7)],
 )
 def test_auto_epochs_are_one_or_fifty_steps_unless_the_user_says_otherwise(samples, overrides, steps):
-    timetable = schedule_of("classify-small", samples, *overrides)[1]
-    assert timetable.steps == steps
-    assert sum(map(timetable.validates, range(steps + 1))) == (3 if steps == 6 else 1)
+    intervals = schedule_of("classify-small", samples, *overrides)[1]
+    assert intervals.steps == steps
+    assert sum(map(intervals.validates, range(steps + 1))) == (3 if steps == 6 else 1)

@@ -22,7 +22,7 @@ from kfvision.system.devices import choose_device
 from kfvision.tasks.protocol import Method
 from kfvision.training.batch_norm import estimating_statistics
 from kfvision.training.distributed import World
-from kfvision.training.ema import MovingAverage
+from kfvision.training.ema import ModelEma
 from kfvision.training.mixed_precision import convert_to_fp8
 from kfvision.training.optimizer import parameter_groups
 
@@ -195,7 +195,7 @@ def test_a_weight_for_a_loss_that_is_not_there_is_named(new_dataset):
 def test_the_moving_average_of_10_20_30(warmup, expected):
     """From 0 with a decay of 0.9. With warm-up the decays are 2/11, 3/12 and 4/13."""
     layer = torch.nn.BatchNorm1d(1)
-    average = MovingAverage(layer, 0.9, warmup)
+    average = ModelEma(layer, 0.9, warmup)
     for step, value in enumerate(expected, 1):
         layer.bias.data.fill_(10 * step)
         layer.running_mean.fill_(10 * step)

@@ -18,7 +18,7 @@ from kfvision.identity import content_id
 from kfvision.inference.bundle import RECORD, TRAINED_KEYS, WEIGHTS, Bundle, read_trained_keys
 from kfvision.storage import Store
 from kfvision.storage.records import parse_record, read_record, read_table, reading_table
-from kfvision.training.folder import Report
+from kfvision.training.training_folder import Report
 from kfvision.workspace import ALIVE
 
 # MERGED: One folder of a workspace, as gc has listed it. Any file in it may be a user's, or damaged.

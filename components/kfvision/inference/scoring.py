@@ -23,7 +23,7 @@ from kfvision.media.images import UnreadableImage
 from kfvision.storage import Store
 from kfvision.storage.records import Damaged, read_record, read_table, write_record, write_table
 from kfvision.tasks.protocol import Task, finite_figures
-from kfvision.workspace import show_life
+from kfvision.workspace import mark_in_use
 
 ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label, path, content
 
@@ -89,7 +89,7 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
             f"The model's task is '{bundle.task.recipe.task}', the data's '{dataset.task}'. Choose another --name."
         )
     store = _store_of(bundle, dataset)
-    show_life(store)
+    mark_in_use(store)
     with suppress(Damaged):  # or not there yet
         read_scores(store)
         return store

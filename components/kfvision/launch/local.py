@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import Self
 
 from kfvision.errors import BucketGone, KfvisionError, Stopped
-from kfvision.launch.health import cause_of_failure, last_saved_step, what_is_kept
+from kfvision.launch.heartbeat import cause_of_failure, last_saved_step, what_is_kept
 from kfvision.launch.torchrun import Torchrun
 from kfvision.storage.store import Mirror
-from kfvision.training.folder import Failure, TrainingFolder
-from kfvision.training.heartbeat import DEAD
+from kfvision.training.activity import DEAD
+from kfvision.training.training_folder import Failure, TrainingFolder
 
 _LOG = "workers.log"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

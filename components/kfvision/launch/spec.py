@@ -14,15 +14,22 @@ from kfvision.errors import InputError
 from kfvision.identity import TRAINING_REVISION, content_id
 from kfvision.inference.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, Bundle, read_trained_keys
 from kfvision.inference.leakage import leaked_in_val
-from kfvision.launch.resuming import copy_resumed, is_present_file
-from kfvision.launch.starting_weights import champions_weights, is_moving, once, pretrained_weights, resolved_model
+from kfvision.launch.starting_weights import (
+    champions_weights,
+    copy_resumed,
+    is_moving,
+    is_present_file,
+    once,
+    pretrained_weights,
+    resolved_model,
+)
 from kfvision.storage.records import Damaged
 from kfvision.system import user_code
 from kfvision.tasks.protocol import Task
 from kfvision.training.checkpoint_files import saved_steps
-from kfvision.training.folder import Job, StartingWeights, TrainingFolder, is_whole, sha256_of_copy
-from kfvision.training.intervals import Timetable
-from kfvision.training.selection import Selection
+from kfvision.training.intervals import Intervals
+from kfvision.training.selection import ModelSelection
+from kfvision.training.training_folder import Job, StartingWeights, TrainingFolder, is_whole, sha256_of_copy
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +117,7 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
     if dataset.task != recipe.task:
         raise InputError(f"{dataset.store.uri} was prepared for '{dataset.task}'. Prepare it with this recipe.")
     items = task.count_items(dataset.labels_of("train"))
-    steps = Timetable(recipe, dataset.split_sizes["train"] if items is None else sum(items)).steps
+    steps = Intervals(recipe, dataset.split_sizes["train"] if items is None else sum(items)).steps
     _check_against_data(task, dataset, steps)
     code = user_code.source_sha256(recipe.import_paths())
 
@@ -156,7 +163,11 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
     if cpu_only:
         record["train"]["device"] = "cpu"
     leaked_val = _leaked_val(start, TrainingFolder(workspace.training(id_with(start))), dataset)
-    if leaked_val and len(leaked_val) == dataset.split_sizes["val"] and (keys := Selection(task).keys_that_need_val()):
+    if (
+        leaked_val
+        and len(leaked_val) == dataset.split_sizes["val"]
+        and (keys := ModelSelection(task).keys_that_need_val())
+    ):
         raise InputError(
             f"{keys[0]} chooses by the val split, but the starting weights were trained on all of it. "
             "Add new samples, or change that key."
@@ -176,7 +187,7 @@ def _leaked_val(start: StartingWeights | None, folder: TrainingFolder, dataset: 
 
 def _check_against_data(task: Task, dataset: Dataset, steps: int) -> None:
     recipe = task.recipe
-    for key in Selection(task).keys_that_need_val() if not dataset.split_sizes["val"] else ():
+    for key in ModelSelection(task).keys_that_need_val() if not dataset.split_sizes["val"] else ():
         raise InputError(f"{key} chooses by the val split, which is empty. Raise data.val_share, or change that key.")
     if (recipe.profile.start_step or 0) > steps:
         raise InputError(f"profile.start_step is {recipe.profile.start_step}, past the last step, {steps}. Lower it.")

@@ -10,11 +10,10 @@ from typing import Protocol
 
 from kfvision import progress
 from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
-from kfvision.launch.health import HangDetector
+from kfvision.launch.heartbeat import HangDetector
 from kfvision.recipe.schema import FaultsSection
 from kfvision.training.checkpoint_files import saved_steps
-from kfvision.training.folder import Failure, TrainingFolder
-from kfvision.training.micro_batches import STEP
+from kfvision.training.training_folder import STEP, Failure, TrainingFolder
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from kfvision.system.machine import exit_with_parent, may_have_accelerator, usab
 if TYPE_CHECKING:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from kfvision.training.folder import TrainingFolder
+    from kfvision.training.training_folder import TrainingFolder
 
 log = logging.getLogger(__name__)
 
@@ -133,8 +133,8 @@ def main(launcher_pid: int, training_uri: str, options: Sequence[str]) -> int:
 def _report_killed_workers(training_uri: str, error: "ChildFailedError") -> None:
     """A worker that a signal has killed could not say so itself."""
     from kfvision.storage import open_store  # only now, since every start would wait for these
-    from kfvision.training.folder import Failure, Report, TrainingFolder
-    from kfvision.training.heartbeat import DEAD
+    from kfvision.training.activity import DEAD
+    from kfvision.training.training_folder import Failure, Report, TrainingFolder
 
     folder = TrainingFolder(open_store(training_uri))
     _, first = error.get_first_failure()

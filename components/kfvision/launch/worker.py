@@ -16,16 +16,16 @@ from kfvision.launch.torchrun import STOP_SIGNALS
 from kfvision.storage import open_store
 from kfvision.storage.retries import trust_settings
 from kfvision.system.machine import exit_with_parent
+from kfvision.training.activity import ENDED, Activity, StatusWriter
+from kfvision.training.auto_settings import micro_batch_size
 from kfvision.training.batch_norm import batch_norms
 from kfvision.training.determinism import as_refusal
 from kfvision.training.distributed import World
-from kfvision.training.folder import Failure, TrainingFolder
-from kfvision.training.heartbeat import ENDED, Pulse, StatusWriter
 from kfvision.training.loop import train
-from kfvision.training.micro_batches import largest_piece
 from kfvision.training.out_of_memory import TooManySamples, is_out_of_memory
 from kfvision.training.outcome import count_parameters, write_outcome
 from kfvision.training.run import Run
+from kfvision.training.training_folder import Failure, TrainingFolder
 
 _STOPPED_EXIT_STATUS = 75  # not 0, for which the agents on other nodes would wait five minutes
 _MORE_MEMORY = "use a device with more free memory"
@@ -37,11 +37,11 @@ def main(torchrun_pid: int, training_uri: str) -> int:
     gc.freeze()  # or each full collection would stall a step, to go through all that was imported
     exit_with_parent(torchrun_pid)
     trust_settings()
-    folder, rank, pulse = TrainingFolder(open_store(training_uri)), int(os.environ["RANK"]), Pulse()
-    status = StatusWriter(folder, rank, pulse)
+    folder, rank, activity = TrainingFolder(open_store(training_uri)), int(os.environ["RANK"]), Activity()
+    status = StatusWriter(folder, rank, activity)
     try:
-        finished = _work(folder, status, pulse)
-        pulse.enter(ENDED)
+        finished = _work(folder, status, activity)
+        activity.enter(ENDED)
         status.close("finished" if finished else "stopped")
     except Exception as error:
         with suppress(KfvisionError):  # on a full disk, the launcher meets the same error
@@ -52,16 +52,16 @@ def main(torchrun_pid: int, training_uri: str) -> int:
     return 0 if finished else _STOPPED_EXIT_STATUS
 
 
-def _work(folder: TrainingFolder, status: StatusWriter, pulse: Pulse) -> bool:
+def _work(folder: TrainingFolder, status: StatusWriter, activity: Activity) -> bool:
     recipe = folder.read_job().recipe
-    run = Run(folder, World.join(recipe["train"]["device"], recipe["faults"]["timeout_s"], pulse))
+    run = Run(folder, World.join(recipe["train"]["device"], recipe["faults"]["timeout_s"], activity))
     signals: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: signals.append(received))
     status.follow(run, [*run.world.warnings, *_notes(run)])
     finished = train(run, lambda: bool(signals))
     if finished and run.world.is_main:
-        pulse.enter("writing the bundle")
+        activity.enter("writing the bundle")
         folder.write_result(write_outcome(run))
     run.world.leave()
     return finished
@@ -76,17 +76,17 @@ def _notes(run: Run) -> list[str]:
     return [
         *notes,
         *run.loaded.notes(),
-        f"{counts} on {run.world.size} x {run.world.device.type}, in {run.choices.precision}.",
+        f"{counts} on {run.world.size} x {run.world.device.type}, in {run.settings.precision}.",
     ]
 
 
 def _notes_on_pieces(run: Run) -> list[str]:
-    train, pieces = run.task.recipe.train, run.choices.pieces
+    train, pieces = run.task.recipe.train, run.settings.pieces
     if pieces == train.accumulate:
         return []
     note = f"To fit in memory, a worker takes its share of each batch in {pieces} pieces, as train.accumulate would."
     if any(layer.training for layer in batch_norms(run.learner.model)):
-        samples = largest_piece(train, 1 if train.sync_bn else run.world.size, pieces)
+        samples = micro_batch_size(train, 1 if train.sync_bn else run.world.size, pieces)
         note += f" BatchNorm's statistics then come from at most {samples} of the batch's {train.batch_size} samples."
     return [note]
 

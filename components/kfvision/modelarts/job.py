@@ -15,9 +15,8 @@ from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.launch.spec import count_workers, describe_job
 from kfvision.launch.starting_weights import needs_hub
-from kfvision.modelarts.nodes import Link, Topology
+from kfvision.modelarts.nodes import Link, NodesGroup, Topology, dismiss_followers, follow, wait_for_followers
 from kfvision.modelarts.outbox import Outbox
-from kfvision.modelarts.workers import NodesGroup, dismiss_followers, follow, wait_for_followers
 from kfvision.models.hub import NotFetched
 from kfvision.registry.client import server_uri
 from kfvision.steps import StepResult
@@ -26,7 +25,7 @@ from kfvision.storage import Store, open_store
 from kfvision.storage.sync import sync
 from kfvision.tasks.protocol import Task
 from kfvision.training.distributed import own_device
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 from kfvision.workspace import Workspace
 
 log = logging.getLogger(__name__)

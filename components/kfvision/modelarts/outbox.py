@@ -9,7 +9,7 @@ from kfvision.errors import KfvisionError, Stopped
 from kfvision.storage import Store
 from kfvision.storage.sync import sync
 from kfvision.training.checkpoint_files import saved_steps
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,7 @@
 
 import logging
 
-from kfvision.launch.kubernetes.manifests import OWNER_LABEL
-from kfvision.launch.kubernetes.operators import list_jobs
+from kfvision.launch.kubernetes.manifests import OWNER_LABEL, list_jobs
 from kfvision.launch.kubernetes.site import Site
 
 log = logging.getLogger(__name__)

@@ -30,9 +30,9 @@ from kfvision.steps.commit import commit
 from kfvision.storage import open_file, open_store
 from kfvision.system import webhook
 from kfvision.tasks import task_from_record
-from kfvision.training.folder import TrainingFolder
 from kfvision.training.metrics import read_curves
-from kfvision.workspace import end_run, show_life
+from kfvision.training.training_folder import TrainingFolder
+from kfvision.workspace import end_run, mark_in_use
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ class _Registration:
             "model": model,
             "report": store.uri_of("report.html"),
         }
-        show_life(store)
+        mark_in_use(store)
         if not verdict.reused or not store.exists("report.html"):
             task, table, curves = self._bundle.task, self._scores.unseen, list(read_curves(self._training.curves))
             later = {"Evaluating": self._scores.seconds, "The gate": self._gate_seconds}

@@ -16,9 +16,9 @@ from kfvision.registry.runs import LiveCurves
 from kfvision.steps import StepResult
 from kfvision.storage.retries import configured_deadline_s, retry_deadline
 from kfvision.tasks.protocol import Task
-from kfvision.training.folder import TrainingFolder
 from kfvision.training.metrics import read_curves
-from kfvision.workspace import show_life
+from kfvision.training.training_folder import TrainingFolder
+from kfvision.workspace import mark_in_use
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def train(
 
     waiting = f"Another run is training {job.id}; waiting for it."
     with folder.store.lock("lock", on_wait=lambda: log.info(waiting)) as check_is_held:
-        show_life(folder.store)
+        mark_in_use(folder.store)
         reused = reuse_or_reopen(folder, job, dataset)
         if reused:
             log.info(f"Training {job.id} is already finished, so there is nothing to train.")

@@ -1,5 +1,6 @@
 """What each `auto` of a recipe means on this kind of device. It is settled at the first start and kept."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,14 +13,13 @@ from kfvision.recipe.schema import Precision, Recipe, TrainSection
 from kfvision.system.devices import has_bf16, has_fp8
 from kfvision.system.machine import has_dali
 from kfvision.training.distributed import World
-from kfvision.training.folder import TrainingFolder
-from kfvision.training.micro_batches import count_pieces, val_batch_size
+from kfvision.training.training_folder import STEP, VALIDATION, Limits, TrainingFolder
 
 _KEPT = ("loader", "precision", "memory_format")  # the others follow from the number of workers
 
 
 @dataclass(frozen=True)
-class Choices:
+class ResolvedSettings:
     loader: LoaderName
     precision: Precision
     memory_format: Literal["channels_last", "contiguous"]
@@ -31,7 +31,7 @@ class Choices:
         return torch.channels_last if self.memory_format == "channels_last" else torch.contiguous_format
 
 
-def choose(recipe: Recipe, device: torch.device) -> Choices:
+def choose(recipe: Recipe, device: torch.device) -> ResolvedSettings:
     """Fixed rules, from benchmarks/. Timing the options at each start would make two equal runs differ."""
     on_gpu = device.type == "cuda"
     loader, precision, memory_format = recipe.data.loader, recipe.train.precision, recipe.train.memory_format
@@ -42,16 +42,18 @@ def choose(recipe: Recipe, device: torch.device) -> Choices:
     if memory_format == "auto":
         gains = device.type == "cpu" or (on_gpu and precision != "fp32")
         memory_format = "channels_last" if gains else "contiguous"
-    return Choices(loader, precision, memory_format, recipe.train.accumulate, val_batch_size(recipe.train, 1, {}))
+    return ResolvedSettings(
+        loader, precision, memory_format, recipe.train.accumulate, val_batch_size(recipe.train, 1, {})
+    )
 
 
-def settle_choices(recipe: Recipe, folder: TrainingFolder, world: World) -> Choices:
+def resolve_settings(recipe: Recipe, folder: TrainingFolder, world: World) -> ResolvedSettings:
     """The first worker's, since the nodes may have a workspace each."""
     stored, limits = folder.read_choices(), folder.read_limits()
     mine = replace(
         choose(recipe, world.device),
         **{name: stored[name] for name in _KEPT} if stored else {},
-        pieces=count_pieces(recipe.train, world.size, limits),
+        pieces=count_micro_batches(recipe.train, world.size, limits),
         val_batch_size=val_batch_size(recipe.train, world.size, limits),
     )
     choices = world.gather(mine)[0]
@@ -71,3 +73,18 @@ def set_kernel_rules(train: TrainSection) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(train.deterministic)
     torch.backends.cudnn.benchmark = train.cudnn_autotune and not train.deterministic
+
+
+def count_micro_batches(train: TrainSection, workers: int, limits: Limits) -> int:
+    """The same on each worker, and none of them empty, since `train.sync_bn` joins the workers' pieces."""
+    needed = math.ceil(micro_batch_size(train, workers, 1) / limits.get(STEP, train.batch_size))
+    return max(train.accumulate, min(needed, train.batch_size // workers))
+
+
+def micro_batch_size(train: TrainSection, workers: int, pieces: int) -> int:
+    return math.ceil(train.batch_size / (workers * pieces))
+
+
+def val_batch_size(train: TrainSection, workers: int, limits: Limits) -> int:
+    smallest_piece = max(1, train.batch_size // (workers * count_micro_batches(train, workers, limits)))
+    return min(smallest_piece, limits.get(VALIDATION, smallest_piece))

@@ -20,7 +20,7 @@ from torch import Tensor
 from kfvision.errors import InputError
 from kfvision.system.devices import backend_of, choose_device, has_accelerator, make_current, why_no_accelerator
 from kfvision.system.machine import may_have_accelerator
-from kfvision.training.heartbeat import Pulse
+from kfvision.training.activity import Activity
 
 log = logging.getLogger(__name__)
 
@@ -131,11 +131,11 @@ class World:
     workers_on_node: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     host_group: dist.ProcessGroup | None = None  # for values on the host, so that they never wait for a GPU
-    pulse: Pulse = field(default_factory=Pulse)
+    activity: Activity = field(default_factory=Activity)
     warnings: tuple[str, ...] = ()  # of any node
 
     @classmethod
-    def join(cls, wanted_device: str, timeout_s: float, pulse: Pulse) -> "World":
+    def join(cls, wanted_device: str, timeout_s: float, activity: Activity) -> "World":
         rank, size, local_rank, workers_on_node = (
             int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         )
@@ -143,12 +143,12 @@ class World:
         warning = _warning_of_node(wanted_device, device, size > workers_on_node) if local_rank == 0 else None
         make_current(device)
         if size == 1:
-            return cls(device=device, pulse=pulse)._with_warnings(warning)
+            return cls(device=device, activity=activity)._with_warnings(warning)
         timeout = timedelta(seconds=timeout_s + _TIMEOUT_MARGIN_S)
         dist.init_process_group(backend_of(device), timeout=timeout)
         host_group = dist.new_group(backend="gloo", timeout=timeout)
         assert isinstance(host_group, dist.ProcessGroup)
-        return cls(rank, size, workers_on_node, device, host_group, pulse)._with_warnings(warning)
+        return cls(rank, size, workers_on_node, device, host_group, activity)._with_warnings(warning)
 
     def _with_warnings(self, own: str | None) -> "World":
         """Only the first worker's notes reach the launcher."""
@@ -165,7 +165,7 @@ class World:
             dist.destroy_process_group()
 
     def meet(self) -> None:
-        with self.pulse.waiting():
+        with self.activity.waiting():
             dist.barrier(self.host_group)
 
     @property
@@ -186,24 +186,24 @@ class World:
 
     def total(self, on_host: Tensor) -> Tensor:
         total = on_host.clone(memory_format=torch.contiguous_format)
-        with self.pulse.waiting():
+        with self.activity.waiting():
             dist.all_reduce(total, group=self.host_group)
         return total
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            with self.pulse.waiting():
+            with self.activity.waiting():
                 dist.all_gather_object(values, value, self.host_group)
         return values
 
     def add_up(self, tensors: Iterable[Tensor]) -> None:
-        with self.pulse.waiting():
+        with self.activity.waiting():
             for tensor in tensors if self.size > 1 else ():
                 dist.all_reduce(tensor)
 
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
-        with self.pulse.waiting():
+        with self.activity.waiting():
             for tensor in tensors if self.size > 1 else ():
                 dist.broadcast(tensor, src=0)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class MovingAverage:
+class ModelEma:
     def __init__(self, model: nn.Module, decay: float, warmup: bool, constants: Set[str] = frozenset()) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
         self._source, self._decay, self._warmup, self._constants = model, decay, warmup, constants

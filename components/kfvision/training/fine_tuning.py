@@ -16,14 +16,14 @@ from kfvision.storage import Store
 from kfvision.tasks.protocol import Method, Task
 from kfvision.training.batch_norm import batch_norms
 from kfvision.training.checkpoint_files import read_checkpoint, under
-from kfvision.training.folder import StartingWeights
 from kfvision.training.optimizer import matching
+from kfvision.training.training_folder import StartingWeights
 
 _WRAPPERS = ("module.", "_orig_mod.")  # of DDP and torch.compile, in files that users saved
 _LISTED = 6
 
 
-class Loaded(NamedTuple):
+class LoadedWeights(NamedTuple):
     not_loaded: list[str]  # the model's tensors that keep their new values, the reset ones aside
     unused: list[str]  # the source's tensors that fit nowhere
     kept_classes: list[str] | None  # if the class list changed
@@ -50,7 +50,9 @@ def freeze_layers(model: nn.Module, section: ModelSection) -> None:
         raise InputError("Every layer is frozen, so there is nothing to train. Name some in model.unfreeze.")
 
 
-def load_starting_weights(task: Task, method: Method, model: nn.Module, start: StartingWeights, store: Store) -> Loaded:
+def load_starting_weights(
+    task: Task, method: Method, model: nn.Module, start: StartingWeights, store: Store
+) -> LoadedWeights:
     source, source_classes = _read(method, start, store)
     source = method.fit_weights(source, state := model.state_dict())
     if start.kind == "file" and not _is_enough(_same_shapes(source, state), source, state):
@@ -74,7 +76,7 @@ def load_starting_weights(task: Task, method: Method, model: nn.Module, start: S
         )
     model.load_state_dict({name: tensor for name, tensor in fitting.items() if name not in reset}, strict=False)
     not_loaded = [name for name in state if name not in fitting and name not in reset and _is_learnt(name)]
-    return Loaded(not_loaded, sorted(name for name in source if name not in state and _is_learnt(name)), kept)
+    return LoadedWeights(not_loaded, sorted(name for name in source if name not in state and _is_learnt(name)), kept)
 
 
 def inherited_keys(start: StartingWeights | None, store: Store) -> np.ndarray:

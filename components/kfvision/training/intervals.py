@@ -10,7 +10,7 @@ _DIGITS = 6  # 0.1 * 30 epochs must be 3, and not a hair more
 
 
 @dataclass(frozen=True)
-class Timetable:
+class Intervals:
     recipe: Recipe
     samples: int  # in the training split
 

@@ -16,17 +16,17 @@ from kfvision.inference.weights import infinite_tensors
 from kfvision.system.devices import seed_device
 from kfvision.tasks.protocol import Method, Prediction
 from kfvision.training import mixed_precision
-from kfvision.training.auto_settings import Choices
+from kfvision.training.activity import BACKWARD
+from kfvision.training.auto_settings import ResolvedSettings
 from kfvision.training.batch_norm import SharedStatistics, frozen_layers
 from kfvision.training.distributed import World
-from kfvision.training.ema import MovingAverage
-from kfvision.training.heartbeat import BACKWARD
+from kfvision.training.ema import ModelEma
 from kfvision.training.optimizer import build_optimizer
 from kfvision.training.selection import Weights
 
 
 class Learner:
-    def __init__(self, method: Method, model: nn.Module, choices: Choices, world: World) -> None:
+    def __init__(self, method: Method, model: nn.Module, choices: ResolvedSettings, world: World) -> None:
         self._method, self._choices, self._world, self._recipe = method, choices, world, method.recipe
         train, ema = self._recipe.train, self._recipe.ema
         self._frozen_layers = frozen_layers(model, self._recipe.model)
@@ -39,7 +39,7 @@ class Learner:
 
             model = convert_sync_batchnorm(model)
         self.model: nn.Module = _on_device(model, world.device, choices.torch_memory_format)
-        self._average = MovingAverage(model, ema.decay, ema.warmup, self.infinite_constants) if ema.decay else None
+        self._average = ModelEma(model, ema.decay, ema.warmup, self.infinite_constants) if ema.decay else None
         if choices.precision == "fp8":
             mixed_precision.convert_to_fp8(model)
         self.optimizer = build_optimizer(self._recipe.optimizer, model, world.device)
@@ -118,16 +118,16 @@ class Learner:
         losses: dict[str, Tensor] = {}
         for number, batch in enumerate(pieces, 1):
             with self._replica.no_sync() if self._replica and number < len(pieces) else nullcontext():
-                self._world.pulse.enter("in the forward pass")
+                self._world.activity.enter("in the forward pass")
                 shares = {
                     name: total.float() * self._recipe.loss.weights.get(name, 1) / (counts[name] or 1)
                     for name, total in self.loss_sums(self._trainee, batch).items()
                 }
-                self._world.pulse.enter(BACKWARD)
+                self._world.activity.enter(BACKWARD)
                 # DDP averages gradients over the workers, and the shares are to be added.
                 self.scaler.scale(torch.stack(list(shares.values())).sum() * self._world.size).backward()
             losses = {name: share.detach() + losses.get(name, 0) for name, share in shares.items()}
-        self._world.pulse.enter("updating the weights")
+        self._world.activity.enter("updating the weights")
         return losses
 
     def _rehearse(self, batch: Batch, counts: Mapping[str, float]) -> None:

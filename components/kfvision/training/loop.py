@@ -21,14 +21,14 @@ def train(run: Run, should_stop: Callable[[], bool]) -> bool:
 
 
 def _take_steps(run: Run, should_stop: Callable[[], bool]) -> None:
-    history, timetable = run.history, run.timetable
+    history, intervals = run.history, run.intervals
     while True:
         # At the top, so that a resumed run makes up for a validation that was cut short.
-        if timetable.validates(history.step) and not history.is_validated:
+        if intervals.validates(history.step) and not history.is_validated:
             run.validate(should_stop)
             if history.step in run.selection.best_steps(history.validations):
                 run.save_checkpoint()
-        if history.step == timetable.steps or run.selection.has_stalled(history.validations):
+        if history.step == intervals.steps or run.selection.has_stalled(history.validations):
             return
 
         step = history.step + 1
@@ -41,9 +41,9 @@ def _take_steps(run: Run, should_stop: Callable[[], bool]) -> None:
         lr = run.schedule.lr(step, history.validations)
         losses = run.learner.step(step, inputs.micro_batches, agreed.counts, lr)
         history.record_step(run.train_split.keys[agreed.row_numbers].tobytes())
-        run.journal.record_step(losses, lr, waited_s, inputs.slowest_stage)
+        run.metrics.record_step(losses, lr, waited_s, inputs.slowest_stage)
 
-        if timetable.logs(step):
+        if intervals.logs(step):
             run.record_losses()
-        if timetable.saves(step) or agreed.save:
+        if intervals.saves(step) or agreed.save:
             run.save_checkpoint()  # before the validation, so that a failed one loses no work

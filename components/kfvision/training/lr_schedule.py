@@ -8,19 +8,19 @@ from torch.optim import lr_scheduler
 
 from kfvision.errors import InputError
 from kfvision.recipe.schema import OWN_SCHEDULES
-from kfvision.training.intervals import Timetable
+from kfvision.training.intervals import Intervals
 from kfvision.training.optimizer import OPTION_ERRORS, call_with_options, find_class
-from kfvision.training.selection import Selection, Validated
+from kfvision.training.selection import ModelSelection, Validated
 
 
-class Schedule:
-    def __init__(self, timetable: Timetable, selection: Selection) -> None:
-        self._section = section = timetable.recipe.schedule
-        self._peak, self._steps = timetable.recipe.optimizer.lr, timetable.steps
-        lengths = [length for length in (timetable.steps_in(section.warmup_epochs), section.warmup_steps) if length]
+class LrSchedule:
+    def __init__(self, intervals: Intervals, selection: ModelSelection) -> None:
+        self._section = section = intervals.recipe.schedule
+        self._peak, self._steps = intervals.recipe.optimizer.lr, intervals.steps
+        lengths = [length for length in (intervals.steps_in(section.warmup_epochs), section.warmup_steps) if length]
         self._warmup = min(*lengths, self._steps // 2) if lengths else 0
-        self._milestones = [timetable.steps_in(milestone, section.unit) for milestone in section.milestones]
-        self._torch = None if section.name in OWN_SCHEDULES else _TorchSchedule(timetable, selection)
+        self._milestones = [intervals.steps_in(milestone, section.unit) for milestone in section.milestones]
+        self._torch = None if section.name in OWN_SCHEDULES else _TorchSchedule(intervals, selection)
 
     def lr(self, step: int, validations: Sequence[Validated] = ()) -> float:
         """Steps count from 1, and may not go back."""
@@ -38,13 +38,13 @@ class Schedule:
         return self._section.gamma ** sum(step > milestone for milestone in self._milestones)
 
 
-def check_whole_schedule(timetable: Timetable, selection: Selection) -> None:
+def check_whole_schedule(intervals: Intervals, selection: ModelSelection) -> None:
     """torch's schedulers meet some of their faults only on the way."""
-    name = timetable.recipe.schedule.name
+    name = intervals.recipe.schedule.name
     if name in OWN_SCHEDULES:
         return
-    schedule = Schedule(timetable, selection)
-    for step in range(1, timetable.steps + 1):
+    schedule = LrSchedule(intervals, selection)
+    for step in range(1, intervals.steps + 1):
         try:
             if not 0 <= (rate := schedule.lr(step)) < math.inf:
                 raise ValueError(f"the rate becomes {rate:g}")
@@ -55,9 +55,9 @@ def check_whole_schedule(timetable: Timetable, selection: Selection) -> None:
 class _TorchSchedule:
     """One of torch's schedulers, on an optimizer that trains nothing. On resuming, it is played up to the step."""
 
-    def __init__(self, timetable: Timetable, selection: Selection) -> None:
-        section, peak = timetable.recipe.schedule, timetable.recipe.optimizer.lr
-        self._timetable, self._selection, self._unit, self._ticks = timetable, selection, section.unit, 0
+    def __init__(self, intervals: Intervals, selection: ModelSelection) -> None:
+        section, peak = intervals.recipe.schedule, intervals.recipe.optimizer.lr
+        self._intervals, self._selection, self._unit, self._ticks = intervals, selection, section.unit, 0
         self._optimizer = torch.optim.SGD([torch.zeros(1)], peak)
         kind = find_class(lr_scheduler, lr_scheduler.LRScheduler, section.name, "schedule.name", also=OWN_SCHEDULES)
         if section.options.get("cycle_momentum"):
@@ -68,7 +68,7 @@ class _TorchSchedule:
                 f"schedule.options.milestones is {milestones!r}, but it must be a list of whole numbers. "
                 "For fractions, use schedule.name=step."
             )
-        ticks = timetable.whole_periods(timetable.steps - 1, unit=section.unit) + 1
+        ticks = intervals.whole_periods(intervals.steps - 1, unit=section.unit) + 1
         offered = {"T_max": ticks, "total_steps": ticks, "max_lr": peak, "cycle_momentum": False}
         if kind is lr_scheduler.PolynomialLR:  # to the other schedulers, total_iters is the length of a warm-up
             offered["total_iters"] = ticks
@@ -85,7 +85,7 @@ class _TorchSchedule:
                 self._scheduler.step(self._sign * candidate.merit)
             self._ticks = len(validations)
         else:
-            while self._ticks < self._timetable.whole_periods(step - 1, unit=self._unit):
+            while self._ticks < self._intervals.whole_periods(step - 1, unit=self._unit):
                 self._scheduler.step()
                 self._ticks += 1
         return float(self._optimizer.param_groups[0]["lr"])

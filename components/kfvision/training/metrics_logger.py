@@ -17,9 +17,9 @@ from kfvision.storage.store import Mirror
 from kfvision.system.devices import peak_memory_bytes
 from kfvision.system.machine import peak_resident_bytes
 from kfvision.training.distributed import World
-from kfvision.training.folder import TrainingFolder
 from kfvision.training.metrics import CurveWriter
 from kfvision.training.selection import History
+from kfvision.training.training_folder import TrainingFolder
 
 # MERGED: Scalars for TensorBoard.
 
@@ -78,7 +78,7 @@ class NonFiniteLoss(Exception):
         self.step, self.ranks = step, ranks
 
 
-class Journal:
+class MetricsLogger:
     def __init__(self, history: History, recipe: Recipe, folder: TrainingFolder, world: World) -> None:
         self._history, self._world, self._batch_size = history, world, recipe.train.batch_size
         self._curves = CurveWriter(folder.curves, history.step) if world.is_main else None

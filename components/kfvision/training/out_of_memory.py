@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from kfvision.data.loading.feed import DaliFailed
-from kfvision.training.heartbeat import SAVING, VALIDATING
-from kfvision.training.micro_batches import STEP, VALIDATION, largest_piece
+from kfvision.training.activity import SAVING, VALIDATING
+from kfvision.training.auto_settings import micro_batch_size
+from kfvision.training.training_folder import STEP, VALIDATION
 
 if TYPE_CHECKING:
     from kfvision.training.run import Run
@@ -44,12 +45,12 @@ def counting_samples_if_memory_runs_out(run: "Run") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        train, workers, phase = run.task.recipe.train, run.world.size, run.world.pulse.phase
+        train, workers, phase = run.task.recipe.train, run.world.size, run.world.activity.phase
         if not is_out_of_memory(error) or phase == SAVING:
             raise
         if phase == VALIDATING:
-            raise TooManySamples(VALIDATION, run.choices.val_batch_size, 1) from error
+            raise TooManySamples(VALIDATION, run.settings.val_batch_size, 1) from error
         if isinstance(error, DaliFailed):  # smaller pieces would not leave it more room
             raise
-        fewest = largest_piece(train, workers, train.batch_size // workers)  # 2 where the shares are uneven
-        raise TooManySamples(STEP, largest_piece(train, workers, run.choices.pieces), fewest) from error
+        fewest = micro_batch_size(train, workers, train.batch_size // workers)  # 2 where the shares are uneven
+        raise TooManySamples(STEP, micro_batch_size(train, workers, run.settings.pieces), fewest) from error

@@ -46,7 +46,7 @@ def write_outcome(run: Run) -> dict[str, Any]:
         "plan_sha256": history.plan_sha256,
         "samples_per_second": round(history.step * run.task.recipe.train.batch_size / history.seconds, 1),
         "data_wait_share": round(history.wait_share, 4),
-        "data_wait_cause": run.journal.wait_cause if history.wait_share > NOTEWORTHY_SHARE else "",
+        "data_wait_cause": run.metrics.wait_cause if history.wait_share > NOTEWORTHY_SHARE else "",
         "selected": {"step": step, "weights": kind},
         "val_metrics": next(one["metrics"].get(kind, {}) for one in history.validations if one["step"] == step),
         **count_parameters(run),
@@ -54,7 +54,7 @@ def write_outcome(run: Run) -> dict[str, Any]:
         "unused_weights": run.loaded.unused,
         "workers": run.world.size,
         "device": run.world.device.type,
-        **asdict(run.choices),
+        **asdict(run.settings),
     }
     write_record(run.folder.store, "benchmark.json", "training", _benchmark_log(run, result))
     return result

@@ -14,18 +14,18 @@ from kfvision.errors import KfvisionError
 from kfvision.inference.bundle import write_trained_keys
 from kfvision.recipe.schema import MixSection
 from kfvision.tasks import task_from_record
-from kfvision.training.auto_settings import set_kernel_rules, settle_choices
+from kfvision.training.activity import SAVING
+from kfvision.training.auto_settings import resolve_settings, set_kernel_rules
 from kfvision.training.checkpoint_files import read_checkpoint
 from kfvision.training.checkpoints import Checkpoints, load_state, state_record, state_tensors
 from kfvision.training.distributed import Agreement, World
-from kfvision.training.fine_tuning import Loaded, freeze_layers, inherited_keys, load_starting_weights
-from kfvision.training.folder import TrainingFolder, check_is_whole
-from kfvision.training.heartbeat import SAVING
-from kfvision.training.intervals import Timetable
+from kfvision.training.fine_tuning import LoadedWeights, freeze_layers, inherited_keys, load_starting_weights
+from kfvision.training.intervals import Intervals
 from kfvision.training.learner import Learner
-from kfvision.training.lr_schedule import Schedule, check_whole_schedule
-from kfvision.training.metrics_logger import Journal, NonFiniteLoss, ProfilerWindow
-from kfvision.training.selection import History, Selection
+from kfvision.training.lr_schedule import LrSchedule, check_whole_schedule
+from kfvision.training.metrics_logger import MetricsLogger, NonFiniteLoss, ProfilerWindow
+from kfvision.training.selection import History, ModelSelection
+from kfvision.training.training_folder import TrainingFolder, check_is_whole
 from kfvision.training.validation import Validation, ValPlan
 
 _NAMED_SAMPLES = 8
@@ -39,24 +39,24 @@ class Run:
         self.dataset = Dataset(folder.workspace.dataset(self.job.dataset_id))
         self.method = self.task.method(self.dataset.classes)
         recipe = self.task.recipe
-        self.choices = settle_choices(recipe, folder, world)
+        self.choices = resolve_settings(recipe, folder, world)
         set_kernel_rules(recipe.train)
 
         self.train_split, val_split = self.dataset.splits("train", "val")
         if (items := self.task.count_items(self.dataset.labels_of("train"))) is not None:
             self.train_split.list_items(items)
-        self.timetable, self.selection = Timetable(recipe, len(self.train_split)), Selection(self.task)
-        self.schedule = Schedule(self.timetable, self.selection)
-        check_whole_schedule(self.timetable, self.selection)
-        self.loaded = Loaded([], [], None)
+        self.intervals, self.selection = Intervals(recipe, len(self.train_split)), ModelSelection(self.task)
+        self.schedule = LrSchedule(self.intervals, self.selection)
+        check_whole_schedule(self.intervals, self.selection)
+        self.loaded = LoadedWeights([], [], None)
         self.learner = Learner(self.method, self._starting_model(), self.choices, world)
         self.checkpoints = Checkpoints(
-            folder.checkpoints, recipe.checkpoint, lambda: self.journal.flush(), self.learner.infinite_constants
+            folder.checkpoints, recipe.checkpoint, lambda: self.metrics.flush(), self.learner.infinite_constants
         )
         self.history = self._restore()
         self.resumed_from_step = self.history.step
         self._saved = self.history.step, len(self.history.validations)
-        self.journal: Journal = Journal(self.history, recipe, folder, world)
+        self.metrics: MetricsLogger = MetricsLogger(self.history, recipe, folder, world)
         self.profiler = ProfilerWindow(recipe.profile, folder.store.child("profile"), world.rank)
 
         self.step_plan = self._step_plan()
@@ -87,7 +87,7 @@ class Run:
 
     def next_inputs(self) -> tuple[StepInput, float]:
         """Also gives the seconds that it waited for them."""
-        self.world.pulse.enter("loading data")
+        self.world.activity.enter("loading data")
         started = time.perf_counter()
         return next(self._inputs), time.perf_counter() - started
 
@@ -98,7 +98,7 @@ class Run:
 
     def record_losses(self) -> None:
         try:
-            self.journal.record_losses()
+            self.metrics.record_losses()
         except NonFiniteLoss as error:
             raise self._explain(error) from None
 
@@ -107,7 +107,7 @@ class Run:
         history, saved = self.history, self._saved
         self._saved = history.step, len(history.validations)
         if self.world.is_main and self._saved != saved:
-            self.world.pulse.enter(SAVING)
+            self.world.activity.enter(SAVING)
             record = {
                 "classes": self.dataset.classes,
                 "dataset_id": self.dataset.id,
@@ -117,7 +117,7 @@ class Run:
             }
             best_steps = self.selection.best_steps(history.validations)
             self.checkpoints.save(history.step, state_tensors(self.learner), record, best_steps)
-        self.journal.restart_clock()
+        self.metrics.restart_clock()
 
     def validate(self, should_stop: Callable[[], bool]) -> None:
         self.record_losses()
@@ -125,15 +125,15 @@ class Run:
         history.validations.append({"step": history.step, "seconds": history.seconds, "metrics": metrics})
         for kind, values in metrics.items():
             prefix = "val_" if kind == "raw" else f"val_{kind}_"
-            self.journal.record_metrics({prefix + name: value for name, value in values.items()})
-        self.journal.restart_clock()
+            self.metrics.record_metrics({prefix + name: value for name, value in values.items()})
+        self.metrics.restart_clock()
 
     def close(self) -> None:
-        self.world.pulse.enter(SAVING)
+        self.world.activity.enter(SAVING)
         self.checkpoints.wait()
         self._feeds.close()
         self.profiler.close()
-        self.journal.close()
+        self.metrics.close()
 
     def _starting_model(self) -> torch.nn.Module:
         torch.manual_seed(self.task.recipe.train.seed)

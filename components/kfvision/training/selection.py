@@ -43,13 +43,13 @@ class History:
 # MERGED: (the main part)
 
 
-class Candidate(NamedTuple):
+class ValScore(NamedTuple):
     step: int
     weights: Weights
     merit: float  # higher is better
 
 
-class Selection:
+class ModelSelection:
     """A metric written with a leading minus is better when it is lower."""
 
     def __init__(self, task: Task) -> None:
@@ -76,7 +76,7 @@ class Selection:
         }
         return [key for key, is_needed in needs.items() if is_needed]
 
-    def candidates(self, validations: Sequence[Validated], metric: str | None = None) -> list[Candidate]:
+    def candidates(self, validations: Sequence[Validated], metric: str | None = None) -> list[ValScore]:
         """The better weights of each validation, in order."""
         metric, wanted = metric or self.metric, self._recipe.select.weights
         sign, name = -1 if metric.startswith("-") else 1, metric.removeprefix("-")
@@ -85,10 +85,10 @@ class Selection:
             merits = {kind: sign * values[name] for kind, values in validation["metrics"].items() if name in values}
             if merits:
                 kind = max(sorted(merits), key=merits.__getitem__) if wanted not in merits else wanted
-                found.append(Candidate(validation["step"], kind, merits[kind]))
+                found.append(ValScore(validation["step"], kind, merits[kind]))
         return found
 
-    def ranking(self, validations: Sequence[Validated], metric: str | None = None) -> list[Candidate]:
+    def ranking(self, validations: Sequence[Validated], metric: str | None = None) -> list[ValScore]:
         """The best first, and of equals the earliest."""
         return sorted(self.candidates(validations, metric), key=lambda candidate: -candidate.merit)
 

@@ -11,9 +11,9 @@ from kfvision.data.loading.plan import MicroBatchPlan, PlannedSample, evaluation
 from kfvision.data.prepared.samples import Split
 from kfvision.errors import Stopped
 from kfvision.tasks.protocol import Method, Task, finite_figures
+from kfvision.training.activity import VALIDATING
 from kfvision.training.batch_norm import estimating_statistics
 from kfvision.training.distributed import World
-from kfvision.training.heartbeat import VALIDATING
 from kfvision.training.learner import Learner
 from kfvision.training.selection import Weights
 
@@ -62,12 +62,12 @@ class Validation:
         for model in self.learner.models.values():
             self.learner.enter_training_mode(model)
             self.learner.seed_dropout(0)
-            self.world.pulse.enter(_ESTIMATING)
+            self.world.activity.enter(_ESTIMATING)
             with estimating_statistics(model, self.world, self.share_of_batch):
                 for inputs in self.statistics_feed:
                     if any(self.world.gather(should_stop())):
                         raise Stopped
-                    self.world.pulse.enter(_ESTIMATING)
+                    self.world.activity.enter(_ESTIMATING)
                     for batch in inputs.micro_batches:
                         self.learner.loss_sums(model, batch)
 
@@ -76,11 +76,11 @@ class Validation:
         for model in models.values():
             world.copy_from_main(model.eval().buffers())
         rows: dict[Weights, dict[int, Any]] = {kind: {} for kind in models}
-        world.pulse.enter(VALIDATING)
+        world.activity.enter(VALIDATING)
         for (batch,), numbers, _ in self.feed:
             if should_stop():
                 break
-            world.pulse.enter(VALIDATING)
+            world.activity.enter(VALIDATING)
             for kind, model in models.items():
                 predictions = self.learner.predict(model, batch)
                 for number, sample, prediction in zip(numbers, batch.samples, predictions, strict=True):

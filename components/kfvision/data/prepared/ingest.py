@@ -16,7 +16,7 @@ from kfvision.identity import sample_key
 from kfvision.media.images import UnreadableImage
 from kfvision.storage.parallel import CONNECTIONS
 from kfvision.system.machine import usable_cores
-from kfvision.workspace import show_life
+from kfvision.workspace import mark_in_use
 
 _SAVE_EVERY_S = 15  # what a kill can cost
 _CHUNK_FILES = 128
@@ -50,7 +50,7 @@ class Ingest:
                 pixels.flush()
                 originals.flush()
                 index.add((file.entry, key) for file, key, _ in news if key)
-                show_life(self._snapshot.store)
+                mark_in_use(self._snapshot.store)
 
             try:
                 for chunk in _chunks(files):

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kfvision.errors import InputError, KfvisionError
-from kfvision.launch.kubernetes.api import EVENTS, LOCAL_QUEUES, NETWORK_POLICIES, PODS
-from kfvision.launch.kubernetes.manifests import JobRequest
-from kfvision.launch.kubernetes.operators import choose_kind, operator_of
+from kfvision.launch.kubernetes.api_server import EVENTS, LOCAL_QUEUES, NETWORK_POLICIES, PODS
+from kfvision.launch.kubernetes.manifests import JobRequest, choose_kind, operator_of
 from kfvision.launch.kubernetes.site import Site
 from kfvision.registry.artifact_check import check_artifacts
 from kfvision.registry.artifacts import folder_of
@@ -23,17 +22,17 @@ _IMPATIENT = {
 }
 
 
-class Check(NamedTuple):
+class Diagnosis(NamedTuple):
     name: str
     ok: bool
     message: str
 
 
-def attempt(name: str, check: Callable[[], str]) -> Check:
+def diagnose(name: str, check: Callable[[], str]) -> Diagnosis:
     try:
-        return Check(name, True, check())
+        return Diagnosis(name, True, check())
     except KfvisionError as error:
-        return Check(name, False, str(error))
+        return Diagnosis(name, False, str(error))
 
 
 def be_impatient() -> None:
@@ -49,13 +48,13 @@ def run_checks(
     gpus_per_node: int = 1,
     name: str = "",
     grace_s: float = 0,
-) -> list[Check]:
+) -> list[Diagnosis]:
     """With a model's name, its experiment is checked; without, the one that a new model would get."""
-    checks = [attempt("job", lambda: check_job(site, nodes, gpus_per_node, grace_s))] if site else []
-    checks.append(attempt("workspace", lambda: _workspace(site, workspace)))
+    checks = [diagnose("job", lambda: check_job(site, nodes, gpus_per_node, grace_s))] if site else []
+    checks.append(diagnose("workspace", lambda: _workspace(site, workspace)))
     if data:
-        checks.append(attempt("data", lambda: _data(site, data)))
-    return [*checks, attempt("mlflow", lambda: _mlflow(site, workspace, name))]
+        checks.append(diagnose("data", lambda: _data(site, data)))
+    return [*checks, diagnose("mlflow", lambda: _mlflow(site, workspace, name))]
 
 
 def check_job(site: Site, nodes: int, gpus_per_node: int, grace_s: float) -> str:

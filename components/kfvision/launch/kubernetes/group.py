@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import Any
 
 from kfvision.errors import KfvisionError, Stopped, Unavailable
-from kfvision.launch.health import cause_of_failure, last_saved_step
-from kfvision.launch.kubernetes.job import ClusterJob, as_member, is_leaving, why_it_ended, why_it_waits
+from kfvision.launch.heartbeat import cause_of_failure, last_saved_step
 from kfvision.launch.kubernetes.manifests import JobRequest
-from kfvision.launch.kubernetes.rendezvous import Member, Orders
+from kfvision.launch.kubernetes.rendezvous import Rendezvous, WorkerPod
 from kfvision.launch.kubernetes.site import DISK, Site
-from kfvision.training.folder import Failure, TrainingFolder
+from kfvision.launch.kubernetes.training_job import ClusterJob, as_member, is_leaving, why_it_ended, why_it_waits
+from kfvision.training.training_folder import Failure, TrainingFolder
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ _WAIT_FOR_ALL_S = 30  # before an elastic job starts with fewer
 _WORTH_A_WORD_S = 20
 
 
-def ready_members(job: ClusterJob) -> tuple[Member, ...]:
+def ready_members(job: ClusterJob) -> tuple[WorkerPod, ...]:
     members = (as_member(pod, job.kind.container) for pod in job.pods.values() if not is_leaving(pod))
     return tuple(sorted(member for member in members if member))
 
 
-def gather(job: ClusterJob, nodes: range, timeout_s: float, is_needed: Callable[[], bool]) -> tuple[Member, ...]:
+def gather(job: ClusterJob, nodes: range, timeout_s: float, is_needed: Callable[[], bool]) -> tuple[WorkerPod, ...]:
     """As many pods as `nodes` allows; none if they cease to be needed. Time in a queue does not count."""
     since, said = time.monotonic(), set[str]()
     while is_needed():
@@ -109,11 +109,11 @@ _SETTLING_S = 30
 class ClusterGroup:
     def __init__(self, folder: TrainingFolder, site: Site, request: JobRequest) -> None:
         self._folder, self._site, self._settings, self._request = folder, site, site.settings, request
-        self._job, self._orders = ClusterJob(site, request), Orders(folder.store)
+        self._job, self._orders = ClusterJob(site, request), Rendezvous(folder.store)
         self._order = self._orders.read()
         self._ordering, self._closing = threading.Lock(), threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
-        self._mishaps: dict[Member, str] = {}
+        self._mishaps: dict[WorkerPod, str] = {}
         self._evidence = ""
         self._ready_since = (0, time.monotonic())
 
@@ -210,7 +210,7 @@ class ClusterGroup:
         self._folder.set_state("starting")
         return True
 
-    def _running(self) -> list[Member]:
+    def _running(self) -> list[WorkerPod]:
         """The members whose workers may still run. It notes what befell the others."""
         self._job.look()
         ended, container, running = self._orders.ended(self._order.attempt), self._job.kind.container, []

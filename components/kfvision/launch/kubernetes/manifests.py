@@ -4,13 +4,15 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
+from kfvision.errors import InputError
 from kfvision.identity import content_id
-from kfvision.launch.kubernetes.api import NETWORK_POLICIES, Object, Resource
+from kfvision.launch.kubernetes.api_server import NETWORK_POLICIES, Api, Object, Refused, Resource
 from kfvision.launch.kubernetes.pod import EXIT_MARGIN_S, UID_VARIABLE
 from kfvision.launch.kubernetes.rendezvous import RENDEZVOUS_PORT
-from kfvision.launch.kubernetes.site import NAME, Settings, size_worker
+from kfvision.launch.kubernetes.site import NAME, ChartSettings, Site, size_worker
 
 OWNER_LABEL = "kfvision.io/workflow"
 DIGEST_ANNOTATION = "kfvision.io/digest"
@@ -40,7 +42,7 @@ class JobRequest:
     def pod_grace_s(self) -> int:
         return math.ceil(self.grace_s) + EXIT_MARGIN_S
 
-    def min_nodes(self, settings: Settings) -> int:
+    def min_nodes(self, settings: ChartSettings) -> int:
         return min(settings.min_nodes or self.nodes, self.nodes)
 
 
@@ -49,9 +51,9 @@ class JobKind(NamedTuple):
     resource: Resource
     pod_label: str  # its value is the job's name
     container: str
-    spec: Callable[[JobRequest, Settings], Object]
+    spec: Callable[[JobRequest, ChartSettings], Object]
 
-    def manifest(self, request: JobRequest, settings: Settings) -> Object:
+    def manifest(self, request: JobRequest, settings: ChartSettings) -> Object:
         labels = {"app.kubernetes.io/managed-by": NAME}
         if settings.queue:
             labels["kueue.x-k8s.io/queue-name"] = settings.queue
@@ -86,7 +88,7 @@ def condition(job: Object, *types: str) -> Object | None:
     return next((one for one in conditions if one["type"] in types and one["status"] == "True"), None)
 
 
-def worker_resources(request: JobRequest, settings: Settings) -> tuple[Object, dict[str, str]]:
+def worker_resources(request: JobRequest, settings: ChartSettings) -> tuple[Object, dict[str, str]]:
     """What each pod asks for, and the variables that tell its workers of that."""
     container, workers = settings.pod_template["spec"]["containers"][0], request.workers_per_node
     resources, variables = size_worker(container, workers, settings.per_gpu, request.shards_gb, settings.scratch_gb)
@@ -100,7 +102,7 @@ def worker_resources(request: JobRequest, settings: Settings) -> tuple[Object, d
     return resources, variables
 
 
-def _container(request: JobRequest, settings: Settings) -> Object:
+def _container(request: JobRequest, settings: ChartSettings) -> Object:
     """The fields that a training sets."""
     resources, variables = worker_resources(request, settings)
     env: list[Object] = [{"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]
@@ -115,7 +117,7 @@ def _container(request: JobRequest, settings: Settings) -> Object:
     return {"image": request.image, "command": command, "args": arguments, "env": env, "resources": resources}
 
 
-def _pytorch_job(request: JobRequest, settings: Settings) -> Object:
+def _pytorch_job(request: JobRequest, settings: ChartSettings) -> Object:
     template, ours = copy.deepcopy(settings.pod_template), _container(request, settings)
     container = template["spec"]["containers"][0]
     container |= ours | {"name": "pytorch", "env": [*container.get("env", ()), *ours["env"]]}
@@ -142,7 +144,7 @@ def _pytorch_job(request: JobRequest, settings: Settings) -> Object:
     }
 
 
-def _train_job(request: JobRequest, settings: Settings) -> Object:
+def _train_job(request: JobRequest, settings: ChartSettings) -> Object:
     """Each release of Trainer patches pods by another field. So the grace period and the volumes are the runtime's."""
     trainer = _container(request, settings)
     trainer["resourcesPerNode"] = trainer.pop("resources")
@@ -159,3 +161,82 @@ PYTORCH_JOB = JobKind(
     "PyTorchJob", Resource("kubeflow.org/v1", "pytorchjobs"), "training.kubeflow.org/job-name", "pytorch", _pytorch_job
 )
 KINDS = (TRAIN_JOB, PYTORCH_JOB)  # in the order that `auto` prefers
+
+
+# MERGED: Which release of an operator a cluster has. Its CRD's fields tell, and need no rights to read.
+
+TRAINER_TOO_OLD = "Kubeflow Trainer 2.0"
+UPGRADE_TRAINER = f"{TRAINER_TOO_OLD} is too old. Upgrade it to 2.1 or later, or install the Training Operator 1.9."
+
+
+@cache  # the schemas are megabytes, and one check asks twice
+def operator_of(api: Api, kind: JobKind) -> str:
+    """Its name, with its release if the schema is published."""
+    schemas = [one for name, one in api.schemas(kind.resource).items() if name.endswith(f".{kind.name}")]
+    spec = schemas[0].get("properties", {}).get("spec", {}) if schemas else {}
+    if kind is not TRAIN_JOB:
+        if not _has_field(spec, "runPolicy"):
+            return "Training Operator"
+        return f"Training Operator {'1.9' if _has_field(spec, 'managedBy') else '1.8 or older'}"
+    if _has_field(spec, "podSpecOverrides"):
+        return TRAINER_TOO_OLD
+    if _has_field(spec, "podTemplateOverrides"):
+        return "Kubeflow Trainer 2.1"
+    if _has_field(spec, "runtimePatches"):
+        return f"Kubeflow Trainer {'2.3 or later' if _has_field(spec, 'terminationGracePeriodSeconds') else '2.2'}"
+    return "Kubeflow Trainer"
+
+
+def _has_field(schema: Object, name: str) -> bool:
+    """At any depth."""
+    fields = schema.get("items", schema).get("properties", {})
+    return name in fields or any(_has_field(field, name) for field in fields.values())
+
+
+# MERGED: (the main part)
+
+
+def choose_kind(site: Site, request: JobRequest) -> JobKind:
+    """The first for which the server, with its webhooks, accepts the job in a dry run."""
+    wanted = [kind for kind in KINDS if site.settings.kind in ("auto", kind.name)]
+    obstacles = []
+    for kind in wanted:
+        if site.api.serves(kind.resource):
+            if (obstacle := _obstacle(site, kind, request)) is None:
+                return kind
+            obstacles.append(obstacle)
+    missing = " or ".join(f"{kind.resource.plural}.{kind.resource.group}" for kind in wanted)
+    raise InputError(
+        "\n".join(obstacles)
+        or f"The cluster has no CRD {missing}. Install Kubeflow Trainer 2.1 or later for TrainJobs, or the Training "
+        "Operator for PyTorchJobs, and check the chart's training.kind."
+    )
+
+
+def _obstacle(site: Site, kind: JobKind, request: JobRequest) -> str | None:
+    try:
+        if kind is TRAIN_JOB and (obstacle := _trainers_obstacle(site, request)):
+            return obstacle
+        site.api.create(kind.resource, kind.manifest(request, site.settings), dry_run=True)
+    except Refused as error:
+        if error.status != 409:  # the job is there already
+            return f"No {kind.name} can be created. {error}"
+    return None
+
+
+def _trainers_obstacle(site: Site, request: JobRequest) -> str | None:
+    if operator_of(site.api, TRAIN_JOB) == TRAINER_TOO_OLD:
+        return UPGRADE_TRAINER
+    if site.api.get(RUNTIMES, NAME) is None:
+        return f"The TrainingRuntime '{NAME}' is missing. Run `helm upgrade` now that Kubeflow Trainer is installed."
+    if request.grace_s > site.settings.max_grace_seconds:
+        return (
+            f"faults.grace_s is {request.grace_s:g}, but a TrainJob's pods are killed after "
+            f"{site.settings.max_grace_seconds} s. Lower it, or raise the chart's training.maxGraceSeconds."
+        )
+    return None
+
+
+def list_jobs(site: Site, label_selector: str) -> list[tuple[JobKind, Object]]:
+    kinds = [kind for kind in KINDS if site.api.serves(kind.resource) and site.api.allows("list", kind.resource)]
+    return [(kind, job) for kind in kinds for job in site.api.list(kind.resource, labelSelector=label_selector)]

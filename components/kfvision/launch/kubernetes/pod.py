@@ -13,12 +13,12 @@ import time
 from contextlib import suppress
 
 from kfvision.errors import KfvisionError
-from kfvision.launch.kubernetes.rendezvous import RENDEZVOUS_PORT, Order, Orders
+from kfvision.launch.kubernetes.rendezvous import RENDEZVOUS_PORT, Order, Rendezvous
 from kfvision.launch.torchrun import Torchrun
 from kfvision.storage import open_store
 from kfvision.storage.retries import PATIENCE_VARIABLE
 from kfvision.system.ca_bundle import trust_private_ca
-from kfvision.training.folder import TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 
 log = logging.getLogger("kfvision")
 
@@ -32,7 +32,7 @@ class Pod:
     def __init__(self, training_uri: str, workers: int, grace_s: float, orphan_after_s: float) -> None:
         self._folder = TrainingFolder(open_store(training_uri))
         self._workers, self._grace_s, self._orphan_after_s = workers, grace_s, orphan_after_s
-        self._uid, self._orders = os.environ[UID_VARIABLE], Orders(self._folder.store)
+        self._uid, self._orders = os.environ[UID_VARIABLE], Rendezvous(self._folder.store)
         self._order, self._heard_at = Order(), time.monotonic()
         self._torchrun: Torchrun | None = None
         self._is_terminated = False

@@ -9,7 +9,7 @@ from kfvision.storage.records import read_sound_record, write_record
 RENDEZVOUS_PORT = 29400
 
 
-class Member(NamedTuple):
+class WorkerPod(NamedTuple):
     address: str  # first, since torchrun ranks nodes by it
     name: str
     uid: str
@@ -19,12 +19,12 @@ class Member(NamedTuple):
 @dataclass(frozen=True)
 class Order:
     attempt: int = 0
-    members: tuple[Member, ...] = ()  # sorted
+    members: tuple[WorkerPod, ...] = ()  # sorted
     stop_within_s: float | None = None
     beat: str = ""  # it changes for as long as a launcher lives
 
 
-class Orders:
+class Rendezvous:
     def __init__(self, training: Store) -> None:
         self._store, self._ends = training.child("cluster"), training.child("cluster/ended")
 
@@ -35,7 +35,7 @@ class Orders:
         record = read_sound_record(self._store, "order.json", "training")
         if record is None:  # a launcher writes it again every few seconds
             return Order()
-        members = tuple(Member(*member) for member in record.pop("members"))
+        members = tuple(WorkerPod(*member) for member in record.pop("members"))
         return Order(**record, members=members)
 
     def report_end(self, attempt: int, uid: str) -> None:

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from kfvision.errors import InputError, KfvisionError, Unavailable, error_of
-from kfvision.launch.kubernetes.api import CONFIG_MAPS, PODS, SECRETS, WORKFLOWS, Api, Object, is_in_pod
+from kfvision.launch.kubernetes.api_server import CONFIG_MAPS, PODS, SECRETS, WORKFLOWS, Api, Object, is_in_pod
 from kfvision.registry.kfp_plugin import drop_plugin_variables
 from kfvision.storage import Store
 from kfvision.storage.records import Damaged, parse_record, read_record, write_record
@@ -97,7 +97,7 @@ def _amount(quantity: str | float) -> float:
 NAME = "kfvision"  # of the ConfigMap and the TrainJob runtime
 
 
-class Settings(BaseModel):
+class ChartSettings(BaseModel):
     """The chart's values.yaml explains them. Keys from a later chart are passed over."""
 
     model_config = ConfigDict(frozen=True, alias_generator=to_camel)
@@ -130,7 +130,7 @@ class Settings(BaseModel):
 @dataclass(frozen=True)
 class Site:
     api: Api
-    settings: Settings
+    settings: ChartSettings
 
     @classmethod
     def read(cls, api: Api) -> "Site":
@@ -140,7 +140,7 @@ class Site:
             raise InputError(f"{where} is missing. Run: helm install kfvision charts/kfvision -n {api.namespace}")
         try:
             record = parse_record(found.get("data", {}).get("settings.json", ""), "settings", where)
-            return cls(api, Settings.model_validate(record))
+            return cls(api, ChartSettings.model_validate(record))
         except Damaged:
             raise InputError(f"{where} is damaged, or of another release. Run `helm upgrade` to restore it.") from None
         except ValidationError as error:

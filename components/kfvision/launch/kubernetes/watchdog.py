@@ -15,9 +15,8 @@ from datetime import UTC, datetime
 
 from kfvision.errors import KfvisionError
 from kfvision.launch.kubernetes import workflows
-from kfvision.launch.kubernetes.api import EVENTS, PODS, WORKFLOWS, Api, Object
-from kfvision.launch.kubernetes.manifests import OWNER_LABEL
-from kfvision.launch.kubernetes.operators import list_jobs
+from kfvision.launch.kubernetes.api_server import EVENTS, PODS, WORKFLOWS, Api, Object
+from kfvision.launch.kubernetes.manifests import OWNER_LABEL, list_jobs
 from kfvision.launch.kubernetes.site import Site
 from kfvision.launch.kubernetes.workflows import COMPLETED_LABEL, NOTICE_LABEL, Try
 from kfvision.system import webhook

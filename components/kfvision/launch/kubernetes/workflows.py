@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from kfvision.launch.kubernetes.api import Object
+from kfvision.launch.kubernetes.api_server import Object
 
 PIPELINE = "kfvision"  # in KFP, and as Argo's template
 COMPLETED_LABEL = "workflows.argoproj.io/completed"

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from kfvision.training.activity import BACKWARD, ENDED, STARTING, WAITING
 from kfvision.training.checkpoint_files import saved_steps
-from kfvision.training.folder import Failure, Report, TrainingFolder
-from kfvision.training.heartbeat import BACKWARD, ENDED, STARTING, WAITING
+from kfvision.training.training_folder import Failure, Report, TrainingFolder
 
 # MERGED: What is left of a training whose workers have ended. A stop's message is read from the storage, not assumed.
 

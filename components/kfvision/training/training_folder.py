@@ -14,6 +14,9 @@ from kfvision.storage.parallel import read_each
 from kfvision.storage.records import Damaged, damaged, read_record, read_sound_record, write_record
 from kfvision.workspace import Workspace
 
+STEP, VALIDATION = "step", "validation"
+Limits = dict[str, int]  # the most samples that a worker takes at a time, in those two
+
 
 @dataclass(frozen=True)
 class StartingWeights:

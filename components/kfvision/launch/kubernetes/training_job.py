@@ -7,10 +7,9 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from kfvision.errors import KfvisionError
-from kfvision.launch.kubernetes.api import EVENTS, NETWORK_POLICIES, PODS, Object, Refused, Resource
-from kfvision.launch.kubernetes.manifests import DIGEST_ANNOTATION, JobRequest, condition, worker_resources
-from kfvision.launch.kubernetes.operators import choose_kind
-from kfvision.launch.kubernetes.rendezvous import Member
+from kfvision.launch.kubernetes.api_server import EVENTS, NETWORK_POLICIES, PODS, Object, Refused, Resource
+from kfvision.launch.kubernetes.manifests import DIGEST_ANNOTATION, JobRequest, choose_kind, condition, worker_resources
+from kfvision.launch.kubernetes.rendezvous import WorkerPod
 from kfvision.launch.kubernetes.site import DISK, SMALL_CACHE_GB, Site
 
 log = logging.getLogger(__name__)
@@ -26,12 +25,12 @@ _TO_BE_SCHEDULED = (
 )
 
 
-def as_member(pod: Object, container: str) -> Member | None:
+def as_member(pod: Object, container: str) -> WorkerPod | None:
     """None unless its container runs."""
     status = _status_of(pod, container)
     if "running" not in status.get("state", {}) or not pod["status"].get("podIP") or is_lost(pod):
         return None
-    return Member(pod["status"]["podIP"], pod["metadata"]["name"], pod["metadata"]["uid"], status["restartCount"])
+    return WorkerPod(pod["status"]["podIP"], pod["metadata"]["name"], pod["metadata"]["uid"], status["restartCount"])
 
 
 def is_leaving(pod: Object) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kfvision.errors import KfvisionError
-from kfvision.training.folder import Failure, Report, TrainingFolder
+from kfvision.training.training_folder import Failure, Report, TrainingFolder
 
 if TYPE_CHECKING:
     from kfvision.training.run import Run
@@ -26,7 +26,7 @@ DEAD = "dead"  # its agent reports this
 
 
 @dataclass
-class Pulse:
+class Activity:
     phase: str = STARTING
     beats: int = 0  # it rises for as long as there is progress
 
@@ -46,8 +46,8 @@ class Pulse:
 
 
 class StatusWriter:
-    def __init__(self, folder: TrainingFolder, rank: int, pulse: Pulse) -> None:
-        self._folder, self._rank, self._pulse = folder, rank, pulse
+    def __init__(self, folder: TrainingFolder, rank: int, activity: Activity) -> None:
+        self._folder, self._rank, self._activity = folder, rank, activity
         self._run: Run | None = None
         self._notes: list[str] = []
         self._closing = threading.Event()
@@ -71,13 +71,13 @@ class StatusWriter:
                 return
 
     def _write(self, state: str, failure: Failure | None = None) -> None:
-        pulse, run = self._pulse, self._run
-        self._folder.write_report(Report(self._rank, os.getpid(), time.time(), pulse.phase, pulse.beats, failure))
+        activity, run = self._activity, self._run
+        self._folder.write_report(Report(self._rank, os.getpid(), time.time(), activity.phase, activity.beats, failure))
         if run:
-            run.journal.flush()
+            run.metrics.flush()
         if self._rank == 0 and run:
-            notes = [*self._notes, *filter(None, [run.journal.wait_note])]
-            more = {**run.journal.latest, "resumed_from_step": run.resumed_from_step, "notes": notes}
+            notes = [*self._notes, *filter(None, [run.metrics.wait_note])]
+            more = {**run.metrics.latest, "resumed_from_step": run.resumed_from_step, "notes": notes}
             self._folder.write_status(state, run.history.step, run.job.steps, **more)
         elif self._rank == 0:
             self._folder.set_state(state)

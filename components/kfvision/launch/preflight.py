@@ -7,10 +7,10 @@ import torch
 from kfvision.errors import InputError
 from kfvision.tasks.protocol import Task
 from kfvision.training.fine_tuning import freeze_layers
-from kfvision.training.intervals import Timetable
-from kfvision.training.lr_schedule import Schedule
+from kfvision.training.intervals import Intervals
+from kfvision.training.lr_schedule import LrSchedule
 from kfvision.training.optimizer import build_optimizer, matching
-from kfvision.training.selection import Selection
+from kfvision.training.selection import ModelSelection
 
 _CLASSES = ("a", "b")
 
@@ -26,7 +26,7 @@ def check_parts(task: Task) -> dict[str, Any]:
     matching(model.state_dict(), recipe.model.reset, "model.reset")
     freeze_layers(model, recipe.model)
     build_optimizer(recipe.optimizer, model, torch.device("cpu"))
-    Schedule(Timetable(recipe, samples=100 * recipe.train.batch_size), Selection(task))
+    LrSchedule(Intervals(recipe, samples=100 * recipe.train.batch_size), ModelSelection(task))
     if recipe.train.compile and recipe.train.compile not in (backends := torch.compiler.list_backends(())):
         usual = ", ".join(name for name in ("inductor", "cudagraphs", "aot_eager", "eager") if name in backends)
         raise InputError(f"train.compile is '{recipe.train.compile}', which is no backend. Use one such as: {usual}.")
