@@ -39,7 +39,7 @@ class Run:
         self.dataset = Dataset(folder.workspace.dataset(self.job.dataset_id))
         self.method = self.task.method(self.dataset.classes)
         recipe = self.task.recipe
-        self.choices = resolve_settings(recipe, folder, world)
+        self.settings = resolve_settings(recipe, folder, world)
         set_kernel_rules(recipe.train)
 
         self.train_split, val_split = self.dataset.splits("train", "val")
@@ -49,7 +49,7 @@ class Run:
         self.schedule = LrSchedule(self.intervals, self.selection)
         check_whole_schedule(self.intervals, self.selection)
         self.loaded = LoadedWeights([], [], None)
-        self.learner = Learner(self.method, self._starting_model(), self.choices, world)
+        self.learner = Learner(self.method, self._starting_model(), self.settings, world)
         self.checkpoints = Checkpoints(
             folder.checkpoints, recipe.checkpoint, lambda: self.metrics.flush(), self.learner.infinite_constants
         )
@@ -61,10 +61,10 @@ class Run:
 
         self.step_plan = self._step_plan()
         self.loading = Loading.for_worker(
-            self.choices.loader, recipe.data.interpolation, world.device, world.workers_on_node
+            self.settings.loader, recipe.data.interpolation, world.device, world.workers_on_node
         )
         self._val_plan = ValPlan(
-            self.task, self.method, val_split, set(self.job.leaked_val), self.choices.val_batch_size, world
+            self.task, self.method, val_split, set(self.job.leaked_val), self.settings.val_batch_size, world
         )
         self._feeds = ExitStack()
         if world.is_main:
@@ -165,7 +165,7 @@ class Run:
             split,
             order,
             slots,
-            self.choices.pieces,
+            self.settings.pieces,
             self.method.plan_training,
             recipe.mix,
             self.method.fit_to_batch if self.method.reads_whole_batch else None,
