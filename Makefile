@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 NEEDS_MORE := shared_data or pretrained or packaging or faults or tools or browser
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test test-marked test-long test-cluster test-kubeflow test-image test-gpu lint specs bench bench-data bench-gpu on-gpu lock
+.PHONY: install run test test-marked test-long test-cluster test-kubeflow test-image test-gpu lint specs bench bench-data on-gpu lock
 
 install: $(INSTALLED)
 
@@ -64,31 +64,17 @@ bench: install
 	$(BIN)/python benchmarks/loader.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/stored_size.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/on_paper.py $(if $(DATA),"$(DATA)")
-	$(BIN)/python benchmarks/step.py
-	$(BIN)/python benchmarks/task_steps.py
-	$(BIN)/python benchmarks/workers.py $(if $(DATA),"$(DATA)")
-	$(BIN)/python benchmarks/prepare.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/checkpoint.py
-	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/gate.py
-	$(BIN)/python benchmarks/nights.py
 	$(BIN)/python benchmarks/coco.py
-	$(BIN)/python benchmarks/video_loader.py
-	$(BIN)/python benchmarks/python_time.py
 
 bench-data: install
 	tests/cluster/install.sh
 	test -d .peers || micromamba create --yes --quiet --prefix ./.peers --override-channels -c conda-forge rclone
 	test -d .peers/python || $(BIN)/pip install --quiet --no-deps --target .peers/python webdataset==1.0.2 braceexpand
-	$(BIN)/python benchmarks/reading.py
 	PYTHONPATH=.peers/python $(BIN)/python benchmarks/cold_epoch.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/sync.py
 	$(BIN)/python benchmarks/scale.py
-
-bench-gpu: install
-	$(BIN)/python benchmarks/step.py
-	$(BIN)/python benchmarks/checkpoint.py
-	$(BIN)/python benchmarks/on_gpu.py --only speed --only speed-compiled $(if $(DATA),"$(DATA)")
 
 # The GPU tests, each task from files to scores, and ResNet-50's speed. ARGS=--rehearse tries it on the CPU.
 on-gpu: install

@@ -6,6 +6,7 @@ Both read the same shards of 500 x 375 px JPEGs, cut from the photos, with a pro
 batches of random crops at 224 px. Each epoch runs in a new process, with an empty cache.
 """
 
+import hashlib
 import io
 import multiprocessing
 import os
@@ -16,7 +17,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -31,15 +31,18 @@ from torchvision import transforms
 from far_bucket import serving
 from kfvision.data.loading.feed import Feed, Loading
 from kfvision.data.loading.plan import StepPlan, TrainingOrder
+from kfvision.data.prepared.samples import Split
+from kfvision.data.prepared.shards import Geometry, ShardWriter, read_index
+from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.storage import open_store
 from kfvision.system.machine import usable_cores
 from kfvision.tasks import load_task
-from made_shards import split_in, write_shards
-from measuring import processor
+from measuring import process_tree_mib, processor
 from photos import DEFAULT_PHOTOS
 
 SIZE, BATCH_SIZE, STEPS, ROUNDS = (375, 500), 256, 32, 5
 POOL = "ms30/pool"
+FORM = StoredForm(512, 1024, "bilinear", "compressed", "pillow")
 TASK = load_task("resnet50-imagenet")
 METHOD = TASK.method(["a"])
 
@@ -54,6 +57,18 @@ def pictures(folder: Path) -> Iterator[bytes]:
         yield file.getvalue()
 
 
+def write_shards(folder: Path, files: Iterable[bytes]) -> pa.Table:
+    """Store the files as they are, which saves the time that prepare would take. Gives their rows, all of class `a`."""
+    pool = open_store(str(folder))
+    with ShardWriter(pool) as writer:
+        for file in files:
+            writer.add(hashlib.sha256(file).digest(), "jpg", file, Geometry(*SIZE, *SIZE))
+    stored = sorted(item for name in writer.written for item in read_index(pool, name).items())
+    rows = [{"key": key, "label": '"a"', **one.position._asdict(), **one.sizes._asdict()} for key, one in stored]
+    table = pa.Table.from_pylist(rows)
+    return table.set_column(0, "key", table["key"].cast(pa.binary(32)))
+
+
 def by_webdataset(urls: list[str]) -> Iterable[torch.Tensor]:
     crop = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
     samples = webdataset.WebDataset(urls, shardshuffle=len(urls)).shuffle(1000).decode("pil").to_tuple("jpg")
@@ -62,20 +77,11 @@ def by_webdataset(urls: list[str]) -> Iterable[torch.Tensor]:
 
 
 def by_kfvision(rows: pa.Table) -> Iterable[torch.Tensor]:
-    split = split_in(open_store(f"s3://{POOL}"), rows)
+    split = Split(rows, open_store(f"s3://{POOL}"), FORM)
     order = TrainingOrder(len(split), BATCH_SIZE, seed=0)
     plan = StepPlan(split, order, range(BATCH_SIZE), 1, METHOD.plan_training, TASK.recipe.mix)
     loading = Loading("torch", "bilinear", torch.device("cpu"), usable_cores())
     return (inputs.micro_batches[0].images for inputs in Feed(split, plan, range(1, STEPS + 1), loading))
-
-
-def proportional_bytes(pid: int) -> int:
-    """Of a process and its descendants. What they share counts once."""
-    with suppress(OSError, IndexError):
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        own = int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) * 1024
-        return own + sum(proportional_bytes(int(child)) for child in children)
-    return 0
 
 
 def run_epoch(start: Callable[[], Iterable[torch.Tensor]], results: Connection) -> None:
@@ -93,18 +99,19 @@ def epoch(start: Callable[[], Iterable[torch.Tensor]], cache: Path) -> tuple[flo
     shutil.rmtree(cache, ignore_errors=True)
     os.sync()
     ours, theirs = multiprocessing.Pipe()
-    (process := multiprocessing.Process(target=run_epoch, args=(start, theirs))).start()
+    process = multiprocessing.Process(target=run_epoch, args=(start, theirs))
+    process.start()
     theirs.close()
-    peak = 0
+    peak = 0.0
     while not ours.poll(0.5):
-        peak = max(peak, proportional_bytes(os.getpid()))
+        peak = max(peak, process_tree_mib(os.getpid()))
     process.join()
-    return *ours.recv(), peak / 2**20
+    return *ours.recv(), peak
 
 
 def main(scratch: Path, address: str) -> None:
     torch.set_num_threads(1)
-    rows = write_shards(scratch / "pool", pictures(Path(sys.argv[1]) if sys.argv[1:] else DEFAULT_PHOTOS), SIZE)
+    rows = write_shards(scratch / "pool", pictures(Path(sys.argv[1]) if sys.argv[1:] else DEFAULT_PHOTOS))
     shards = sorted((scratch / "pool").glob("*.tar"))
     os.environ["KFVISION_CACHE"] = str(scratch / "cache")
     open_store(f"s3://{POOL}").entry(shards[0].name)  # a worker has read from the bucket before it starts its loaders

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +21,7 @@ class Measured(NamedTuple):
 # A process's peak starts at its parent's, so a small one stands between a benchmark and the command.
 _BETWEEN = """
 import json, os, subprocess, sys, time
-words, cores = json.loads(sys.argv[1])
-if cores:
-    os.sched_setaffinity(0, cores)
+words = json.loads(sys.argv[1])
 started, child = time.perf_counter(), subprocess.Popen(words, stdout=subprocess.PIPE, text=True)
 output, (_, status, used) = child.stdout.read(), os.wait4(child.pid, 0)
 print(json.dumps([output, time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))
@@ -32,8 +29,8 @@ sys.exit(bool(status))
 """
 
 
-def measure(*words: object, cores: Sequence[int] = (), **environment: str) -> Measured:
-    command = [sys.executable, "-c", _BETWEEN, json.dumps([list(map(str, words)), cores])]
+def measure(*words: object, **environment: str) -> Measured:
+    command = [sys.executable, "-c", _BETWEEN, json.dumps(list(map(str, words)))]
     done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | environment)
     if done.returncode:
         sys.exit(f"{words[0]} failed.")
@@ -41,6 +38,7 @@ def measure(*words: object, cores: Sequence[int] = (), **environment: str) -> Me
 
 
 def class_folders() -> Path:
-    if not (folder := Path(sys.argv[1]) if len(sys.argv) > 1 else FLOWERS).is_dir():
+    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else FLOWERS
+    if not folder.is_dir():
         sys.exit(f"{folder} is not there. Name a folder of class folders: make bench DATA=photos")
     return folder.absolute()

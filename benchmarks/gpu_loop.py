@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from kfvision.storage import open_store
 from kfvision.system.machine import has_dali, usable_cores
 from kfvision.training.metrics import read_curves
+from measuring import process_tree_mib
 from photos import lay_out_photos
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
@@ -79,25 +80,12 @@ def watched(command: Sequence[object]) -> tuple[Any, float]:
     words, peak = list(map(str, command)), 0.0
     with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
         while process.returncode is None:
-            peak = max(peak, _family_mb(process.pid))
+            peak = max(peak, process_tree_mib(process.pid))
             with suppress(subprocess.TimeoutExpired):
                 output, _ = process.communicate(timeout=1)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, words)
     return json.loads(output), peak
-
-
-def _family_mb(pid: int) -> float:
-    """A page that processes share counts once. It is 0 on a kernel that does not tell."""
-    parents, family, total = {}, [pid], 0.0
-    for file in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError, IndexError):  # it has just ended
-            parents[int(file.parent.name)] = int(file.read_text().rpartition(")")[2].split()[1])
-    for member in family:
-        family += [child for child, parent in parents.items() if parent == member]
-        with suppress(OSError, IndexError):
-            total += int(Path(f"/proc/{member}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
-    return total
 
 
 def compare_speeds(size: Size, compiles: bool, photos: Path, scratch: Path) -> str:

@@ -24,10 +24,11 @@ from kfvision.tasks import load_task
 from measuring import processor
 from photos import DEFAULT_PHOTOS
 
-sys.path.insert(0, str(TESTS := Path(__file__).resolve().parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from helpers import KFVISION, options
 from tiny_tasks import TINY_TASKS
 
+TESTS = Path(__file__).resolve().parents[1] / "tests"
 # Each task's recipe for a GPU, at its full size, for a few steps from new weights.
 SHORT = "model.pretrained=false", "train.max_steps=20", "data.test_share=0.2", "data.val_share=0.2"
 LONGEST_COMMAND_S = 1200
@@ -35,7 +36,7 @@ LONGEST_COMMAND_S = 1200
 
 def run_tests(rehearses: bool) -> str:
     """Only their own files are collected, since the others import what this machine may lack."""
-    files = [path for path in sorted(TESTS.parent.rglob("test_*.py")) if "mark.gpu" in path.read_text()]
+    files = [path for path in sorted(TESTS.rglob("test_*.py")) if "mark.gpu" in path.read_text()]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--continue-on-collection-errors", *files]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if rehearses else {}
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | hidden, timeout=3600)

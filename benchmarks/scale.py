@@ -1,11 +1,10 @@
-"""Prepare on ten times the files, and the first batch from a manifest of ten million samples.
+"""The time and memory that large data takes: to prepare many files, and to start training on ten million samples.
+
+    python benchmarks/scale.py
 
 Each measurement is a process of its own. The pictures are small, so that the bookkeeping is not hidden by decoding.
 """
 
-import io
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,48 +14,22 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from commands import KFVISION, measure
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.storage.records import read_record, read_table, write_record, write_table
-
-FEW, MANY, SAMPLES = 20_000, 200_000, 10_000_000
-PREPARE = "from kfvision_pipelines.cli.main import main; main()"
-FIRST_BATCH = """
-import sys, time
-from kfvision.datasets.manifest import Dataset
-from kfvision.launch.job import describe_job
 from kfvision.tasks import load_task
-from kfvision.training.training_folder import TrainingFolder
-from kfvision.training.run import Run
-from kfvision.training.world import World
+from loader import our_batches
+from measuring import processor
 
-job = describe_job(load_task("digits", ["train.batch_size=256"]), dataset := Dataset.open(sys.argv[1]))
-(folder := TrainingFolder(dataset.workspace.training(job.id))).write_job(job)
-started = time.perf_counter()
-(run := Run(folder, World())).start_loading()
-assert len(run.next_inputs()[0].row_numbers) == 256
-print(time.perf_counter() - started)
-"""
-
-
-def measured(code: str, *words: object) -> tuple[float, float, str]:
-    """Seconds, peak resident MiB, and the output."""
-    started = time.perf_counter()
-    command = [sys.executable, "-c", code, *map(str, words)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        assert process.stdout
-        output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-    assert status == 0, output
-    return time.perf_counter() - started, usage.ru_maxrss / 1024, output
+FEW, MANY, SAMPLES = 10_000, 100_000, 10_000_000
 
 
 def write_pictures(folder: Path, numbers: range) -> None:
     random = np.random.default_rng(numbers.start)
     for number in numbers:
         (folder / str(number % 100)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).resize((64, 48)).save(
-            file := io.BytesIO(), "JPEG"
-        )
-        (folder / f"{number % 100}/{number}.jpg").write_bytes(file.getvalue())
+        picture = Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8))
+        picture.resize((64, 48)).save(folder / f"{number % 100}/{number}.jpg")
 
 
 def inflate(dataset: Dataset) -> str:
@@ -76,30 +49,31 @@ def inflate(dataset: Dataset) -> str:
     return store.uri
 
 
+def seconds_to_first_batch(dataset_uri: str) -> float:
+    task, started = load_task("digits"), time.perf_counter()
+    next(our_batches(task, Dataset.open(dataset_uri), "torch"))
+    return time.perf_counter() - started
+
+
 def main(scratch: Path) -> None:
-    print("| files | seconds | ms a file | ratio | peak MiB | again, seconds |\n|---:|---:|---:|---:|---:|---:|")
-    first = None
+    print(f"{processor()}\n\n| files | seconds | peak MiB | again, seconds |\n|---:|---:|---:|---:|")
     for numbers in (range(FEW), range(FEW, MANY)):
         write_pictures(scratch / "data", numbers)
-        words = "prepare", "digits", "--data", scratch / "data", "--workspace", scratch / str(numbers.stop)
-        (seconds, peak, _), (again, peak_again, _) = measured(PREPARE, *words), measured(PREPARE, *words)
-        each = 1000 * seconds / numbers.stop
-        first = first or each
-        print(
-            f"| {numbers.stop:,} | {seconds:.1f} | {each:.3f} | {each / first:.2f} | {max(peak, peak_again):,.0f} |",
-            f"{again:.1f} |",
-            flush=True,
-        )
+        words = KFVISION, "prepare", "digits", "--data", scratch / "data", "--workspace", scratch / str(numbers.stop)
+        first, again = measure(*words), measure(*words)
+        peak = max(first.peak_mib, again.peak_mib)
+        print(f"| {numbers.stop:,} | {first.seconds:.1f} | {peak:,.0f} | {again.seconds:.1f} |", flush=True)
+
     (dataset,) = scratch.glob(f"{MANY}/datasets/*")
     print("\n| samples | seconds to the first batch | peak MiB |\n|---:|---:|---:|")
-    # In a child, because a process starts with its parent's peak.
-    large = measured("import sys, scale; print(scale.inflate(scale.Dataset.open(sys.argv[1])))", dataset)[2].strip()
-    for count, uri in ((MANY, dataset), (SAMPLES, large)):
-        _, peak, output = measured(FIRST_BATCH, uri)
-        print(f"| {count:,} | {float(output.split()[-1]):.1f} | {peak:,.0f} |")
+    for count, uri in ((MANY, dataset), (SAMPLES, inflate(Dataset.open(str(dataset))))):
+        done = measure(sys.executable, __file__, "--first-batch", uri)
+        print(f"| {count:,} | {float(done.output):.1f} | {done.peak_mib:,.0f} |")
 
 
 if __name__ == "__main__":
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent)
-    with tempfile.TemporaryDirectory() as scratch_folder:
-        main(Path(scratch_folder))
+    if sys.argv[1:2] == ["--first-batch"]:
+        print(seconds_to_first_batch(sys.argv[2]))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            main(Path(folder))

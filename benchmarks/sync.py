@@ -9,7 +9,6 @@ import itertools
 import os
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -17,10 +16,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from commands import KFVISION, measure
 from measuring import compare
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
-from helpers import KFVISION, REPOSITORY
+from helpers import REPOSITORY
 from s3_server import BUCKET, KEYS, running_minio, running_seaweedfs
 
 SERVERS = {"minio": running_minio, "seaweedfs": running_seaweedfs}
@@ -32,17 +32,9 @@ COMMANDS: dict[str, Callable[[str, str], list[object]]] = {
     ],
     "kfvision sync": lambda source, target: [KFVISION, "sync", source, target],
 }
-# A child's peak memory starts at its parent's size, so a small process starts the command.
-_STARTER = """
-import os, sys, time
-started = time.perf_counter()
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
-sys.exit(bool(status))
-"""
 
 
-def measure(scratch: Path, count: int, size: int, rounds: int) -> None:
+def compare_on_tree(scratch: Path, count: int, size: int, rounds: int) -> None:
     source, names = scratch / "source", [f"{number % 10}/{number}.bin" for number in range(count)]
     for name in names:
         (source / name).parent.mkdir(parents=True, exist_ok=True)
@@ -51,18 +43,17 @@ def measure(scratch: Path, count: int, size: int, rounds: int) -> None:
 
     def timed(rival: str, origin: str, target: str) -> float:
         os.sync()
-        command = [sys.executable, "-S", "-c", _STARTER, *map(str, COMMANDS[rival](origin, target))]
-        said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        seconds, *usage = map(float, said.splitlines()[-1].split())
-        usages[rival].append(usage)
-        return count * size / 1e6 / seconds
+        done = measure(*COMMANDS[rival](origin, target))
+        usages[rival].append((done.cpu_seconds, done.peak_mib))
+        return count * size / 1e6 / done.seconds
 
     def up(rival: str) -> float:
         uploaded[rival] = f"s3://{BUCKET}/{scratch.name}/{next(numbers)}"
         return timed(rival, str(source), uploaded[rival])
 
     def down(rival: str) -> float:
-        speed = timed(rival, uploaded[rival], str(target := scratch / f"down-{next(numbers)}"))
+        target = scratch / f"down-{next(numbers)}"
+        speed = timed(rival, uploaded[rival], str(target))
         assert filecmp.cmpfiles(source, target, names, shallow=False)[0] == names, rival
         shutil.rmtree(target)
         return speed
@@ -91,4 +82,4 @@ if __name__ == "__main__":
         with SERVERS[options.server](Path(folder)) as settings:
             os.environ.update(settings, RCLONE_CONFIG_SERVER_ENDPOINT=settings["AWS_ENDPOINT_URL"])
             for tree in options.files:
-                measure(Path(folder, tree), *TREES[tree], options.rounds)
+                compare_on_tree(Path(folder, tree), *TREES[tree], options.rounds)

@@ -99,7 +99,8 @@ def by_peer(settings: dict[str, Any], scratch: Path, split: str = "test") -> tup
 
 def by_us(data: Path, workspace: Path, seed: int, *overrides: str) -> tuple[Measured, float]:
     words = "train", "classify-small", "--data", data, "--workspace", workspace, f"-otrain.seed={seed}", "--json"
-    result = json.loads((done := measure(KFVISION, *words, *(f"-o{one}" for one in overrides))).output)
+    done = measure(KFVISION, *words, *(f"-o{one}" for one in overrides))
+    result = json.loads(done.output)
     dataset = Dataset.open(str(workspace / "datasets" / result["dataset"]["id"]))
     return done, evaluate(result["training"]["bundle"], dataset.store.uri).summary["metrics"]["top1"]
 
@@ -122,9 +123,6 @@ def main(data: Path, scratch: Path) -> None:
         sooner = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         scores = f"{statistics.mean(top1 for _, top1 in own):.3f} ({', '.join(f'{top1:.3f}' for _, top1 in own)})"
         print(f"| {name} | {seconds:.0f} | {sooner} | {scores} | {peak:,.0f} |")
-    gaps = [ours - theirs for (_, ours), (_, theirs) in zip(runs["kfvision"], runs[next(iter(PEERS))], strict=True)]
-    if (gap := statistics.mean(gaps)) < 0:
-        print(f"\nkfvision does not reach the first row's top-1: it is {-gap:.3f} short.")
 
 
 if __name__ == "__main__":
