@@ -1,4 +1,4 @@
-"""How often the policy `better` promotes, by the true gain and the size of the test split. docs/gate.md quotes it."""
+"""How often the policy `better` promotes, by the true gain and the size of the test split."""
 
 import sys
 from itertools import product

@@ -32,7 +32,7 @@ class ResolvedSettings:
 
 
 def choose(recipe: Recipe, device: torch.device) -> ResolvedSettings:
-    """Fixed rules, from benchmarks/. Timing the options at each start would make two equal runs differ."""
+    """The rules are fixed, because timing the options at each start would make two equal runs differ."""
     on_gpu = device.type == "cuda"
     loader, precision, memory_format = recipe.data.loader, recipe.train.precision, recipe.train.memory_format
     if loader == "auto":
