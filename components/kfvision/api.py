@@ -1,30 +1,178 @@
-"""The names that users' own code is written against. Everything else in this package is internal."""
+"""The public names: the calls that train and load models, and what users' own tasks are written against.
 
+Everything else in this package is internal. The pipeline is imported by the first call that needs it, since a user's
+own task also imports this module in each worker and in the served model.
+"""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from kfvision import DEFAULT_WORKSPACE
 from kfvision.data.labels.validation import BadLabel
 from kfvision.data.loading.plan import Region, SamplePlan, View, Warp
 from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, LabelledFile, Source
-from kfvision.errors import InputError, KfvisionError
+from kfvision.errors import InputError, KfvisionError, NotPromoted, Stopped, saying_how_to_resume
+from kfvision.inference.model import FilePath, Model, open_extra_source
 from kfvision.media.videos import Timeline
+from kfvision.results import EvaluateResult, PrepareResult, RunResult, TrainResult
 from kfvision.storage.sync import copy_parallel, sync
+from kfvision.system.user_code import restoring_search_path
+from kfvision.tasks import load_task
 from kfvision.tasks.protocol import Exportable, Method, Task
 
 __all__ = [
     "BadLabel",
+    "EvaluateResult",
     "Exportable",
     "Found",
     "InputError",
     "KfvisionError",
     "LabelledFile",
     "Method",
+    "Model",
+    "NotPromoted",
+    "PrepareResult",
     "Region",
+    "RunResult",
     "Sample",
     "SamplePlan",
     "Source",
+    "Stopped",
     "Task",
     "Timeline",
+    "TrainResult",
     "View",
     "Warp",
     "copy_parallel",
+    "evaluate",
+    "load_model",
+    "prepare",
+    "run",
     "sync",
+    "train",
 ]
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    recipe: FilePath,
+    *,
+    data: FilePath | None = None,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    name: str = "",
+    overrides: Mapping[str, Any] | None = None,
+    nodes: int = 1,
+    procs: int = 1,
+    fresh: bool = False,
+    require_promotion: bool = False,
+) -> RunResult:
+    """Prepare the data, train, score, compare with the champion and register, as `kfvision run` does.
+
+    `overrides` are recipe keys by their dotted names, such as `{"train.epochs": 2}`. Work that the workspace already
+    holds is not done again. With `require_promotion`, a model that does not end as the champion raises `NotPromoted`.
+    """
+    from kfvision import pipeline
+
+    with _task(recipe, overrides, name, fresh) as task:
+        result = RunResult(**pipeline.run(task, _uri(data), os.fspath(workspace), nodes, procs))
+    if require_promotion and not result.gate.promoted:
+        raise NotPromoted(
+            f"{result.model.name} version {result.model.version} is not the champion. {result.gate.reason}"
+        )
+    return result
+
+
+def prepare(
+    recipe: FilePath,
+    *,
+    data: FilePath | None = None,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    name: str = "",
+    overrides: Mapping[str, Any] | None = None,
+) -> PrepareResult:
+    """Check the data and write it into shards, as `kfvision prepare` does."""
+    from kfvision import pipeline
+
+    with _task(recipe, overrides, name, fresh=False) as task:
+        return PrepareResult(**pipeline.prepare(task, _uri(data), os.fspath(workspace)))
+
+
+def train(
+    recipe: FilePath,
+    *,
+    data: FilePath | None = None,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    name: str = "",
+    overrides: Mapping[str, Any] | None = None,
+    nodes: int = 1,
+    procs: int = 1,
+    fresh: bool = False,
+) -> TrainResult:
+    """Prepare and train, as `kfvision train` does. It leaves the test split and the registry alone."""
+    from kfvision import pipeline
+
+    with _task(recipe, overrides, name, fresh) as task:
+        return TrainResult(**pipeline.train(task, _uri(data), os.fspath(workspace), nodes, procs))
+
+
+def evaluate(
+    model: FilePath,
+    *,
+    data: FilePath,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    overrides: Mapping[str, Any] | None = None,
+    boxes: FilePath | None = None,
+    detector: Model | FilePath | None = None,
+) -> EvaluateResult:
+    """Score a model on all of the data, and on the part that it did not train on, as `kfvision evaluate` does."""
+    from kfvision.inference.evaluation import evaluate_folder
+    from kfvision.registry.versions import open_model
+
+    opener = partial(open_model, workspace_uri=os.fspath(workspace))
+    with (
+        restoring_search_path(),
+        opener(os.fspath(model)) as bundle,
+        open_extra_source(bundle, boxes, detector, opener) as extra,
+    ):
+        return EvaluateResult(
+            **evaluate_folder(bundle, os.fspath(data), _by_key(overrides), extra, os.fspath(workspace))
+        )
+
+
+def load_model(model: FilePath, *, workspace: FilePath = DEFAULT_WORKSPACE) -> Model:
+    """Load `models:/NAME@champion`, `models:/NAME/VERSION` or a bundle's folder, for prediction."""
+    from kfvision.registry.versions import open_model
+
+    opener = partial(open_model, workspace_uri=os.fspath(workspace))
+    with restoring_search_path(), opener(os.fspath(model)) as bundle:
+        return Model(bundle, opener)
+
+
+@contextmanager
+def _task(recipe: FilePath, overrides: Mapping[str, Any] | None, name: str, fresh: bool) -> Iterator[Task]:
+    """An interrupt in the block says how to go on."""
+    from kfvision.pipeline import new_attempt
+
+    settings, how = _by_key(overrides), "the same call"
+    if fresh:
+        settings["train.attempt"] = new_attempt()
+        how = f'this call with "train.attempt": {settings["train.attempt"]} among its overrides in place of fresh=True'
+        log.info(f"To resume or reuse this training, make {how}.")
+    with restoring_search_path(), saying_how_to_resume(how):
+        yield load_task(os.fspath(recipe), settings, name)
+
+
+def _by_key(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    if overrides is not None and not isinstance(overrides, Mapping):
+        raise InputError(f'overrides is {overrides!r:.100}. Give a dict, such as {{"train.epochs": 2}}.')
+    return dict(overrides or {})
+
+
+def _uri(data: FilePath | None) -> str | None:
+    return None if data is None else os.fspath(data)

@@ -29,9 +29,9 @@ from helpers import (
     wait_for,
 )
 from kfvision.inference.bundle import Bundle
+from kfvision.inference.evaluation import evaluate_folder
 from kfvision.inference.export import to_onnx
 from kfvision.inference.predictor import Predictor
-from kfvision.steps.evaluate import evaluate_folder
 from kfvision.steps.register import register
 from kfvision.storage import open_store
 from release_steps import run_steps
@@ -109,7 +109,7 @@ def test_the_other_loader_gives_the_same_first_loss(case, tmp_path, loader):
 
 def test_all_of_a_folder_is_scored_and_predictions_are_drawn(case):
     bundle, contents = case.bundle, [path.read_bytes() for path in case.files]
-    scored = evaluate_folder(bundle, str(case.data), case.tiny.task())
+    scored = evaluate_folder(bundle, str(case.data))
     splits = case.result["dataset"]["splits"]
     assert scored["evaluation"]["samples"] == sum(splits.values())
     assert (scored["evaluation"]["trained_on"], scored["unseen"]["samples"]) == (

@@ -13,6 +13,7 @@ from PIL import Image
 
 from fixed_camera import background, scenes
 from helpers import SMALL_NET, encoded, kfvision, prepared, texture, tiny_task, write_files, write_shapes
+from kfvision import api
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference import predictor
@@ -20,7 +21,7 @@ from kfvision.registry.client import connect
 from kfvision.registry.overrule import promote, rollback
 from kfvision.registry.versions import Registry, open_model
 from kfvision.workspace import Workspace
-from kfvision_pipelines.cli import model_commands, summary
+from kfvision_pipelines.cli import summary
 from release_steps import GOOD, POOR, register, release, run_steps, verdict_on
 
 
@@ -154,7 +155,7 @@ def test_evaluate_leaves_out_the_rest_of_a_training_pictures_group(run, data, wo
     (trained,), tests = dataset.paths("train", [0]), dataset.paths("test", range(7))
     rows = zip([trained, *tests], "AAABBCCC", strict=True)
     (data / "labels.csv").write_text("file,label,group\n" + "".join(f"{p},{Path(p).parent},{g}\n" for p, g in rows))
-    scored = model_commands.evaluate(result["training"]["bundle"], str(data), workspace, [], "", "")[0]
+    scored = api.evaluate(result["training"]["bundle"], data=data, workspace=workspace).to_dict()
     assert (scored["evaluation"]["trained_on"], scored["unseen"]["samples"]) == (3, 5)
 
 
@@ -198,7 +199,7 @@ def test_a_warm_start_from_another_workspace_inflates_no_score(run, data, worksp
     tests = Dataset.open(f"{tmp_path}/second/datasets/{second['dataset']['id']}").test_originals()
     met = sum(Image.open(data / one.path).tobytes() in trained for one in tests)
     assert second["evaluation"]["unconfirmed"] == met > 0
-    scored = model_commands.evaluate(f"models:/{run.name}/2", str(data), str(tmp_path), [], "", "")[0]
+    scored = api.evaluate(f"models:/{run.name}/2", data=data, workspace=str(tmp_path)).to_dict()
     assert scored["unseen"]["samples"] < 120 - second["dataset"]["splits"]["train"]
 
 
@@ -230,13 +231,14 @@ def test_evaluate_counts_training_pictures_and_gives_the_figures_without_them(ru
     for path in trained:  # mistakes that only the whole has
         (data / path).rename(data / ("blue" if path.startswith("red") else "red") / path.replace("/", " "))
     save_again(data / "red", scale=2)
-    scored, text = model_commands.evaluate(f"models:/{run.name}/1", str(data), workspace, [], "", "")
+    scored = api.evaluate(f"models:/{run.name}/1", data=data, workspace=workspace).to_dict()
+    text = summary.closing(scored, [], list(scored["per_class"]))
     assert (scored["evaluation"]["samples"], scored["evaluation"]["trained_on"]) == (120, len(trained))
     assert scored["unseen"]["samples"] == 120 - len(trained)
     assert scored["metrics"]["top1"] < 0.5 < 0.9 < scored["unseen"]["metrics"]["top1"]
     assert f"{len(trained)} that the model trained on" in text and "Unseen" in text and "top5" not in text
 
-    elsewhere = model_commands.evaluate(str(files_of(workspace, run.name, 1)), str(data), str(tmp_path), [], "", "")[0]
+    elsewhere = api.evaluate(str(files_of(workspace, run.name, 1)), data=data, workspace=str(tmp_path)).to_dict()
     assert elsewhere["evaluation"]["unconfirmed"] > 0 and elsewhere["unseen"]["samples"] == 120 - len(trained)
 
 

@@ -9,12 +9,12 @@ from contextlib import nullcontext
 import pytest
 
 from helpers import prepared, tiny_task, train_here, write_files, write_shapes
+from kfvision.api import evaluate
 from kfvision.data.source.files import list_source
 from kfvision.errors import InputError
 from kfvision.steps.snapshot import snapshot
 from kfvision.tasks import load_task
 from kfvision.tasks.keypoints.boxes import Boxes
-from kfvision_pipelines.cli.model_commands import evaluate
 from synthetic_boxes import voc_file
 from synthetic_rooms import as_json, as_text, plan
 
@@ -246,12 +246,12 @@ def test_prepare_and_evaluate_each_follow_their_own_key_which_is_no_part_of_an_i
     assert set(dataset.classes) == set(names.values())
     bundle = train_here(task, dataset).folder.bundle.uri
 
-    def evaluated_classes(*overrides):
-        return set(evaluate(bundle, str(data), str(workspace), list(overrides), "", "")[0]["per_class"])
+    def evaluated_classes(overrides=None):
+        return set(evaluate(bundle, data=data, workspace=workspace, overrides=overrides).per_class)
 
     with pytest.raises(InputError, match=r"labels\.csv, line 1, is not UTF-8"):
         evaluated_classes()
-    assert evaluated_classes("data.text_encoding=cp1250") == set(names.values())
+    assert evaluated_classes({"data.text_encoding": "cp1250"}) == set(names.values())
     (data / "labels.csv").write_text(table, "utf-8")
     assert evaluated_classes() == set(names.values())
     assert prepared(tiny_task("data.decoder=pillow"), data, workspace)[0].id == dataset.id

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import kfvision_json, manifest, options, prepared, train_here
+from kfvision.api import evaluate, load_model
 from kfvision.data.loading.batch import assemble
 from kfvision.data.loading.plan import TrainingOrder
 from kfvision.data.prepared.samples import Sample
@@ -20,7 +21,6 @@ from kfvision.inference.predictor import Predictor
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from kfvision.tasks.keypoints.boxes import Boxes
-from kfvision_pipelines.cli.model_commands import evaluate, predict
 from simulated_coco import by_pycocotools
 from tiny_tasks import TINY_TASKS
 
@@ -62,15 +62,15 @@ def test_keypoints_look_at_given_boxes_a_detectors_or_the_whole_image(figures, t
     monkeypatch.setattr("kfvision.tasks.keypoints.boxes._LEAST_SCORE", 0)
 
     def boxes_of(boxes="", detector=""):
-        result = predict(model, [str(data / "0.jpg"), str(data / "1.jpg")], str(tmp_path), str(boxes), detector, "")[0]
-        return [sorted(person["box"] for person in one["persons"]) for one in result["predictions"]]
+        result = load_model(model).predict([data / "0.jpg", data / "1.jpg"], boxes=boxes or None, detector=detector)
+        return [sorted(person["box"] for person in one["persons"]) for one in result]
 
     assert boxes_of() == [[[0, 0, 192, 160]]] * 2
     (file := tmp_path / "boxes.json").write_text(
         '{"0.jpg": [[1, 2, 30, 40], {"box": [90, 80, 150, 160]}], "1.jpg": []}'
     )
     assert boxes_of(file) == [[[1, 2, 30, 40], [90, 80, 150, 160]], []]
-    found = predict(detector, [str(data / "0.jpg"), str(data / "1.jpg")], str(tmp_path), "", "", "")[0]
+    found = load_model(detector).predict([data / "0.jpg", data / "1.jpg"])
     file.write_text(json.dumps(found))
     assert boxes_of(file) == boxes_of(detector=detector) and len(boxes_of(file)[0]) > 1
     for text, words in (
@@ -87,10 +87,10 @@ def test_keypoints_look_at_given_boxes_a_detectors_or_the_whole_image(figures, t
 
 def test_an_evaluation_names_where_its_boxes_came_from(figures, tmp_path):
     data, model, detector = figures
-    assert evaluate(model, str(data), str(tmp_path), [], "", "")[0]["evaluation"]["boxes_from"] == "the labels"
-    assert evaluate(model, str(data), str(tmp_path), [], "", detector)[0]["evaluation"]["boxes_from"] == detector
+    assert evaluate(model, data=data, workspace=tmp_path)["evaluation"]["boxes_from"] == "the labels"
+    assert evaluate(model, data=data, workspace=tmp_path, detector=detector)["evaluation"]["boxes_from"] == detector
     with pytest.raises(InputError, match="takes no boxes"):
-        evaluate(detector, str(data), str(tmp_path), [], "", detector)
+        evaluate(detector, data=data, workspace=tmp_path, detector=detector)
 
 
 @pytest.mark.long

@@ -2,10 +2,12 @@
 
 import copy
 import difflib
+import json
+import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, TypeVar, get_origin
@@ -44,6 +46,7 @@ def check_if_stored(store: Store, key: str, content: bytes) -> None:
 # MERGED: (the main part)
 
 KeyPath = tuple[str, ...]
+Overrides = Sequence[str] | Mapping[str, Any]  # as `key=value` from a command, or as values by key from Python
 _BUILTIN = resources.files("kfvision.recipe") / "builtin"
 _MAX_KEY_LENGTH = 1000
 
@@ -69,7 +72,9 @@ def stored_settings(recipe: dict[str, Any]) -> list[Setting]:
     return list(_flatten(recipe, (), "A stored recipe"))
 
 
-def override_settings(overrides: Sequence[str]) -> list[Setting]:
+def override_settings(overrides: Overrides) -> list[Setting]:
+    if isinstance(overrides, Mapping):
+        return list(_flatten({str(key): _plain(key, value) for key, value in overrides.items()}, (), "overrides"))
     settings: list[Setting] = []
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -131,6 +136,20 @@ def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[b
     remedy = f"Did you mean '{close[0]}'?" if close else f"Give a YAML file or one of: {', '.join(builtins)}."
     where = f"{named_in}, extends: " if named_in else ""
     raise InputError(f"{where}'{reference}' is neither a built-in recipe nor a file. {remedy}")
+
+
+def _plain(key: str, value: Any) -> Any:
+    """As YAML would give it, also from paths, tuples and NumPy's values."""
+
+    def convert(other: Any) -> Any:
+        return os.fspath(other) if isinstance(other, os.PathLike) else other.tolist()
+
+    try:
+        return json.loads(json.dumps(value, default=convert))
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(
+            f"overrides: '{key}' is {value!r:.100}. Give text, a number, True or False, None, or a list or dict of those."
+        ) from None
 
 
 def _flatten(mapping: dict[str, Any], prefix: KeyPath, origin: str) -> Iterator[Setting]:

@@ -25,22 +25,18 @@ def commit(snapshot_uri: str) -> StepResult:
     snapshot = Snapshot.open(snapshot_uri)
     if not snapshot.store.exists("dataset.json"):
         try:
-            summary = _commit(snapshot)
+            dataset = _commit(snapshot)
         except InputError:
             end_run(snapshot_uri)
             raise
-        retrain = _weigh_changes(snapshot, summary["id"])
+        retrain = _weigh_changes(snapshot, dataset["id"])
         write_record(snapshot.store, "run.json", "snapshot", {"retrain": retrain, "prepared_at": time.time()})
-        write_record(snapshot.store, "dataset.json", "snapshot", summary)
+        write_record(snapshot.store, "dataset.json", "snapshot", dataset)
         snapshot.delete_file_lists()
-    summary, retrain = (
-        read_record(snapshot.store, "dataset.json", "snapshot"),
-        read_record(snapshot.store, "run.json", "snapshot")["retrain"],
-    )
-    used = retrain["earlier_dataset"] if retrain and retrain["skipped"] else summary["id"]
-    return StepResult(
-        snapshot.workspace.dataset(used).uri, {"dataset": summary} | ({"retrain": retrain} if retrain else {})
-    )
+    summary = snapshot.read_summary()
+    retrain = summary.get("retrain")
+    used = retrain["earlier_dataset"] if retrain and retrain["skipped"] else summary["dataset"]["id"]
+    return StepResult(snapshot.workspace.dataset(used).uri, summary)
 
 
 def _weigh_changes(snapshot: Snapshot, dataset_id: str) -> dict[str, Any] | None:

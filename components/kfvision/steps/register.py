@@ -26,7 +26,6 @@ from kfvision.registry.versions import CHALLENGER, Registry, Version, mark_regis
 from kfvision.reports.gallery import worst_samples
 from kfvision.reports.page import render_report, where_time_went
 from kfvision.steps import StepResult
-from kfvision.steps.commit import commit
 from kfvision.storage import open_file, open_store
 from kfvision.system import webhook
 from kfvision.tasks import task_from_record
@@ -76,7 +75,7 @@ class _Registration:
         self._snapshot = Snapshot.open(snapshot_uri) if snapshot_uri else None
         facts = {"id": self.dataset.id, "classes": self.dataset.classes, "splits": self.dataset.split_sizes}
         bare = {"dataset": facts | asdict(Audit())}
-        self._data = commit(snapshot_uri).summary if snapshot_uri else bare
+        self._data = self._snapshot.read_summary() if self._snapshot else bare
         self._summary = {
             **self._data,
             "training": self._training.read_result(),

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple, TypeVar
 
 from kfvision.data.labels.validation import check_class_names
@@ -53,19 +52,23 @@ def snapshot(
     form = _stored_form(task)
     if for_training:
         check_has_somewhere_to_track(Workspace(open_store(workspace_uri)))
-    data, store = data or _write_example(task, workspace_uri), Snapshot.new_store(Workspace(open_store(workspace_uri)))
+    data = data or _write_example(task, workspace_uri)
+    store = Snapshot.new_store(Workspace(open_store(workspace_uri)))
+    workspace: Workspace | None = None
 
-    @cache
-    def begin() -> Workspace:
-        """As late as can be, so that wrong data leaves no workspace behind."""
-        (workspace := Workspace.create(workspace_uri)).claim(store)
+    def claimed() -> Workspace:
+        """The workspace is made as late as can be, so that wrong data leaves none behind."""
+        nonlocal workspace
+        if workspace is None:
+            workspace = Workspace.create(workspace_uri)
+            workspace.claim(store)
         return workspace
 
     def look() -> tuple[Snapshot, Found, list[SnapshotFile], list[SnapshotFile]]:
-        source, found = _find_files(task, data, lambda archive_id: begin().source(archive_id))
-        begin()
+        source, found = _find_files(task, data, lambda archive_id: claimed().source(archive_id))
+        claimed()
         if for_training:
-            check_early(task, begin())
+            check_early(task, claimed())
         taken = _describe(task, form, store, source, found)
         unchanged, pending = _sort_out(taken, source, found)
         if pending:
@@ -75,9 +78,9 @@ def snapshot(
     try:
         taken, found, unchanged, pending = _until_steady(look)
         if for_training:
-            _check_models_can_be_stored(begin(), task.recipe.name)
+            _check_models_can_be_stored(claimed(), task.recipe.name)
     except BaseException:
-        if begin.cache_info().currsize:
+        if workspace:
             end_run(store.uri)
         raise
     parts = max(min_parts, min(max(1, max_parts), math.ceil(len(pending) / files_per_part)))
@@ -91,7 +94,7 @@ def snapshot(
     log.info(f"Found {len(found.files):,} {task.medium.plural} in {found.layout}: {changed}.")
     for note in found.notes:
         log.info(note)
-    return SnapshotResult(taken.store.uri, _store_recipe(task, begin()), taken.part_uris())
+    return SnapshotResult(taken.store.uri, _store_recipe(task, claimed()), taken.part_uris())
 
 
 def _until_steady(look: Callable[[], T]) -> T:
@@ -109,7 +112,7 @@ def _check_models_can_be_stored(workspace: Workspace, name: str) -> None:
     except BucketGone:
         raise
     except Unavailable:  # training needs no MLflow, and the register step refuses a wrong place too
-        log.info("MLflow does not answer, so where it keeps models is checked when this one is registered.")
+        log.warning("MLflow does not answer, so where it keeps models is checked when this one is registered.")
 
 
 def _describe(task: Task, form: StoredForm, store: Store, source: Source, found: Found) -> Snapshot:

@@ -4,9 +4,10 @@ import http.client
 import json
 import logging
 import os
-import time
 import urllib.error
 import urllib.request
+
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from kfvision.errors import printable, without_secrets
 
@@ -14,28 +15,37 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "KFVISION_WEBHOOK_URL"
 
-_PAUSES_S = (0, 1, 3)
+_UNREACHABLE = OSError, ValueError, http.client.HTTPException
 
 
 def notify(event: str, text: str, **facts: object) -> None:
     """A receiver that is down never fails a run."""
-    if not (url := os.environ.get(VARIABLE, "").strip()):
-        return
-    body, cause = (
-        json.dumps({"event": event, "text": without_secrets(printable(text)), **facts}).encode(),
-        "it is no http(s) address",
-    )
-    for pause_s in _PAUSES_S if url.startswith(("http://", "https://")) else ():
-        time.sleep(pause_s)
-        try:
-            urllib.request.urlopen(
-                urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=10
-            ).close()
-            return
-        except urllib.error.HTTPError as error:
-            cause = f"it answers {error.code}"
-            if error.code < 500 and error.code != 429:
-                break
-        except (OSError, ValueError, http.client.HTTPException):
-            cause = "it cannot be reached"
-    log.info(f"The webhook was not told: {cause}. Check {VARIABLE}.")
+    url = os.environ.get(VARIABLE, "").strip()
+    if url:
+        body = {"event": event, "text": without_secrets(printable(text)), **facts}
+        if cause := _post(url, json.dumps(body).encode()):
+            log.warning(f"The webhook was not told: {cause}. Check {VARIABLE}.")
+
+
+def _post(url: str, body: bytes) -> str:
+    """Gives the cause of a failure, in words that do not repeat the address."""
+    if not url.startswith(("http://", "https://")):
+        return "it is no http(s) address"
+    try:
+        _send(url, body)
+    except urllib.error.HTTPError as error:
+        return f"it answers {error.code}"
+    except _UNREACHABLE:
+        return "it cannot be reached"
+    return ""
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code >= 500 or error.code == 429
+    return isinstance(error, _UNREACHABLE)
+
+
+@retry(retry=retry_if_exception(_may_pass), stop=stop_after_attempt(3), wait=wait_exponential(exp_base=3), reraise=True)
+def _send(url: str, body: bytes) -> None:
+    urllib.request.urlopen(urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=10).close()

@@ -5,7 +5,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from kfvision.errors import InputError
-from kfvision.recipe.layers import Setting, check_settings, override_settings, recipe_settings, unknown_key_hint
+from kfvision.recipe.layers import (
+    Overrides,
+    Setting,
+    check_settings,
+    override_settings,
+    recipe_settings,
+    unknown_key_hint,
+)
 from kfvision.recipe.schema import Recipe
 from kfvision.system import user_code
 from kfvision.tasks.protocol import Task
@@ -19,7 +26,7 @@ TASKS = {
 }
 
 
-def load_task(reference: str, overrides: Sequence[str] = (), name: str = "") -> Task:
+def load_task(reference: str, overrides: Overrides = (), name: str = "") -> Task:
     """The task of a built-in recipe or a recipe file, holding that recipe, checked whole."""
     settings = [*recipe_settings(reference), *override_settings(overrides)]
     if name:

@@ -1,12 +1,14 @@
 """The commands that take a trained model."""
 
 import re
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from kfvision import DEFAULT_WORKSPACE
 from kfvision.errors import InputError
+from kfvision_pipelines.cli import summary
 from kfvision_pipelines.cli.options import BoxFile, By, Detector, Json, ModelArgument, Reason, WorkspaceUri
 from kfvision_pipelines.cli.output import show, working
 
@@ -30,10 +32,14 @@ def evaluate(
 ) -> None:
     """Score a model on all of the data, and on the part that it did not train on."""
     with working():
-        from kfvision_pipelines.cli import model_commands
+        from kfvision.inference.evaluation import evaluate_folder
+        from kfvision.inference.model import open_extra_source
+        from kfvision.registry.versions import open_model
 
-        result, text = model_commands.evaluate(model, data, workspace, overrides or [], boxes, detector)
-    show(result, text, as_json)
+        opener = partial(open_model, workspace_uri=workspace)
+        with opener(model) as bundle, open_extra_source(bundle, boxes, detector, opener) as extra:
+            result = evaluate_folder(bundle, data, overrides or [], extra, workspace)
+    show(result, summary.class_table(result["per_class"]) + "\n" + summary.closing(result, [], bundle.classes), as_json)
 
 
 @commands.command()
@@ -50,10 +56,16 @@ def predict(
 ) -> None:
     """Give one prediction for each file, in order."""
     with working():
-        from kfvision_pipelines.cli import model_commands
+        from kfvision.inference.model import Model, checked_inputs
+        from kfvision.registry.versions import open_model
 
-        result, text = model_commands.predict(model, files, workspace, boxes, detector, draw)
-    show(result, text, as_json)
+        opener = partial(open_model, workspace_uri=workspace)
+        with opener(model) as bundle:
+            checked_inputs(files, bundle.task.medium)  # a wrong path is named before torch takes its seconds to load
+            loaded = Model(bundle, opener)
+        with loaded:
+            answers = loaded.predict(files, boxes=boxes, detector=detector, draw=draw)
+    show({"predictions": answers}, "\n".join(f"{one['path']}\t{loaded.describe(one)}" for one in answers), as_json)
 
 
 @commands.command()

@@ -116,6 +116,12 @@ class Snapshot:
             for path, size, signature, label, split, group, key, refusal in zip(*columns.values(), strict=True)
         ]
 
+    def read_summary(self) -> dict[str, Any]:
+        """The parts of the JSON output that its commit stored."""
+        summary = {"dataset": read_record(self.store, "dataset.json", "snapshot")}
+        retrain = read_record(self.store, "run.json", "snapshot")["retrain"]
+        return summary | {"retrain": retrain} if retrain else summary
+
     def delete_file_lists(self) -> None:
         """They have a row for each file, so a nightly run must not leave them behind."""
         self.store.delete("unchanged.parquet")

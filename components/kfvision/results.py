@@ -1,0 +1,118 @@
+"""What the calls of `kfvision.api` return: the parts of the commands' JSON, as typed attributes.
+
+A key that a later release adds, or that only some tasks have, is still there as `part["key"]` and in `to_dict()`.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+Metrics = dict[str, float]
+PerClass = dict[str, dict[str, int | float]]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `--json` prints it."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+
+class LeftOut(Part):
+    path: str
+    reason: str
+
+
+class DatasetSummary(Part):
+    id: str
+    task: str
+    layout: str
+    classes: list[str]
+    splits: dict[str, int]
+    processed: int
+    quarantined: list[LeftOut]
+    notes: list[str]
+
+
+class RetrainSummary(Part):
+    changed: int
+    min_changed: int
+    skipped: bool
+
+
+class Selected(Part):
+    step: int
+    weights: str
+
+
+class TrainingSummary(Part):
+    id: str
+    bundle: str
+    steps: int
+    reused: bool
+    resumed_from_step: int
+    stopped_early: bool
+    restarts: int
+    selected: Selected
+    val_metrics: Metrics
+    samples_per_second: float
+    workers: int
+    device: str
+    weights_sha256: str
+
+
+class EvaluationSummary(Part):
+    samples: int
+    trained_on: int
+    unreadable: list[LeftOut]
+
+
+class UnseenSummary(Part):
+    samples: int
+    metrics: Metrics
+    per_class: PerClass
+
+
+class GateSummary(Part):
+    promoted: bool
+    outcome: str
+    reason: str
+    champion: int | None
+    reused: bool
+    overrule: str | None
+    comparison: dict[str, Any] | None
+
+
+class VersionSummary(Part):
+    name: str
+    version: int
+    reused: bool
+
+
+class PrepareResult(Part):
+    dataset: DatasetSummary
+    retrain: RetrainSummary | None = None
+
+
+class TrainResult(PrepareResult):
+    training: TrainingSummary
+
+
+class RunResult(TrainResult):
+    metrics: Metrics
+    per_class: PerClass
+    evaluation: EvaluationSummary
+    gate: GateSummary
+    model: VersionSummary
+    report: str
+
+
+class EvaluateResult(Part):
+    metrics: Metrics
+    per_class: PerClass
+    evaluation: EvaluationSummary
+    unseen: UnseenSummary
