@@ -148,7 +148,7 @@ def _plain(key: str, value: Any) -> Any:
         return json.loads(json.dumps(value, default=convert))
     except (AttributeError, TypeError, ValueError):
         raise InputError(
-            f"overrides: '{key}' is {value!r:.100}. Give text, a number, True or False, None, or a list or dict of those."
+            f"overrides: '{key}' is {value!r:.100}. Give text, a number, a bool, None, or a list or dict of those."
         ) from None
 
 

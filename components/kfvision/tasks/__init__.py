@@ -1,6 +1,6 @@
 """The table of tasks. Shared code gets a task from here and knows only its protocol."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any
 
