@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from kfvision import DEFAULT_WORKSPACE
 from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
-from kfvision.gate.limits import check_floors_are_metrics
-from kfvision.gate.policy import HEADLINES
+from kfvision.gate.policy import HEADLINES, check_floors_are_metrics
 from kfvision.launch.kubernetes.api_server import Api
 from kfvision.launch.kubernetes.doctor import Diagnosis, be_impatient, diagnose, run_checks
 from kfvision.launch.kubernetes.site import Site, default_workspace

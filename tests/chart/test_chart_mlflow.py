@@ -33,8 +33,7 @@ from kfvision.errors import InputError, KfvisionError
 from kfvision.launch.kubernetes.doctor import run_checks
 from kfvision.registry.client import connect_to
 from kfvision.registry.database import empty_database, sqlite_uri
-from kfvision.registry.server import volume as backups
-from kfvision.registry.server.volume import Volume, copy_databases
+from kfvision.registry.server_volume import Volume, copy_databases, stage_backup, write_backup
 from kfvision.steps.snapshot import snapshot
 
 pytestmark = pytest.mark.tools
@@ -244,14 +243,14 @@ def archive_of(files):
 def test_what_is_no_whole_backup_changes_nothing(tmp_path):
     files = {"mlflow.db": empty_database(), "artifacts/1/weights": os.urandom(9999)}
     volume, whole = Volume(write_files(tmp_path / "volume", files)), io.BytesIO()
-    backups.write(volume, whole)
+    write_backup(volume, whole)
     whole = whole.getvalue()
     flipped = whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]
     broken_off = archive_of({"artifacts/1/weights": b"other"})
     foreign = [archive_of(files | {name: b"x"}) for name in ("artifacts/../../outside", "notes.txt")]
     for content in b"", whole[:-3], whole[: len(whole) // 2], flipped, gzip.decompress(whole), broken_off, *foreign:
         with pytest.raises(InputError, match="no whole backup"):
-            backups.stage(volume, io.BytesIO(content))
+            stage_backup(volume, io.BytesIO(content))
         volume.open()
         assert read_files(tmp_path) == {f"volume/{key}": content for key, content in files.items()}
 

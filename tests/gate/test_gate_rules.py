@@ -10,15 +10,15 @@ from scipy.stats import bootstrap, t
 
 from helpers import tiny_task
 from kfvision.errors import InputError
-from kfvision.gate import bootstrap as comparing
+from kfvision.gate import evidence
 from kfvision.gate.bootstrap import paired_bootstrap
-from kfvision.gate.data_changes import Changes, ClassChanges, DataChanges
-from kfvision.gate.policy import judge, judge_first
+from kfvision.gate.evidence import ChangeCounts, ClassChanges, DataChanges, compare
+from kfvision.gate.policy import against_baseline, against_champion
 from kfvision.tasks import load_task
 from kfvision.training.selection import ModelSelection
 from simulated_scores import hits_table, simulated_groups, simulated_pair
 
-UNCHANGED = DataChanges(Changes(), 100, {})
+UNCHANGED = DataChanges(ChangeCounts(), 100, {})
 
 
 def test_of_a_thousand_pairs_of_equally_good_models_at_most_sixty_pass_for_better():
@@ -81,15 +81,17 @@ def compared(task, labels, ours, theirs, trained=(), new="", lost="", group_size
         ]
         return pa.Table.from_pylist(rows).filter([number not in left_out for number in range(len(rows))])
 
-    tests = {at.to_bytes(2): comparing.Tested([label], at // group_size) for at, label in enumerate(labels)}
+    tests = {at.to_bytes(2): evidence.Tested([label], at // group_size) for at, label in enumerate(labels)}
     shuffled, both = scores(theirs, trained), set(labels) - set(new)
     shuffled = shuffled.take(np.random.default_rng(0).permutation(len(shuffled)))
-    return comparing.compare(task, scores(ours, ()), shuffled, (both | set(new), both | set(lost)), tests)
+    return compare(task, scores(ours, ()), shuffled, (both | set(new), both | set(lost)), tests)
 
 
 def decision(labels, ours, theirs, *overrides, changes=UNCHANGED, **facts):
     task = tiny_task(*overrides)
-    return "{}: {}".format(*judge(task.recipe.gate, compared(task, labels, ours, theirs, **facts), changes, 1))
+    return "{}: {}".format(
+        *against_champion(task.recipe.gate, compared(task, labels, ours, theirs, **facts), changes, 1)
+    )
 
 
 LABELS = "a" * 50 + "b" * 50
@@ -165,27 +167,27 @@ def test_an_old_class_is_compared_on_the_same_images_when_a_new_one_shares_some(
 
     known = {"a", "new"}, {"a"}
     tests = {
-        bytes([number]): comparing.Tested(task.classes_in({"objects": objects}), number)
+        bytes([number]): evidence.Tested(task.classes_in({"objects": objects}), number)
         for number, (_, objects) in enumerate(images)
     }
-    comparison = comparing.compare(task, *map(scores, known), known, tests)
+    comparison = compare(task, *map(scores, known), known, tests)
     assert comparison.classes == {"a": {"samples": 20, "groups": 20, "challenger": 1, "champion": 1}}
     assert comparison.new_classes == {"new": 1}
 
 
 def with_class(before=(80, 20), now=(80, 20), shared=100, relabelled=0, gone=0):
     sizes = (Counter(train=train, test=test) for train, test in (before, now))
-    return DataChanges(Changes(shared_tests=1000), 5000, {"a": ClassChanges(*sizes, shared, relabelled, gone)})
+    return DataChanges(ChangeCounts(shared_tests=1000), 5000, {"a": ClassChanges(*sizes, shared, relabelled, gone)})
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        (DataChanges(Changes(shared_tests=100, relabelled_tests=2), 100, {}), "promoted"),
-        (DataChanges(Changes(shared_tests=100, relabelled_tests=3), 100, {}), "held: 3 of 100 test samples have"),
+        (DataChanges(ChangeCounts(shared_tests=100, relabelled_tests=2), 100, {}), "promoted"),
+        (DataChanges(ChangeCounts(shared_tests=100, relabelled_tests=3), 100, {}), "held: 3 of 100 test samples have"),
         (with_class(relabelled=51), "held: 51 of 100 samples that were 'a'"),
         (None, "held: The champion's labels cannot be compared"),
-        (DataChanges(Changes(), 0, {}), "held: Too few of the champion's samples are found"),
+        (DataChanges(ChangeCounts(), 0, {}), "held: Too few of the champion's samples are found"),
         (with_class(shared=2, gone=98), "held: Too few of the champion's samples of 'a' are found"),
         (with_class(shared=2), "promoted"),  # two images with many objects
         (with_class(shared=2, relabelled=2), "held: 2 of 2 samples that were 'a'"),
@@ -247,4 +249,4 @@ def test_an_error_cannot_select_the_worst_step():
 @pytest.mark.parametrize(("found", "expected"), [(0, "held: .* no better"), (1, "held: .* chance"), (20, "promoted")])
 def test_a_first_model_must_beat_the_commonest_class(found, expected):
     labels, ours = "a" * 247 + "b" * 29, ("b" * found).rjust(276, "a")
-    assert re.match(expected, "{}: {}".format(*judge_first(compared(tiny_task(), labels, ours, "a" * 276))))
+    assert re.match(expected, "{}: {}".format(*against_baseline(compared(tiny_task(), labels, ours, "a" * 276))))

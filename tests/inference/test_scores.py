@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import precision_recall_fscore_support, top_k_accuracy_score
 
 from helpers import tiny_task
-from kfvision.reports.gallery import worst_samples
+from kfvision.reports.page import worst_samples
 
 
 def test_metrics_equal_scikit_learns():

@@ -178,7 +178,7 @@ def test_a_registry_that_cannot_be_asked_stops_no_training_and_shows_no_secret(
 def test_checking_the_workspaces_own_registry_imports_neither_mlflow_nor_torch(workspace, home):
     store_version(workspace, "pets")
     assert not python_says(
-        "import sys; from kfvision.registry.artifact_check import *; from kfvision.storage import open_store;"
+        "import sys; from kfvision.registry.artifacts import *; from kfvision.storage import open_store;"
         f"check_artifacts(Workspace(open_store({str(home)!r})), 'pets');"
         "print(*set(sys.modules) & {'mlflow', 'sqlalchemy', 'torch'})"
     )

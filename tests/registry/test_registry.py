@@ -1,18 +1,22 @@
 """The gate and register steps, on real MLflow."""
 
+import logging
+import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
+import mlflow
 import pytest
 import torch
 
-from helpers import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
+from helpers import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, wait_for, write_shapes
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference.predictor import Predictor
-from kfvision.registry import database
 from kfvision.registry.client import connect
+from kfvision.registry.database import empty_database
 from kfvision.registry.overrule import promote
 from kfvision.registry.runs import TrainingRun
 from kfvision.registry.versions import Registry, open_model
@@ -176,14 +180,41 @@ def test_a_run_takes_any_metric_names_and_parameters_and_a_changed_value(dataset
     assert logged.params["classes"].startswith('["class 0", "class 1"')
 
 
-def test_workspaces_share_only_the_empty_database_and_a_damaged_copy_is_built_again(tmp_path, monkeypatch):
-    with connect(Workspace.create(str(tmp_path / "first"))) as client:
-        client.create_registered_model("pets")
-    empty, builds = database.empty_database(), []
-    monkeypatch.setattr(database, "_build", lambda: builds.append(1) or empty)
-    for number in range(2):
-        with connect(Workspace.create(str(tmp_path / str(number)))) as client:
-            assert not client.search_registered_models() and len(builds) == number
-        (cached,) = (database.cache_folder() / "mlflow").iterdir()
-        cached.write_bytes(cached.read_bytes()[:-100])
-    assert database.empty_database() == empty
+def test_a_workspace_that_is_made_again_at_the_same_place_has_an_empty_registry(tmp_path):
+    for _ in range(2):
+        with connect(Workspace.create(str(tmp_path / "ws"))) as client:
+            assert not client.search_registered_models()
+            client.create_registered_model("pets")
+        shutil.rmtree(tmp_path / "ws")
+
+
+def test_registering_leaves_the_callers_own_mlflow_and_process_as_they_were(new_dataset, tmp_path, monkeypatch):
+    def state():
+        loggers = [logging.getLogger(name) for name in ("mlflow", "alembic", "urllib3.connectionpool")]
+        return (
+            (mlflow.get_tracking_uri(), mlflow.get_registry_uri()),
+            (mlflow.active_run().info.run_id, mlflow.get_active_model_id()),
+            [(one.level, [handler.filters[:] for handler in one.handlers]) for one in loggers],
+            dict(os.environ),
+            sys.path[:],
+        )
+
+    dataset, theirs = new_dataset(), tmp_path / "theirs.db"
+    theirs.write_bytes(empty_database())
+    monkeypatch.chdir(tmp_path)
+    mlflow.set_tracking_uri(f"sqlite:///{theirs}")
+    del os.environ["MLFLOW_TRACKING_URI"]  # that call sets it, and kfvision would go by it
+    try:
+        with mlflow.start_run() as run, mlflow.set_active_model(name="theirs"):
+            before, threads = state(), set(threading.enumerate())
+            assert release(dataset, "beside", *FORCED) == (1, True)
+            assert state() == before
+            assert not mlflow.get_run(run.info.run_id).data.metrics
+    finally:
+        mlflow.set_tracking_uri(None)
+    wait_for(lambda: set(threading.enumerate()) <= threads, 5)
+    open_files = [os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")]
+    assert not [file for file in open_files if file.startswith(dataset.workspace.store.uri)]
+    with connect(dataset.workspace) as client:
+        (loss,) = client.get_metric_history(client.get_model_version("beside", "1").run_id, "loss")
+    assert loss.model_id is None

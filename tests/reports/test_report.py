@@ -11,8 +11,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from helpers import encoded, texture
-from kfvision.reports.gallery import Picture
-from kfvision.reports.page import render_report
+from kfvision.reports.page import Thumbnail, render_report
 
 HOSTILE = "<script>console.error('ran')</script>\"><img src=/x>"
 NAMES = [HOSTILE, *(f"class {number}" for number in range(999))]
@@ -59,7 +58,7 @@ def page():
         "dataset": dataset | dict.fromkeys(("leaks", "duplicates", "near_duplicates"), pair),
         "training": training | {"selected": {"weights": "raw", "step": 1}},
     }
-    picture = Picture(HOSTILE, HOSTILE, HOSTILE, base64.b64encode(encoded(texture(1), "JPEG")).decode())
+    picture = Thumbnail(HOSTILE, HOSTILE, HOSTILE, base64.b64encode(encoded(texture(1), "JPEG")).decode())
     curves = [{"step": step, "loss": 1 / step} for step in range(1, 50_000)]
     return render_report(summary, [picture], curves, [(name, NAMES[0]) for name in NAMES], {"Evaluating": 3.0})
 

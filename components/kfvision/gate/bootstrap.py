@@ -1,17 +1,15 @@
 """The paired bootstrap: both models are scored on the same resamples of the test samples' groups."""
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence, Set
-from dataclasses import asdict, dataclass
+from collections.abc import Hashable, Sequence
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kfvision.tasks.protocol import Task, finite_figures
+from kfvision.tasks.protocol import Task
 
 _QUICK_RESAMPLES, _RESAMPLES = 20_000, 1000
 _MOST_KINDS = 64
@@ -45,7 +43,8 @@ def paired_bootstrap(
 
     It is seeded, so a retry decides alike.
     """
-    (metric, sign), random, tables = gate_metric(task), np.random.default_rng(0), (challenger, champion)
+    metric, sign = gate_metric(task)
+    random, tables = np.random.default_rng(0), (challenger, champion)
     group_of_row = np.arange(len(champion)) if groups is None else _numbered(groups)
     sizes = np.bincount(group_of_row)
     if metric in task.mean_metrics:
@@ -75,7 +74,8 @@ def _draw(groups: int, random: np.random.Generator) -> NDArray[np.intp]:
 
 
 def _resampled(task: Task, scores: pa.Table, weights: NDArray[np.uint8], metric: str) -> NDArray[np.float64]:
-    if (quick := task.resampled(scores, weights, metric)) is not None:
+    quick = task.resampled(scores, weights, metric)
+    if quick is not None:
         return quick
     rows = np.arange(len(scores))
     return np.array([task.metrics(scores.take(rows.repeat(counts)))[metric] for counts in weights])
@@ -98,12 +98,12 @@ def _means(
 
 def _widening(sizes: NDArray[np.intp], confidence: float) -> float:
     """Resamples of few groups spread too little, by about as much as Student's t is wider than the normal."""
-    from scipy.special import stdtrit
-
     if 0.5 ** len(sizes) > 1 - confidence or len(sizes) == 1:  # chance alone would too often make all groups agree
         return math.inf
     if confidence == 0.5:
         return 1.0
+    from scipy.special import stdtrit
+
     effective = float(sizes.sum() ** 2 / (sizes**2).sum())  # Kish's: one large group among small ones is about one
     student = float(stdtrit(max(1, effective - 1), confidence))
     return student / NormalDist().inv_cdf(confidence) * math.sqrt(effective / (effective - 1))
@@ -123,108 +123,3 @@ def _within_shares(interval: Interval, resampled: NDArray[np.float64]) -> Interv
     if ((resampled < 0) | (resampled > 1)).any() or math.isinf(interval.low):
         return interval
     return Interval(interval.value, max(0.0, interval.low), min(1.0, interval.high))
-
-
-# MERGED: A challenger and a rival, side by side on the same test samples.
-
-FEWEST_OF_A_CLASS = 3
-
-
-class Tested(NamedTuple):
-    """What a comparison needs to know of a test sample."""
-
-    classes: Sequence[str]
-    group: Hashable  # its own key, if it is in none
-
-
-class NewClassGain(NamedTuple):
-    """The two sides of a new class, for which some old samples are taken."""
-
-    overall: Interval  # the gain on all test samples, those of the new classes too
-    among_old: float  # the gain on the old samples that were not taken for a new class
-
-
-@dataclass(frozen=True)
-class Comparison:
-    metric: str
-    confidence: float
-    samples: int  # of the classes that both know
-    groups: int  # of those samples
-    paired: Paired | None  # None without samples
-    classes: dict[str, dict[str, float]]  # `samples`, `groups`, `challenger` and `champion`, on those samples
-    new_classes: dict[str, float | None]  # None with too few test samples
-    lost_classes: list[str]  # the rival knows them, and the challenger does not
-    unconfirmed: int = 0  # left out, since they look like training pictures that are not at hand
-    new_class_gain: NewClassGain | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        record = asdict(self)
-        paired = record.pop("paired")
-        del record["new_class_gain"]
-        return record | {
-            name: finite_figures(one._asdict()) for name, one in (paired._asdict() if paired else {}).items()
-        }
-
-
-def compare(
-    task: Task, challenger: pa.Table, rival: pa.Table, known: tuple[Set[str], Set[str]], tests: Mapping[bytes, Tested]
-) -> Comparison:
-    """On the samples that both tables have. `known` are the two models' classes, and `task` has the gate's keys."""
-    new_classes, confidence = known[0] - known[1], task.recipe.gate.confidence
-    fair = set(challenger["key"].to_pylist()) & set(rival["key"].to_pylist())
-    shared = {key for key in fair if new_classes.isdisjoint(tests[key].classes)}
-    ours, theirs = (_rows(scores, shared) for scores in (challenger, rival))
-    groups, class_groups = [tests[key].group for key in ours["key"].to_pylist()], _groups_by_class(tests, shared)
-    our_classes, their_classes = _by_class(task, ours), _by_class(task, theirs)
-    classes = {
-        name: {"samples": samples, "groups": class_groups[name], "challenger": our_classes[name][0], "champion": value}
-        for name, (value, samples) in their_classes.items()
-        if name in our_classes
-    }
-    with_new = _by_class(task, _rows(challenger, fair)) if new_classes else {}
-    judged = {name: value for name, (value, samples) in with_new.items() if samples >= FEWEST_OF_A_CLASS}
-    return Comparison(
-        gate_metric(task)[0],
-        confidence,
-        len(shared),
-        len(set(groups)),
-        paired_bootstrap(task, ours, theirs, confidence, groups) if shared else None,
-        classes,
-        {name: judged.get(name) for name in sorted(new_classes)},
-        sorted(known[1] - known[0]),
-        new_class_gain=_new_class_gain(task, _rows(challenger, fair), _rows(rival, fair), new_classes, tests)
-        if with_new
-        else None,
-    )
-
-
-def _new_class_gain(
-    task: Task, ours: pa.Table, theirs: pa.Table, new_classes: Set[str], tests: Mapping[bytes, Tested]
-) -> NewClassGain | None:
-    """Only where a sample has one class, so that a new class competes with the old ones."""
-    pairs, confidence = task.confusions(ours), task.recipe.gate.confidence
-    is_old = [new_classes.isdisjoint(pair) for pair in pairs]
-    if len(pairs) != len(ours) or not any(is_old):
-        return None
-    groups = [tests[key].group for key in ours["key"].to_pylist()]
-    metric, sign = gate_metric(task)
-    our_figure, their_figure = (task.metrics(scores.filter(is_old))[metric] for scores in (ours, theirs))
-    return NewClassGain(
-        paired_bootstrap(task, ours, theirs, confidence, groups).gain, sign * (our_figure - their_figure)
-    )
-
-
-def _rows(scores: pa.Table, keys: Set[bytes]) -> pa.Table:
-    chosen = scores.filter(pa.array([key in keys for key in scores["key"].to_pylist()], pa.bool_())).sort_by("key")
-    return chosen.drop_columns([name for name in ("path", "prediction") if name in chosen.column_names])
-
-
-def _groups_by_class(tests: Mapping[bytes, Tested], keys: Set[bytes]) -> Counter[str]:
-    return Counter(name for name, _ in {(name, tests[key].group) for key in keys for name in tests[key].classes})
-
-
-def _by_class(task: Task, scores: pa.Table) -> dict[str, tuple[float, int]]:
-    """Each one's figure and samples."""
-    metric = task.class_metric or task.main_metric
-    figures = {name: finite_figures(one) for name, one in (task.class_metrics(scores) if len(scores) else {}).items()}
-    return {name: (one[metric], int(one.get("samples", len(scores)))) for name, one in figures.items() if metric in one}

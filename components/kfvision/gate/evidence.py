@@ -1,43 +1,247 @@
-"""Gathers the evidence on a candidate, unless the registry already holds its verdict."""
+"""What the gate measures: a candidate beside a rival on the same test samples, and how their data differs."""
 
 import json
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import cached_property
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence, Set
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kfvision.data.duplicates.pictures import stored_pictures
+from kfvision.data.duplicates.search import find_copies
 from kfvision.data.prepared.manifest import Dataset
-from kfvision.errors import InputError
-from kfvision.gate import policy
-from kfvision.gate.bootstrap import Comparison, Tested, compare
-from kfvision.gate.data_changes import DataChanges, changes_since
-from kfvision.gate.limits import broken_limits
-from kfvision.gate.policy import Decision, Outcome
-from kfvision.gate.verdict import Candidate, Verdict
-from kfvision.inference.bundle import Bundle
+from kfvision.gate.bootstrap import Interval, Paired, gate_metric, paired_bootstrap
+from kfvision.identity import content_id
+from kfvision.inference.bundle import WEIGHTS, Bundle
+from kfvision.inference.leakage import pictures_of, read_samples, samples_of
 from kfvision.inference.scoring import read_scores, score_test_split
-from kfvision.registry.client import connect, has_registry, shown
-from kfvision.registry.promotion import THE_GATE, anchor_of, has_been_champion, rollback_hold, rollback_note
-from kfvision.registry.versions import DamagedVersion, Registry, Version
+from kfvision.recipe.schema import GateSection
+from kfvision.registry.versions import Registry, Version
 from kfvision.storage import Store, open_store
-from kfvision.tasks.protocol import Task
+from kfvision.tasks.protocol import Task, finite_figures
 
-log = logging.getLogger(__name__)
+FEWEST_OF_A_CLASS = 3
 
-
-# MERGED: What a predictor scores that never looks at a picture.
-
-_FITTED_SAMPLES = 5000
+_BASELINE_SAMPLES = 5000
+_WARM_CALLS, _TIMED_CALLS = 3, 15
 
 
-def baseline_scores(task: Task, dataset: Dataset, fitted_on: str) -> pa.Table | None:
-    """On test, when it is fitted to the labels of that split. None for a task that has no baseline."""
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    gate: GateSection
+    bundle_uri: str
+    dataset_uri: str
+    scores_uri: str
+
+    @property
+    def settings_id(self) -> str:
+        return content_id(self.gate.model_dump(mode="json", exclude_defaults=True))
+
+
+class Tested(NamedTuple):
+    """What a comparison needs to know of a test sample."""
+
+    classes: Sequence[str]
+    group: Hashable  # its own key, if it is in none
+
+
+class NewClassGain(NamedTuple):
+    """The two sides of a new class, for which some old samples are taken."""
+
+    overall: Interval  # the gain on all test samples, those of the new classes too
+    among_old: float  # the gain on the old samples that were not taken for a new class
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    confidence: float
+    samples: int  # of the classes that both know
+    groups: int  # of those samples
+    paired: Paired | None  # None without samples
+    classes: dict[str, dict[str, float]]  # `samples`, `groups`, `challenger` and `champion`, on those samples
+    new_classes: dict[str, float | None]  # None with too few test samples
+    lost_classes: list[str]  # the rival knows them, and the challenger does not
+    unconfirmed: int = 0  # left out, since they look like training pictures that are not at hand
+    new_class_gain: NewClassGain | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        record = asdict(self)
+        del record["paired"], record["new_class_gain"]
+        if self.paired:
+            record |= {name: finite_figures(one._asdict()) for name, one in self.paired._asdict().items()}
+        return record
+
+
+class ChangeCounts(NamedTuple):
+    added: int = 0
+    removed: int = 0
+    relabelled: int = 0
+    moved: int = 0  # to another split
+    shared_tests: int = 0  # in today's test split, and anywhere in the earlier dataset
+    relabelled_tests: int = 0
+
+
+@dataclass
+class ClassChanges:
+    before: Counter[str] = field(default_factory=Counter)  # by split
+    now: Counter[str] = field(default_factory=Counter)
+    shared: int = 0  # the samples that had this class, and are still there
+    relabelled: int = 0  # those of them that no longer have it
+    gone: int = 0  # the samples that had this class, and are not found
+
+
+class DataChanges(NamedTuple):
+    """What has changed in the data since an earlier version's, as a whole and class by class."""
+
+    counts: ChangeCounts
+    shared: int  # in any split
+    classes: dict[str, ClassChanges]
+
+
+class _Sample(NamedTuple):
+    label: bytes
+    classes: tuple[str, ...]
+    split: str
+
+
+class Evidence:
+    """The measurements of one candidate. Each is taken only when it is asked for."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        self.bundle = Bundle(open_store(candidate.bundle_uri))
+        self._dataset = Dataset.open(candidate.dataset_uri)
+        self._scores = read_scores(open_store(candidate.scores_uri))
+        # The bundle's recipe has the gate's keys of the day when it was trained.
+        self._task = type(self.bundle.task)(self.bundle.task.recipe.model_copy(update={"gate": candidate.gate}))
+
+    @cached_property
+    def metrics(self) -> Mapping[str, float]:
+        return dict(self._scores.summary(self.bundle)["metrics"])
+
+    @cached_property
+    def tests(self) -> dict[bytes, Tested]:
+        rows = self._dataset.labels().filter(pc.field("split") == "test").to_pylist()
+        return {
+            row["key"]: Tested(self._task.classes_in(json.loads(row["label"])), row["group"] or row["key"])
+            for row in rows
+        }
+
+    def size_mib(self) -> float:
+        return self.bundle.store.entry(WEIGHTS).size / 2**20
+
+    def latency_ms(self) -> float:
+        """The median time to predict on one file."""
+        from kfvision.inference.predictor import Predictor
+
+        files = [original.content for original in self._dataset.first_test_originals(_TIMED_CALLS)]
+        seconds = []
+        with Predictor(self.bundle) as predictor:
+            for content in [files[0]] * _WARM_CALLS + files:
+                started = time.perf_counter()
+                list(predictor.predict([content]))
+                seconds.append(time.perf_counter() - started)
+        return 1000 * statistics.median(seconds[_WARM_CALLS:])
+
+    def against_baseline(self, fitted_on: str) -> Comparison | None:
+        """The baseline never looks at a picture, and is fitted to the labels of that split. A task may have none."""
+        baseline, classes = _baseline_scores(self._task, self._dataset, fitted_on), set(self.bundle.classes)
+        if baseline is None:
+            return None
+        return compare(self._task, self._scores.unseen, baseline, (classes, classes), self.tests)
+
+    def against_version(self, registry: Registry, version: Version) -> tuple[Comparison, DataChanges | None]:
+        with registry.bundle(version) as rival:
+            theirs = read_scores(score_version(version, rival, self._dataset))
+            changes = _changes_since(rival, self._dataset)
+        known = set(self.bundle.classes), set(rival.classes)
+        comparison = compare(self._task, self._scores.unseen, theirs.unseen, known, self.tests)
+        unconfirmed = self._scores.leaked.unconfirmed | theirs.leaked.unconfirmed
+        return replace(comparison, unconfirmed=len(unconfirmed)), changes
+
+
+def score_version(version: Version, bundle: Bundle, dataset: Dataset) -> Store:
+    return score_test_split(bundle, dataset, f"Scoring version {version.number}")
+
+
+def compare(
+    task: Task, challenger: pa.Table, rival: pa.Table, known: tuple[Set[str], Set[str]], tests: Mapping[bytes, Tested]
+) -> Comparison:
+    """On the samples that both tables have. `known` are the two models' classes, and `task` has the gate's keys."""
+    our_known, their_known = known
+    new_classes, confidence = our_known - their_known, task.recipe.gate.confidence
+    fair = set(challenger["key"].to_pylist()) & set(rival["key"].to_pylist())
+    shared = {key for key in fair if new_classes.isdisjoint(tests[key].classes)}
+    ours, theirs = (_rows(scores, shared) for scores in (challenger, rival))
+    groups = [tests[key].group for key in ours["key"].to_pylist()]
+    class_groups = _groups_by_class(tests, shared)
+    our_classes, their_classes = _by_class(task, ours), _by_class(task, theirs)
+    classes = {
+        name: {"samples": samples, "groups": class_groups[name], "challenger": our_classes[name][0], "champion": value}
+        for name, (value, samples) in their_classes.items()
+        if name in our_classes
+    }
+    with_new = _by_class(task, _rows(challenger, fair)) if new_classes else {}
+    judged = {name: value for name, (value, samples) in with_new.items() if samples >= FEWEST_OF_A_CLASS}
+    new_class_gain = None
+    if with_new:
+        new_class_gain = _new_class_gain(task, _rows(challenger, fair), _rows(rival, fair), new_classes, tests)
+    return Comparison(
+        gate_metric(task)[0],
+        confidence,
+        len(shared),
+        len(set(groups)),
+        paired_bootstrap(task, ours, theirs, confidence, groups) if shared else None,
+        classes,
+        {name: judged.get(name) for name in sorted(new_classes)},
+        sorted(their_known - our_known),
+        new_class_gain=new_class_gain,
+    )
+
+
+def _new_class_gain(
+    task: Task, ours: pa.Table, theirs: pa.Table, new_classes: Set[str], tests: Mapping[bytes, Tested]
+) -> NewClassGain | None:
+    """Only where a sample has one class, so that a new class competes with the old ones."""
+    pairs, confidence = task.confusions(ours), task.recipe.gate.confidence
+    is_old = [new_classes.isdisjoint(pair) for pair in pairs]
+    if len(pairs) != len(ours) or not any(is_old):
+        return None
+    groups = [tests[key].group for key in ours["key"].to_pylist()]
+    metric, sign = gate_metric(task)
+    our_figure, their_figure = (task.metrics(scores.filter(is_old))[metric] for scores in (ours, theirs))
+    return NewClassGain(
+        paired_bootstrap(task, ours, theirs, confidence, groups).gain, sign * (our_figure - their_figure)
+    )
+
+
+def _rows(scores: pa.Table, keys: Set[bytes]) -> pa.Table:
+    chosen = scores.filter(pa.array([key in keys for key in scores["key"].to_pylist()], pa.bool_())).sort_by("key")
+    return chosen.drop_columns([name for name in ("path", "prediction") if name in chosen.column_names])
+
+
+def _groups_by_class(tests: Mapping[bytes, Tested], keys: Set[bytes]) -> Counter[str]:
+    return Counter(name for name, _ in {(name, tests[key].group) for key in keys for name in tests[key].classes})
+
+
+def _by_class(task: Task, scores: pa.Table) -> dict[str, tuple[float, int]]:
+    """Each one's figure and samples."""
+    if not len(scores):
+        return {}
+    metric = task.class_metric or task.main_metric
+    figures = {name: finite_figures(one) for name, one in task.class_metrics(scores).items()}
+    return {name: (one[metric], int(one.get("samples", len(scores)))) for name, one in figures.items() if metric in one}
+
+
+def _baseline_scores(task: Task, dataset: Dataset, fitted_on: str) -> pa.Table | None:
     known, split = dataset.splits(fitted_on, "test")
-    some = known.rows(range(min(len(known), _FITTED_SAMPLES)))  # in the order of their hashes, so a random part
+    some = known.rows(range(min(len(known), _BASELINE_SAMPLES)))  # in the order of their hashes, so a random part
     predict = task.baseline([row.sample for row in some])
     if predict is None:
         return None
@@ -48,195 +252,52 @@ def baseline_scores(task: Task, dataset: Dataset, fitted_on: str) -> pa.Table | 
     return pa.Table.from_pylist(rows)
 
 
-# MERGED: (the main part)
-
-_FEWEST_TO_FIT = 20
-
-
-def decide(candidate: Candidate, registry: Registry) -> Verdict:
-    evidence = _Evidence(candidate, registry)
-    champion, registered = registry.champion(), registry.version_of(evidence.bundle.lineage["training_id"])
-    if registered and registered.tags["weights_sha256"] != evidence.bundle.weights_sha256:
-        return _of_other_weights(registered, champion)
-    if registered and champion and registered.number == champion.number and _was_cut_short(champion):
-        replaced = registry.find(number=champion.tags["replaced"]) if "replaced" in champion.tags else None
-        return replace(evidence.verdict(replaced), outcome="promoted", reason=champion.tags["promoted.why"])
-    if registered and (standing := _standing_verdict(candidate, registry, registered, champion)):
-        return standing
-    verdict = evidence.verdict(champion)
-    if verdict.promoted and (hold := rollback_hold(registry, champion)):
-        reason = f"{hold} Later models wait until a person promotes a newer version. {verdict.reason}"
-        return replace(verdict, outcome="held", reason=reason)
-    if candidate.gate.policy == "manual":
-        return replace(verdict, outcome="held", reason=f"gate.policy is 'manual'. {verdict.reason}")
-    return verdict
-
-
-def rivals_of(candidate: Candidate, training_id: str, registry: Registry) -> list[Version]:
-    """The versions that `decide` may compare it with, as the registry is now: the champion, and its anchor."""
-    if candidate.gate.policy == "always" or (champion := registry.champion()) is None:
-        return []
-    registered = registry.version_of(training_id)
-    if registered and _standing_verdict(candidate, registry, registered, champion):
-        return []
-    number = anchor_of(registry, champion)
-    anchor = None if number == champion.number else registry.find(number=str(number))
-    return [champion, anchor] if anchor else [champion]
-
-
-def scores_of(version: Version, bundle: Bundle, dataset: Dataset) -> Store:
-    return score_test_split(bundle, dataset, f"Scoring version {version.number}")
-
-
-def _standing_verdict(
-    candidate: Candidate, registry: Registry, version: Version, champion: Version | None
-) -> Verdict | None:
-    if champion and _was_left_for(version, champion) and (hold := rollback_hold(registry, champion)):
-        return Verdict("held", f"This training is version {version.number}. {hold}", champion.number, reused=True)
-    return _earlier_verdict(candidate, version, champion)
-
-
-def _of_other_weights(version: Version, champion: Version | None) -> Verdict:
-    """The same training was done twice, as in two workspaces, and a GPU does not repeat its rounding."""
-    number = champion.number if champion else None
-    reason = (
-        f"This training is already version {version.number}, with other weights, so these scores are not that "
-        "version's. To register these settings anew, raise train.attempt."
-    )
-    return Verdict("promoted" if version.number == number else "held", reason, number, reused=True)
-
-
-def _was_cut_short(champion: Version) -> bool:
-    """The gate moved the alias, and was killed before it had recorded why."""
-    return champion.tags.get("promoted.by") == THE_GATE and (
-        champion.tags.get("gate.outcome") != "promoted" or "gate.settings" not in champion.tags
-    )
-
-
-def _was_left_for(version: Version, champion: Version) -> bool:
-    """Its tags are the record of the hold, so it is not judged again."""
-    return version.number > champion.number and has_been_champion(version)
-
-
-def _earlier_verdict(candidate: Candidate, version: Version, champion: Version | None) -> Verdict | None:
-    """The settings are tagged last, so a registration that was cut short is decided again. So is one under others."""
-    tags, number = version.tags, champion.number if champion else None
-    is_finished, this = "gate.settings" in tags, f"This training is version {version.number}"
-    if version.number == number:
-        return Verdict("promoted", f"{this}, which is already the champion.", number, reused=is_finished)
-    if tags.get("rolled_back"):
-        return Verdict("held", f"{this}. {rollback_note(version)}", number, reused=is_finished)
-    if tags.get("gate.settings") != candidate.settings_id or (tags["gate.outcome"] == "promoted" and not champion):
+def _changes_since(earlier: Bundle, dataset: Dataset) -> DataChanges | None:
+    """None if the earlier labels are not to be had. A file that was saved again is the sample that it was."""
+    kept = read_samples(earlier, dataset)
+    if kept is None:
         return None
-    earlier = "It was promoted before." if "promoted.at" in tags else tags["gate.reason"]
-    outcome: Outcome = "held" if tags["gate.outcome"] == "held" else "rejected"
-    return Verdict(outcome, f"{this}, which is not the champion. {earlier}", number, reused=True)
+    before, now = _samples_by_key(kept), _samples_by_key(samples_of(earlier.task, dataset))
+    earlier_key = {key: key for key in now.keys() & before.keys()}
+    gone, new = before.keys() - now.keys(), now.keys() - before.keys()
+    if gone and new:
+        newcomers = stored_pictures(dataset.workspace, new, dataset.form.id)
+        copies = find_copies(newcomers, pictures_of(earlier, gone, dataset.workspace)).confirmed
+        earlier_key |= {key: _most_alike(now[key], twins, before) for key, twins in copies.items()}
+
+    classes: dict[str, ClassChanges] = defaultdict(ClassChanges)
+    for row in before.values():
+        for name in row.classes:
+            classes[name].before[row.split] += 1
+    for row in now.values():
+        for name in row.classes:
+            classes[name].now[row.split] += 1
+
+    tally: Counter[str] = Counter()
+    for key, old_key in earlier_key.items():
+        was, row = before[old_key], now[key]
+        # A copy may be of another size, which changes the positions in its label.
+        is_relabelled = was.label != row.label if key == old_key else was.classes != row.classes
+        tally["relabelled"] += is_relabelled
+        tally["moved"] += not is_relabelled and was.split != row.split
+        tally["shared_tests"] += row.split == "test"
+        tally["relabelled_tests"] += row.split == "test" and is_relabelled
+        for name in set(was.classes):
+            classes[name].shared += 1
+            classes[name].relabelled += name not in row.classes
+    removed = before.keys() - earlier_key.values()
+    for key in removed:
+        for name in set(before[key].classes):
+            classes[name].gone += 1
+    counts = ChangeCounts(added=len(now) - len(earlier_key), removed=len(removed), **tally)
+    return DataChanges(counts, len(earlier_key), dict(sorted(classes.items())))
 
 
-class _Evidence:
-    def __init__(self, candidate: Candidate, registry: Registry) -> None:
-        self._gate, self._registry = candidate.gate, registry
-        self.bundle, self._dataset = Bundle(open_store(candidate.bundle_uri)), Dataset.open(candidate.dataset_uri)
-        self._scores = read_scores(open_store(candidate.scores_uri))
-        # The bundle's recipe has the gate's keys of the day when it was trained.
-        self._task = type(self.bundle.task)(self.bundle.task.recipe.model_copy(update={"gate": candidate.gate}))
-
-    def verdict(self, champion: Version | None) -> Verdict:
-        metrics = self._scores.summary(self.bundle)["metrics"]
-        broken = " ".join(broken_limits(self._gate, self.bundle, metrics, self._dataset))
-        if self._gate.policy == "always":
-            verdict = Verdict("promoted", "gate.policy is 'always'.", champion.number if champion else None)
-        elif champion is None:
-            verdict = Verdict(*self._against_baselines(), None)
-        else:
-            verdict = self._against_champion(champion)
-        if broken:
-            return replace(verdict, outcome="rejected", reason=broken)
-        if verdict.promoted and (unknown := [name for name in self._gate.floors if name not in metrics]):
-            reason = f"gate.floors names {unknown[0]}, but no test sample that is new to the model gives it. Add some."
-            return replace(verdict, outcome="held", reason=reason)
-        return verdict
-
-    def _against_baselines(self) -> Decision:
-        """Where test is unlike train, always giving test's commonest answer beats the guess that is fitted to train.
-
-        Among a few samples the commonest answer is chance, so a guess that knows it would be unfair.
-        """
-        decision = policy.judge_first(self._against_baseline("train"))
-        if decision.outcome == "promoted" and len(self._tests) >= _FEWEST_TO_FIT:
-            return policy.judge_first(self._against_baseline("test"))
-        return decision
-
-    def _against_baseline(self, fitted_on: str) -> Comparison | None:
-        baseline, classes = baseline_scores(self._task, self._dataset, fitted_on), set(self.bundle.classes)
-        if baseline is None:
-            return None
-        return compare(self._task, self._scores.unseen, baseline, (classes, classes), self._tests)
-
-    def _against_champion(self, champion: Version) -> Verdict:
-        try:
-            comparison, changes = self._against(champion)
-        except DamagedVersion as error:
-            return Verdict("held", f"It cannot be compared with the champion. {error}", champion.number)
-        decision, anchor = policy.judge(self._gate, comparison, changes, champion.number), None
-        if decision.outcome == "promoted":
-            decision, anchor = self._against_anchor(champion, decision, policy.is_better(comparison))
-        counts = changes.counts._asdict() if changes else None
-        return Verdict(*decision, champion.number, False, comparison.to_json(), counts, anchor)
-
-    def _against_anchor(self, champion: Version, promotion: Decision, is_better: bool) -> tuple[Decision, int | None]:
-        """With the anchor that the model is to keep. None makes it the new one."""
-        number = anchor_of(self._registry, champion)
-        if number == champion.number:
-            return promotion, None if is_better else number
-        anchor, comparison = self._registry.find(number=str(number)), None
-        try:
-            if anchor is None:
-                raise DamagedVersion(f"Version {number} has been deleted.")
-            comparison, changes = self._against(anchor)
-            doubt = policy.has_slid(self._gate, comparison, changes, number)
-        except InputError as error:  # also where the user's code that it names has gone
-            doubt = f"It cannot be compared with version {number}, the last that was better or chosen. {error}"
-        if is_better:  # than a champion that has slid, which must not lower the mark
-            has_caught_up = comparison and comparison.paired and comparison.paired.gain.value >= 0
-            return promotion, None if has_caught_up else number
-        return (Decision("held", f"{promotion.reason} {doubt}") if doubt else promotion), number
-
-    def _against(self, version: Version) -> tuple[Comparison, DataChanges | None]:
-        with self._registry.bundle(version) as rival:
-            theirs = read_scores(scores_of(version, rival, self._dataset))
-            changes = changes_since(rival, self._dataset)
-        known = set(self.bundle.classes), set(rival.classes)
-        comparison = compare(self._task, self._scores.unseen, theirs.unseen, known, self._tests)
-        unconfirmed = self._scores.leaked.unconfirmed | theirs.leaked.unconfirmed
-        return replace(comparison, unconfirmed=len(unconfirmed)), changes
-
-    @cached_property
-    def _tests(self) -> dict[bytes, Tested]:
-        rows = self._dataset.labels().filter(pc.field("split") == "test").to_pylist()
-        return {
-            row["key"]: Tested(self._task.classes_in(json.loads(row["label"])), row["group"] or row["key"])
-            for row in rows
-        }
+def _most_alike(row: _Sample, twins: list[bytes], before: dict[bytes, _Sample]) -> bytes:
+    return min(twins, key=lambda twin: (before[twin].classes != row.classes, twin))
 
 
-# MERGED: Scores the versions that the gate will compare a model with, in the step before it, which may have a GPU.
-
-
-def score_rivals(candidate: Candidate, bundle: Bundle, dataset: Dataset) -> None:
-    """The gate looks the versions up again, scores any that are left, and says what a fault means for the verdict."""
-    if not has_registry(dataset.workspace):
-        return
-    with _leaving_to_the_gate("The champion"), connect(dataset.workspace) as client:
-        registry = Registry(client, candidate.name)
-        for version in rivals_of(candidate, bundle.lineage["training_id"], registry):
-            with _leaving_to_the_gate(f"Version {version.number}"), registry.bundle(version) as rival:
-                scores_of(version, rival, dataset)
-
-
-@contextmanager
-def _leaving_to_the_gate(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # also torch's, and those of the user's code
-        log.info(f"{subject} could not be scored here, so the gate will try: {shown(error)}")
+def _samples_by_key(samples: pa.Table) -> dict[bytes, _Sample]:
+    names = lru_cache(maxsize=2**16)(lambda text: tuple(json.loads(text)))
+    columns = (samples[name].to_pylist() for name in ("key", "label", "classes", "split"))
+    return {key: _Sample(label, names(classes), split) for key, label, classes, split in zip(*columns, strict=True)}

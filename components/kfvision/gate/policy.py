@@ -1,13 +1,15 @@
-"""From the evidence to a decision."""
+"""The gate's rules. Each takes evidence, and gives a decision with its reason."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import NormalDist
 from typing import Literal, NamedTuple
 
-from kfvision.gate.bootstrap import FEWEST_OF_A_CLASS, Comparison
-from kfvision.gate.data_changes import DataChanges
+from kfvision.errors import InputError
+from kfvision.gate.bootstrap import gate_metric
+from kfvision.gate.evidence import FEWEST_OF_A_CLASS, Comparison, DataChanges, Evidence
 from kfvision.recipe.schema import GateSection
+from kfvision.tasks.protocol import Task
 
 Outcome = Literal["promoted", "rejected", "held"]
 HEADLINES = {"promoted": "Promoted.", "rejected": "Not promoted.", "held": "Held for a person."}
@@ -23,7 +25,7 @@ class Decision(NamedTuple):
     reason: str
 
 
-def judge_first(baseline: Comparison | None) -> Decision:
+def against_baseline(baseline: Comparison | None) -> Decision:
     """Of a model that meets no champion. `baseline` is None for a task that has none."""
     if baseline is None:
         return Decision("promoted", "There was no champion.")
@@ -32,7 +34,7 @@ def judge_first(baseline: Comparison | None) -> Decision:
     ours, theirs, gain = baseline.paired
     scores = (
         f"{baseline.metric} is {ours.value:.4f}, against {theirs.value:.4f} for a guess that never looks at the data, "
-        f"on {_evidence(baseline)}."
+        f"on {_sample_count(baseline)}."
     )
     if gain.low > 0:
         return Decision("promoted", f"There was no champion. {scores}")
@@ -41,7 +43,7 @@ def judge_first(baseline: Comparison | None) -> Decision:
     return Decision("held", f"{scores} That may be chance. Train longer, or add test samples.")
 
 
-def judge(gate: GateSection, comparison: Comparison, changes: DataChanges | None, champion: int) -> Decision:
+def against_champion(gate: GateSection, comparison: Comparison, changes: DataChanges | None, champion: int) -> Decision:
     """`changes` are those since the champion's dataset, or None if its labels are not to be had."""
     if changes is None:
         return Decision(
@@ -57,7 +59,8 @@ def judge(gate: GateSection, comparison: Comparison, changes: DataChanges | None
     if doubt:
         return Decision("held", doubt)
     outcome, why = _by_class(gate, comparison) or _by_metric(gate, comparison)
-    if outcome == "promoted" and (vanished := _vanished_class(gate, comparison)):
+    vanished = _vanished_class(gate, comparison)
+    if outcome == "promoted" and vanished:
         outcome, why = "held", vanished
     return Decision(outcome, f"{_scores(comparison, 'the champion', f' (version {champion})')} {why}")
 
@@ -66,7 +69,9 @@ def is_better(comparison: Comparison) -> bool:
     return comparison.paired is not None and comparison.paired.gain.low > 0
 
 
-def has_slid(gate: GateSection, comparison: Comparison, changes: DataChanges | None, anchor: int) -> str | None:
+def doubt_against_anchor(
+    gate: GateSection, comparison: Comparison, changes: DataChanges | None, anchor: int
+) -> str | None:
     """Why a model that is not worse than the champion must wait, given its comparison with the anchor."""
     why = (changes and _lost_data(comparison, changes, f"version {anchor}")) or _too_few(gate, comparison)
     if not why:
@@ -75,6 +80,24 @@ def has_slid(gate: GateSection, comparison: Comparison, changes: DataChanges | N
             return None
         why = f"{_scores(comparison, f'version {anchor}')} {decision.reason}"
     return f"Small losses add up, so it must also match version {anchor}, the last that was better or chosen. {why}"
+
+
+def broken_limits(gate: GateSection, evidence: Evidence) -> Iterator[str]:
+    """A model must keep to these by itself, whatever the champion is."""
+    for name, floor in gate.floors.items():
+        if name in evidence.metrics and evidence.metrics[name] < floor:
+            yield f"{name} is {evidence.metrics[name]:.4f}, and gate.floors asks for {floor:g}."
+    if gate.max_size_mb and (size := evidence.size_mib()) > gate.max_size_mb:
+        yield f"Its weights take {size:.3g} MiB, and gate.max_size_mb is {gate.max_size_mb:g}."
+    if gate.max_latency_ms and (latency := evidence.latency_ms()) > gate.max_latency_ms:
+        yield f"It takes {latency:.3g} ms for one file, and gate.max_latency_ms is {gate.max_latency_ms:g}."
+
+
+def check_floors_are_metrics(task: Task) -> None:
+    named = [("gate.metric", gate_metric(task)[0]), *(("gate.floors", name) for name in task.recipe.gate.floors)]
+    for key, name in named:
+        if name not in task.metric_names:
+            raise InputError(f"{key} names '{name}', but the metrics are: {', '.join(task.metric_names)}.")
 
 
 def _relabelled(gate: GateSection, changes: DataChanges) -> str | None:
@@ -123,8 +146,9 @@ def _not_compared(changes: DataChanges) -> str | None:
 
 def _too_few(gate: GateSection, comparison: Comparison) -> str | None:
     if comparison.paired is None or comparison.groups < gate.min_samples:
-        groups = f", in {comparison.groups} groups that each count as one" * (comparison.groups < comparison.samples)
-        remedy = "Add test samples."
+        groups, remedy = "", "Add test samples."
+        if comparison.groups < comparison.samples:
+            groups = f", in {comparison.groups} groups that each count as one"
         if comparison.unconfirmed:
             remedy = (
                 f"{comparison.unconfirmed:,} more look like training pictures that are not in this workspace. "
@@ -224,11 +248,11 @@ def _scores(comparison: Comparison, rival: str, version: str = "") -> str:
     ours, theirs, _ = comparison.paired
     return (
         f"{comparison.metric} is {ours.value:.4f} against {rival}'s {theirs.value:.4f}{version}, "
-        f"on the same {_evidence(comparison)}."
+        f"on the same {_sample_count(comparison)}."
     )
 
 
-def _evidence(comparison: Comparison) -> str:
+def _sample_count(comparison: Comparison) -> str:
     groups = f" in {comparison.groups:,} groups" if comparison.groups < comparison.samples else ""
     return f"{comparison.samples:,} test samples{groups}"
 

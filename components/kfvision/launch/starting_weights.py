@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError
-from kfvision.gate.limits import check_floors_are_metrics
+from kfvision.gate.policy import check_floors_are_metrics
 from kfvision.identity import content_id
 from kfvision.inference.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, read_trained_keys
 from kfvision.inference.leakage import hand_down_fingerprints

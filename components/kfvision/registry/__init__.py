@@ -1,1 +1,1 @@
-"""MLflow: the connection, and one run for each training."""
+"""All that is kept in MLflow: a run for each training, and a model's versions, aliases and files."""

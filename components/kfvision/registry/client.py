@@ -7,12 +7,19 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 from typing import TYPE_CHECKING, TypeVar
 
 from kfvision.errors import InputError, KfvisionError, without_secrets
-from kfvision.registry.database import DATABASE, empty_database, point_at, sqlite_file, sqlite_uri, workspace_around
+from kfvision.registry.database import (
+    DATABASE,
+    empty_database,
+    relocate_if_moved,
+    sqlite_file,
+    sqlite_uri,
+    workspace_around,
+)
 from kfvision.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -20,83 +27,19 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-
-# MERGED: How long MLflow is waited for, and the note that says so.
-
-TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
-# A server is silent while it passes a file to or from its own bucket. This is the lowest speed that is waited for.
-_BYTES_PER_S = 1_000_000
-
-T = TypeVar("T")
-
-
-def timeout_s() -> int:
-    """For one try of one request."""
-    return int(os.environ[TIMEOUT])
-
-
-@contextmanager
-def allowing_for(largest_file_bytes: int) -> Iterator[None]:
-    usual_s = timeout_s()
-    os.environ[TIMEOUT] = str(usual_s + largest_file_bytes // _BYTES_PER_S)
-    try:
-        yield
-    finally:
-        os.environ[TIMEOUT] = str(usual_s)
-
-
-def within(seconds: float, call: Callable[[], T]) -> T:
-    """For clients whose patience cannot be set through MLflow. A call that is late is left to end by itself."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)  # an executor's thread would hold up the process's end
-    thread.start()
-    thread.join(seconds)
-    if not outcome.done():
-        raise TimeoutError(f"no answer within {seconds:.0f} s")
-    return outcome.result()
-
-
-@contextmanager
-def noting_retries(address: str) -> Iterator[None]:
-    """MLflow's requests are retried inside urllib3, which tells only its log."""
-    logger, handler = logging.getLogger("urllib3.connectionpool"), _RetryNote(address)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-
-
-class _RetryNote(logging.Handler):
-    def __init__(self, address: str) -> None:
-        super().__init__(logging.WARNING)
-        self._address, self._has_noted = address, False
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        if not self._has_noted and message.startswith("Retrying") and "/mlflow" in message:
-            self._has_noted = True
-            log.info(f"MLflow at {self._address} does not answer. Trying again.")
-
-
-# MERGED: (the main part)
-
 ARTIFACTS = "artifacts"  # beside a workspace's database
+
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",  # MLflow would keep each database open until the process ends
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # with MLflow's seven, a closed port holds one call for four minutes
-    TIMEOUT: "20",  # with MLflow's 120, a frozen server holds one call for eight minutes
+    _TIMEOUT: "20",  # with MLflow's 120, a frozen server holds one call for eight minutes
 }
+# A server is silent while it passes a file to or from its own bucket. This is the lowest speed that is waited for.
+_BYTES_PER_S = 1_000_000
 _LOGIN_REMEDY = (
     "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN. On a cluster, steps read "
     "them from the Secret in the chart's mlflow.existingSecret. The chart's own server has its login there too, or "
@@ -104,6 +47,48 @@ _LOGIN_REMEDY = (
     "a lost one."
 )
 _SECRET_IN_QUERY = re.compile(r"(?i)([?&][\w-]*(?:password|pwd|token|credential|signature|sig|odbc_connect)=)[^&\s]+")
+
+T = TypeVar("T")
+
+
+@contextmanager
+def connect(workspace: Workspace, quiet: bool = False) -> Iterator["MlflowClient"]:
+    """A client of the workspace's registry, which is created or mended if it is the workspace's own database."""
+    uri = tracking_uri(workspace)
+    if not has_registry(workspace):
+        _create_database(workspace)
+    follow_workspace(workspace)
+    with connect_to(uri, quiet) as client:
+        yield client
+
+
+@contextmanager
+def connect_to(uri: str, quiet: bool = False) -> Iterator["MlflowClient"]:
+    """Any of MLflow's failures inside the block becomes one message, with no credentials in it.
+
+    The client has its own addresses, so MLflow's global ones and the caller's active run stay as they are.
+    """
+    with using_mlflow(), ExitStack() as stack:
+        from mlflow import MlflowClient
+        from mlflow.exceptions import MlflowException
+        from requests import RequestException
+
+        if not quiet:
+            retries, note = logging.getLogger("urllib3.connectionpool"), _RetryNote(shown(uri))
+            retries.addHandler(note)
+            stack.callback(retries.removeHandler, note)
+        try:
+            yield MlflowClient(uri, uri)
+        except KfvisionError:
+            raise
+        except Exception as error:
+            if not isinstance(error, MlflowException | RequestException) and not _came_through_mlflow(error):
+                raise
+            if is_refused_login(error):
+                raise _refused_login(uri) from None
+            remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
+            message = shown(f"MLflow at {uri} failed: {error}")
+            raise KfvisionError(message + (f"\n{remedy}" if uri == server_uri() else "")) from None
 
 
 def server_uri() -> str | None:
@@ -144,45 +129,105 @@ def database_owner(workspace: Workspace) -> Workspace | None:
     return workspace_around(file) if file else None
 
 
-def set_quiet_defaults() -> None:
-    """MLflow reads these when it is imported."""
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
-    logging.getLogger("alembic").setLevel(logging.ERROR)
+def follow_workspace(workspace: Workspace) -> None:
+    """Mend the paths in the registry, if it is the database of a workspace that has been moved."""
+    owner = database_owner(workspace)
+    if owner and owner.mlflow().exists(DATABASE):
+        relocate_if_moved(owner.mlflow().local_path(DATABASE), owner.mlflow().local_path(ARTIFACTS))
+
+
+class _DefaultSettings:
+    """MLflow reads its settings only from os.environ, so ours are there for as long as any thread is in this block.
+
+    A variable that the user has set is left as it is.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._users = 0
+        self._added: set[str] = set()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self._users += 1
+            missing = _DEFAULTS.keys() - os.environ.keys()
+            if {"MLFLOW_SQLALCHEMYSTORE_POOL_SIZE", "MLFLOW_SQLALCHEMYSTORE_MAX_OVERFLOW"} & os.environ.keys():
+                missing.discard("MLFLOW_SQLALCHEMYSTORE_POOLCLASS")  # the user wants a pool
+            os.environ.update({name: _DEFAULTS[name] for name in missing})
+            self._added |= missing
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self._users -= 1
+            if self._users == 0:
+                for name in self._added:
+                    if os.environ.get(name) == _DEFAULTS[name]:
+                        del os.environ[name]
+                self._added.clear()
+
+
+default_settings = _DefaultSettings()
 
 
 @contextmanager
-def connect(workspace: Workspace, quiet: bool = False) -> Iterator["MlflowClient"]:
-    """A client of the workspace's registry, which is created or mended if it is the workspace's own database."""
-    uri = tracking_uri(workspace)
-    if not has_registry(workspace):
-        _create_database(workspace)
-    follow_workspace(workspace)
-    with connect_to(uri, quiet) as client:
-        yield client
+def using_mlflow() -> Iterator[None]:
+    """Inside the block, MLflow has our default settings, and logs only errors unless MLFLOW_LOGGING_LEVEL is set."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR or "MLFLOW_LOGGING_LEVEL" in os.environ
+
+    with default_settings, ExitStack() as stack:
+        import mlflow  # the import makes its handler, which Alembic's log shares
+
+        for handler in logging.getLogger(mlflow.__name__).handlers:
+            handler.addFilter(is_wanted)
+            stack.callback(handler.removeFilter, is_wanted)
+        yield
+
+
+def timeout_s() -> int:
+    """For one try of one request."""
+    return int(os.environ.get(_TIMEOUT, _DEFAULTS[_TIMEOUT]))
 
 
 @contextmanager
-def connect_to(uri: str, quiet: bool = False) -> Iterator["MlflowClient"]:
-    """Any of MLflow's failures inside the block becomes one message, with no credentials in it."""
-    set_quiet_defaults()
-    from mlflow import MlflowClient
-    from mlflow.exceptions import MlflowException
-    from requests import RequestException
+def allowing_for(largest_file_bytes: int) -> Iterator[None]:
+    """Give each request the time that a file of this size needs on top."""
 
-    try:
-        with nullcontext() if quiet else noting_retries(shown(uri)):
-            yield MlflowClient(uri, uri)
-    except KfvisionError:
-        raise
-    except Exception as error:
-        if not isinstance(error, MlflowException | RequestException) and not _came_through_mlflow(error):
-            raise
-        if is_refused_login(error):
-            raise _refused_login(uri) from None
-        remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
-        message = shown(f"MLflow at {uri} failed: {error}")
-        raise KfvisionError(message + (f"\n{remedy}" if uri == server_uri() else "")) from None
+    def add(seconds: int) -> None:
+        with default_settings.lock:
+            os.environ[_TIMEOUT] = str(timeout_s() + seconds)
+
+    extra_s = largest_file_bytes // _BYTES_PER_S
+    with default_settings:
+        add(extra_s)
+        try:
+            yield
+        finally:
+            add(-extra_s)
+
+
+def in_thread(call: Callable[[], T], seconds: float | None = None) -> T:
+    """Wait for the call on a new thread. One that takes longer than `seconds` is left to end by itself."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)  # an executor's thread would hold up the process's end
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"no answer within {seconds:.0f} s")
+    return outcome.result()
+
+
+def shown(address_or_error: object) -> str:
+    """Short, and without the secrets that the address of a database or a signed request can hold."""
+    return _SECRET_IN_QUERY.sub(r"\1***", without_secrets(str(address_or_error)))[:600]
 
 
 def is_refused_login(error: Exception) -> bool:
@@ -201,16 +246,6 @@ def _refused_login(uri: str) -> InputError:
     )
 
 
-def shown(address_or_error: object) -> str:
-    """Short, and without the secrets that the address of a database or a signed request can hold."""
-    return _SECRET_IN_QUERY.sub(r"\1***", without_secrets(str(address_or_error)))[:600]
-
-
-def follow_workspace(workspace: Workspace) -> None:
-    if (owner := database_owner(workspace)) and owner.mlflow().exists(DATABASE):
-        point_at(owner.mlflow().local_path(DATABASE), owner.mlflow().local_path(ARTIFACTS))
-
-
 def _came_through_mlflow(error: Exception) -> bool:
     """MLflow passes on the errors of each artifact store and database: botocore's, an OSError and so on."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -218,8 +253,21 @@ def _came_through_mlflow(error: Exception) -> bool:
 
 
 def _create_database(workspace: Workspace) -> None:
-    set_quiet_defaults()
     store = workspace.mlflow()
-    with store.lock("create.lock"):
+    with using_mlflow(), store.lock("create.lock"):
         if not store.exists(DATABASE):
             store.write(DATABASE, empty_database())
+
+
+class _RetryNote(logging.Handler):
+    """MLflow's requests are retried inside urllib3, which tells only its log."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(logging.WARNING)
+        self._address, self._has_noted = address, False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if not self._has_noted and message.startswith("Retrying") and "/mlflow" in message:
+            self._has_noted = True
+            log.info("MLflow at %s does not answer. Trying again.", self._address)

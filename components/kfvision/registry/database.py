@@ -1,9 +1,8 @@
-"""MLflow's database. A SQLite file takes seconds to build, so an empty one is cached for each version of MLflow."""
+"""MLflow's database, where kfvision uses one without a server: its address, its creation, and the paths in it."""
 
-import gzip
 import re
 import sqlite3
-import tempfile
+import threading
 import zlib
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,12 +10,11 @@ from urllib.parse import quote, unquote, urlsplit
 
 from kfvision.errors import InputError, KfvisionError
 from kfvision.storage.folder import FolderStore
-from kfvision.system.machine import cache_folder
 from kfvision.workspace import MARKER, Workspace
 
-# MERGED: MLflow stores absolute paths, and has no call that changes them. This mends them in its database.
+DATABASE = "mlflow.db"  # in a workspace's folder `mlflow`
 
-_COLUMNS = (
+_PATH_COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
     ("model_versions", "source"),
@@ -29,41 +27,7 @@ _FORMER_PLACES = f"""
     SELECT substr(artifact_uri, 1, length(artifact_uri) - length('/' || run_uuid || '/artifacts')) FROM runs
     WHERE artifact_uri GLOB 'file://*/mlflow/artifacts/{"?" * 32}/artifacts'
 """
-
-
-def point_at(database: Path, artifacts: Path) -> None:
-    """For a workspace that was moved or copied."""
-    here = artifacts.as_uri()
-    try:
-        with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
-            for old in {location for (location,) in connection.execute(_FORMER_PLACES)} - {here}:
-                for table, column in _COLUMNS:
-                    connection.execute(
-                        f"UPDATE {table} SET {column} = :here || substr({column}, length(:old) + 1) "
-                        f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
-                        {"here": here, "old": old},
-                    )
-    except sqlite3.Error as error:
-        raise KfvisionError(f"{database} cannot be used: {error}. Make it writable, or restore it.") from error
-
-
-def point_run_at(database_uri: str, run_id: str, artifact_uri: str) -> None:
-    """Only this run changes. Its experiment may be someone else's."""
-    from sqlalchemy import NullPool, create_engine, text
-    from sqlalchemy.exc import SQLAlchemyError
-
-    update = text("UPDATE runs SET artifact_uri = :uri WHERE run_uuid = :run")
-    try:
-        with create_engine(database_uri, poolclass=NullPool).begin() as connection:
-            connection.execute(update, {"uri": artifact_uri, "run": run_id})
-    except SQLAlchemyError as error:
-        cause = str(error).partition("\n")[0]
-        raise KfvisionError(f"MLflow's database cannot be written: {cause}. Make it writable, and run again.") from None
-
-
-# MERGED: (the main part)
-
-DATABASE = "mlflow.db"  # in a workspace's folder `mlflow`
+_MIGRATING = threading.Lock()  # Alembic keeps the running migration in a global
 
 
 def is_database(uri: str) -> bool:
@@ -98,23 +62,55 @@ def workspace_around(database: Path) -> Workspace | None:
 
 
 def empty_database() -> bytes:
-    from mlflow.version import VERSION
+    """What `mlflow db upgrade` makes of an empty file. In memory, its many commits do not wait for a disk."""
+    from mlflow.db import upgrade
 
-    cache, key = FolderStore(cache_folder() / "mlflow"), f"{VERSION}.db.gz"
-    with suppress(OSError, EOFError, zlib.error):  # gzip's checksum finds a damaged copy
-        if content := gzip.decompress(cache.read(key)):
-            return content
-    content = _build()
-    with suppress(OSError, KfvisionError):
-        cache.write(key, gzip.compress(content))
-    return content
+    assert upgrade.callback
+    address = "file:/kfvision-empty?vfs=memdb"
+    with _MIGRATING, closing(sqlite3.connect(address, uri=True)) as connection:
+        upgrade.callback(f"sqlite:///{address}&uri=true")
+        return connection.serialize()
 
 
-def _build() -> bytes:
-    from mlflow.store.db.utils import _initialize_tables, create_sqlalchemy_engine
+def relocate_if_moved(database: Path, artifacts: Path) -> None:
+    """MLflow stores absolute paths, and has no call that changes them, so a moved workspace needs its tables mended.
 
-    with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-        engine = create_sqlalchemy_engine(sqlite_uri(path := Path(scratch, "mlflow.db")))
-        _initialize_tables(engine)
-        engine.dispose()
-        return path.read_bytes()
+    The file's header holds a checksum of the place where it was last used. Only another checksum leads to the tables.
+    """
+    here = artifacts.as_uri()
+    checksum = zlib.crc32(here.encode()) // 2  # the field is signed
+    try:
+        with closing(sqlite3.connect(database, timeout=60)) as connection:
+            if connection.execute("PRAGMA user_version").fetchone() == (checksum,):
+                return
+            with connection:
+                for (old,) in connection.execute(_FORMER_PLACES).fetchall():
+                    if old != here:
+                        _replace_place(connection, old, here)
+            with suppress(sqlite3.OperationalError):  # a workspace that may only be read is looked at each time
+                connection.execute(f"PRAGMA user_version = {checksum}")
+    except sqlite3.Error as error:
+        raise KfvisionError(f"{database} cannot be used: {error}. Make it writable, or restore it.") from error
+
+
+def point_run_at(database_uri: str, run_id: str, artifact_uri: str) -> None:
+    """Only this run changes. Its experiment may be someone else's."""
+    from sqlalchemy import NullPool, create_engine, text
+    from sqlalchemy.exc import SQLAlchemyError
+
+    update = text("UPDATE runs SET artifact_uri = :uri WHERE run_uuid = :run")
+    try:
+        with create_engine(database_uri, poolclass=NullPool).begin() as connection:
+            connection.execute(update, {"uri": artifact_uri, "run": run_id})
+    except SQLAlchemyError as error:
+        cause = str(error).partition("\n")[0]
+        raise KfvisionError(f"MLflow's database cannot be written: {cause}. Make it writable, and run again.") from None
+
+
+def _replace_place(connection: sqlite3.Connection, old: str, new: str) -> None:
+    for table, column in _PATH_COLUMNS:
+        connection.execute(
+            f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+            f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+            {"new": new, "old": old},
+        )

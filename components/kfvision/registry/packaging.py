@@ -1,4 +1,7 @@
-"""Wraps a bundle as an MLflow model that carries this package's code, so it serves where kfvision is not installed."""
+"""Wraps a bundle as an MLflow model, and checks that the stored model predicts what was evaluated.
+
+The model carries this package's code, so it serves where kfvision is not installed.
+"""
 
 import base64
 import json
@@ -6,6 +9,7 @@ import math
 import shutil
 import subprocess
 import sys
+import warnings
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import Any
@@ -22,17 +26,59 @@ from kfvision.storage import open_store
 from kfvision.system import user_code
 from kfvision.tasks.protocol import Task
 
-# MERGED: Fetches a version that has just been stored, loads it as a server does, and compares it with what was
-# evaluated.
-
 FAILED_CHECK = "failed_check"  # a tag, which keeps `promote` from making that version the champion
+REQUIREMENTS = (
+    "mlflow",
+    "numpy",
+    "pillow",
+    "pyarrow",
+    "pydantic",
+    "pyyaml",
+    "safetensors",
+    "timm",
+    "torch",
+    "torchvision",
+    "webencodings",
+)
 
 _SAMPLES = 8
 _TOLERANCE = 2e-3  # evaluation may have run on another kind of device
 _PATIENCE_S = 1800
 
 
+def save_model(bundle: Bundle, dataset: Dataset, scratch: Path) -> Path:
+    """Write the model somewhere in the empty folder `scratch`, and give its path."""
+    from mlflow.models import ModelSignature
+    from mlflow.pyfunc import save_model
+    from mlflow.types import ColSpec, Schema
+
+    code, data, model = scratch / "kfvision", scratch / "bundle", scratch / "model"
+    shutil.copytree(Path(kfvision.__file__).parent, code, ignore=shutil.ignore_patterns("__pycache__"))
+    data.mkdir()
+    for key in FILES:
+        (data / key).write_bytes(bundle.store.read(key))
+    write_samples(open_store(str(data)), bundle, dataset)
+    own_code, own_requirements = _user_code(bundle, scratch / "own")
+    extra = [ColSpec("string", bundle.task.extra_input.name, required=False)] if bundle.task.extra_input else []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*An input example was not provided")  # it would be one of the user's files
+        save_model(
+            str(model),
+            loader_module="kfvision.release.serving",
+            data_path=str(data),
+            code_paths=[str(code), *own_code],
+            signature=ModelSignature(Schema([ColSpec("binary", bundle.task.medium.noun), *extra])),
+            # A local version such as +cpu is on no public index.
+            pip_requirements=[
+                f"{name}=={version(name).partition('+')[0]}"
+                for name in sorted({*REQUIREMENTS, *bundle.task.requirements, *own_requirements})
+            ],
+        )
+    return model
+
+
 def check_package(task: Task, registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> None:
+    """Fetch a version that has just been stored, load it as a server does, and compare it with its scores."""
     if fault := _fault_of(task, registry, version, dataset, scores):
         registry.tag(version, {FAILED_CHECK: fault})
         raise KfvisionError(
@@ -59,7 +105,8 @@ def _fault_of(task: Task, registry: Registry, version: Version, dataset: Dataset
     verdicts = [task.agree(*pair) for pair in pairs]
     by_numbers = [pair for pair, verdict in zip(pairs, verdicts, strict=True) if verdict is None]
     changed = verdicts.count(False) + sum(_names(ours) != _names(theirs) for ours, theirs in by_numbers)
-    if not all(_are_close(*pair) for pair in by_numbers) or changed > (len(pairs) > 1):
+    near_ties = 1 if len(pairs) > 1 else 0  # one sample may change its answer on another device
+    if not all(_are_close(*pair) for pair in by_numbers) or changed > near_ties:
         return "does not predict what was evaluated."
     return None
 
@@ -84,54 +131,7 @@ def _are_close(ours: Any, theirs: Any) -> bool:
 
 
 def _names(prediction: dict[str, Any]) -> list[str]:
-    """A near tie may swap them in one sample."""
     return [value for value in prediction.values() if isinstance(value, str)]
-
-
-# MERGED: (the main part)
-
-REQUIREMENTS = (
-    "mlflow",
-    "numpy",
-    "pillow",
-    "pyarrow",
-    "pydantic",
-    "pyyaml",
-    "safetensors",
-    "timm",
-    "torch",
-    "torchvision",
-    "webencodings",
-)
-
-
-def save_model(bundle: Bundle, dataset: Dataset, scratch: Path) -> Path:
-    """Write the model somewhere in the empty folder `scratch`, and give its path."""
-    from mlflow.models import ModelSignature
-    from mlflow.pyfunc import save_model
-    from mlflow.types import ColSpec, Schema
-
-    code, data, model = scratch / "kfvision", scratch / "bundle", scratch / "model"
-    shutil.copytree(Path(kfvision.__file__).parent, code, ignore=shutil.ignore_patterns("__pycache__"))
-    data.mkdir()
-    for key in FILES:
-        (data / key).write_bytes(bundle.store.read(key))
-    write_samples(open_store(str(data)), bundle, dataset)
-    own_code, own_requirements = _user_code(bundle, scratch / "own")
-    extra = [ColSpec("string", bundle.task.extra_input.name, required=False)] if bundle.task.extra_input else []
-    save_model(
-        str(model),
-        loader_module="kfvision.release.serving",
-        data_path=str(data),
-        code_paths=[str(code), *own_code],
-        signature=ModelSignature(Schema([ColSpec("binary", bundle.task.medium.noun), *extra])),
-        # A local version such as +cpu is on no public index.
-        pip_requirements=[
-            f"{name}=={version(name).partition('+')[0]}"
-            for name in sorted({*REQUIREMENTS, *bundle.task.requirements, *own_requirements})
-        ],
-    )
-    return model
 
 
 def _user_code(bundle: Bundle, folder: Path) -> tuple[list[str], list[str]]:

@@ -47,8 +47,9 @@ def anchor_of(registry: Registry, champion: Version) -> int:
 def version_before(registry: Registry, champion: Version) -> Version:
     """The champion that it replaced, passing over any that were rolled back themselves."""
     version, seen = champion, {champion.number}
-    while (number := version.tags.get("replaced")) and (found := registry.find(number=number)):
-        if found.number in seen:
+    while version.tags.get("replaced"):
+        found = registry.find(number=version.tags["replaced"])
+        if found is None or found.number in seen:
             break
         if not found.tags.get("rolled_back"):
             return found
@@ -67,7 +68,7 @@ def roll_back(registry: Registry, champion: Version, to: Version, by: str, why: 
 
 def rollback_hold(registry: Registry, champion: Version | None) -> str | None:
     """Says who left a newer champion for this one: by `rollback`, by `promote`, or in MLflow's own pages."""
-    number, tags = champion or (0, {})
+    number, tags = (champion.number, champion.tags) if champion else (0, {})
     replaced, is_by_gate = int(tags.get("replaced", 0)), tags.get("promoted.by") == THE_GATE
     passed_by_gate = replaced if is_by_gate else 0
     left = int(tags.get("returned_from", 0 if is_by_gate else replaced))  # known even if it has been deleted since
@@ -92,7 +93,8 @@ def rollback_note(version: Version) -> str:
 
 
 def _drop_as_challenger(registry: Registry, version: Version) -> None:
-    if (challenger := registry.find(alias=CHALLENGER)) and challenger.number == version.number:
+    challenger = registry.find(alias=CHALLENGER)
+    if challenger and challenger.number == version.number:
         registry.delete_alias(CHALLENGER)
 
 

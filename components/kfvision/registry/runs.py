@@ -6,16 +6,16 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from kfvision.errors import BucketGone, InputError, Stopped, without_secrets
+from kfvision.errors import BucketGone, InputError, Stopped
 from kfvision.identity import content_id
-from kfvision.registry.artifact_check import check_run
-from kfvision.registry.artifacts import own_root, settle_run
-from kfvision.registry.client import allowing_for, connect
+from kfvision.registry.artifacts import check_run, own_root, settle_run
+from kfvision.registry.client import allowing_for, connect, default_settings, in_thread, outside_uri, shown
 from kfvision.storage import Store
 from kfvision.workspace import Workspace
 
@@ -31,6 +31,11 @@ _MAX_PARAM_LENGTH = 6000
 _POINTS_IN_REQUEST = 20
 _METRICS_IN_REQUEST = 900
 _MAX_NAME_LENGTH = 240
+
+_OWED = "mlflow-owed"  # in the training's folder, for as long as MLflow may lack a part of the curves
+_INTERVAL_S = 5
+_LAST_SEND_S = 30
+_LAST_SEND_AFTER_FAILURE_S = 3
 
 
 class TrainingRun:
@@ -57,7 +62,7 @@ class TrainingRun:
         from mlflow.entities import Param
 
         fresh = [(key, value) for key, value in _flatten(recipe) if key not in self._logged_params]
-        self._client.log_batch(self.id, params=[Param(key, value[:_MAX_PARAM_LENGTH]) for key, value in fresh])
+        self._log_batch(params=[Param(key, value[:_MAX_PARAM_LENGTH]) for key, value in fresh])
         self._logged_params.update(key for key, _ in fresh)
 
     @property
@@ -80,9 +85,9 @@ class TrainingRun:
                 metrics = [Metric(_metric_name(name), value, now, step) for name, value, step in fresh]
                 sent_through = self._sent_through | {_family(name): step for name, _, step in fresh}
                 # The tag that counts the points goes with the last of them, in one request.
-                self._client.log_batch(self.id, metrics[:-_METRICS_IN_REQUEST])
+                self._log_batch(metrics=metrics[:-_METRICS_IN_REQUEST])
                 tag = RunTag(_POINTS_TAG, json.dumps(sent_through))
-                self._client.log_batch(self.id, metrics[-_METRICS_IN_REQUEST:], tags=[tag])
+                self._log_batch(metrics=metrics[-_METRICS_IN_REQUEST:], tags=[tag])
                 self._sent_through = sent_through
 
     def log_documents(self, documents: Mapping[str, dict[str, Any]]) -> None:
@@ -101,6 +106,10 @@ class TrainingRun:
             self._client.update_run(self.id, status)
         else:
             self._client.set_terminated(self.id, status)
+
+    def _log_batch(self, **entries: Any) -> None:
+        # MLflow ties metrics to the calling thread's active model, which in a notebook is one of the user's.
+        in_thread(lambda: self._client.log_batch(self.id, synchronous=True, **entries))
 
 
 def _experiment_id(client: "MlflowClient", workspace: Workspace, name: str) -> str:
@@ -138,15 +147,9 @@ def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + key, value if isinstance(value, str) else json.dumps(value)
 
 
-# MERGED: Sends a running training's curves to MLflow from a thread of the launcher. Workers never wait for MLflow.
-
-_OWED = "mlflow-owed"  # in the training's folder, for as long as MLflow may lack a part of the curves
-_INTERVAL_S = 5
-_LAST_SEND_S = 30
-_LAST_SEND_AFTER_FAILURE_S = 3
-
-
 class LiveCurves:
+    """Sends a running training's curves from a thread of the launcher, so that workers never wait for MLflow."""
+
     def __init__(
         self,
         folder: Store,
@@ -159,6 +162,7 @@ class LiveCurves:
         self._run: TrainingRun | None = None
         self._status = "RUNNING"
         self._has_warned = False
+        self._settings = ExitStack()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
 
@@ -171,12 +175,16 @@ class LiveCurves:
 
     def __enter__(self) -> None:
         self._folder.write(_OWED, b"")
+        # So os.environ does not change under the launcher's feet each time that the thread connects.
+        self._settings.enter_context(default_settings)
         self._thread.start()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._status = "FINISHED" if error is None else "KILLED" if isinstance(error, Stopped) else "FAILED"
         self._ended.set()
-        self._thread.join(_LAST_SEND_S if error is None else _LAST_SEND_AFTER_FAILURE_S)
+        is_hurried = error is not None and outside_uri(self._workspace)  # the workspace's own database cannot freeze
+        with self._settings:
+            self._thread.join(_LAST_SEND_AFTER_FAILURE_S if is_hurried else _LAST_SEND_S)
 
     def _keep_sending(self) -> None:
         while True:
@@ -187,7 +195,7 @@ class LiveCurves:
                 pass
             except Exception as error:  # the curves are in the workspace, and the next try sends what is missing
                 if not self._has_warned:
-                    log.info(f"The curves are kept, and go to MLflow when it is back. {without_secrets(str(error))}")
+                    log.warning("The curves are kept, and go to MLflow when it is back. %s", shown(error))
                 self._has_warned = True
                 self._run = None  # a request that timed out may have arrived, so ask the run again what it has
             if status != "RUNNING":

@@ -11,7 +11,7 @@ import time
 
 from kfvision.errors import InputError, KfvisionError, without_secrets
 from kfvision.registry.artifacts import own_root
-from kfvision.registry.client import follow_workspace, has_registry, server_uri, set_quiet_defaults, tracking_uri
+from kfvision.registry.client import default_settings, follow_workspace, has_registry, server_uri, tracking_uri
 from kfvision.storage import open_store
 from kfvision.workspace import Workspace
 
@@ -31,7 +31,6 @@ def serve(workspace_uri: str, port: int) -> None:
     _check_is_free(port)
     follow_workspace(workspace)
 
-    set_quiet_defaults()
     # The URI may hold a password, so it goes through the environment and not the command line.
     settings = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(workspace), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     if root := own_root(workspace):  # or what is made in the browser would store its files in the current folder
@@ -39,7 +38,7 @@ def serve(workspace_uri: str, port: int) -> None:
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
     log_path = workspace.logs().local_path("ui.log")
     log_path.parent.mkdir(parents=True, exist_ok=True)
-    with log_path.open("wb") as file:
+    with default_settings, log_path.open("wb") as file:
         server = subprocess.Popen(command, env=os.environ | settings, stdout=file, stderr=file, start_new_session=True)
     try:
         log.info("Starting MLflow.")

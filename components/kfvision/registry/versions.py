@@ -20,21 +20,9 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion
 
-
-# MERGED: The mark that a training was registered. gc goes by it, since a registry can be lost, or hide versions.
-
-REGISTERED = "registered-"
-
-
-def mark_registered(training: Store) -> None:
-    """Leave an empty file for this registry. Call it before the version is made, so that no version lacks one."""
-    training.write(REGISTERED + content_id(without_secrets(server_uri() or "").rstrip("/")), b"")
-
-
-# MERGED: (the main part)
-
 CHAMPION, CHALLENGER = "champion", "challenger"
 BUNDLE_IN_MODEL = "data/bundle"
+REGISTERED = "registered-"  # how the marks in a training's folder begin
 
 # Only these mean "there is none". Any other failure must not be taken for an empty registry.
 _NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
@@ -115,7 +103,8 @@ class Registry:
         token = None
         while page := self.client.search_model_versions(f"name = '{self.name}'{condition}", 1000, page_token=token):
             yield from map(as_version, page)
-            if not (token := page.token):
+            token = page.token
+            if not token:
                 break
 
     def add_version(self, source: str, run_id: str, tags: Mapping[str, object]) -> Version:
@@ -194,6 +183,14 @@ def open_model(reference: str, workspace_uri: str) -> Iterator[Bundle]:
             yield bundle
 
 
+def mark_registered(training: Store) -> None:
+    """Leave an empty file for this registry. gc goes by it, since a registry can be lost, or hide versions.
+
+    Call it before the version is made, so that no version lacks one.
+    """
+    training.write(REGISTERED + content_id(without_secrets(server_uri() or "").rstrip("/")), b"")
+
+
 def promote_command(name: str, number: int, *options: str) -> str:
     return shlex.join(["kfvision", "promote", f"models:/{name}/{number}", *options])
 
@@ -207,7 +204,8 @@ def parse_reference(reference: str) -> tuple[str, str | None, str | None]:
 
 
 def workspace_with_registry(reference: str, workspace_uri: str) -> Workspace:
-    if not has_registry(workspace := Workspace(open_store(workspace_uri))):
+    workspace = Workspace(open_store(workspace_uri))
+    if not has_registry(workspace):
         raise InputError(
             f"{reference} cannot be found: the workspace {workspace.store.uri} has no registry. "
             "Give the --workspace of the run, or set MLFLOW_TRACKING_URI."

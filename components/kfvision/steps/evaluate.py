@@ -3,8 +3,8 @@
 import logging
 
 from kfvision.data.prepared.manifest import Dataset
-from kfvision.gate.evidence import score_rivals
-from kfvision.gate.verdict import Candidate
+from kfvision.gate.evidence import Candidate
+from kfvision.gate.verdict import score_rivals
 from kfvision.inference.scoring import read_scores, score_test_split
 from kfvision.recipe.schema import Recipe
 from kfvision.registry.versions import open_model

@@ -3,8 +3,8 @@
 import time
 
 from kfvision.data.prepared.manifest import Dataset
-from kfvision.gate.evidence import decide
-from kfvision.gate.verdict import Candidate, write_verdict
+from kfvision.gate.evidence import Candidate
+from kfvision.gate.verdict import decide, write_verdict
 from kfvision.recipe.schema import Recipe
 from kfvision.registry.client import connect
 from kfvision.registry.versions import Registry

@@ -11,10 +11,9 @@ from kfvision.data.prepared.audit import Audit
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.prepared.snapshot import Snapshot
 from kfvision.errors import KfvisionError, printable, without_secrets
-from kfvision.gate.evidence import decide
 from kfvision.gate.policy import HEADLINES
 from kfvision.gate.retraining import remember_dataset
-from kfvision.gate.verdict import Verdict, read_verdict
+from kfvision.gate.verdict import Verdict, decide, read_verdict
 from kfvision.identity import content_id
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.scoring import read_scores
@@ -23,8 +22,7 @@ from kfvision.registry.packaging import check_package, save_model
 from kfvision.registry.promotion import THE_GATE, locked_registry, promote, rollback_hold
 from kfvision.registry.runs import TrainingRun
 from kfvision.registry.versions import CHALLENGER, Registry, Version, mark_registered, promote_command
-from kfvision.reports.gallery import worst_samples
-from kfvision.reports.page import render_report, where_time_went
+from kfvision.reports.page import render_report, where_time_went, worst_samples
 from kfvision.steps import StepResult
 from kfvision.storage import open_file, open_store
 from kfvision.system import webhook

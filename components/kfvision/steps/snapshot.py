@@ -19,7 +19,7 @@ from kfvision.data.source.splits import SplitRule
 from kfvision.errors import BucketGone, InputError, SourceChanged, Unavailable, printable
 from kfvision.identity import content_id
 from kfvision.launch.starting_weights import check_early
-from kfvision.registry.artifact_check import check_artifacts
+from kfvision.registry.artifacts import check_artifacts
 from kfvision.registry.client import check_has_somewhere_to_track
 from kfvision.storage import Entry, Store, open_store
 from kfvision.system.machine import has_dali

@@ -9,8 +9,7 @@ from kfvision.errors import InputError, KfvisionError
 from kfvision.launch.kubernetes.api_server import EVENTS, LOCAL_QUEUES, NETWORK_POLICIES, PODS
 from kfvision.launch.kubernetes.manifests import JobRequest, choose_kind, operator_of
 from kfvision.launch.kubernetes.site import Site
-from kfvision.registry.artifact_check import check_artifacts
-from kfvision.registry.artifacts import folder_of
+from kfvision.registry.artifacts import check_artifacts, folder_of
 from kfvision.registry.client import connect, outside_uri, shown, tracking_uri
 from kfvision.registry.database import sqlite_file
 from kfvision.storage import Store, open_store

@@ -15,18 +15,32 @@ from typing import NoReturn
 
 from kfvision.errors import InputError, KfvisionError
 from kfvision.registry.database import sqlite_uri
-from kfvision.registry.server import volume as backups
-from kfvision.registry.server.volume import ACCOUNTS, ARTIFACTS, DATABASE, Volume, explaining
-
-# MERGED: The server's admin is whoever the Secret names at start-up. MLflow itself reads a password only the first
-# time.
+from kfvision.registry.server_volume import (
+    ACCOUNTS,
+    ARTIFACTS,
+    DATABASE,
+    Volume,
+    explaining,
+    stage_backup,
+    stage_copy,
+    write_backup,
+)
 
 _MIN_LENGTH = 12  # MLflow's rule
 _REFUSED_BY_MLFLOW = "password1234"  # its former default
+_RETRY_S = 60
+# Checking a password's hash is slow by design. With one worker, the cache never holds a password that was changed.
+_AUTH_CONFIG = """[mlflow]
+default_permission = READ
+database_uri = {uri}
+auth_cache_ttl_seconds = 300
+"""
 
 
 @dataclass(frozen=True)
 class Login:
+    """The server's admin is whoever the Secret names at start-up. MLflow itself reads a password only once."""
+
     username: str
     password: str = field(repr=False)
 
@@ -64,17 +78,6 @@ class Login:
             accounts.create_user(self.username, self.password, is_admin=True)
 
 
-# MERGED: (the main part)
-
-_RETRY_S = 60
-# Checking a password's hash is slow by design. With one worker, the cache never holds a password that was changed.
-_AUTH_CONFIG = """[mlflow]
-default_permission = READ
-database_uri = {uri}
-auth_cache_ttl_seconds = 300
-"""
-
-
 def serve(volume: Volume, host: str, port: int) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # a container's first process would ignore it
     login = Login.take_from_environment()
@@ -110,15 +113,15 @@ def back_up(volume: Volume) -> None:
     if sys.stdout.isatty():
         raise InputError("A terminal would damage the backup. Leave out kubectl's -t, and add: > mlflow.tar.gz")
     with explaining("The backup failed"):
-        backups.write(volume, sys.stdout.buffer)
+        write_backup(volume, sys.stdout.buffer)
 
 
 def restore(volume: Volume, copy: Path | None) -> None:
     with explaining("Nothing was restored"):
         if copy:
-            backups.stage_copy(volume, copy)
+            stage_copy(volume, copy)
         else:
-            backups.stage(volume, sys.stdin.buffer)
+            stage_backup(volume, sys.stdin.buffer)
     print("The backup takes effect when the server starts again: kubectl rollout restart deployment/kfvision-mlflow")
 
 

@@ -1,4 +1,7 @@
-"""The server's volume. A database is never migrated or restored in place: a finished copy replaces it at start-up."""
+"""The volume of the chart's MLflow server, and its backups.
+
+A database is never migrated or restored in place: a finished copy replaces it at start-up.
+"""
 
 import gzip
 import os
@@ -18,12 +21,14 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO, NamedTuple
 
 from kfvision.errors import InputError, KfvisionError
+from kfvision.registry.client import using_mlflow
 from kfvision.registry.database import empty_database, sqlite_uri
 from kfvision.storage.folder import FolderStore
 
 DATABASE, ACCOUNTS, ARTIFACTS = "mlflow.db", "accounts.db", "artifacts"
 REPLACED = "backups"  # a folder in it for each time that the databases were replaced
 _INCOMING = "incoming"
+_CHUNK_BYTES = 1 << 20
 
 
 class _Schema(NamedTuple):
@@ -48,8 +53,9 @@ class Volume:
         """Make it fit for this version of MLflow. No server may be running."""
         self._take_incoming()
         if not _has_content(self.root / DATABASE):
-            FolderStore(self.root).write(DATABASE, empty_database())
-        if outdated := [file.name for file in databases_in(self.root) if _is_outdated(file)]:
+            with using_mlflow():
+                FolderStore(self.root).write(DATABASE, empty_database())
+        if outdated := [file.name for file in _databases_in(self.root) if _is_outdated(file)]:
             with self.staging("upgrading") as folder:
                 copy_databases(self.root, folder)
                 for name in outdated:
@@ -64,7 +70,7 @@ class Volume:
         folder.mkdir()
         try:
             yield folder
-            for file in files_in(folder):
+            for file in _files_in(folder):
                 with file.open("rb") as opened:
                     os.fsync(opened.fileno())
             shutil.rmtree(self.root / _INCOMING, ignore_errors=True)
@@ -77,10 +83,10 @@ class Volume:
         incoming = self.root / _INCOMING
         if not incoming.exists():
             return
-        for file in files_in(incoming / ARTIFACTS):
+        for file in _files_in(incoming / ARTIFACTS):
             _move(file, self.root / file.relative_to(incoming))
         kept = self.root / REPLACED / f"{datetime.now(UTC):%Y-%m-%dT%H-%M-%S.%f}"
-        for file in databases_in(incoming):
+        for file in _databases_in(incoming):
             # A journal that stayed behind would be played into the new database.
             for name in (f"{file.name}-journal", f"{file.name}-wal", f"{file.name}-shm", file.name):
                 if (self.root / name).exists():
@@ -91,17 +97,17 @@ class Volume:
             print(f"The databases were upgraded or restored. The former ones are in {kept}.", flush=True)
 
 
-def databases_in(folder: Path) -> list[Path]:
+def _databases_in(folder: Path) -> list[Path]:
     return [folder / name for name in _SCHEMAS if _has_content(folder / name)]
 
 
-def files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
 def copy_databases(source: Path, target: Path) -> None:
     """Each as it is at one moment, also while the server writes."""
-    for file in databases_in(source):
+    for file in _databases_in(source):
         with closing(sqlite3.connect(file)) as original, closing(sqlite3.connect(target / file.name)) as copy:
             original.backup(copy)
 
@@ -151,17 +157,13 @@ def _move(file: Path, target: Path) -> None:
     file.replace(target)
 
 
-# MERGED: A backup is a .tar.gz of the volume's artifacts and databases.
+def write_backup(volume: Volume, output: BinaryIO) -> None:
+    """A backup is a .tar.gz of the volume's artifacts and databases.
 
-_CHUNK_BYTES = 1 << 20
-
-
-def write(volume: Volume, output: BinaryIO) -> None:
-    """The databases are copied first, so that every version in them has its files.
-
-    They are written last, so that a backup that broke off lacks them, and is refused.
+    The databases are copied first, so that every version in them has its files. They are written last, so that a backup
+    that broke off lacks them, and is refused.
     """
-    if volume.root / DATABASE not in databases_in(volume.root):
+    if volume.root / DATABASE not in _databases_in(volume.root):
         raise InputError(f"There is no {DATABASE} in {volume.root}. Run this in the pod of the chart's MLflow server.")
     with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
         copy_databases(volume.root, Path(scratch))
@@ -169,14 +171,14 @@ def write(volume: Volume, output: BinaryIO) -> None:
             gzip.GzipFile("", "wb", compresslevel=1, fileobj=output) as packed,
             tarfile.open(fileobj=packed, mode="w|", dereference=True) as archive,
         ):
-            for file in files_in(volume.root / ARTIFACTS):
+            for file in _files_in(volume.root / ARTIFACTS):
                 with suppress(FileNotFoundError):  # deleted since it was listed
                     archive.add(file, str(file.relative_to(volume.root)))
-            for file in databases_in(Path(scratch)):
+            for file in _databases_in(Path(scratch)):
                 archive.add(file, file.name)
 
 
-def stage(volume: Volume, backup: BinaryIO) -> None:
+def stage_backup(volume: Volume, backup: BinaryIO) -> None:
     with volume.staging("restoring") as folder:
         try:
             with gzip.GzipFile(fileobj=backup, mode="rb") as packed:
@@ -187,13 +189,13 @@ def stage(volume: Volume, backup: BinaryIO) -> None:
                     pass
         except (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error) as error:
             raise _no_backup(str(error)) from None
-        if folder / DATABASE not in databases_in(folder):
+        if folder / DATABASE not in _databases_in(folder):
             raise _no_backup(f"it has no {DATABASE}")
 
 
 def stage_copy(volume: Volume, copy: Path) -> None:
     """Of the databases that an upgrade or a restore replaced."""
-    if copy / DATABASE not in databases_in(copy):
+    if copy / DATABASE not in _databases_in(copy):
         known = ", ".join(str(file.parent) for file in sorted(volume.root.glob(f"{REPLACED}/*/{DATABASE}")))
         raise InputError(f"There is no {DATABASE} in {copy}. The copies on the volume: {known or 'none'}.")
     with volume.staging("restoring") as folder:

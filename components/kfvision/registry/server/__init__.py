@@ -1,1 +1,0 @@
-"""The chart's MLflow server: its login, its volume and its backups."""
