@@ -5,8 +5,8 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from kfvision.recipe.layers import schema_keys
 from kfvision.recipe.schema import Recipe
+from kfvision.recipe.settings import schema_keys
 from kfvision.tasks import TASKS, load_task
 
 HEAD = """# Recipe keys

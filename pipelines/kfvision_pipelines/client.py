@@ -16,7 +16,7 @@ from kfvision.launch.kubernetes.api_server import Api
 from kfvision.launch.kubernetes.doctor import Diagnosis, be_impatient, diagnose, run_checks
 from kfvision.launch.kubernetes.site import Site, default_workspace
 from kfvision.launch.spec import count_workers
-from kfvision.recipe.layers import builtin_recipes
+from kfvision.recipe.settings import builtin_recipes
 from kfvision.registry.client import connect, server_uri
 from kfvision.registry.versions import Registry, Version, promote_command
 from kfvision.storage import BUCKET_SCHEMES, open_store

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from kfvision.errors import printable
 from kfvision.launch.kubernetes import workflows
 from kfvision.launch.kubernetes.api_server import Object
-from kfvision.recipe.layers import split_overrides
+from kfvision.recipe.settings import split_overrides
 from kfvision.storage import BUCKET_SCHEMES, QUOTED
 
 # kfp.local replaces the first; KFP mounts a volume for the second; Argo fills in {{x}}; the kubelet, $$ and $(X).

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kfvision.errors import InputError, KfvisionError, Stopped, printable, stop_on_signals, without_secrets
 from kfvision.launch.kubernetes.api_server import Api, is_in_pod
 from kfvision.launch.kubernetes.workflows import is_watched
-from kfvision.recipe.layers import split_overrides
+from kfvision.recipe.settings import split_overrides
 from kfvision.system import webhook
 from kfvision.system.interpreter import spare_full_collections
 from kfvision_pipelines.parameters import as_parameter

@@ -8,8 +8,8 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
 from kfvision.data.loading.plan import TrainingOrder, evaluation_batches
-from kfvision.tasks.classify.config import Augment
 from kfvision.tasks.classify.method import centre_view, random_view
+from kfvision.tasks.classify.task import Augment
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 

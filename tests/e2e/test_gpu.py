@@ -12,7 +12,7 @@ from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import Predictor
 from kfvision.launch.starting_weights import check_early
-from kfvision.models.salience_detr import query_selection
+from kfvision.models import salience_detr
 from kfvision.system.machine import has_dali
 from kfvision.tasks.detect import losses
 from real_workers import Training
@@ -105,7 +105,7 @@ def waits_are(mode):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_step_waits_only_for_detections_suppression_and_matching(tiny, tmp_path, monkeypatch, precision):
-    monkeypatch.setattr(query_selection, "nms", waits_are("default")(query_selection.nms))
+    monkeypatch.setattr(salience_detr, "nms", waits_are("default")(salience_detr.nms))
     monkeypatch.setattr(losses, "hungarian_pairs", waits_are("default")(losses.hungarian_pairs))
     settings = [one for one in EVERYTHING if tiny.recipe == "digits" or not one.startswith("mix.")]
     task = tiny.task(f"train.precision={precision}", "data.loader=torch", *settings)

@@ -3,9 +3,8 @@
 import pytest
 
 from kfvision.identity import content_id
-from kfvision.recipe.layers import schema_keys
-from kfvision.recipe.schema import DataSection, Recipe
-from kfvision.recipe.values import NotInId
+from kfvision.recipe.schema import DataSection, NotInId, Recipe
+from kfvision.recipe.settings import schema_keys
 from kfvision.tasks import TASKS, load_task
 
 # The hash of a recipe's result keys, and the id of its stored form. A row changes only with its recipe's file.

@@ -11,7 +11,7 @@ import yaml
 from helpers import KFVISION, REPOSITORY, free_port, kfvision
 from kfp_api import KfpApi
 from kfvision.errors import InputError, KfvisionError, Unavailable
-from kfvision.recipe.layers import split_overrides
+from kfvision.recipe.settings import split_overrides
 from kfvision.tasks import load_task
 from kfvision_pipelines.client import RunRequest, submit
 from kfvision_pipelines.kfp_server import Release, Server, fitted

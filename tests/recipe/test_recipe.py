@@ -4,7 +4,7 @@ import pytest
 
 from helpers import REPOSITORY
 from kfvision.errors import InputError
-from kfvision.recipe.layers import builtin_recipes, split_overrides
+from kfvision.recipe.settings import builtin_recipes, split_overrides
 from kfvision.tasks import load_task
 
 CLEAN = "# für Tests\nextends: classify\ntrain:\n  epochs: 10\noptimizer:\n  lr: 0.001\n"

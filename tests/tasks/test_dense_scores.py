@@ -27,7 +27,7 @@ def test_a_perfect_answer_scores_1_however_many_boxes_there_are(count):
     figures = DETECT.metrics(scores)
     assert [figures[name] for name in ("ap", "ap50", "ap75", "ap_medium", "ar_medium")] == [1] * 5
     assert figures["ar100"] == pytest.approx((100 / count + 1) / 2)
-    assert DETECT.class_metrics(scores)["a"]["ap"] == DETECT.merits(scores)[0] == 1
+    assert DETECT.class_metrics(scores)["a"]["ap"] == DETECT.sample_quality(scores)[0] == 1
     assert DETECT.resampled(scores, np.array([[2]], np.uint8), "ap") == [1]
 
 

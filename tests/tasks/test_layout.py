@@ -19,8 +19,10 @@ from kfvision.models.lgt_net import swg_transformer
 from kfvision.tasks import load_task
 from kfvision.tasks.layout.geometry import depths_of, fit_walls, floor_of, turned
 from kfvision.tasks.layout.method import changed_panoramas, layout_losses
-from kfvision.tasks.layout.task import overlaps, score
+from kfvision.tasks.layout.task import overlaps
 from synthetic_rooms import as_json, as_text, plan, trace
+
+score = load_task("layout").score
 
 TASK = load_task("layout-small", ["data.max_bad=0.6", "data.val_share=0"])
 SQUARE = np.array([[-1.0, -1], [-1, 1], [1, 1], [1, -1]])

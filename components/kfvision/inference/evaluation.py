@@ -19,7 +19,7 @@ from kfvision.inference.leakage import home_of, leaked_among
 from kfvision.inference.model import ExtraSource
 from kfvision.inference.scoring import Scores, ToScore, figures_of, score_files
 from kfvision.media.images import Pixels, UnreadableImage, upright_header
-from kfvision.recipe.layers import Overrides, check_settings, override_settings, stored_settings
+from kfvision.recipe.settings import Overrides, check_settings, override_settings, stored_settings
 from kfvision.storage import Entry, open_store
 from kfvision.tasks.protocol import Task
 

@@ -1,4 +1,8 @@
-"""Which of the samples that a model is scored on it has met in training. They would flatter it."""
+"""Which of the samples that a model is scored on it has met in training. They would flatter it.
+
+A version keeps a table of its samples, so that a gate in any workspace can compare labels and find copies. The table
+holds hashes and class names: no path, no label in full and no pixels.
+"""
 
 import hashlib
 import json
@@ -17,10 +21,6 @@ from kfvision.storage.records import Damaged, read_sound_record, read_table, wri
 from kfvision.tasks.protocol import Task
 from kfvision.workspace import MARKER, Workspace
 
-# MERGED: What a version keeps of its data, so that a gate in any workspace can compare labels and find copies.
-#
-# It holds hashes and class names: no path, no label in full and no pixels.
-
 SAMPLES = "samples.parquet"  # beside the bundle's files, in the MLflow model
 FINGERPRINTS = "fingerprints.parquet"  # beside a workspace's copy of a bundle that trainings start from
 
@@ -33,6 +33,33 @@ _SCHEMA = pa.schema(
         ("split", pa.large_string()),
     ]
 )
+
+
+class Leaked(NamedTuple):
+    trained_on: Set[bytes]  # by the model or an ancestor: the very file, or a confirmed copy
+    unconfirmed: Set[bytes]  # like a training picture whose pixels are not at hand
+
+
+def leaked_among(
+    bundle: Bundle,
+    group_of: Mapping[bytes, Hashable],
+    pictures: Mapping[bytes, FingerprintedPicture],
+    workspace: Workspace | None,
+) -> Leaked:
+    """`group_of` has each sample's group, or else its own key."""
+    return _leaked(bundle.trained_keys(), partial(pictures_of, bundle, workspace=workspace), group_of, pictures)
+
+
+def leaked_in_test(bundle: Bundle, dataset: Dataset) -> Leaked:
+    return leaked_among(bundle, *_split(dataset, "test"), dataset.workspace)
+
+
+def leaked_in_val(inherited: Set[bytes], copy_sha256: str, dataset: Dataset) -> list[int]:
+    """The rows of val that a training's starting weights have met. `inherited` is what those were trained on."""
+    group_of, pictures = _split(dataset, "val")
+    find = partial(inherited_pictures, copy_sha256, workspace=dataset.workspace, prefer=dataset.form.id)
+    leaked = _leaked(inherited, find, group_of, pictures)
+    return [row for row, key in enumerate(group_of) if key in leaked.trained_on or key in leaked.unconfirmed]
 
 
 def samples_of(task: Task, dataset: Dataset) -> pa.Table:
@@ -124,36 +151,6 @@ def _copy_folder(workspace: Workspace, sha256: str) -> Store:
 
 def _fingerprints(keys: Sequence[bytes], pictures: Mapping[bytes, FingerprintedPicture]) -> pa.Array:
     return pa.array([pictures[key].fingerprint if key in pictures else None for key in keys], pa.binary())
-
-
-# MERGED: (the main part)
-
-
-class Leaked(NamedTuple):
-    trained_on: Set[bytes]  # by the model or an ancestor: the very file, or a confirmed copy
-    unconfirmed: Set[bytes]  # like a training picture whose pixels are not at hand
-
-
-def leaked_among(
-    bundle: Bundle,
-    group_of: Mapping[bytes, Hashable],
-    pictures: Mapping[bytes, FingerprintedPicture],
-    workspace: Workspace | None,
-) -> Leaked:
-    """`group_of` has each sample's group, or else its own key."""
-    return _leaked(bundle.trained_keys(), partial(pictures_of, bundle, workspace=workspace), group_of, pictures)
-
-
-def leaked_in_test(bundle: Bundle, dataset: Dataset) -> Leaked:
-    return leaked_among(bundle, *_split(dataset, "test"), dataset.workspace)
-
-
-def leaked_in_val(inherited: Set[bytes], copy_sha256: str, dataset: Dataset) -> list[int]:
-    """The rows of val that a training's starting weights have met. `inherited` is what those were trained on."""
-    group_of, pictures = _split(dataset, "val")
-    find = partial(inherited_pictures, copy_sha256, workspace=dataset.workspace, prefer=dataset.form.id)
-    leaked = _leaked(inherited, find, group_of, pictures)
-    return [row for row, key in enumerate(group_of) if key in leaked.trained_on or key in leaked.unconfirmed]
 
 
 def _split(dataset: Dataset, name: str) -> tuple[dict[bytes, Hashable], dict[bytes, FingerprintedPicture]]:

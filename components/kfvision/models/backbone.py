@@ -1,4 +1,4 @@
-"""The trunk of any timm model, as the feature maps of some strides."""
+"""timm's models by name: whole, as a backbone that gives feature maps, and with parts frozen."""
 
 import difflib
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,6 @@ from torch.nn import functional
 from kfvision.errors import InputError
 from kfvision.models.hub import fetch_weights
 from kfvision.storage import Store
-
-# MERGED: Any timm model by name.
 
 _OTHER_NAMES = {"resnet50-vd": "resnet50d", "resnet50_vd": "resnet50d", "resnet50vd": "resnet50d"}
 
@@ -79,13 +77,6 @@ def freeze_all_but(network: Any, stages: int) -> None:
             parameter.requires_grad_(False)
 
 
-def _config(name: str) -> Any:
-    return get_pretrained_cfg(full_name(name)) or timm.models.PretrainedCfg()
-
-
-# MERGED: (the main part)
-
-
 def build_backbone(name: str, options: Mapping[str, Any], strides: Sequence[int], weights: Path | None = None) -> Any:
     """A module from images to a list of maps. Its `channels` are theirs."""
 
@@ -110,10 +101,10 @@ def build_backbone(name: str, options: Mapping[str, Any], strides: Sequence[int]
 def freeze_stages(backbone: Any, stages: int) -> None:
     """The first is the stem, up to stride 2. Each further one halves the map again."""
     ends = [info["module"].replace(".", "_") for info in backbone.feature_info.info if info["reduction"] <= 2**stages]
+    if not ends:
+        return
     modules = [(name.replace(".", "_") + "_", module) for name, module in backbone.named_modules()]
-    last = max(
-        (at for at, (name, _) in enumerate(modules) for end in ends[-1:] if name.startswith(f"{end}_")), default=-1
-    )
+    last = max((at for at, (name, _) in enumerate(modules) if name.startswith(f"{ends[-1]}_")), default=-1)
     for _, module in modules[: last + 1]:
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)
@@ -122,12 +113,16 @@ def freeze_stages(backbone: Any, stages: int) -> None:
 def freeze_batch_norms(module: nn.Module) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.BatchNorm2d):
-            setattr(module, name, FrozenBatchNorm(child))
+            setattr(module, name, _FrozenBatchNorm(child))
         else:
             freeze_batch_norms(child)
 
 
-class FrozenBatchNorm(nn.Module):
+def _config(name: str) -> Any:
+    return get_pretrained_cfg(full_name(name)) or timm.models.PretrainedCfg()
+
+
+class _FrozenBatchNorm(nn.Module):
     """All four tensors are buffers. Unlike torchvision's, it is one kernel, and keeps its input's precision."""
 
     weight: Tensor

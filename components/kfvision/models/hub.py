@@ -66,7 +66,7 @@ def checked_sha256(weights: Store, key: str) -> str:
         )
     _check_is_safetensors(weights, key)
     if first:
-        log.info(f"{uri} has been replaced, so trainings start from the new file.")
+        log.info("%s has been replaced, so trainings start from the new file.", uri)
     write_record(weights, _record_of(key), "starting-point", {"sha256": sha256, "pieces": pieces})
     return sha256
 
@@ -106,7 +106,7 @@ def _restore(repository: str, weights: Store, key: str) -> bool:
     kept_as = f"{key}.changed-{hashlib.sha256(changed).hexdigest()[:8]}"
     weights.write(kept_as, changed)
     weights.write(key, content)
-    log.info(f"{weights.uri_of(key)} had changed, and was fetched again. The changed file is now {kept_as}.")
+    log.info("%s had changed, and was fetched again. The changed file is now %s.", weights.uri_of(key), kept_as)
     return True
 
 
@@ -114,7 +114,7 @@ def _download(repository: str, weights: Store) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-    log.info(f"Fetching the weights of {repository} from huggingface.co.")
+    log.info("Fetching the weights of %s from huggingface.co.", repository)
     try:
         with disable_progress_bars():
             return Path(hf_hub_download(repository, "model.safetensors"))

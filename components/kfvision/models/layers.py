@@ -1,4 +1,4 @@
-"""Finds kinds of layers in any model."""
+"""What all models share: the normalisation of their input, and ways to find and mark kinds of layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,23 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# MERGED: Numbers that the host knows, as tensors on the device.
-
-
-def constant(values: Sequence[Any], device: torch.device) -> Tensor:
-    """`torch.tensor(values, device=device)` would make the host wait until the device has done all its work."""
-    tensor = torch.tensor(values)
-    if device.type == "cuda" and not torch.compiler.is_compiling():
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
-
-
-# MERGED: Bytes to a model's input. It happens last, so that batches stay uint8 until they are on the device.
-
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+_FP32_MARK = "keeps_fp32"
 
 
 class Normalisation:
+    """It happens last, so that batches stay uint8 until they are on the device."""
+
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         self.mean, self.std = mean, std
         self._constants: dict[torch.device, tuple[Tensor, Tensor]] = {}
@@ -36,9 +27,12 @@ class Normalisation:
         return images.float().mul_(scale).add_(shift)
 
 
-# MERGED: (the main part)
-
-_FP32_MARK = "keeps_fp32"
+def constant(values: Sequence[Any], device: torch.device) -> Tensor:
+    """`torch.tensor(values, device=device)` would make the host wait until the device has done all its work."""
+    tensor = torch.tensor(values)
+    if device.type == "cuda" and not torch.compiler.is_compiling():
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def last_layer(model: nn.Module) -> nn.Module:

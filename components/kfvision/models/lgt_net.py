@@ -10,12 +10,49 @@ from torch.nn.functional import conv2d, interpolate
 from kfvision.errors import InputError
 from kfvision.models.layers import keep_in_fp32
 
-# MERGED: A trunk's four maps, pressed flat into a ring of tokens along the horizon.
-
 STRIDES = 4, 8, 16, 32
 
 
-class HorizonFeatures(nn.ModuleList):
+class LgtNet(nn.Module):
+    def __init__(self, backbone: Any, height: int, blocks: int, heads: int, hidden: int, window: int) -> None:
+        super().__init__()
+        _close_the_ring(backbone)
+        self.backbone, self.horizon = backbone, _HorizonFeatures(backbone.channels, height)
+        tokens, width = self.horizon.tokens, self.horizon.width
+        if width % heads or tokens % window:
+            raise InputError(
+                f"This backbone and data.size give {tokens} tokens of width {width}. "
+                "Choose a model.window that divides the first, and model.heads that divide the second."
+            )
+        self.transformer = swg_transformer(tokens, width, blocks, heads, hidden, window)
+        self.depth, self.ratio_parts, self.ratio = nn.Linear(width, 1), nn.Linear(width, 1), nn.Linear(tokens, 1)
+        keep_in_fp32(self.depth, self.ratio_parts, self.ratio)
+
+    def forward(self, panoramas: Tensor) -> tuple[Tensor, Tensor]:
+        """Depths of (batch, tokens) and ratios of (batch,), in camera heights."""
+        tokens = self.transformer(self.horizon(self.backbone(panoramas))).float()
+        with torch.autocast(tokens.device.type, enabled=False):  # bf16 would round a depth by up to 0.4%
+            return self.depth(tokens)[..., 0], self.ratio(self.ratio_parts(tokens)[..., 0])[:, 0]
+
+
+def wrapped(maps: Tensor, columns: int) -> Tensor:
+    return torch.cat([maps[..., -columns:], maps, maps[..., :columns]], -1) if columns else maps
+
+
+def swg_transformer(tokens: int, width: int, blocks: int, heads: int, hidden: int, window: int) -> nn.Module:
+    """Its blocks attend in windows, in shifted windows, and around the whole ring."""
+
+    def attention(block: int) -> nn.Module:
+        if block % 2:
+            return _Attention(width, heads, tokens, is_ring=True)
+        return _Attention(width, heads, window, shift=window // 2 * (block % 8 in (2, 4)))
+
+    return nn.Sequential(*(_Block(width, hidden, attention(block)) for block in range(blocks)))
+
+
+class _HorizonFeatures(nn.ModuleList):
+    """A trunk's four maps, pressed flat into a ring of tokens along the horizon."""
+
     def __init__(self, channels: list[int], height: int) -> None:
         super().__init__(map(_compression, channels))
         self.tokens = 2 * height // STRIDES[0]
@@ -36,15 +73,11 @@ class HorizonFeatures(nn.ModuleList):
 def _compression(channels: int) -> nn.Module:
     layers = list[nn.Module]()
     for before, after in pairwise(channels // share for share in (1, 2, 2, 4, 8)):
-        layers += [RingConv(before, after, 3, (2, 1), 1), nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
+        layers += [_RingConv(before, after, 3, (2, 1), 1), nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers)
 
 
-def wrapped(maps: Tensor, columns: int) -> Tensor:
-    return torch.cat([maps[..., -columns:], maps, maps[..., :columns]], -1) if columns else maps
-
-
-class RingConv(nn.Conv2d):
+class _RingConv(nn.Conv2d):
     """Left and right it pads with the other side's columns; above and below, with zeros."""
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -54,22 +87,10 @@ class RingConv(nn.Conv2d):
         )
 
 
-def close_the_ring(trunk: Any) -> None:
+def _close_the_ring(trunk: Any) -> None:
     for layer in trunk.modules():
         if type(layer) is nn.Conv2d and not isinstance(layer.padding, str):
-            layer.__class__ = RingConv
-
-
-# MERGED: The SWG transformer: blocks that attend in windows, in shifted windows, and around the whole ring.
-
-
-def swg_transformer(tokens: int, width: int, blocks: int, heads: int, hidden: int, window: int) -> nn.Module:
-    def attention(block: int) -> nn.Module:
-        if block % 2:
-            return _Attention(width, heads, tokens, is_ring=True)
-        return _Attention(width, heads, window, shift=window // 2 * (block % 8 in (2, 4)))
-
-    return nn.Sequential(*(_Block(width, hidden, attention(block)) for block in range(blocks)))
+            layer.__class__ = _RingConv
 
 
 class _Block(nn.Module):
@@ -107,28 +128,3 @@ class _Attention(nn.Module):
     @staticmethod
     def _rolled(tokens: Tensor, shift: int) -> Tensor:
         return tokens.roll(shift, 1) if shift else tokens
-
-
-# MERGED: The trunk, the horizon's tokens, the transformer and the two heads.
-
-
-class LgtNet(nn.Module):
-    def __init__(self, backbone: Any, height: int, blocks: int, heads: int, hidden: int, window: int) -> None:
-        super().__init__()
-        close_the_ring(backbone)
-        self.backbone, self.horizon = backbone, HorizonFeatures(backbone.channels, height)
-        tokens, width = self.horizon.tokens, self.horizon.width
-        if width % heads or tokens % window:
-            raise InputError(
-                f"This backbone and data.size give {tokens} tokens of width {width}. "
-                "Choose a model.window that divides the first, and model.heads that divide the second."
-            )
-        self.transformer = swg_transformer(tokens, width, blocks, heads, hidden, window)
-        self.depth, self.ratio_parts, self.ratio = nn.Linear(width, 1), nn.Linear(width, 1), nn.Linear(tokens, 1)
-        keep_in_fp32(self.depth, self.ratio_parts, self.ratio)
-
-    def forward(self, panoramas: Tensor) -> tuple[Tensor, Tensor]:
-        """Depths of (batch, tokens) and ratios of (batch,), in camera heights."""
-        tokens = self.transformer(self.horizon(self.backbone(panoramas))).float()
-        with torch.autocast(tokens.device.type, enabled=False):  # bf16 would round a depth by up to 0.4%
-            return self.depth(tokens)[..., 0], self.ratio(self.ratio_parts(tokens)[..., 0])[:, 0]

@@ -1,16 +1,23 @@
-"""The keys that every task's recipe has. A task extends these classes with its own.
+"""The keys that every task's recipe has, and the types of their values. A task extends these classes with its own.
 
 A training's id leaves out the keys that are at their default. So the default of a key that enters the id never
 changes, and a new key's default is the behaviour from before the key existed.
 """
 
+import math
+import re
+import unicodedata
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import (
+    AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -20,24 +27,149 @@ from pydantic import (
     model_validator,
 )
 
-from kfvision.recipe.values import (
-    ModelName,
-    Names,
-    NotInId,
-    Options,
-    Section,
-    Share,
-    Side,
-    TextEncoding,
-    TruthOrText,
-    as_list,
-)
+from kfvision.system.text import encoding_named
 from kfvision.system.user_code import is_import_path
 
-# MERGED: The sections of a recipe that steer the trainer, the same for every task.
+_T = TypeVar("_T")
+_NOT_IN_ID = object()
+# Declares a key, or a whole section, that a training's id leaves out: it changes no weights, or the dataset's id
+# already holds its effect. Any other key enters the id.
+NotInId = Annotated[_T, _NOT_IN_ID]
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(ge=8, le=8192)]
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 OWN_SCHEDULES = ("cosine", "linear", "constant", "step")
+
+Interpolation = Literal["bilinear", "bicubic"]
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Section(BaseModel):
+    # Defaults are validated too: ids hash the values, and a default of 30 must be the 30.0 that is read back.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=(), validate_default=True
+    )
+
+    @classmethod
+    def keys_not_in_id(cls) -> dict[str, Any]:
+        """In the form of pydantic's `exclude`. A key keeps its declaration where a subclass defines it again."""
+        keys: dict[str, Any] = {}
+        for name, field in cls.model_fields.items():
+            definitions = (base.model_fields.get(name) for base in cls.__mro__ if issubclass(base, Section))
+            if any(one and _NOT_IN_ID in one.metadata for one in definitions):
+                keys[name] = True
+            elif isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+                keys[name] = field.annotation.keys_not_in_id()
+        return keys
+
+
+def as_list(value: Any) -> Any:
+    """Where a key takes a list, one value alone stands for a list of it."""
+    if value is None:
+        return ()
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+def is_mark(character: str) -> bool:
+    """Accents, and the vowel signs of many scripts, which are part of a word but not of `\\w`."""
+    return unicodedata.category(character).startswith("M")
+
+
+def _check_model_name(name: str) -> str:
+    if not re.fullmatch(r"\w([\w. -]{0,126}\w)?", "".join("a" if is_mark(letter) else letter for letter in name)):
+        raise ValueError(
+            "a model's name has up to 128 letters, digits, spaces, '.', '_' and '-', with no punctuation at its ends"
+        )
+    return name
+
+
+ModelName = Annotated[str, AfterValidator(_check_model_name)]
+
+
+def _check_text_encoding(name: str) -> str:
+    try:
+        encoding_named(name)
+    except LookupError:
+        raise ValueError(
+            "it must be an encoding such as cp1250, cp1252, mac_roman, shift_jis or utf-16le. "
+            "Save a file in UTF-32 as UTF-8"
+        ) from None
+    return name
+
+
+TextEncoding = Annotated[str, AfterValidator(_check_text_encoding)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+
+
+def _truth_or_text(value: Any) -> Any:
+    if not isinstance(value, bool | str) or value == "":
+        raise ValueError("it must be true, false, or where the weights are")
+    return (_TRUTHS | {"1": True, "0": False}).get(value.lower(), value) if isinstance(value, str) else value
+
+
+TruthOrText = Annotated[bool | str, BeforeValidator(_truth_or_text)]
+
+
+def _typed_by_looks(value: Any) -> Any:
+    """No schema knows these values, so text that spells a number or a truth becomes one."""
+    if isinstance(value, dict):
+        return {key: _typed_by_looks(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed_by_looks(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[-+]?\d+", value):
+        return int(value)
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value) and math.isfinite(float(value)):
+        return float(value)
+    return _TRUTHS.get(value.lower(), value)
+
+
+Options = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: _typed_by_looks(value) or {})]
+
+
+class ModelSection(Section):
+    name: str = Field(description="The architecture.")
+    options: Options = Field({}, description="Arguments for the model, such as `{drop_rate: 0.2}`.")
+    pretrained: TruthOrText = Field(
+        False, description="`true` for the published weights, or a hub name, file, bundle or `models:/NAME@champion`."
+    )
+    reset: Names = Field((), description="Patterns of layers that start anew, and not from those weights.")
+    freeze: Names = Field((), description="Patterns of layers that are not trained.")
+    unfreeze: Names = Field((), description="Patterns of layers that are trained after all.")
+    freeze_bn: bool = Field(False, description="Keep every BatchNorm's weights and statistics as they start.")
+    keep_bn_statistics: bool = Field(
+        False, description="Of a pretrained model, keep every BatchNorm's statistics, but train its weights."
+    )
+
+
+class DataSection(Section):
+    size: Side = Field(224, description="The side of the model's input, in pixels.")
+    interpolation: Interpolation = Field("bilinear", description="The filter of every resize.")
+    loader: Literal["auto", "dali", "torch"] = Field("auto", description="`auto`: DALI on a GPU, torch on a CPU.")
+    decoder: NotInId[Literal["auto", "dali", "pillow", "draft"]] = Field(
+        "auto",
+        description="What decodes and shrinks the files in prepare. `auto`: DALI where it is installed. `draft`: "
+        "libjpeg-turbo, which shrinks a JPEG as it decodes it, and Pillow.",
+    )
+    encoding: NotInId[Literal["compressed", "raw"]] = Field(
+        "compressed", description="How shards hold pixels. `raw` loads faster and takes about nine times the space."
+    )
+    text_encoding: NotInId[TextEncoding | None] = Field(
+        None,
+        description="Of all label files and class lists that have no byte-order mark, such as `cp1250`. Empty: UTF-8.",
+    )
+    max_bad: NotInId[Share] = Field(0.05, description="Stop when more than this share of the files cannot be read.")
+    test_share: NotInId[Annotated[float, Field(gt=0, le=0.5)]] = Field(
+        0.1, description="Carved for test, if none is given."
+    )
+    val_share: NotInId[Annotated[float, Field(ge=0, lt=0.5)]] = Field(
+        0.1, description="Carved for val, if none is given."
+    )
+    example: NotInId[Literal["digits"] | None] = Field(None, description="Built-in data to use when no data is given.")
 
 
 def _number_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
@@ -204,9 +336,6 @@ class ProfileSection(Section):
     steps: PositiveInt = Field(5, description="The steps in the trace.")
 
 
-# MERGED: The keys that say when to train again, and when a model replaces the champion.
-
-
 class RetrainSection(Section):
     min_changed: PositiveInt = Field(
         1,
@@ -241,52 +370,6 @@ class GateSection(Section):
     )
     max_latency_ms: PositiveFloat | None = Field(None, description="For one image file, on the gate's own machine.")
     max_size_mb: PositiveFloat | None = Field(None, description="Of the weights, in MiB.")
-
-
-# MERGED: (the main part)
-
-Interpolation = Literal["bilinear", "bicubic"]
-
-
-class ModelSection(Section):
-    name: str = Field(description="The architecture.")
-    options: Options = Field({}, description="Arguments for the model, such as `{drop_rate: 0.2}`.")
-    pretrained: TruthOrText = Field(
-        False, description="`true` for the published weights, or a hub name, file, bundle or `models:/NAME@champion`."
-    )
-    reset: Names = Field((), description="Patterns of layers that start anew, and not from those weights.")
-    freeze: Names = Field((), description="Patterns of layers that are not trained.")
-    unfreeze: Names = Field((), description="Patterns of layers that are trained after all.")
-    freeze_bn: bool = Field(False, description="Keep every BatchNorm's weights and statistics as they start.")
-    keep_bn_statistics: bool = Field(
-        False, description="Of a pretrained model, keep every BatchNorm's statistics, but train its weights."
-    )
-
-
-class DataSection(Section):
-    size: Side = Field(224, description="The side of the model's input, in pixels.")
-    interpolation: Interpolation = Field("bilinear", description="The filter of every resize.")
-    loader: Literal["auto", "dali", "torch"] = Field("auto", description="`auto`: DALI on a GPU, torch on a CPU.")
-    decoder: NotInId[Literal["auto", "dali", "pillow", "draft"]] = Field(
-        "auto",
-        description="What decodes and shrinks the files in prepare. `auto`: DALI where it is installed. `draft`: "
-        "libjpeg-turbo, which shrinks a JPEG as it decodes it, and Pillow.",
-    )
-    encoding: NotInId[Literal["compressed", "raw"]] = Field(
-        "compressed", description="How shards hold pixels. `raw` loads faster and takes about nine times the space."
-    )
-    text_encoding: NotInId[TextEncoding | None] = Field(
-        None,
-        description="Of all label files and class lists that have no byte-order mark, such as `cp1250`. Empty: UTF-8.",
-    )
-    max_bad: NotInId[Share] = Field(0.05, description="Stop when more than this share of the files cannot be read.")
-    test_share: NotInId[Annotated[float, Field(gt=0, le=0.5)]] = Field(
-        0.1, description="Carved for test, if none is given."
-    )
-    val_share: NotInId[Annotated[float, Field(ge=0, lt=0.5)]] = Field(
-        0.1, description="Carved for val, if none is given."
-    )
-    example: NotInId[Literal["digits"] | None] = Field(None, description="Built-in data to use when no data is given.")
 
 
 class Recipe(Section):

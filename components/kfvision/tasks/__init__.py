@@ -5,7 +5,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from kfvision.errors import InputError
-from kfvision.recipe.layers import (
+from kfvision.recipe.schema import Recipe
+from kfvision.recipe.settings import (
     Overrides,
     Setting,
     check_settings,
@@ -13,7 +14,6 @@ from kfvision.recipe.layers import (
     recipe_settings,
     unknown_key_hint,
 )
-from kfvision.recipe.schema import Recipe
 from kfvision.system import user_code
 from kfvision.tasks.protocol import Task
 

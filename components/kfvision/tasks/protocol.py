@@ -13,9 +13,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
+from PIL.Image import Image, fromarray
 
+from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.errors import InputError
 from kfvision.media import IMAGES, VIDEOS, Medium
+from kfvision.media.images import read_image
 from kfvision.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -23,45 +26,17 @@ if TYPE_CHECKING:
     from pathlib import Path
     from random import Random
 
-    import numpy as np
     import pyarrow as pa
     from numpy.typing import NDArray
-    from PIL.Image import Image
     from torch import Tensor, nn
 
     from kfvision.data.labels.validation import SourceImage
     from kfvision.data.loading.batch import Batch, Mix
     from kfvision.data.loading.plan import SamplePlan
     from kfvision.data.prepared.samples import Sample
-    from kfvision.data.prepared.stored_form import StoredForm
     from kfvision.data.source.files import Found, Label, Source
     from kfvision.media.videos import Timeline
     from kfvision.storage import Store
-
-
-# MERGED: A task's figures, of which some may not exist and are NaN.
-
-
-def mean_of_known(values: Iterable[Any]) -> float:
-    """Of numbers or arrays, without the NaNs. NaN if there is nothing else."""
-    every = np.array(list(values), float)
-    return float(np.nanmean(every)) if np.isfinite(every).any() else math.nan
-
-
-def is_telling(metric: str, classes: int) -> bool:
-    """The top five of five classes always hold the right one, so people are not shown that figure."""
-    top = re.fullmatch(r"(?:\w+_)?top(\d+)", metric)
-    return not (top and 1 < classes <= int(top[1]))
-
-
-def finite_figures(figures: Mapping[str, float]) -> dict[str, float]:
-    """Plain numbers, not NumPy's. A NaN, such as the AP of an absent class, is left out."""
-    return {
-        name: value if type(value) is int else float(value) for name, value in figures.items() if math.isfinite(value)
-    }
-
-
-# MERGED: (the main part)
 
 Prediction = dict[str, Any]  # JSON, with classes by name and positions in the source file's pixels
 
@@ -102,132 +77,6 @@ class ExtraInput(ABC):
     def count_views(self, value: Any) -> int:
         """How many views of a sample the value leads to. Samples with many come in smaller batches."""
         return 1
-
-
-class Task(ABC):
-    recipe_type: ClassVar[type[Recipe]] = Recipe
-    metric_names: ClassVar[tuple[str, ...]]  # the first is the main one, for which higher is better
-    mean_metrics: ClassVar[tuple[str, ...]] = ()  # each is the mean of its column of scores, so it resamples quickly
-    lower_is_better: ClassVar[tuple[str, ...]] = ()  # the metrics that are errors
-    class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
-    nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
-    extra_input: ClassVar[ExtraInput | None] = None  # what prediction can be told besides the file
-    requirements: ClassVar[tuple[str, ...]] = ()  # the packages that serving needs for this task alone
-    not_deterministic_on_cuda: ClassVar[str] = ""  # what its training needs that CUDA cannot do deterministically
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-
-    @property
-    def main_metric(self) -> str:
-        return self.metric_names[0]
-
-    @abstractmethod
-    def find_files(self, source: Source) -> Found:
-        """Recognise the layout, and label each file."""
-
-    def classes_in(self, label: Label) -> Sequence[str]:
-        """One class name for each thing that the label holds."""
-        return ()
-
-    def check_classes(self, classes: Sequence[str], where: str) -> None:  # noqa: B027 (optional)
-        """Raise InputError if a model cannot be trained on these classes."""
-
-    def check_samples(self, samples: Iterable[tuple[str, Sample]]) -> None:  # noqa: B027 (optional)
-        """Before training, with each sample's path: raise InputError if this recipe's model could not answer them."""
-
-    def settle_label(self, label: Label, image: SourceImage, findings: Counter[str]) -> Label:
-        """What `find_files` gave, now that the image is known. Count what the audit should list, or raise BadLabel."""
-        return label
-
-    def merge_labels(self, labels: Sequence[Label]) -> Label | None:
-        """The label of a file that is present several times; None leaves all its copies out."""
-        return labels[0] if all(label == labels[0] for label in labels) else None
-
-    def stored_short_side(self) -> int:
-        return self.recipe.data.size
-
-    def stored_sides(self) -> tuple[int, int]:
-        """The largest short and long side that shards need to hold."""
-        return self.stored_short_side(), self.stored_short_side() * _MAX_STORED_ASPECT
-
-    def timeline(self) -> Timeline | None:
-        """Give one if the samples are videos."""
-        return None
-
-    @property
-    def medium(self) -> Medium:
-        return VIDEOS if self.timeline() else IMAGES
-
-    def stored_form(self, with_dali: bool = False) -> StoredForm:
-        from kfvision.data.prepared.stored_form import StoredForm
-
-        shared = *self.stored_sides(), self.recipe.data.interpolation, self.recipe.data.encoding
-        if timeline := self.timeline():
-            return StoredForm(*shared, "pyav", *timeline)
-        decoder = self.recipe.data.decoder
-        return StoredForm(*shared, decoder if decoder != "auto" else "dali" if with_dali else "pillow")
-
-    def count_items(self, labels: Iterable[Label]) -> Sequence[int] | None:
-        """How often each training image comes in an epoch, as `Sample.item` 0, 1 and so on. None: once."""
-        return None
-
-    def batch_groups(self, source_sizes: Callable[[], NDArray[Any]]) -> NDArray[np.int64] | None:
-        """A number for each training sample, from their heights and widths. Batches keep to one where they can."""
-        return None
-
-    def extra_of(self, label: Label) -> Any:
-        """The `Sample.extra` that a labelled sample is scored with."""
-        return self.extra_input.from_label(label) if self.extra_input else None
-
-    @abstractmethod
-    def score(self, prediction: Prediction, label: Label) -> dict[str, Any]:
-        """One sample's row of scores. Rows from any workers, and any subset of them, make a table for `metrics`."""
-
-    @abstractmethod
-    def metrics(self, scores: pa.Table) -> dict[str, float]: ...
-
-    def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
-        """That metric with each row taken so often, for `weights` of (resamples, rows). None: use `metrics`."""
-        return None
-
-    def baseline(self, samples: Sequence[Sample], /) -> Callable[[Sample], Prediction] | None:
-        """A predictor that never looks at a picture, fitted to these labels. A first model must beat it."""
-        return None
-
-    def merits(self, scores: pa.Table) -> Sequence[float]:
-        """How well each sample went, for the report, which shows the lowest. 1 is faultless."""
-        return [self.metrics(scores.slice(row, 1))[self.main_metric] for row in range(len(scores))]
-
-    def agree(self, ours: Prediction, theirs: Prediction) -> bool | None:
-        """Whether two devices gave the same but for rounding. None: compare them number by number."""
-        return None
-
-    def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
-        return {}
-
-    def confusions(self, scores: pa.Table) -> list[tuple[str, str]]:
-        """The true and the predicted class of each thing, for the Kubeflow UI's confusion matrix."""
-        return []
-
-    def describe(self, prediction: Prediction) -> str:
-        """One line for a person."""
-        return json.dumps(prediction)
-
-    def draw(self, image: Image, prediction: Prediction, label: Label) -> None:  # noqa: B027 (optional)
-        """Mark both on the upright source image. For `predict`, the label is None."""
-
-    def picture(self, content: bytes, prediction: Prediction, label: Label) -> Image:
-        """A source file as a person is shown it."""
-        from PIL.Image import fromarray
-
-        from kfvision.media.images import read_image
-
-        self.draw(image := fromarray(read_image(content)), prediction, label)
-        return image
-
-    @abstractmethod
-    def method(self, classes: Sequence[str]) -> Method: ...
 
 
 class Method(ABC):
@@ -288,3 +137,145 @@ class Method(ABC):
 
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]: ...
+
+
+class Task(ABC):
+    recipe_type: ClassVar[type[Recipe]] = Recipe
+    metric_names: ClassVar[tuple[str, ...]]  # the first is the main one, for which higher is better
+    mean_metrics: ClassVar[tuple[str, ...]] = ()  # each is the mean of its column of scores, so it resamples quickly
+    lower_is_better: ClassVar[tuple[str, ...]] = ()  # the metrics that are errors
+    class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
+    nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
+    extra_input: ClassVar[ExtraInput | None] = None  # what prediction can be told besides the file
+    requirements: ClassVar[tuple[str, ...]] = ()  # the packages that serving needs for this task alone
+    not_deterministic_on_cuda: ClassVar[str] = ""  # what its training needs that CUDA cannot do deterministically
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    @property
+    def main_metric(self) -> str:
+        return self.metric_names[0]
+
+    @abstractmethod
+    def find_files(self, source: Source) -> Found:
+        """Recognise the layout, and label each file."""
+
+    def classes_in(self, label: Label) -> Sequence[str]:
+        """One class name for each thing that the label holds."""
+        return ()
+
+    def check_classes(self, classes: Sequence[str], where: str) -> None:  # noqa: B027 (optional)
+        """Raise InputError if a model cannot be trained on these classes."""
+
+    def check_samples(self, samples: Iterable[tuple[str, Sample]]) -> None:  # noqa: B027 (optional)
+        """Before training, with each sample's path: raise InputError if this recipe's model could not answer them."""
+
+    def settle_label(self, label: Label, image: SourceImage, findings: Counter[str]) -> Label:
+        """What `find_files` gave, now that the image is known. Count what the audit should list, or raise BadLabel."""
+        return label
+
+    def merge_labels(self, labels: Sequence[Label]) -> Label | None:
+        """The label of a file that is present several times; None leaves all its copies out."""
+        return labels[0] if all(label == labels[0] for label in labels) else None
+
+    def stored_short_side(self) -> int:
+        return self.recipe.data.size
+
+    def stored_sides(self) -> tuple[int, int]:
+        """The largest short and long side that shards need to hold."""
+        return self.stored_short_side(), self.stored_short_side() * _MAX_STORED_ASPECT
+
+    def timeline(self) -> Timeline | None:
+        """Give one if the samples are videos."""
+        return None
+
+    @property
+    def medium(self) -> Medium:
+        return VIDEOS if self.timeline() else IMAGES
+
+    def stored_form(self, with_dali: bool = False) -> StoredForm:
+        shared = *self.stored_sides(), self.recipe.data.interpolation, self.recipe.data.encoding
+        if timeline := self.timeline():
+            return StoredForm(*shared, "pyav", *timeline)
+        decoder = self.recipe.data.decoder
+        if decoder == "auto":
+            decoder = "dali" if with_dali else "pillow"
+        return StoredForm(*shared, decoder)
+
+    def count_items(self, labels: Iterable[Label]) -> Sequence[int] | None:
+        """How often each training image comes in an epoch, as `Sample.item` 0, 1 and so on. None: once."""
+        return None
+
+    def batch_groups(self, source_sizes: Callable[[], NDArray[Any]]) -> NDArray[np.int64] | None:
+        """A number for each training sample, from their heights and widths. Batches keep to one where they can."""
+        return None
+
+    def extra_of(self, label: Label) -> Any:
+        """The `Sample.extra` that a labelled sample is scored with."""
+        return self.extra_input.from_label(label) if self.extra_input else None
+
+    @abstractmethod
+    def score(self, prediction: Prediction, label: Label) -> dict[str, Any]:
+        """One sample's row of scores. Rows from any workers, and any subset of them, make a table for `metrics`."""
+
+    @abstractmethod
+    def metrics(self, scores: pa.Table) -> dict[str, float]: ...
+
+    def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
+        """That metric with each row taken so often, for `weights` of (resamples, rows). None: use `metrics`."""
+        return None
+
+    def baseline(self, samples: Sequence[Sample], /) -> Callable[[Sample], Prediction] | None:
+        """A predictor that never looks at a picture, fitted to these labels. A first model must beat it."""
+        return None
+
+    def sample_quality(self, scores: pa.Table) -> Sequence[float]:
+        """How well each sample went, for the report, which shows the lowest. 1 is faultless."""
+        return [self.metrics(scores.slice(row, 1))[self.main_metric] for row in range(len(scores))]
+
+    def agree(self, ours: Prediction, theirs: Prediction) -> bool | None:
+        """Whether two devices gave the same but for rounding. None: compare them number by number."""
+        return None
+
+    def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
+        return {}
+
+    def confusions(self, scores: pa.Table) -> list[tuple[str, str]]:
+        """The true and the predicted class of each thing, for the Kubeflow UI's confusion matrix."""
+        return []
+
+    def describe(self, prediction: Prediction) -> str:
+        """One line for a person."""
+        return json.dumps(prediction)
+
+    def draw(self, image: Image, prediction: Prediction, label: Label) -> None:  # noqa: B027 (optional)
+        """Mark both on the upright source image. For `predict`, the label is None."""
+
+    def picture(self, content: bytes, prediction: Prediction, label: Label) -> Image:
+        """A source file as a person is shown it."""
+        image = fromarray(read_image(content))
+        self.draw(image, prediction, label)
+        return image
+
+    @abstractmethod
+    def method(self, classes: Sequence[str]) -> Method: ...
+
+
+def mean_of_known(values: Iterable[Any]) -> float:
+    """Of numbers or arrays, without the NaNs. NaN if there is nothing else."""
+    every = np.array(list(values), float)
+    return float(np.nanmean(every)) if np.isfinite(every).any() else math.nan
+
+
+def is_telling(metric: str, classes: int) -> bool:
+    """The top five of five classes always hold the right one, so people are not shown that figure."""
+    top = re.fullmatch(r"(?:\w+_)?top(\d+)", metric)
+    return not (top and 1 < classes <= int(top[1]))
+
+
+def finite_figures(figures: Mapping[str, float]) -> dict[str, float]:
+    """Plain numbers, not NumPy's. A NaN, such as the AP of an absent class, is left out."""
+    return {
+        name: value if type(value) is int else float(value) for name, value in figures.items() if math.isfinite(value)
+    }

@@ -49,11 +49,13 @@ def describe_splits(task: Task, samples: list[KeptSample], leaks: list[dict[str,
                 "If the split was carved from very few files, add more."
             )
     if untrained := sorted(counts.keys() - trained):
-        log.info(f"These classes have no training sample, and cannot be learnt: {', '.join(untrained[:10])}.")
+        log.info("These classes have no training sample, and cannot be learnt: %s.", ", ".join(untrained[:10]))
     ranked = by_split["train"].most_common()
     imbalance = ranked[0][1] / ranked[-1][1] if ranked else 1.0
     if imbalance >= _NOTABLE_IMBALANCE:
-        log.info("The classes are uneven: for training, '{}' has {:,} and '{}' {:,}.".format(*ranked[0], *ranked[-1]))
+        (commonest, most), (rarest, least) = ranked[0], ranked[-1]
+        uneven = "The classes are uneven: for training, '%s' has %s and '%s' %s."
+        log.info(uneven, commonest, f"{most:,}", rarest, f"{least:,}")
     return {
         "classes": sorted(counts),
         "splits": {split: sizes[split] for split in SPLITS},

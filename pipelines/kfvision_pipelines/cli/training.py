@@ -100,7 +100,7 @@ def recipes(
 ) -> None:
     """List the built-in recipes, or show one with every key."""
     if not recipe:
-        from kfvision.recipe.layers import builtin_recipes
+        from kfvision.recipe.settings import builtin_recipes
 
         rows = [{"name": name, "description": description} for name, description in builtin_recipes().items()]
         width = max(len(row["name"]) for row in rows)

@@ -1,10 +1,13 @@
-"""Tells which of the layouts the data has."""
+"""Classification's label formats: class folders, and the tables that label_files.py reads.
+
+To add a format, write a function that gives a `Found`, or None for data of another kind, and try it first in
+`find_files`. The task `video` then reads that format too.
+"""
 
 import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from kfvision.data.labels.paths import stem_of
 from kfvision.data.source.archives import Archive
@@ -12,15 +15,46 @@ from kfvision.data.source.files import Found, LabelledFile, Source, is_frame_fol
 from kfvision.data.source.splits import split_named
 from kfvision.errors import InputError, printable
 from kfvision.storage import Entry
-from kfvision.tasks.classify.label_files import Candidate, LabelFiles
-
-# MERGED: Class folders, with or without train, val and test folders above or below them.
+from kfvision.tasks.classify.label_files import LabelFiles, TableFile
 
 _LAYOUT_HELP = "Put each class's files in a folder of its own, such as cat/1.jpg, or add a CSV of paths and labels."
 _UNLABELLED = re.compile(r"(test(ing)?|val(id(ation)?)?|unlabell?ed)[\W_]?(\d*|set|data|images|imgs)", re.IGNORECASE)
 
-Folders = tuple[str, ...]  # those that a file lies in, from the top
-Places = dict[Folders, tuple[str, str | None]]  # the class and split of each folder that has them
+_Folders = tuple[str, ...]  # those that a file lies in, from the top
+_Places = dict[_Folders, tuple[str, str | None]]  # the class and split of each folder that has them
+
+
+def find_files(source: Source, label_column: str | int | None) -> Found:
+    where, images = printable(source.store.uri), media_files(source)
+    in_a_folder = [entry for entry in images if "/" in entry.key] or images  # a banner may lie beside the one folder
+    root = _wrapping_folders(in_a_folder) if isinstance(source.store, Archive) else ""
+    label_files = LabelFiles(source, images, _wrapping_folders(source.entries) if root else "", label_column)
+    if source.label_file:
+        return note_unlabelled(label_files.read([label_files.named(source.label_file)]), images)
+
+    candidates = label_files.candidates()
+    if label_files.failed and not any(one.is_sure and one.split in (None, "train") for one in candidates):
+        raise label_files.refusal_of(label_files.failed[0])  # its images may lie in folders that are no classes
+    if not candidates and not label_files.unusable:
+        in_folders: Found | None = find_class_folders(source, images, root)
+    else:
+        in_folders = _class_folders_beside_tables(source, images, root)
+    if not in_folders and not candidates:
+        raise InputError(f"{where} has no class folders, and no usable label file. {label_files.unusable[0]}")
+    chosen = _choose(candidates, where) if not in_folders or any(one.is_sure for one in candidates) else []
+    if label_column is not None and not chosen:
+        remedy = label_files.unusable[0] if label_files.unusable else "Give one as the data."
+        raise InputError(f"data.label_column is set, but no table in {where} names its files. {remedy}")
+    found = label_files.read(chosen) if chosen else in_folders
+    assert found
+    if chosen and in_folders and not _add_folders(found, in_folders, chosen):
+        chosen, found = [], in_folders
+    for other in [one for one in candidates if one.entry not in {used.entry for used in chosen}][:5]:
+        found.notes.append(
+            f"{printable(other.entry.key)} names files too, and is not used. To use it, give it as the data."
+        )
+    found.notes += label_files.unusable[:5]
+    return note_unlabelled(found, images) if chosen else found
 
 
 def find_class_folders(source: Source, entries: Sequence[Entry], root: str) -> Found:
@@ -50,7 +84,7 @@ def find_class_folders(source: Source, entries: Sequence[Entry], root: str) -> F
     return Found(files, layout, notes)
 
 
-def _read_layout(paths: set[Folders], where: str) -> tuple[str, Places]:
+def _read_layout(paths: set[_Folders], where: str) -> tuple[str, _Places]:
     if len({path[0] for path in paths}) == 1 and _are_splits(split_named(path[1]) for path in paths if path[1:]):
         top = printable(next(iter(paths))[0])
         raise InputError(f"In {where}, the split folders lie in '{top}'. Give that folder.")
@@ -70,7 +104,7 @@ def _read_layout(paths: set[Folders], where: str) -> tuple[str, Places]:
     return "class folders", {path: (path[0], None) for path in paths if path[0] not in unlabelled}
 
 
-def _split_folders(paths: set[Folders], where: str) -> dict[str, str]:
+def _split_folders(paths: set[_Folders], where: str) -> dict[str, str]:
     """A top folder with a split's name is a split only if it has class folders: 'train' is also a vehicle."""
     nested = sorted({path[0] for path in paths if len(path) > 1})
     splits = {top: split for top in nested if (split := split_named(top))}
@@ -88,7 +122,7 @@ def _split_folders(paths: set[Folders], where: str) -> dict[str, str]:
     )
 
 
-def _class_depth(paths_in_split: Iterable[Folders]) -> int:
+def _class_depth(paths_in_split: Iterable[_Folders]) -> int:
     """Unpacking an archive often doubles a folder: seg_train/seg_train/forest."""
     return 2 if all(path[1:2] == path[:1] for path in paths_in_split) else 1
 
@@ -98,7 +132,7 @@ def _are_splits(names: Iterable[str | None]) -> bool:
     return "train" in found and len(found) > 1 and None not in found
 
 
-def _without_unlabelled_test(places: Places) -> Places:
+def _without_unlabelled_test(places: _Places) -> _Places:
     """ImageFolder needs a class, so unlabelled test images are often put in one folder such as test/unknown."""
     tested = {name for name, split in places.values() if split == "test"}
     trained = {name for name, split in places.values() if split == "train"}
@@ -107,43 +141,16 @@ def _without_unlabelled_test(places: Places) -> Places:
     return places
 
 
-# MERGED: (the main part)
+def _class_folders_beside_tables(source: Source, images: Sequence[Entry], root: str) -> Found | None:
+    """Where a table may give the classes, the folders need not."""
+    try:
+        found = find_class_folders(source, images, root)
+    except InputError:
+        return None
+    return found if len({file.label for file in found.files}) > 1 else None
 
 
-def find_files(source: Source, label_column: str | int | None) -> Found:
-    where, images = printable(source.store.uri), media_files(source)
-    in_a_folder = [entry for entry in images if "/" in entry.key] or images  # a banner may lie beside the one folder
-    root = _wrapping_folders(in_a_folder) if isinstance(source.store, Archive) else ""
-    label_files = LabelFiles(source, images, _wrapping_folders(source.entries) if root else "", label_column)
-    if source.label_file:
-        return note_unlabelled(label_files.read([label_files.named(source.label_file)]), images)
-
-    candidates, in_folders = label_files.candidates(), None
-    if label_files.failed and not any(one.is_sure and one.split in (None, "train") for one in candidates):
-        raise label_files.refusal_of(label_files.failed[0])  # its images may lie in folders that are no classes
-    with suppress(*((InputError,) if candidates or label_files.unusable else ())):
-        in_folders = find_class_folders(source, images, root)
-    if in_folders and len({file.label for file in in_folders.files}) < 2 and (candidates or label_files.unusable):
-        in_folders = None
-    if not in_folders and not candidates:
-        raise InputError(f"{where} has no class folders, and no usable label file. {label_files.unusable[0]}")
-    chosen = _choose(candidates, where) if not in_folders or any(one.is_sure for one in candidates) else []
-    if label_column is not None and not chosen:
-        remedy = label_files.unusable[0] if label_files.unusable else "Give one as the data."
-        raise InputError(f"data.label_column is set, but no table in {where} names its files. {remedy}")
-    found = label_files.read(chosen) if chosen else in_folders
-    assert found
-    if chosen and in_folders and not _add_folders(found, in_folders, chosen):
-        chosen, found = [], in_folders
-    for other in [one for one in candidates if one.entry not in {used.entry for used in chosen}][:5]:
-        found.notes.append(
-            f"{printable(other.entry.key)} names files too, and is not used. To use it, give it as the data."
-        )
-    found.notes += label_files.unusable[:5]
-    return note_unlabelled(found, images) if chosen else found
-
-
-def _add_folders(found: Found, in_folders: Found, chosen: list[Candidate]) -> bool:
+def _add_folders(found: Found, in_folders: Found, chosen: list[TableFile]) -> bool:
     """Gives whether the tables count at all, beside these class folders."""
     listed, splits = {file.entry: file.label for file in found.files}, {file.given_split for file in found.files}
     if splits <= {"val", "test"}:
@@ -165,7 +172,7 @@ def _add_folders(found: Found, in_folders: Found, chosen: list[Candidate]) -> bo
     return True
 
 
-def _choose(candidates: list[Candidate], where: str) -> list[Candidate]:
+def _choose(candidates: list[TableFile], where: str) -> list[TableFile]:
     likely = [one for one in candidates if one.is_sure] or candidates
     if not any(one.split == "train" for one in likely):
         likely += [one._replace(split="train") for one in candidates if _is_trainval(one) and one not in likely]
@@ -179,7 +186,7 @@ def _choose(candidates: list[Candidate], where: str) -> list[Candidate]:
     return chosen
 
 
-def _is_trainval(candidate: Candidate) -> bool:
+def _is_trainval(candidate: TableFile) -> bool:
     return posixpath.basename(candidate.entry.key).lower().startswith("trainval.")
 
 

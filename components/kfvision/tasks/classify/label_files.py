@@ -1,32 +1,24 @@
-"""Classes from CSV, TSV and JSONL files, and from ImageNet's kind of list."""
+"""Classes from CSV, TSV and JSONL files, and from ImageNet's kind of list: which files, and which of their columns."""
 
 import posixpath
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from kfvision.data.labels.paths import ListedNames, split_of_path
 from kfvision.data.labels.reading import MAX_LIST_BYTES, read_text, text_of
-from kfvision.data.labels.tables import JSON_LINES, LIST, LabelTable, column_key, open_table
+from kfvision.data.labels.tables import JSON_LINES, LIST, LabelTable, Row, column_key, open_table
 from kfvision.data.source.files import Found, LabelledFile, Source, read_file
 from kfvision.data.source.splits import split_named
 from kfvision.errors import InputError, printable
 from kfvision.media.images import UnreadableImage
 from kfvision.storage import Entry
 from kfvision.system.text import Undecodable, ascii_in
-from kfvision.tasks.classify.columns import (
-    CLASS_LISTS,
-    LABEL_NAMES,
-    Listed,
-    class_name,
-    label_headings,
-    name_classes,
-    read_listed,
-)
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list")
+_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".list")
 
 _HEAD_BYTES = 2**18
 _LONG_HEAD_BYTES = 2**24  # where the first rows are very long
@@ -36,12 +28,35 @@ _SAYS_LABELS = re.compile(r"label|annot|truth", re.IGNORECASE)
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".mat", ".parquet")
 _KINDS = {"\t": "TSV", LIST: "list", JSON_LINES: "JSONL"}
 
+_LABEL_NAMES = [
+    f"{word}{end}"
+    for word in ("label", "class", "category", "target")
+    for end in ("", "s", "es", "name", "names", "id", "idx", "index")
+]
+_SPLIT_NAMES = ("split", "set", "subset", "partition", "isvalid")
+_MAYBE_SPLIT_NAMES = ("dataset", "phase", "usage", "mode", "stage", "fold")
+_NO_VALUE = ("", "#N/A", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#REF!", "#VALUE!", "#NAME?")
+_MAX_NAME_LENGTH = 1000
+_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}
 
-class Candidate(NamedTuple):
+_CLASS_LISTS = ("classes.txt", "class_names.txt", "classnames.txt", "labels.txt", "synsets.txt")
+
+
+class TableFile(NamedTuple):
+    """A file whose first rows name images, so that it may hold their labels."""
+
     entry: Entry
     split: str | None  # by its name or its folder's
     is_sure: bool  # else class folders come first
     is_so_named: bool = False
+
+
+class _LabelRow(NamedTuple):
+    line: int
+    name: str
+    label: str  # empty if it has none
+    split: str | None
+    group: str | None
 
 
 class LabelFiles:
@@ -59,13 +74,13 @@ class LabelFiles:
     def _image_folders(self) -> set[str]:
         return {posixpath.dirname(image.key) for image in self._images}
 
-    def named(self, entry: Entry) -> Candidate:
-        return Candidate(entry, self._split_by_name(entry), True)
+    def named(self, entry: Entry) -> TableFile:
+        return TableFile(entry, self._split_by_name(entry), True)
 
-    def candidates(self) -> list[Candidate]:
+    def candidates(self) -> list[TableFile]:
         """Text files near the top whose first rows name images."""
         near = [entry for entry in self._source.entries if entry.key[len(self._root) :].count("/") < 3]
-        crowd = Counter(posixpath.dirname(e.key) for e in near if e.key.lower().endswith(SUFFIXES + _OTHER_TABLES))
+        crowd = Counter(posixpath.dirname(e.key) for e in near if e.key.lower().endswith(_SUFFIXES + _OTHER_TABLES))
         found = []
         for entry in near:
             name = posixpath.basename(entry.key).lower()
@@ -73,7 +88,7 @@ class LabelFiles:
             if _NEVER.search(name) or (is_crowded and name.endswith((".txt", *_OTHER_TABLES))):
                 continue
             is_so_named = bool(split_named(name) or _SAYS_LABELS.search(name))
-            if name.endswith(SUFFIXES) and (candidate := self._candidate(entry, is_so_named)):
+            if name.endswith(_SUFFIXES) and (candidate := self._candidate(entry, is_so_named)):
                 found.append(candidate)
             elif name.endswith(_OTHER_TABLES) and _SAYS_LABELS.search(name):
                 self.unusable.append(f"{printable(entry.key)} is not read. Save its table as CSV UTF-8.")
@@ -93,7 +108,7 @@ class LabelFiles:
         )
         return InputError(f"{where} {cause}, or move it away if the folders are the classes.")
 
-    def read(self, files: Sequence[Candidate]) -> Found:
+    def read(self, files: Sequence[TableFile]) -> Found:
         tables = {file: self._read_whole(file.entry) for file in files}
         listed = {file: self._labelled_rows(file, tables) for file in files}
         by_folder = not any(row.label for rows in listed.values() for row in rows)
@@ -105,7 +120,7 @@ class LabelFiles:
         if by_folder and len({file.label for file in found.files}) < 2:
             raise InputError(f"{tables[files[0]].where} names {self._noun}s, but no classes. Add a column of labels.")
         found.files = self._with_splits_of_folders(list(dict.fromkeys(found.files)))
-        name_classes(found, self._source, files[0].entry.key)
+        _name_classes(found, self._source, files[0].entry.key)
         spellings = defaultdict(list)
         for label in sorted({file.label for file in found.files}):
             spellings["".join(label.casefold().split())].append(f"'{label}'")
@@ -113,7 +128,7 @@ class LabelFiles:
             found.notes.append(f"{' and '.join(same)} count as different classes. Spell them alike if they are one.")
         return found
 
-    def _candidate(self, entry: Entry, is_so_named: bool) -> Candidate | None:
+    def _candidate(self, entry: Entry, is_so_named: bool) -> TableFile | None:
         name = posixpath.basename(entry.key).lower()
         try:
             head = self._head(entry)
@@ -134,7 +149,7 @@ class LabelFiles:
         if table is None:
             if self._is_surely_for_labels(entry, ascii_in(head)):
                 self.failed.append(entry)
-            if _SAYS_LABELS.search(name) and name not in CLASS_LISTS:
+            if _SAYS_LABELS.search(name) and name not in _CLASS_LISTS:
                 self.unusable.append(
                     f"The first rows of {printable(entry.key)} name no {self._noun}. Check its paths and quotes."
                 )
@@ -168,10 +183,10 @@ class LabelFiles:
 
     def _undecodable_candidate(
         self, entry: Entry, is_so_named: bool, text: str, error: Undecodable
-    ) -> Candidate | None:
+    ) -> TableFile | None:
         """Its ASCII says whether it may hold labels. If it is then chosen, reading it stops the run."""
         name, has_heading = posixpath.basename(entry.key).lower(), _has_label_heading(text, self._column)
-        sure = Candidate(entry, self._split_by_name(entry), True, is_so_named)
+        sure = TableFile(entry, self._split_by_name(entry), True, is_so_named)
 
         def files_named(cell: str) -> Sequence[Entry]:
             """Without the folders, whose names may have lost letters."""
@@ -187,27 +202,27 @@ class LabelFiles:
         may_name_files = not all(posixpath.basename(image.key).isascii() for image in self._images)
         if is_labels_table or (may_name_files and (is_so_named or has_heading)):
             return sure
-        if may_name_files or (_SAYS_LABELS.search(name) and name not in CLASS_LISTS):
+        if may_name_files or (_SAYS_LABELS.search(name) and name not in _CLASS_LISTS):
             self.unusable.append(str(error))
         return None
 
-    def _judged(self, entry: Entry, is_so_named: bool, table: LabelTable) -> Candidate:
-        has_labels = table.columns_named(LABEL_NAMES) or self._column is not None
+    def _judged(self, entry: Entry, is_so_named: bool, table: LabelTable) -> TableFile:
+        has_labels = table.columns_named(_LABEL_NAMES) or self._column is not None
         is_sure = bool(has_labels) or (is_so_named and (table.width > 1 or not table.header))
-        return Candidate(entry, self._split_by_name(entry), is_sure, is_so_named)
+        return TableFile(entry, self._split_by_name(entry), is_sure, is_so_named)
 
-    def _labelled_rows(self, file: Candidate, tables: dict[Candidate, LabelTable]) -> list[Listed]:
+    def _labelled_rows(self, file: TableFile, tables: dict[TableFile, LabelTable]) -> list[_LabelRow]:
         """A contest's test file lacks train's column of labels, or fills it with one value."""
         table, train = tables[file], next((table for one, table in tables.items() if one.split == "train"), None)
         if file.split != "test" or train is None:
-            return list(read_listed(table, self._column))
-        has_column = not table.header or label_headings(train, self._column) <= set(map(column_key, table.header))
-        if not has_column and not table.columns_named(LABEL_NAMES):
+            return list(_label_rows(table, self._column))
+        has_column = not table.header or _label_headings(train, self._column) <= set(map(column_key, table.header))
+        if not has_column and not table.columns_named(_LABEL_NAMES):
             return []
-        rows = list(read_listed(table, self._column))
+        rows = list(_label_rows(table, self._column))
         return [] if len(rows) > 1 and {row.label for row in rows} in ({"0"}, {"-1"}, {"?"}, {"unknown"}) else rows
 
-    def _add(self, found: Found, file: Candidate, rows: list[Listed], by_folder: bool) -> None:
+    def _add(self, found: Found, file: TableFile, rows: list[_LabelRow], by_folder: bool) -> None:
         base, name, unlabelled = posixpath.dirname(file.entry.key), printable(file.entry.key), []
         for row in rows:
             if not (row.label or by_folder) or not row.name:
@@ -259,6 +274,10 @@ class LabelFiles:
         return split_of_path(entry.key[len(self._root) :])
 
 
+def class_name(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell.replace("\xa0", " "))
+
+
 def _filled_lines(text: str) -> list[str]:
     return [line for line in text.splitlines() if re.search(r"\w", line)]
 
@@ -266,5 +285,141 @@ def _filled_lines(text: str) -> list[str]:
 def _has_label_heading(text: str, column: str | int | None = None) -> bool:
     """Among the first cells or JSON keys, whatever parts them."""
     cells = re.split(r"[,;:|\t\r\n{]", text[:2000])
-    headings = {*LABEL_NAMES, column_key(str(column or "label")).replace("_", "")}
+    headings = {*_LABEL_NAMES, column_key(str(column or "label")).replace("_", "")}
     return any(column_key(cell).replace("_", "") in headings for cell in cells)
+
+
+def _label_headings(table: LabelTable, wanted: str | int | None) -> set[str]:
+    return {column_key(table.header[at]) for at in _columns(table, wanted)[0]} if table.header else set()
+
+
+def _label_rows(table: LabelTable, wanted: str | int | None) -> Iterator[_LabelRow]:
+    labels, split, group = _columns(table, wanted)
+    for row in table.rows():
+        where = f"{table.where}, line {row.line},"
+        if len(row.cells) > table.width:
+            raise InputError(
+                f"{where} has {len(row.cells)} cells, not {table.width}. "
+                "Quote text that holds a delimiter, and give each column a heading."
+            )
+        marked = [table.header[at] for at in labels if _value(row, at) == "1"] if len(labels) > 1 else None
+        label = "\n".join(_value(row, at) for at in labels) if marked is None else "\n".join(marked)
+        if "\n" in label or "\n" in _cell(row, table.path_column):
+            raise InputError(f"{where} has several labels or lines in one cell. Give each file one class.")
+        if len(label) > _MAX_NAME_LENGTH:
+            raise InputError(
+                f"{where} has a class of {len(label):,} characters, and the limit is {_MAX_NAME_LENGTH:,}. "
+                "Shorten it, or name the column of classes: -o data.label_column=NAME"
+            )
+        side = _split_in(table, row, split)
+        if side is None and _cell(row, split) and label:
+            raise InputError(f"{where} has the split '{_cell(row, split)}'. Write train, val or test, or nothing.")
+        yield _LabelRow(row.line, _cell(row, table.path_column), class_name(label), side, _value(row, group) or None)
+
+
+def _columns(table: LabelTable, wanted: str | int | None) -> tuple[list[int], int | None, int | None]:
+    """Those of the label, the split and the group."""
+    named = _named_column(table, wanted) if wanted is not None and table.width > 1 else None
+    split = _split_column(table, named)
+    group = next((at for at in table.columns_named(("group", "groupid")) if at != named), None)
+    others = [at for at in range(table.width) if at not in (table.path_column, split, group)]
+    others = [at for at in others if not table.header or table.header[at]]
+    if named is None and group is not None and not others:
+        raise InputError(f"{table.where} has groups, but no classes. If they are, give -o data.label_column=group")
+    return [named] if named is not None else _label_columns(table, others), split, group
+
+
+def _named_column(table: LabelTable, wanted: str | int) -> int:
+    found = [at for at, name in enumerate(table.header) if column_key(name) == column_key(str(wanted))]
+    found = found or [at for at in range(table.width) if str(at + 1) == str(wanted)]
+    if len(found) != 1:
+        raise InputError(f"data.label_column is '{wanted}', and {table.where} has {_headings(table)}. Name one.")
+    return found[0]
+
+
+def _headings(table: LabelTable) -> str:
+    return f"the columns {', '.join(table.header) or f'1 to {table.width}'}"
+
+
+def _label_columns(table: LabelTable, others: list[int]) -> list[int]:
+    """None for a file without labels, and several if each class has a column of 0 and 1."""
+    named = table.columns_named(_LABEL_NAMES)
+    marks = [[_value(row, at) for at in others] for row in table.sample]
+    is_one_hot = len(others) > 1 and table.header and all(set(row) <= {"0", "1"} for row in marks)
+    if is_one_hot and (not named or (len(others) > 2 and all(row.count("1") == 1 for row in marks))):
+        return others
+    found = named or others
+    if len(found) > 1 and named:  # a name beside its number
+        pairs = {tuple(_cell(row, at) for at in found) for row in table.rows()}
+        words = [at for at in found if not all(_cell(row, at).isdigit() for row in table.sample)]
+        if len(words) == 1 and all(len(set(column)) == len(pairs) for column in zip(*pairs, strict=True)):
+            return words
+    if len(found) > 1:
+        raise InputError(f"{table.where} has {_headings(table)}. Say which has the class: -o data.label_column=NAME")
+    return found
+
+
+def _split_column(table: LabelTable, label: int | None) -> int | None:
+    """By its name, or else by its values. `train` alone may be a class."""
+    for at in table.columns_named(_SPLIT_NAMES):
+        is_used = column_key(table.header[at]) == "split" or any(_split_in(table, row, at) for row in table.sample)
+        if is_used and at != label:
+            return at
+    words = {"train", "training", "val", "valid", "validation", "test", "testing"}
+    if table.width <= 2:
+        return None
+    for at in range(table.width):
+        values = {_cell(row, at).lower() for row in table.sample} - {""}
+        is_likely = at in table.columns_named(_MAYBE_SPLIT_NAMES) and values & words
+        if at not in (label, *table.columns_named(_LABEL_NAMES)) and (is_likely or (values and values <= words)):
+            return at
+    return None
+
+
+def _split_in(table: LabelTable, row: Row, column: int | None) -> str | None:
+    if column is not None and table.header and column_key(table.header[column]) == "is_valid":
+        return _IS_VALID.get(_cell(row, column).lower())
+    return split_named(_cell(row, column))
+
+
+def _value(row: Row, column: int | None) -> str:
+    cell = _cell(row, column)
+    whole = re.fullmatch(r"(-?\d+)(\.0+|,00?)", cell)  # pandas, once a column has a gap
+    if whole:
+        return whole[1]
+    return "" if cell in _NO_VALUE else cell
+
+
+def _cell(row: Row, column: int | None) -> str:
+    return row.cells[column] if column is not None and column < len(row.cells) else ""
+
+
+def _name_classes(found: Found, source: Source, label_file: str) -> None:
+    """Numbered classes get the names in a classes.txt, if there is no doubt which line a number means."""
+    labels = {file.label for file in found.files}
+    keys = (posixpath.join(posixpath.dirname(label_file), name) for name in _CLASS_LISTS)
+    key = next((key for key in keys if key != label_file and source.store.exists(key)), None)
+    if key is None or not labels or not all(label.isdecimal() and len(label) < 9 for label in labels):
+        return
+    lines = [line.strip() for line in source.read_text(key).strip().splitlines()]
+    lines = [line for line in lines if not re.match(r"#(\s|$)", line)]
+    if names := _names_by_number(lines, set(map(int, labels))):
+        found.notes.append(f"The classes are named by {key}: {min(names)} is '{names[min(names)]}'.")
+        found.files = [file._replace(label=names[int(file.label)]) for file in found.files]
+    else:
+        found.notes.append(
+            f"The classes stay numbers: they do not fit the {len(lines):,} lines of {key} in just one way. "
+            "Put each line's number before it."
+        )
+
+
+def _names_by_number(lines: list[str], numbers: set[int]) -> dict[int, str]:
+    numbered = [one for line in lines if (one := re.fullmatch(r"(\d{1,8})(?:\s*[,;:]\s*|\s+)(.+)", line))]
+    if len(numbered) == len(lines):
+        ways = [{int(one[1]): one[2] for one in numbered}]
+    else:
+        # With one line to spare, the first may as well be a heading.
+        has_spare = numbers == set(range(len(lines) - 1))
+        ways = [] if has_spare else [dict(enumerate(lines, first)) for first in (0, 1)]
+    fitting = [{number: class_name(name) for number, name in way.items()} for way in ways if numbers <= way.keys()]
+    return fitting[0] if len(fitting) == 1 and len(set(fitting[0].values()) - {""}) == len(lines) else {}

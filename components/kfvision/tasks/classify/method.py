@@ -1,4 +1,4 @@
-"""Classification's half of the protocol that needs torch."""
+"""Classification's `Method`: its model, crops and losses."""
 
 import math
 from abc import abstractmethod
@@ -22,13 +22,17 @@ from kfvision.models.layers import IMAGENET_STATISTICS, Normalisation, last_laye
 from kfvision.recipe.schema import Recipe
 from kfvision.storage import Store
 from kfvision.system import user_code
-from kfvision.tasks.classify.config import Augment, ClassifyLoss, ClassifyRecipe
+from kfvision.tasks.classify.task import Augment, ClassifyLoss, ClassifyRecipe
 from kfvision.tasks.protocol import Exportable, Method, Prediction
 
-# MERGED: The members of `Method` for any model that gives one class to a sample.
+_ATTEMPTS = 10
+_STRIDE = 32
+_MAX_RESIZED_ASPECT = 16
 
 
-class RankingMethod(Method):
+class SingleLabelMethod(Method):
+    """The members of `Method` for any model that gives one class to a sample."""
+
     def __init__(self, recipe: Recipe, classes: Sequence[str], loss: ClassifyLoss) -> None:
         super().__init__(recipe, classes)
         self._loss, self._class_numbers = loss, {name: number for number, name in enumerate(classes)}
@@ -48,13 +52,13 @@ class RankingMethod(Method):
     def mixed_losses(self, model: nn.Module, batch: Batch, mix: Mix) -> dict[str, Tensor]:
         return self._losses(model, batch, self._one_hot(mix.partners).lerp(self._one_hot(batch), mix.own_share))
 
-    def ranked(self, probabilities: Tensor) -> list[Prediction]:
+    def top_classes(self, probabilities: Tensor) -> list[Prediction]:
         scores, numbers = probabilities.topk(min(5, len(self.classes)))
-        rankings = (
+        top5s = (
             [{"label": self.classes[number], "score": score} for number, score in zip(*row, strict=True)]
             for row in zip(numbers.tolist(), scores.tolist(), strict=True)
         )
-        return [{**ranking[0], "top5": ranking} for ranking in rankings]
+        return [{**top5[0], "top5": top5} for top5 in top5s]
 
     def _one_hot(self, batch: Batch) -> Tensor:
         return one_hot(batch.targets["class"], len(self.classes)).float()
@@ -66,53 +70,7 @@ class RankingMethod(Method):
         return {name: loss(self.training_logits(model, batch).float(), targets, reduction="sum")}
 
 
-# MERGED: The crops of training and of inference.
-
-_ATTEMPTS = 10
-_STRIDE = 32
-_MAX_RESIZED_ASPECT = 16
-
-
-def training_side(side: int, share: float) -> int:
-    """A multiple of 32 stays one, since many models need that."""
-    unit = 1 if side % _STRIDE else _STRIDE
-    return max(1, round(side * share / unit)) * unit
-
-
-def random_view(image_size: tuple[int, int], side: int, augment: Augment, random: Random) -> View:
-    """The Inception crop: a random share of the area, at a random aspect, resized to a square."""
-    height, width = image_size
-    flip = random.random() < 0.5 and augment.flip
-    for _ in range(_ATTEMPTS):
-        area = height * width * random.uniform(augment.min_area, 1)
-        aspect = augment.max_aspect ** random.uniform(-1, 1)
-        crop_height, crop_width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-        if 0 < crop_height <= height and 0 < crop_width <= width:
-            top = int(random.random() * (height - crop_height + 1))
-            left = int(random.random() * (width - crop_width + 1))
-            return View(Region(top, left, crop_height, crop_width), (side, side), flip=flip)
-    longest = round(min(height, width) * augment.max_aspect)
-    return View(_centre(image_size, min(height, longest), min(width, longest)), (side, side), flip=flip)
-
-
-def centre_view(image_size: tuple[int, int], side: int, short_side: int) -> View:
-    """Resize the short side, then take the central square, rounding as torchvision and timm do."""
-    height, width = image_size
-    longest = min(height, width) * _MAX_RESIZED_ASPECT  # enlarging all of a thin strip could take gigabytes
-    crop = _centre(image_size, min(height, longest), min(width, longest))
-    shortest = min(crop.height, crop.width)
-    resized = short_side * crop.height // shortest, short_side * crop.width // shortest
-    return View(crop, resized, window=_centre(resized, side, side))
-
-
-def _centre(size: tuple[int, int], height: int, width: int) -> Region:
-    return Region(round((size[0] - height) / 2), round((size[1] - width) / 2), height, width)
-
-
-# MERGED: (the main part)
-
-
-class ClassifyMethod(RankingMethod):
+class ClassifyMethod(SingleLabelMethod):
     recipe: ClassifyRecipe
 
     def __init__(self, recipe: ClassifyRecipe, classes: Sequence[str]) -> None:
@@ -177,12 +135,48 @@ class ClassifyMethod(RankingMethod):
         return model(self._normalised(batch.images))  # type: ignore[no-any-return]
 
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
-        return self.ranked(model(self._normalised(batch.images)).float().softmax(1))
+        return self.top_classes(model(self._normalised(batch.images)).float().softmax(1))
 
     def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
         data = self.recipe.data
         steps = {"short_side": data.size_before_crop, "interpolation": data.interpolation, "centre_crop": data.size}
         return Exportable(_Probabilities(model, self._normalised), (3, data.size, data.size), ("probabilities",), steps)
+
+
+def training_side(side: int, share: float) -> int:
+    """A multiple of 32 stays one, since many models need that."""
+    unit = 1 if side % _STRIDE else _STRIDE
+    return max(1, round(side * share / unit)) * unit
+
+
+def random_view(image_size: tuple[int, int], side: int, augment: Augment, random: Random) -> View:
+    """The Inception crop: a random share of the area, at a random aspect, resized to a square."""
+    height, width = image_size
+    flip = random.random() < 0.5 and augment.flip
+    for _ in range(_ATTEMPTS):
+        area = height * width * random.uniform(augment.min_area, 1)
+        aspect = augment.max_aspect ** random.uniform(-1, 1)
+        crop_height, crop_width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < crop_height <= height and 0 < crop_width <= width:
+            top = int(random.random() * (height - crop_height + 1))
+            left = int(random.random() * (width - crop_width + 1))
+            return View(Region(top, left, crop_height, crop_width), (side, side), flip=flip)
+    longest = round(min(height, width) * augment.max_aspect)
+    return View(_centre(image_size, min(height, longest), min(width, longest)), (side, side), flip=flip)
+
+
+def centre_view(image_size: tuple[int, int], side: int, short_side: int) -> View:
+    """Resize the short side, then take the central square, rounding as torchvision and timm do."""
+    height, width = image_size
+    longest = min(height, width) * _MAX_RESIZED_ASPECT  # enlarging all of a thin strip could take gigabytes
+    crop = _centre(image_size, min(height, longest), min(width, longest))
+    shortest = min(crop.height, crop.width)
+    resized = short_side * crop.height // shortest, short_side * crop.width // shortest
+    return View(crop, resized, window=_centre(resized, side, side))
+
+
+def _centre(size: tuple[int, int], height: int, width: int) -> Region:
+    return Region(round((size[0] - height) / 2), round((size[1] - width) / 2), height, width)
 
 
 class _Probabilities(nn.Module):

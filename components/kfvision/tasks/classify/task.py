@@ -1,104 +1,138 @@
-"""Classification's half of the protocol that needs no torch."""
+"""Classification's recipe keys, and its `Task`: the half of it that needs no torch."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt
 
 from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, Source
 from kfvision.errors import InputError
+from kfvision.recipe.schema import DataSection, LossSection, ModelSection, NotInId, Recipe, Section, Share, Side
 from kfvision.tasks.classify import formats
-from kfvision.tasks.classify.config import ClassifyRecipe
 from kfvision.tasks.protocol import Method, Prediction, Task, mean_of_known
 
-# MERGED: Top-1, top-5, macro and per-class figures, from one row of scores for each sample.
+_Spread = Annotated[float, Field(gt=0, le=1)]
 
 
-def score(prediction: Prediction, label: str) -> dict[str, Any]:
-    """Classes are matched by name, so a class that the model does not know counts as a miss."""
-    return {
-        "label": label,
-        "predicted": prediction["label"],
-        "score": prediction["score"],
-        "top1": prediction["label"] == label,
-        "top5": any(guess["label"] == label for guess in prediction["top5"]),
-    }
+class ClassifyModel(ModelSection):
+    name: str = Field(description="A timm model, `resnet50-vd` for timm's `resnet50d`, or `module:function`.")
+    trained_stages: NonNegativeInt | None = Field(
+        None, description="Of a pretrained model, train only the head and this many last stages. Empty: all."
+    )
+    zero_head: bool = Field(False, description="Of a pretrained model, start a new last layer at zero, not at random.")
+    mean: tuple[Share, Share, Share] | None = Field(None, description="RGB mean, from 0 to 1. Empty: timm's.")
+    std: tuple[_Spread, _Spread, _Spread] | None = Field(
+        None, description="RGB standard deviation, on that scale. Empty: timm's."
+    )
 
 
-def metrics(scores: pa.Table) -> dict[str, float]:
-    """The macro figures are means over the classes that have a sample."""
-    classes = class_metrics(scores).values()
-    return {name: float(scores[name].to_numpy().mean()) for name in ("top1", "top5")} | {
-        f"macro_{name}": mean_of_known(one[name] for one in classes) for name in ("recall", "f1")
-    }
+class ClassifyData(DataSection):
+    crop_share: Annotated[float, Field(ge=0.25, le=1)] = Field(
+        0.875, description="The share of the short side that the centre crop of evaluation and prediction covers."
+    )
+    label_column: NotInId[str | int | None] = Field(
+        None, description="The name or number of a label file's column of classes. Empty: found by its usual names."
+    )
+    stored_size: Side | None = Field(None, description="The short side in shards. Empty: size / crop_share.")
+
+    @property
+    def size_before_crop(self) -> int:
+        return math.floor(self.size / self.crop_share)
 
 
-def resampled(scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
-    if metric not in ("macro_recall", "macro_f1"):
-        return None
-    names, numbers = np.unique(scores["label"].to_pylist() + scores["predicted"].to_pylist(), return_inverse=True)
-    labels, guesses = numbers.reshape(2, -1)
-    figures = []
-    for counts in weights:
-        present, guessed = np.bincount(labels, counts, len(names)), np.bincount(guesses, counts, len(names))
-        hits = np.bincount(labels, counts * (labels == guesses), len(names))
-        out_of = present if metric == "macro_recall" else (present + guessed) / 2
-        figures.append(np.mean(hits[present > 0] / out_of[present > 0]))
-    return np.array(figures)
+class Augment(Section):
+    min_area: Annotated[float, Field(gt=0, le=1)] = Field(0.08, description="The least share of the area in a crop.")
+    max_aspect: Annotated[float, Field(ge=1)] = Field(4 / 3, description="The most that a crop is wider or taller.")
+    flip: bool = Field(True, description="Mirror half of the crops.")
+    size_share: Annotated[float, Field(ge=0.25, le=1)] = Field(
+        1, description="The side of training crops, as a share of `data.size`, for timm models that take any size."
+    )
 
 
-def commonest_class(samples: Sequence[Sample]) -> Callable[[Sample], Prediction]:
-    counts = Counter(sample.label for sample in samples)
-    ranking = [{"label": name, "score": count / len(samples)} for name, count in counts.most_common(5)]
-    return lambda _: {**ranking[0], "top5": ranking}
+class ClassifyLoss(LossSection):
+    name: Literal["cross_entropy", "binary_cross_entropy"] = Field("cross_entropy", description="The loss.")
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0, description="The share of each target that is spread over all classes."
+    )
 
 
-def merits(scores: pa.Table) -> list[float]:
-    """The surer a mistake, the worse."""
-    rows = zip(scores["top1"].to_pylist(), scores["score"].to_pylist(), strict=True)
-    return [1 if is_right else -score for is_right, score in rows]
+class ClassifyRecipe(Recipe):
+    model: ClassifyModel
+    data: ClassifyData = ClassifyData()
+    loss: ClassifyLoss = ClassifyLoss()
+    augment: Augment = Augment()
 
 
-def confusions(scores: pa.Table) -> list[tuple[str, str]]:
-    return list(zip(scores["label"].to_pylist(), scores["predicted"].to_pylist(), strict=True))
-
-
-def class_metrics(scores: pa.Table) -> dict[str, dict[str, float]]:
-    labels, guesses = scores["label"].to_pylist(), scores["predicted"].to_pylist()
-    present, guessed = Counter(labels), Counter(guesses)
-    hits = Counter(label for label, guess in zip(labels, guesses, strict=True) if label == guess)
-    return {
-        name: {
-            "samples": present[name],
-            "precision": hits[name] / guessed[name] if guessed[name] else 0.0,
-            "recall": hits[name] / present[name],
-            "f1": 2 * hits[name] / (present[name] + guessed[name]),
-        }
-        for name in sorted(present)
-    }
-
-
-# MERGED: (the main part)
-
-
-class RankingTask(Task):
-    """Any task that gives one class to a sample."""
+class SingleLabelTask(Task):
+    """The members of `Task` for any task that gives one class to a sample."""
 
     mean_metrics = ("top1", "top5")
     metric_names = (*mean_metrics, "macro_recall", "macro_f1")
     class_metric = "recall"
 
-    score = staticmethod(score)
-    metrics = staticmethod(metrics)
-    resampled = staticmethod(resampled)
-    baseline = staticmethod(commonest_class)
-    merits = staticmethod(merits)
-    class_metrics = staticmethod(class_metrics)
-    confusions = staticmethod(confusions)
+    def score(self, prediction: Prediction, label: str) -> dict[str, Any]:
+        """Classes are matched by name, so a class that the model does not know counts as a miss."""
+        return {
+            "label": label,
+            "predicted": prediction["label"],
+            "score": prediction["score"],
+            "top1": prediction["label"] == label,
+            "top5": any(guess["label"] == label for guess in prediction["top5"]),
+        }
+
+    def metrics(self, scores: pa.Table) -> dict[str, float]:
+        """The macro figures are means over the classes that have a sample."""
+        classes = self.class_metrics(scores).values()
+        return {name: float(scores[name].to_numpy().mean()) for name in ("top1", "top5")} | {
+            f"macro_{name}": mean_of_known(one[name] for one in classes) for name in ("recall", "f1")
+        }
+
+    def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
+        if metric not in ("macro_recall", "macro_f1"):
+            return None
+        names, numbers = np.unique(scores["label"].to_pylist() + scores["predicted"].to_pylist(), return_inverse=True)
+        labels, guesses = numbers.reshape(2, -1)
+        figures = []
+        for counts in weights:
+            present, guessed = np.bincount(labels, counts, len(names)), np.bincount(guesses, counts, len(names))
+            hits = np.bincount(labels, counts * (labels == guesses), len(names))
+            out_of = present if metric == "macro_recall" else (present + guessed) / 2
+            figures.append(np.mean(hits[present > 0] / out_of[present > 0]))
+        return np.array(figures)
+
+    def baseline(self, samples: Sequence[Sample]) -> Callable[[Sample], Prediction]:
+        """The commonest class."""
+        counts = Counter(sample.label for sample in samples)
+        top5 = [{"label": name, "score": count / len(samples)} for name, count in counts.most_common(5)]
+        return lambda _: {**top5[0], "top5": top5}
+
+    def sample_quality(self, scores: pa.Table) -> list[float]:
+        """The surer a mistake, the worse."""
+        rows = zip(scores["top1"].to_pylist(), scores["score"].to_pylist(), strict=True)
+        return [1 if is_right else -score for is_right, score in rows]
+
+    def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
+        labels, guesses = scores["label"].to_pylist(), scores["predicted"].to_pylist()
+        present, guessed = Counter(labels), Counter(guesses)
+        hits = Counter(label for label, guess in zip(labels, guesses, strict=True) if label == guess)
+        return {
+            name: {
+                "samples": present[name],
+                "precision": hits[name] / guessed[name] if guessed[name] else 0.0,
+                "recall": hits[name] / present[name],
+                "f1": 2 * hits[name] / (present[name] + guessed[name]),
+            }
+            for name in sorted(present)
+        }
+
+    def confusions(self, scores: pa.Table) -> list[tuple[str, str]]:
+        return list(zip(scores["label"].to_pylist(), scores["predicted"].to_pylist(), strict=True))
 
     def classes_in(self, label: str) -> Sequence[str]:
         return (label,)
@@ -114,7 +148,7 @@ class RankingTask(Task):
         return f"{prediction['label']}\t{prediction['score']:.4f}"
 
 
-class Classify(RankingTask):
+class Classify(SingleLabelTask):
     recipe: ClassifyRecipe
     recipe_type = ClassifyRecipe
     nominal_classes = 1000

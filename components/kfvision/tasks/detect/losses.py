@@ -1,4 +1,4 @@
-"""Salience-DETR's losses as sums, with the published factors."""
+"""Salience-DETR's targets, its matching, and its losses as sums with the published factors."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,24 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kfvision.data.loading.batch import to_device
-from kfvision.models.salience_detr.grid import Size, level_shapes
+from kfvision.models.salience_detr import Size, level_shapes
 
-# MERGED: The targets that follow from an image's boxes: each cell's salience, and the noisy queries.
+Pairs = NDArray[np.int64]  # four rows: the output, the image, the query and the truth
 
 _REACHES = (-1, 64, 128, 256, math.inf)  # at a short side of 800, each level's range of distances to a box's sides
 _PUBLISHED_SIZE = 800
 _WRONG_CLASS = 0.25
+
+_CLASS_COST, _L1, _GIOU, _SALIENCE = 2, 5, 2, 2
+_ALPHA = 0.25
+
+
+class Truth(NamedTuple):
+    """Of all images, joined."""
+
+    classes: Tensor
+    boxes: Tensor
+    counts: Sequence[int]
 
 
 def salience_targets(boxes: NDArray[np.float32], size: Size, canvas: Size, short_side: int) -> NDArray[np.float32]:
@@ -59,39 +70,9 @@ def noisy_queries(
     return noisy_classes.reshape(shape[0], -1), noisy_boxes.reshape(shape[0], -1, 4)
 
 
-# MERGED: (the main part)
-
-_CLASS_COST, _L1, _GIOU, _SALIENCE = 2, 5, 2, 2
-_ALPHA = 0.25
-
-
-class Truth(NamedTuple):
-    """Of all images, joined."""
-
-    classes: Tensor
-    boxes: Tensor
-    counts: Sequence[int]
-
-
-Pairs = NDArray[np.int64]  # four rows: the output, the image, the query and the truth
-
-
 def to_corners(boxes: Tensor) -> Tensor:
     centres, sides = boxes.chunk(2, -1)
     return torch.cat([centres - sides / 2, centres + sides / 2], -1)
-
-
-def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """IoU and generalised IoU, of boxes that broadcast."""
-    (low, high), (other_low, other_high) = to_corners(first).chunk(2, -1), to_corners(second).chunk(2, -1)
-
-    def area(sides: Tensor) -> Tensor:
-        return sides[..., 0] * sides[..., 1]
-
-    shared = area((high.minimum(other_high) - low.maximum(other_low)).clamp(min=0))
-    union = (area(first[..., 2:]) + area(second[..., 2:]) - shared).clamp(min=1e-12)
-    hull = area(high.maximum(other_high) - low.minimum(other_low)).clamp(min=1e-12)
-    return shared / union, shared / union - 1 + union / hull
 
 
 @torch.no_grad()
@@ -108,7 +89,7 @@ def hungarian_pairs(logits: Tensor, boxes: Tensor, truth: Truth) -> Pairs:
         costs.append(
             _CLASS_COST * by_class
             + _L1 * (guesses - true_boxes).abs().sum(-1)
-            - _GIOU * overlaps(guesses, true_boxes)[1]
+            - _GIOU * _overlaps(guesses, true_boxes)[1]
         )
     joined, pairs, start = torch.cat(costs, -1).nan_to_num(0, 0, 0).cpu().numpy(), [], 0  # the loop reports a NaN
     for image, count in enumerate(truth.counts):
@@ -134,7 +115,7 @@ def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Pairs) -> dic
     """`logits` and `boxes` are (outputs, images, queries, ...)."""
     output, image, query, own = to_device(torch.from_numpy(pairs), logits.device)
     matched, true_boxes, at = boxes[output, image, query], truth.boxes[own], (output, image, query, truth.classes[own])
-    iou, giou = overlaps(matched, true_boxes)
+    iou, giou = _overlaps(matched, true_boxes)
     wanted = torch.zeros_like(logits).index_put_(at, iou.detach())
     weights = ((1 - _ALPHA) * logits.detach().sigmoid() ** 2).index_put_(at, iou.detach())
     return {
@@ -148,3 +129,16 @@ def salience_loss(logits: Tensor, wanted: Tensor) -> Tensor:
     p = logits.sigmoid()
     weights = _ALPHA * wanted * (1 - p) ** 2 + (1 - _ALPHA) * (1 - wanted) * p**2
     return _SALIENCE * (binary_cross_entropy_with_logits(logits, wanted, reduction="none") * weights).sum()
+
+
+def _overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """IoU and generalised IoU, of boxes that broadcast."""
+    (low, high), (other_low, other_high) = to_corners(first).chunk(2, -1), to_corners(second).chunk(2, -1)
+
+    def area(sides: Tensor) -> Tensor:
+        return sides[..., 0] * sides[..., 1]
+
+    shared = area((high.minimum(other_high) - low.maximum(other_low)).clamp(min=0))
+    union = (area(first[..., 2:]) + area(second[..., 2:]) - shared).clamp(min=1e-12)
+    hull = area(high.maximum(other_high) - low.minimum(other_low)).clamp(min=1e-12)
+    return shared / union, shared / union - 1 + union / hull

@@ -1,27 +1,39 @@
-"""Detection's half of the protocol that needs torch."""
+"""Detection's `Method`: its model and views, and how a batch reaches the losses."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields
 from random import Random
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from kfvision.data.loading.batch import Batch
-from kfvision.data.loading.plan import SamplePlan
+from kfvision.data.loading.plan import Region, SamplePlan, View
 from kfvision.data.prepared.samples import Sample
 from kfvision.models.backbone import freeze_batch_norms, freeze_stages
 from kfvision.models.layers import Normalisation
-from kfvision.models.salience_detr.grid import Size, canvas_for
-from kfvision.models.salience_detr.model import BACKBONE_STRIDES, Dimensions, NoisyQueries, Outputs, SalienceDetr
+from kfvision.models.salience_detr import (
+    BACKBONE_STRIDES,
+    Dimensions,
+    NoisyQueries,
+    Outputs,
+    SalienceDetr,
+    Size,
+    canvas_for,
+)
 from kfvision.tasks.backbone_method import BackboneMethod
-from kfvision.tasks.detect import losses, views
-from kfvision.tasks.detect.config import DetectRecipe
+from kfvision.tasks.detect import losses
+from kfvision.tasks.detect.task import Augment, DetectData, DetectRecipe, fitted
 from kfvision.tasks.protocol import Exportable, Prediction
 
 _SET_LOSSES = ("class", "l1", "giou")
+
+_SCALE_STEPS = 25  # 32 pixels each at a short side of 800
+_SIDES_BEFORE_CROP, _CROP_SIDES = (400, 500, 600), (384, 600)
 
 
 class DetectMethod(BackboneMethod):
@@ -45,9 +57,9 @@ class DetectMethod(BackboneMethod):
         return model
 
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
-        view = views.random_view(sample, self.recipe.data, self.recipe.augment, random)
+        view = _random_view(sample, self.recipe.data, self.recipe.augment, random)
         objects = [one for one in sample.label["objects"] if "crowd" not in one]
-        boxes, is_in_view = views.boxes_in_view(np.array([one["box"] for one in objects]), sample, view)
+        boxes, is_in_view = _boxes_in_view(np.array([one["box"] for one in objects]), sample, view)
         classes = np.array([self._class_numbers[one["label"]] for one in objects], np.int64)
         return SamplePlan((view,), {"boxes": boxes, "classes": classes[is_in_view]})
 
@@ -63,11 +75,13 @@ class DetectMethod(BackboneMethod):
         return SamplePlan(plan.views, {**plan.targets, **{name: values[None] for name, values in added.items()}})
 
     def plan_inference(self, sample: Sample) -> SamplePlan:
-        return SamplePlan((views.whole_view(sample, self.recipe.data),), {})
+        size = fitted(sample.source_size, self.recipe.data.size, self.recipe.data.long_side)
+        return SamplePlan((View(Region(0, 0, *sample.size), size),), {})
 
     def counts(self, batch: Batch) -> dict[str, float]:
         own = [plan.targets for plan in batch.plans]
-        counts = dict.fromkeys(_SET_LOSSES, boxes := sum(len(one["boxes"]) for one in own))
+        boxes = sum(len(one["boxes"]) for one in own)
+        counts = dict.fromkeys(_SET_LOSSES, boxes)
         if self.recipe.loss.denoising:
             counts |= {f"denoising_{name}": boxes * own[0]["noisy_classes"].shape[1] for name in _SET_LOSSES}
         return {**counts, "salience": sum(int(np.count_nonzero(one["salience"])) for one in own)}
@@ -105,7 +119,7 @@ class DetectMethod(BackboneMethod):
 
     def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
         data = self.recipe.data
-        size = views.fitted(source_size, data.size, data.long_side)
+        size = fitted(source_size, data.size, data.long_side)
         steps = {"resize": list(size), "interpolation": data.interpolation, "category_ids": data.category_ids}
         return Exportable(_Detector(model, self.normalised), (3, *size), ("scores", "boxes"), steps, may_differ=0.25)
 
@@ -138,3 +152,36 @@ class _Detector(nn.Module):
             pad(self._normalised(images), (0, canvas[1] - width, 0, canvas[0] - height)), [(height, width)]
         )
         return outputs.logits[-1].sigmoid(), losses.to_corners(outputs.boxes[-1]).clamp(0, 1)
+
+
+def _random_view(sample: Sample, data: DetectData, augment: Augment, random: Random) -> View:
+    """The published recipe resizes, crops and resizes again. This takes the same crop, and resizes once."""
+    flip, crop = random.random() < 0.5 and augment.flip, Region(0, 0, *sample.size)
+    if random.random() < augment.crop:
+        scale = random.choice(_SIDES_BEFORE_CROP) / min(sample.size)
+        wholes = [side * scale for side in sample.size]
+        shares = [random.uniform(_CROP_SIDES[0], min(_CROP_SIDES[1], whole)) / whole for whole in wholes]
+        if augment.keep_aspect:
+            shares = [math.sqrt(shares[0] * shares[1])] * 2
+        height, width = (max(1, round(side * share)) for side, share in zip(sample.size, shares, strict=True))
+        crop = Region(random.randint(0, crop.height - height), random.randint(0, crop.width - width), height, width)
+    short_side = (
+        data.size * random.randint(math.ceil(augment.min_scale * _SCALE_STEPS - 1e-9), _SCALE_STEPS) / _SCALE_STEPS
+    )
+    # In the source's pixels, as in inference: the stored size has been rounded.
+    shape = crop.height / sample.size[0] * sample.source_size[0], crop.width / sample.size[1] * sample.source_size[1]
+    return View(crop, fitted(shape, short_side, data.long_side), flip=flip)
+
+
+def _boxes_in_view(
+    corners: NDArray[np.float64], sample: Sample, view: View
+) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """From corners in the source's pixels to (cx, cy, w, h) as shares of the view; and which are still in it."""
+    top, left, height, width = view.crop
+    stored = corners.reshape(-1, 2, 2) * np.divide(sample.size, sample.source_size)[::-1]
+    shares = ((stored - (left, top)) / (width, height)).clip(0, 1)
+    centres, sides = shares.mean(1), shares[:, 1] - shares[:, 0]
+    if view.flip:
+        centres[:, 0] = 1 - centres[:, 0]
+    is_in_view = (sides * view.size[::-1] > 0.01).all(1)
+    return np.concatenate([centres, sides], 1)[is_in_view].astype(np.float32), is_in_view

@@ -1,1 +1,1 @@
-"""Keypoints with FastPose, from the top down: one crop for each person, or whatever else has joints."""
+"""Keypoints with FastPose. Its label formats, which detection shares, are in tasks/objects/formats.py."""

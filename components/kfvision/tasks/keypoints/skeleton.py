@@ -1,13 +1,17 @@
 """The joints of a dataset: their names, mirror pairs and tolerances, from the annotations and the recipe."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kfvision.data.source.files import Label
 from kfvision.errors import InputError
-from kfvision.tasks.keypoints.config import KeypointsData
 from kfvision.tasks.objects.annotations import Annotations, Object
+
+if TYPE_CHECKING:
+    from kfvision.tasks.keypoints.task import KeypointsData
 
 _COCO_PAIRS = {
     "eye": 0.025,
@@ -40,7 +44,7 @@ def model_sigmas(data: KeypointsData) -> dict[str, float]:
 
 
 def define_skeleton(found: Annotations, data: KeypointsData, where: str) -> dict[str, Any]:
-    """Gives the keys of `data` that it settles. In the labels, it names the joints and adds their sigmas."""
+    """Gives the keys of `data` that the labels define. In the labels, it names the joints and adds their sigmas."""
     renamed = dict(zip(found.joints, joints := _names(found, data, where), strict=True))
     sigmas = _sigmas(joints, {renamed[name]: sigma for name, sigma in found.sigmas.items()}, data, found.notes)
     for file in found.files:
@@ -55,8 +59,8 @@ def define_skeleton(found: Annotations, data: KeypointsData, where: str) -> dict
             "It is not known which joints swap in a mirror, so nothing is mirrored. Set data.flip_pairs."
         )
     for key, listed in (("data.flip_pairs", pairs or ()), ("data.limbs", data.limbs)):
-        for name in (name for pair in listed for name in pair if name not in joints):
-            raise InputError(f"{key} names '{name}', but the joints are: {', '.join(joints)}.")
+        if unknown := [name for pair in listed for name in pair if name not in joints]:
+            raise InputError(f"{key} names '{unknown[0]}', but the joints are: {', '.join(joints)}.")
     if len({name for pair in pairs or () for name in pair}) < 2 * len(pairs or ()):
         raise InputError("data.flip_pairs names a joint twice. Each can swap with only one other.")
     limbs = data.limbs or [(renamed[one], renamed[other]) for one, other in found.limbs]
@@ -114,10 +118,9 @@ def _plain(name: str) -> str:
 
 
 def _pairs_by_name(joints: list[str]) -> list[tuple[str, str]] | None:
-    sides = {
-        side: [(rest, name) for name in joints for own, rest in [_parts(name)] if own == side]
-        for side in ("left", "right")
-    }
-    lefts, rights = dict(sides["left"]), dict(sides["right"])
-    is_clear = lefts and lefts.keys() == rights.keys() and len(sides["left"]) + len(sides["right"]) == 2 * len(lefts)
+    parts = {name: _parts(name) for name in joints}
+    lefts = {rest: name for name, (side, rest) in parts.items() if side == "left"}
+    rights = {rest: name for name, (side, rest) in parts.items() if side == "right"}
+    sided = sum(side is not None for side, _ in parts.values())
+    is_clear = lefts and lefts.keys() == rights.keys() and sided == 2 * len(lefts)
     return [(name, rights[rest]) for rest, name in lefts.items()] if is_clear else None

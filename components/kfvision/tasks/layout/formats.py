@@ -1,4 +1,7 @@
-"""MatterportLayout's JSON, and the corner text files of PanoContext and Stanford 2D-3D."""
+"""Layout's label formats: MatterportLayout's JSON, and the corner text files of PanoContext and Stanford 2D-3D.
+
+To add a format, write a function like `_from_json`, and list it among the readers in `find_layouts`.
+"""
 
 import json
 import posixpath
@@ -35,15 +38,58 @@ from kfvision.storage import Entry
 from kfvision.system.text import ascii_in
 from kfvision.tasks.layout.geometry import Floats, aspect_fault, left_to_right, room_of
 
-# MERGED: Turns a label into a floor and a ratio, once the panorama's size is known, and checks that they are a room.
-
 _USUAL_SIZE = 1024, 512  # the published text files are for this size, whatever their images have
 _MOST_LEAN = 0.005  # of the width
 _NOTABLE_SPREAD, _MOST_SPREAD = 1.1, 1.5  # of the highest ceiling that a corner gives, over the lowest
 _FURTHEST, _HIGHEST = 1000, 50  # camera heights
 
+_MAX_CORNERS = 1000
+_IMAGE_FOLDER = re.compile(r"(^|/)(imgs?|images?|rgb|panos?|panoramas?)/[^/]+$", re.IGNORECASE)
+_LABEL_ENDING = re.compile(r"_label(?=\.\w+$)", re.IGNORECASE)
+_STARTS_LIKE_CORNERS = re.compile(r"^\W*\d[\d.,e+-]*[ \t\xa0,;\"]+-?\d[\d.,e+-]*\W*$", re.MULTILINE | re.IGNORECASE)
 
-def settle(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
+
+def find_layouts(source: Source) -> Found:
+    """A panorama that has both is read from its JSON, which is not rounded to pixels."""
+    images = media_files(source)
+    by_stem, found, kinds = ImagesByStem(images), Found([], ""), dict[str, None]()
+    lists = _find_lists(source, by_stem)
+    labelled_by: dict[Entry, Entry] = {}
+    readers = (".json", "MatterportLayout JSON", _from_json), (".txt", "corner text files", _from_text)
+    for suffix, kind, read in readers:
+        entries = [one for one in with_suffix(source, suffix) if one not in lists and one.size <= MAX_SMALL_FILE_BYTES]
+        for entry, content in zip(entries, read_all(source, entries), strict=True):
+            paired, shown = _panoramas_of(entry, by_stem), printable(entry.key)
+            earlier = labelled_by.get(paired[0]) if len(paired) == 1 else None
+            if earlier and not earlier.key.lower().endswith(suffix):
+                continue
+            text = text_unless_unrelated(source, entry, content, partial(_is_label, read, bool(paired)))
+            try:
+                label = None if text is None else read(text, bool(paired))
+                if label is None:
+                    continue
+                if len(paired) != 1 or earlier:
+                    raise Malformed("its name fits several images or labels" if paired else "its image is not there")
+                found.files.append(LabelledFile(paired[0], label, split_of_folder(paired[0]) or split_of_folder(entry)))
+            except Malformed as error:
+                lost = printable(paired[0].key) if len(paired) == 1 and not earlier else shown
+                found.missing[lost] = f"in {shown}, {error}"
+            kinds[kind] = None
+            if len(paired) == 1:
+                labelled_by[paired[0]] = entry
+    if not kinds:
+        raise InputError(
+            f"{printable(source.store.uri)} has no layout for its {len(images):,} images. Give each a file of the same "
+            "name: MatterportLayout's JSON, or text with x and y of each corner at the ceiling and at the floor."
+        )
+    found.layout = " and ".join(kinds)
+    _apply_lists(source, lists, found)
+    note_unsplit(found)
+    return note_unlabelled(found, images)
+
+
+def validate_label(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
+    """Turns a label into a floor and a ratio, now that the panorama's size is known, and checks that it is a room."""
     if fault := aspect_fault(image.height, image.width):
         raise BadLabel(fault, "images_that_are_no_panoramas")
     has_floor = "floor" in label  # else it has two `points` for each corner, in pixels
@@ -56,7 +102,8 @@ def settle(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
         raise BadLabel(f"its room has no area, or reaches past the limit of {_FURTHEST:,} camera heights")
     if ratio > _HIGHEST:
         raise BadLabel(f"its ceiling is {ratio:.0f} camera heights up, and the limit is {_HIGHEST}; check the units")
-    if not (room := shapely.Polygon(floor)).is_valid:
+    room = shapely.Polygon(floor)
+    if not room.is_valid:
         raise BadLabel(
             "its floor polygon crosses itself; list the corners wall by wall", "polygons_that_cross_themselves"
         )
@@ -91,64 +138,20 @@ def _from_points(points: list[list[float]], image: SourceImage, findings: Counte
 def _corners(pairs: Floats, size: tuple[int, int]) -> Floats:
     shares = (pairs + 0.5) / size
     rows, lean = np.sort(shares[..., 1], 1), (shares[:, 1, 0] - shares[:, 0, 0] + 0.5) % 1 - 0.5
-    for corner in np.flatnonzero(abs(lean) > _MOST_LEAN):
+    is_leaning = abs(lean) > _MOST_LEAN
+    if is_leaning.any():
+        corner = is_leaning.argmax()
         raise BadLabel(
             f"the ceiling and floor points of corner {corner + 1} are {abs(lean[corner]) * size[0]:.0f} px apart in x; "
             "level the panorama, and list each corner's two points together"
         )
     is_placed = (abs(rows - (0.25, 0.75)) < 0.25).all(1) & (abs(shares[:, 0, 0] - 0.5) < 0.51)
-    for corner in np.flatnonzero(~is_placed):
+    if not is_placed.all():
+        corner = is_placed.argmin()
         raise BadLabel(
             f"corner {corner + 1} must have, in pixels of the image, one point above the horizon and one below"
         )
     return np.column_stack([shares[:, 0, 0] + lean / 2, rows])
-
-
-# MERGED: (the main part)
-
-MAX_CORNERS = 1000
-_IMAGE_FOLDER = re.compile(r"(^|/)(imgs?|images?|rgb|panos?|panoramas?)/[^/]+$", re.IGNORECASE)
-_LABEL_ENDING = re.compile(r"_label(?=\.\w+$)", re.IGNORECASE)
-_STARTS_LIKE_CORNERS = re.compile(r"^\W*\d[\d.,e+-]*[ \t\xa0,;\"]+-?\d[\d.,e+-]*\W*$", re.MULTILINE | re.IGNORECASE)
-
-
-def find_layouts(source: Source) -> Found:
-    """A panorama that has both is read from its JSON, which is not rounded to pixels."""
-    images = media_files(source)
-    by_stem, found, kinds = ImagesByStem(images), Found([], ""), dict[str, None]()
-    lists = _find_lists(source, by_stem)
-    labelled_by: dict[Entry, Entry] = {}
-    for suffix, kind, read in (
-        (".json", "MatterportLayout JSON", _from_json),
-        (".txt", "corner text files", _from_text),
-    ):
-        entries = [one for one in with_suffix(source, suffix) if one not in lists and one.size <= MAX_SMALL_FILE_BYTES]
-        for entry, content in zip(entries, read_all(source, entries), strict=True):
-            paired, shown = _panoramas_of(entry, by_stem), printable(entry.key)
-            earlier = labelled_by.get(paired[0]) if len(paired) == 1 else None
-            if earlier and not earlier.key.lower().endswith(suffix):
-                continue
-            text = text_unless_unrelated(source, entry, content, partial(_is_label, read, bool(paired)))
-            try:
-                if text is None or (label := read(text, bool(paired))) is None:
-                    continue
-                if len(paired) != 1 or earlier:
-                    raise Malformed("its name fits several images or labels" if paired else "its image is not there")
-                found.files.append(LabelledFile(paired[0], label, split_of_folder(paired[0]) or split_of_folder(entry)))
-            except Malformed as error:
-                lost = printable(paired[0].key) if len(paired) == 1 and not earlier else shown
-                found.missing[lost] = f"in {shown}, {error}"
-            kinds[kind] = None
-            labelled_by |= {paired[0]: entry} if len(paired) == 1 else {}
-    if not kinds:
-        raise InputError(
-            f"{printable(source.store.uri)} has no layout for its {len(images):,} images. Give each a file of the same "
-            "name: MatterportLayout's JSON, or text with x and y of each corner at the ceiling and at the floor."
-        )
-    found.layout = " and ".join(kinds)
-    _apply_lists(source, lists, found)
-    note_unsplit(found)
-    return note_unlabelled(found, images)
 
 
 def _is_label(read: Callable[[str, bool], Label | None], has_image: bool, text: str) -> bool:
@@ -166,7 +169,8 @@ def _find_lists(source: Source, by_stem: ImagesByStem) -> dict[Entry, str]:
             is_paired = bool(by_stem.nearest(entry.key))
             head = ascii_in(read_bytes(source, entry))[:200]
             signs = entry in plain, not is_paired, not _STARTS_LIKE_CORNERS.search(head)
-            lists |= {entry: split} if sum(signs) >= 2 else {}
+            if sum(signs) >= 2:
+                lists[entry] = split
     return lists
 
 
@@ -197,7 +201,7 @@ def _from_json(text: str, has_image: bool) -> Label | None:
         raise Malformed("each of layoutWalls.walls must name, in pointsIdx, two points that have xyz") from None
     if ends != (*starts[1:], starts[0]):
         raise Malformed("the walls are no ring: each must start at the point where the one before it ends")
-    return {"floor": _at_most(floor, MAX_CORNERS), "ratio": height / camera - 1}
+    return {"floor": _at_most(floor, _MAX_CORNERS), "ratio": height / camera - 1}
 
 
 def _from_text(text: str, has_image: bool) -> Label | None:
@@ -208,7 +212,7 @@ def _from_text(text: str, has_image: bool) -> Label | None:
     if not _STARTS_LIKE_CORNERS.search("\n".join(line for _, line in lines[:5])) and (lines or not has_image):
         return None
     points = []
-    for place, line in _at_most(lines, 2 * MAX_CORNERS):
+    for place, line in _at_most(lines, 2 * _MAX_CORNERS):
         words = [word for word in (word.strip(',"') for word in line.replace(";", " ").split()) if word]
         words = words if len(words) > 1 else [word.strip('"') for word in line.split(",") if word]
         if len(words) != 2:
@@ -221,7 +225,7 @@ def _from_text(text: str, has_image: bool) -> Label | None:
 
 def _at_most(corners: list[Any], limit: int) -> list[Any]:
     if len(corners) > limit:
-        raise Malformed(f"there are more than the limit of {MAX_CORNERS:,} corners")
+        raise Malformed(f"there are more than the limit of {_MAX_CORNERS:,} corners")
     return corners
 
 

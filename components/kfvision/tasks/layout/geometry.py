@@ -5,17 +5,22 @@ A room is its `floor`, a polygon of (x, z) in the order of its walls, and its `r
 """
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 from shapely import Polygon
 
-from kfvision.tasks.layout.config import Walls
-
 Floats = NDArray[np.float64]
+Walls = Literal["raw", "any_angle", "manhattan", "cuboid"]
+
 _MOST_ASPECT_ERROR = 2  # pixels
+
+_ANY_ANGLE_TOLERANCE = 0.1
+_TOLERANCE, _SAME_LINE, _LEAST_COVER = 0.005, 0.02, 0.3  # shares of the perimeter, the diagonal and a cell
+_ALIGNED, _NARROW, _ALONG_THE_RAY = np.radians([5, 5, 10])
+_CAMERA = shapely.Point(0, 0)
 
 
 def aspect_fault(height: int, width: int) -> str | None:
@@ -23,17 +28,9 @@ def aspect_fault(height: int, width: int) -> str | None:
     return None if is_panorama else f"it has {width}x{height} pixels, and a whole panorama is 2:1"
 
 
-def longitudes(columns: int) -> Floats:
-    return 2 * np.pi * ((np.arange(columns) + 0.5) / columns - 0.5)
-
-
-def directions(angles: Floats) -> Floats:
-    return np.stack([np.sin(angles), np.cos(angles)], -1)
-
-
 def depths_of(floor: Any, columns: int) -> Floats:
     """In each column, the distance of the nearest wall; 0 where there is none."""
-    starts, (ray_x, ray_z) = np.asarray(floor, float), directions(longitudes(columns)).T[..., None]
+    starts, (ray_x, ray_z) = np.asarray(floor, float), _directions(_longitudes(columns)).T[..., None]
     (x, z), (along_x, along_z) = starts.T, (np.roll(starts, -1, 0) - starts).T
     with np.errstate(divide="ignore", invalid="ignore"):
         crossing = ray_x * along_z - ray_z * along_x
@@ -43,7 +40,7 @@ def depths_of(floor: Any, columns: int) -> Floats:
 
 
 def floor_of(depths: Floats) -> Floats:
-    return directions(longitudes(len(depths))) * depths[:, None]
+    return _directions(_longitudes(len(depths))) * depths[:, None]
 
 
 def rows_of(depths: Floats, ratio: float) -> Floats:
@@ -60,7 +57,7 @@ def corners_of(floor: Any, ratio: float) -> Floats:
 def room_of(corners: Floats) -> tuple[Floats, Floats]:
     """The reverse: the floor, and the ratio that each corner gives."""
     depths = 1 / np.tan(np.pi * (corners[:, 2] - 0.5))
-    floor = directions(2 * np.pi * (corners[:, 0] - 0.5)) * depths[:, None]
+    floor = _directions(2 * np.pi * (corners[:, 0] - 0.5)) * depths[:, None]
     return floor, np.tan(np.pi * (0.5 - corners[:, 1])) * depths
 
 
@@ -76,16 +73,8 @@ def left_to_right(floor: Floats) -> Floats:
     return np.roll(floor, -int(np.arctan2(*floor.T).argmin()), 0)
 
 
-# MERGED: Straight walls, fitted to the floor points that the model gives.
-
-_ANY_ANGLE_TOLERANCE = 0.1
-_TOLERANCE, _SAME_LINE, _LEAST_COVER = 0.005, 0.02, 0.3  # shares of the perimeter, the diagonal and a cell
-_ALIGNED, _NARROW, _ALONG_THE_RAY = np.radians([5, 5, 10])
-_CAMERA = shapely.Point(0, 0)
-
-
 def fit_walls(points: Floats, walls: Walls) -> Floats:
-    """The points stay as they are if the fitted room would not hold the camera."""
+    """Straight walls through a model's floor points. Those stay as they are if the room would not hold the camera."""
     if walls == "raw":
         return points
     if walls == "any_angle":
@@ -94,6 +83,14 @@ def fit_walls(points: Floats, walls: Walls) -> Floats:
         angle = _main_direction(_outline(points))
         room = _right_angled(turned(points, -angle), walls == "cuboid")
     return left_to_right(turned(_vertices(room), angle)) if room.contains(_CAMERA) else points
+
+
+def _longitudes(columns: int) -> Floats:
+    return 2 * np.pi * ((np.arange(columns) + 0.5) / columns - 0.5)
+
+
+def _directions(angles: Floats) -> Floats:
+    return np.stack([np.sin(angles), np.cos(angles)], -1)
 
 
 def _vertices(room: Polygon) -> Floats:
@@ -135,12 +132,10 @@ def _right_angled(points: Floats, is_cuboid: bool) -> Polygon:
     near, lines = _SAME_LINE * float(np.linalg.norm(np.ptp(points, axis=0))), []
     for axis in (0, 1):
         kept = list[float]()
-        for place in [
-            *(place for _, place in sorted(walls[axis], reverse=True)),
-            *corners[axis],
-            *room.bounds[axis::2],
-        ]:
-            kept += [place] if all(abs(place - other) > near for other in kept) else []
+        longest_first = [place for _, place in sorted(walls[axis], reverse=True)]
+        for place in [*longest_first, *corners[axis], *room.bounds[axis::2]]:
+            if all(abs(place - other) > near for other in kept):
+                kept.append(place)
         lines.append(sorted(kept))
     cells = [shapely.box(x, z, next_x, next_z) for x, next_x in pairwise(lines[0]) for z, next_z in pairwise(lines[1])]
     covered = shapely.union_all([cell for cell in cells if cell.intersection(room).area >= _LEAST_COVER * cell.area])

@@ -1,4 +1,4 @@
-"""What a reader of one format gives, and the small things that all of them need."""
+"""What the reader of a label format gives, the helpers that all readers need, and the validation of their labels."""
 
 import math
 import unicodedata
@@ -14,7 +14,9 @@ from kfvision.data.source.files import Found, Label
 
 Object = dict[str, Any]
 
-MAX_OBJECTS = 10_000  # in one image
+_MAX_OBJECTS = 10_000  # in one image
+
+_Move = Callable[[float, float], tuple[float, float]]
 
 
 @dataclass
@@ -30,6 +32,18 @@ class Annotations(Found):
     def used_category_ids(self) -> dict[str, int]:
         used = {one["label"] for file in self.files for one in file.label["objects"]}
         return {name: self.category_ids[name] for name in sorted(used & self.category_ids.keys())}
+
+
+def validate_label(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
+    """Puts the annotations into the upright image's pixels, and deals with those that do not fit it."""
+    if len(label["objects"]) > _MAX_OBJECTS:
+        raise BadLabel(f"it has {len(label['objects']):,} objects, and the limit is {_MAX_OBJECTS:,}")
+    move = _to_upright(label, image, findings)
+    objects = list(filter(None, (_validate_object(one, move, image, findings) for one in label["objects"])))
+    findings["images_without_objects"] += not objects
+    findings["crowd_regions"] += sum("crowd" in one for one in objects)
+    findings["difficult_objects"] += sum("difficult" in one for one in objects)
+    return {"objects": objects}
 
 
 def flag(value: Any) -> bool:
@@ -48,27 +62,12 @@ def extent(xs: Iterable[float], ys: Iterable[float]) -> list[float]:
 
 def unturned(box: list[float], degrees: Any) -> list[float]:
     """The extent of a box that CVAT has turned about its centre."""
-    if not (angle := math.radians(number(degrees or 0, "a rotation"))):
+    angle = math.radians(number(degrees or 0, "a rotation"))
+    if not angle:
         return box
     cos, sin, width, height = abs(math.cos(angle)), abs(math.sin(angle)), box[2] - box[0], box[3] - box[1]
     across, down = (cos * width + sin * height - width) / 2, (sin * width + cos * height - height) / 2
     return [box[0] - across, box[1] - down, box[2] + across, box[3] + down]
-
-
-# MERGED: Puts annotations into the upright image's pixels, and deals with those that do not fit it.
-
-_Move = Callable[[float, float], tuple[float, float]]
-
-
-def settle(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
-    if len(label["objects"]) > MAX_OBJECTS:
-        raise BadLabel(f"it has {len(label['objects']):,} objects, and the limit is {MAX_OBJECTS:,}")
-    move = _to_upright(label, image, findings)
-    objects = [kept for one in label["objects"] if (kept := _settle_object(one, move, image, findings))]
-    findings["images_without_objects"] += not objects
-    findings["crowd_regions"] += sum("crowd" in one for one in objects)
-    findings["difficult_objects"] += sum("difficult" in one for one in objects)
-    return {"objects": objects}
 
 
 def _to_upright(label: Label, image: SourceImage, findings: Counter[str]) -> _Move:
@@ -90,9 +89,10 @@ def _to_upright(label: Label, image: SourceImage, findings: Counter[str]) -> _Mo
     )
 
 
-def _settle_object(raw: Object, move: _Move, image: SourceImage, findings: Counter[str]) -> Object | None:
+def _validate_object(raw: Object, move: _Move, image: SourceImage, findings: Counter[str]) -> Object | None:
     result = dict(raw)
-    if joints := {name: [*move(x, y), *rest] for name, (x, y, *rest) in raw.get("joints", {}).items()}:
+    joints = {name: [*move(x, y), *rest] for name, (x, y, *rest) in raw.get("joints", {}).items()}
+    if joints:
         result["joints"] = joints
         outside = (not (0 <= x <= image.width and 0 <= y <= image.height) for x, y, *_ in joints.values())
         findings["joints_outside_the_image"] += sum(outside)

@@ -1,4 +1,8 @@
-"""COCO's average precision and recall from rows of matches, with each image taken any number of times."""
+"""COCO's average precision and recall, with each image taken any number of times.
+
+`match` pairs one image's detections with its truths as pycocotools does. Each pair of a size band and a threshold is
+one bit of an integer, so one greedy pass serves them all. The other functions work on the rows that it gives.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-
-# MERGED: Matches one image's detections to its truths as pycocotools does, for all thresholds and size bands at once.
-#
-# Each pair of a band and a threshold is one bit of an integer, so a greedy pass serves them all.
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AT_50, AT_75 = 0, 5  # places in THRESHOLDS
@@ -27,6 +27,10 @@ Overlaps = Callable[[NDArray[np.int64]], NDArray[np.float64]]  # of these detect
 _BAND = (1 << len(THRESHOLDS)) - 1
 _CAP_PER_TRUTH = 2
 _OVERLAPS_AT_ONCE = 2_000_000
+
+_RECALL_POINTS = np.linspace(0, 1, 101)
+_EVERY = range(len(THRESHOLDS))
+_MOST_CELLS = 8_000_000  # of the arrays that hold resamples side by side
 
 
 @dataclass(frozen=True)
@@ -95,45 +99,6 @@ def match(found: Detections, truths: Truths, overlaps: Overlaps, rules: Rules) -
         "truths": counted.tobytes(),
         "merit": _merit(detections, counted),
     }
-
-
-def _greedy(
-    overlaps: NDArray[np.float64], taken: list[int], ignored: list[int], is_crowd: Sequence[bool], rules: Rules
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each detection, where it took a truth that counts, and where an ignored one. It updates `taken`."""
-    rows, columns = np.nonzero(overlaps >= THRESHOLDS[0])
-    values = overlaps[rows, columns]
-    order = np.lexsort((-columns, -values, rows))  # of equal overlaps, pycocotools takes the last
-    bits = rules.reached[np.searchsorted(THRESHOLDS, values[order], "right")]
-    pairs = list(zip(columns[order].tolist(), bits.tolist(), strict=True))
-    hits, excused, start = np.zeros(len(overlaps), np.int64), np.zeros(len(overlaps), np.int64), 0
-    for row, count in Counter(rows.tolist()).items():
-        candidates, start, hit, excuse = pairs[start : start + count], start + count, 0, 0
-        for truth, reached in candidates:
-            won = reached & ~(hit | taken[truth] | ignored[truth])
-            hit |= won
-            taken[truth] |= won
-        for truth, reached in candidates:
-            won = reached & ignored[truth] & ~(hit | excuse | taken[truth])
-            excuse |= won
-            taken[truth] |= 0 if is_crowd[truth] else won
-        hits[row], excused[row] = hit, excuse
-    return hits, excused
-
-
-def _merit(detections: NDArray[Any], truths: NDArray[Any]) -> float:
-    """The F1 of the confident detections, over all thresholds."""
-    sure = detections[detections["score"] >= CONFIDENT]
-    hits, ignored = (int(np.bitwise_count(sure[name] & _BAND).sum()) for name in ("hits", "ignored"))
-    things = len(THRESHOLDS) * (len(sure) + np.count_nonzero(truths["ignored"] & 1 == 0)) - ignored
-    return float(2 * hits / things) if things else 1.0
-
-
-# MERGED: (the main part)
-
-_RECALL_POINTS = np.linspace(0, 1, 101)
-_EVERY = range(len(THRESHOLDS))
-_MOST_CELLS = 8_000_000  # of the arrays that hold resamples side by side
 
 
 class ClassMatches(NamedTuple):
@@ -206,3 +171,35 @@ def resampled_ap(scores: pa.Table, weights: NDArray[Any], thresholds: Sequence[i
         sums += np.nan_to_num(values)
         counts += np.isfinite(values)
     return sums / np.where(counts, counts, np.nan)
+
+
+def _greedy(
+    overlaps: NDArray[np.float64], taken: list[int], ignored: list[int], is_crowd: Sequence[bool], rules: Rules
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each detection, where it took a truth that counts, and where an ignored one. It updates `taken`."""
+    rows, columns = np.nonzero(overlaps >= THRESHOLDS[0])
+    values = overlaps[rows, columns]
+    order = np.lexsort((-columns, -values, rows))  # of equal overlaps, pycocotools takes the last
+    bits = rules.reached[np.searchsorted(THRESHOLDS, values[order], "right")]
+    pairs = list(zip(columns[order].tolist(), bits.tolist(), strict=True))
+    hits, excused, start = np.zeros(len(overlaps), np.int64), np.zeros(len(overlaps), np.int64), 0
+    for row, count in Counter(rows.tolist()).items():
+        candidates, start, hit, excuse = pairs[start : start + count], start + count, 0, 0
+        for truth, reached in candidates:
+            won = reached & ~(hit | taken[truth] | ignored[truth])
+            hit |= won
+            taken[truth] |= won
+        for truth, reached in candidates:
+            won = reached & ignored[truth] & ~(hit | excuse | taken[truth])
+            excuse |= won
+            taken[truth] |= 0 if is_crowd[truth] else won
+        hits[row], excused[row] = hit, excuse
+    return hits, excused
+
+
+def _merit(detections: NDArray[Any], truths: NDArray[Any]) -> float:
+    """The F1 of the confident detections, over all thresholds."""
+    sure = detections[detections["score"] >= CONFIDENT]
+    hits, ignored = (int(np.bitwise_count(sure[name] & _BAND).sum()) for name in ("hits", "ignored"))
+    things = len(THRESHOLDS) * (len(sure) + np.count_nonzero(truths["ignored"] & 1 == 0)) - ignored
+    return float(2 * hits / things) if things else 1.0

@@ -18,14 +18,34 @@ from kfvision.storage import Entry
 from kfvision.storage.parallel import read_each
 from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, extent, flag, unturned
 
-# MERGED: Which of the JSON files are COCO's, and which of those to read.
-
 _MAX_BYTES = 2 * 2**30
 _HEAD_BYTES = 2**16
 _KEYS = ('"images"', '"annotations"', '"categories"', '"licenses"')
 
+_ELSEWHERE = re.compile(r"^(/|\w+:)|(^|/)(upload|images)/\d+/[^/]+$")  # an absolute path, or Label Studio's own
 
-class CocoFile(NamedTuple):
+_Categories = dict[str, tuple[str, list[str]]]  # by id: the name, and the names of the joints
+
+
+def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
+    files, notes = _choose_files(source, wants_joints)
+    if not files:
+        return None
+    found = Annotations([], "COCO JSON: " + ", ".join(printable(file.entry.key) for file in files[:4]), notes)
+    names, labelled_by = ListedNames(images, IMAGES.has_suffix), dict[tuple[Entry, str | None], Entry]()
+    for file in sorted(files, key=lambda file: not file.names_joints):
+        for one in _read_file(file, names, found, wants_joints, printable(source.store.uri_of(file.entry.key))):
+            other = labelled_by.setdefault((one.entry, one.given_split), file.entry)
+            if other != file.entry:
+                raise InputError(
+                    f"In {printable(source.store.uri)}, both {printable(other.key)} and {printable(file.entry.key)} "
+                    f"label {printable(one.entry.key)}. Give one as the data, or move one."
+                )
+            found.files.append(one)
+    return found
+
+
+class _CocoFile(NamedTuple):
     entry: Entry
     content: dict[str, Any]
     split: str | None
@@ -44,8 +64,8 @@ class CocoFile(NamedTuple):
         return any(one.get("keypoints") for one in self.content["annotations"])
 
 
-def choose_files(source: Source, wants_joints: bool) -> tuple[list[CocoFile], list[str]]:
-    """With notes on those that are left out for being empty."""
+def _choose_files(source: Source, wants_joints: bool) -> tuple[list[_CocoFile], list[str]]:
+    """The JSON files to read, and notes on those that are left out for being empty."""
     entries = [source.label_file] if source.label_file else with_suffix(source, ".json")
     likely = read_each(source.store, lambda entry: _starts_like_coco(source, entry), entries)
     files = [file for entry in compress(entries, likely) if (file := _parse(source, entry))]
@@ -57,7 +77,7 @@ def choose_files(source: Source, wants_joints: bool) -> tuple[list[CocoFile], li
     return files, [f"Ignored {printable(one.entry.key)}: it has no annotations." for one in empty if one not in files]
 
 
-def _of_the_right_kind(files: list[CocoFile], wants_joints: bool) -> list[CocoFile]:
+def _of_the_right_kind(files: list[_CocoFile], wants_joints: bool) -> list[_CocoFile]:
     """COCO labels each image twice: once with all objects, and once with the persons' keypoints."""
     right = [file for file in files if file.has_keypoints == wants_joints]
     if wants_joints:
@@ -76,7 +96,7 @@ def _has_objects(text: str) -> bool:
     return has_shapes and '"annotations"' in text
 
 
-def _parse(source: Source, entry: Entry) -> CocoFile | None:
+def _parse(source: Source, entry: Entry) -> _CocoFile | None:
     """None for other kinds of JSON, such as captions."""
     text = text_unless_unrelated(source, entry, read_bytes(source, entry, _MAX_BYTES), _has_objects)
     if text is None:
@@ -91,7 +111,7 @@ def _parse(source: Source, entry: Entry) -> CocoFile | None:
         return None
     if parts[1] and not any("bbox" in one or "keypoints" in one for one in parts[1]):
         return None
-    return CocoFile(entry, content, None if source.label_file else split_of_path(posixpath.splitext(entry.key)[0]))
+    return _CocoFile(entry, content, None if source.label_file else split_of_path(posixpath.splitext(entry.key)[0]))
 
 
 def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
@@ -107,37 +127,12 @@ def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-# MERGED: (the main part)
-
-_ELSEWHERE = re.compile(r"^(/|\w+:)|(^|/)(upload|images)/\d+/[^/]+$")  # an absolute path, or Label Studio's own
-
-
-_Categories = dict[str, tuple[str, list[str]]]  # by id: the name, and the names of the joints
-
-
-def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
-    files, notes = choose_files(source, wants_joints)
-    if not files:
-        return None
-    found = Annotations([], "COCO JSON: " + ", ".join(printable(file.entry.key) for file in files[:4]), notes)
-    names, labelled_by = ListedNames(images, IMAGES.has_suffix), dict[tuple[Entry, str | None], Entry]()
-    for file in sorted(files, key=lambda file: not file.names_joints):
-        for one in _read_file(file, names, found, wants_joints, printable(source.store.uri_of(file.entry.key))):
-            if (other := labelled_by.setdefault((one.entry, one.given_split), file.entry)) != file.entry:
-                raise InputError(
-                    f"In {printable(source.store.uri)}, both {printable(other.key)} and {printable(file.entry.key)} "
-                    f"label {printable(one.entry.key)}. Give one as the data, or move one."
-                )
-            found.files.append(one)
-    return found
-
-
 def _id(value: Any) -> str:
     return str(value).removesuffix(".0")
 
 
 def _read_file(
-    file: CocoFile, names: ListedNames, found: Annotations, wants_joints: bool, where: str
+    file: _CocoFile, names: ListedNames, found: Annotations, wants_joints: bool, where: str
 ) -> list[LabelledFile]:
     annotations, images, shown = file.content["annotations"], file.content["images"], printable(file.entry.key)
     categories = _read_categories(file.content.get("categories"), found, wants_joints, where)
@@ -178,7 +173,7 @@ def _read_file(
     return list(labelled.values())
 
 
-def _check_is_in_pixels(file: CocoFile, where: str) -> None:
+def _check_is_in_pixels(file: _CocoFile, where: str) -> None:
     boxes = [box for one in file.content["annotations"] if isinstance(box := one.get("bbox"), list) and any(box)]
     if boxes and all(isinstance(value, int | float) and value <= 1 for box in boxes for value in box):
         raise InputError(f"{where}: every bbox lies between 0 and 1, and COCO's are in pixels. Export it again.")
@@ -188,7 +183,7 @@ def _stated_name(image: dict[str, Any]) -> Any:
     return image.get("file_name") or image.get("coco_url")
 
 
-def _find_image(name: str, file: CocoFile, names: ListedNames, namesakes: Counter[str]) -> Sequence[Entry]:
+def _find_image(name: str, file: _CocoFile, names: ListedNames, namesakes: Counter[str]) -> Sequence[Entry]:
     """All that fit equally well. Another machine's path is matched by its last part, if no other image has that."""
     base, path = posixpath.dirname(file.entry.key), name.replace("\\", "/")
     split = file.split or split_of_path(posixpath.splitext(file.entry.key)[0])
@@ -230,10 +225,9 @@ def _read_categories(listed: Any, found: Annotations, wants_joints: bool, where:
 
 def _limbs(skeleton: Any, joints: list[str]) -> list[tuple[str, str]]:
     """They are only drawn, so what cannot be read is passed over. COCO counts from 1, and some tools from 0."""
-    pairs = [
-        pair for pair in (skeleton if isinstance(skeleton, list) else ()) if isinstance(pair, list) and len(pair) == 2
-    ]
-    pairs = [pair for pair in pairs if all(type(end) is int for end in pair)]
+    if not isinstance(skeleton, list):
+        return []
+    pairs = [pair for pair in skeleton if isinstance(pair, list) and list(map(type, pair)) == [int, int]]
     names = dict(enumerate(joints, 0 if any(0 in pair for pair in pairs) else 1))
     return [(names[first], names[second]) for first, second in pairs if first in names and second in names]
 
@@ -242,9 +236,8 @@ def _with_numbered_joints(
     categories: _Categories, annotations: list[Any], found: Annotations, where: str
 ) -> _Categories:
     """For a file that names no joints: they take the names from another file, or else their numbers."""
-    count = next(
-        (len(points) // 3 for one in annotations if isinstance(points := one.get("keypoints"), list) and points), 0
-    )
+    keypoints = (one.get("keypoints") for one in annotations)
+    count = next((len(points) // 3 for points in keypoints if isinstance(points, list) and points), 0)
     found.joints = found.joints or [str(joint) for joint in range(count)]
     if count != len(found.joints):
         raise InputError(
@@ -265,7 +258,8 @@ def _read_object(annotation: dict[str, Any], categories: _Categories, wants_join
         values = [number(value, f"a keypoint of {which}") for value in points]
         triples = zip(category[1], values[::3], values[1::3], values[2::3], strict=False)
         result["joints"] = {name: [x, y, min(2, round(seen) or 1)] for name, x, y, seen in triples if seen > 0}
-    if (box := annotation.get("bbox")) or not result.get("joints"):
+    box = annotation.get("bbox")
+    if box or not result.get("joints"):
         if not isinstance(box, list) or len(box) != 4:
             raise Malformed(f"{which} has no bbox of x, y, width and height")
         left, top, width, height = (number(value, f"the bbox of {which}") for value in box)

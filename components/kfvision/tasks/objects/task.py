@@ -1,9 +1,8 @@
-"""The members of `Task` that are the same for boxes and for keypoints."""
+"""The members of `Task` that are the same for boxes and for keypoints, and the drawing of both."""
 
 import colorsys
-import posixpath
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,73 +10,72 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from kfvision.data.labels.reading import ascii_head, note_unsplit, with_suffix
-from kfvision.data.source.files import Label, Source, media_files, note_unlabelled
-from kfvision.errors import InputError, printable
+from kfvision.data.source.files import Label
+from kfvision.errors import InputError
 from kfvision.tasks.objects import annotations, average_precision
-from kfvision.tasks.objects.annotations import Annotations
 from kfvision.tasks.objects.average_precision import AT_50, AT_75, THRESHOLDS, Rules
-from kfvision.tasks.objects.coco import read_coco
-from kfvision.tasks.objects.voc import read_voc
-from kfvision.tasks.objects.yolo import read_yolo
 from kfvision.tasks.protocol import Task, mean_of_known
-
-# MERGED: Tells by their content which annotations the data has.
-
-_OWN_FORMATS = {
-    "<annotations>": "CVAT's own XML",
-    '"from_name"': "Label Studio's own JSON",
-    '"imagePath"': "LabelMe's JSON",
-}
-
-
-def find_annotations(source: Source, wants_joints: bool) -> Annotations:
-    images, where = media_files(source), printable(source.store.uri)
-    readers: dict[tuple[str, ...], Callable[[], Annotations | None]] = {
-        (".json",): lambda: read_coco(source, images, wants_joints),
-        (".xml",): lambda: read_voc(source, images),
-        (".yaml", ".yml", ".txt"): lambda: read_yolo(source, images, wants_joints),
-    }
-    suffix = source.label_file and posixpath.splitext(source.label_file.key)[1].lower()
-    unfit = None
-    for suffixes, read in readers.items():
-        if (not suffix or suffix in suffixes) and (found := read()):
-            if (found.files or found.missing) and (found.joints or not wants_joints):
-                note_unsplit(note_unlabelled(found, images))
-                return found
-            unfit = found
-    if unfit and wants_joints:
-        raise InputError(
-            f"{where} has {unfit.layout}, with no keypoints. Give COCO keypoints, or YOLO pose with a kpt_shape in "
-            "its data.yaml. For boxes alone, use a detect recipe."
-        )
-    for entry in with_suffix(source, ".xml", ".json")[:20]:
-        head = ascii_head(source, entry, 2**14)
-        for name in (name for mark, name in _OWN_FORMATS.items() if mark in head):
-            raise InputError(f"In {where}, {printable(entry.key)} is {name}. Export the project as COCO, VOC or YOLO.")
-    raise InputError(
-        f"{printable(source.store.uri_of(source.label_file.key)) if source.label_file else where} has no annotations "
-        f"that can be read for the {len(images):,} images. Give a folder with COCO JSON, VOC XML or YOLO text files."
-    )
-
-
-# MERGED: Boxes and skeletons on an image. Labels are thin and white; predictions have their class's colour.
 
 Colour = str | tuple[int, ...]
 
 LABEL_COLOUR = "white"
+
 _MOST_ASPECT = 4
 
+_AP_THRESHOLDS = {"ap": list(range(len(THRESHOLDS))), "ap50": [AT_50], "ap75": [AT_75]}
 
-def colour_of(name: str) -> Colour:
-    return tuple(
-        round(255 * part)
-        for part in colorsys.hsv_to_rgb(zlib.crc32(name.encode(errors="replace")) * 0.618034 % 1, 0.9, 1)
-    )
+
+class ObjectTask(Task):
+    rules: ClassVar[Rules]
+    recall_names: ClassVar[tuple[tuple[str, int | None, int | slice], ...]]  # with its own cap, and its thresholds
+    class_metric = "ap50"
+
+    settle_label = staticmethod(annotations.validate_label)
+
+    def check_classes(self, classes: Sequence[str], where: str) -> None:
+        if not classes:
+            raise InputError(f"{where} has no object to train on. Check that the annotations belong to these images.")
+
+    def merge_labels(self, labels: Sequence[Label]) -> Label:
+        return max(labels, key=lambda label: len(label["objects"]))
+
+    def metrics(self, scores: pa.Table) -> dict[str, float]:
+        classes, once = average_precision.by_class(scores), np.ones((1, len(scores)), np.uint8)
+        figures = {}
+        for band, name in enumerate(self.rules.bands):
+            curves = [one.precisions(band, once) for one in classes]
+            if band:
+                figures[f"ap_{name}"] = mean_of_known(curves)
+                figures[f"ar_{name}"] = mean_of_known(one.recalls(band) for one in classes)
+            else:
+                for metric, thresholds in _AP_THRESHOLDS.items():
+                    figures[metric] = mean_of_known(curve[thresholds] for curve in curves)
+        for name, most, at in self.recall_names:
+            figures[name] = mean_of_known(one.recalls(0, most)[at] for one in classes)
+        return {name: figures[name] for name in self.metric_names}
+
+    def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
+        if metric not in _AP_THRESHOLDS:
+            return None
+        return average_precision.resampled_ap(scores, weights, _AP_THRESHOLDS[metric])
+
+    def sample_quality(self, scores: pa.Table) -> Sequence[float]:
+        return list(scores["merit"].to_pylist())
+
+    def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
+        figures, once = {}, np.ones((1, len(scores)), np.uint8)
+        for one in average_precision.by_class(scores):
+            curve, rows = one.precisions(0, once)[:, 0], one.rows_of_truths(0)
+            counts = {"samples": len(np.unique(rows)), "objects": len(rows)}
+            figures[one.name] = {**counts, "ap": float(curve.mean()), "ap50": float(curve[AT_50])}
+        return figures
 
 
 class Canvas:
-    """Its marks grow with the image, so that they still show in a thumbnail."""
+    """Draws boxes and skeletons. Labels are thin and white, and predictions have their class's colour.
+
+    The marks grow with the image, so that they still show in a thumbnail.
+    """
 
     def __init__(self, image: Image.Image) -> None:
         side = min(max(image.size), _MOST_ASPECT * min(image.size))  # else a caption would dwarf a thin strip
@@ -105,54 +103,6 @@ class Canvas:
         return self._unit if colour == LABEL_COLOUR else self._unit + max(1, self._unit // 2)
 
 
-# MERGED: (the main part)
-
-_AP_THRESHOLDS = {"ap": list(range(len(THRESHOLDS))), "ap50": [AT_50], "ap75": [AT_75]}
-
-
-class ObjectTask(Task):
-    rules: ClassVar[Rules]
-    recall_names: ClassVar[tuple[tuple[str, int | None, int | slice], ...]]  # with its own cap, and its thresholds
-    class_metric = "ap50"
-
-    settle_label = staticmethod(annotations.settle)
-
-    def check_classes(self, classes: Sequence[str], where: str) -> None:
-        if not classes:
-            raise InputError(f"{where} has no object to train on. Check that the annotations belong to these images.")
-
-    def merge_labels(self, labels: Sequence[Label]) -> Label:
-        return max(labels, key=lambda label: len(label["objects"]))
-
-    def metrics(self, scores: pa.Table) -> dict[str, float]:
-        classes, once = average_precision.by_class(scores), np.ones((1, len(scores)), np.uint8)
-        figures = {}
-        for band, name in enumerate(self.rules.bands):
-            curves = [one.precisions(band, once) for one in classes]
-            if band:
-                figures[f"ap_{name}"] = mean_of_known(curves)
-                figures[f"ar_{name}"] = mean_of_known(one.recalls(band) for one in classes)
-            else:
-                for metric, thresholds in _AP_THRESHOLDS.items():
-                    figures[metric] = mean_of_known(curve[thresholds] for curve in curves)
-        for name, most, at in self.recall_names:
-            figures[name] = mean_of_known(one.recalls(0, most)[at] for one in classes)
-        return {name: figures[name] for name in self.metric_names}
-
-    def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
-        return (
-            average_precision.resampled_ap(scores, weights, _AP_THRESHOLDS[metric])
-            if metric in _AP_THRESHOLDS
-            else None
-        )
-
-    def merits(self, scores: pa.Table) -> Sequence[float]:
-        return list(scores["merit"].to_pylist())
-
-    def class_metrics(self, scores: pa.Table) -> dict[str, dict[str, float]]:
-        figures, once = {}, np.ones((1, len(scores)), np.uint8)
-        for one in average_precision.by_class(scores):
-            curve, rows = one.precisions(0, once)[:, 0], one.rows_of_truths(0)
-            counts = {"samples": len(np.unique(rows)), "objects": len(rows)}
-            figures[one.name] = {**counts, "ap": float(curve.mean()), "ap50": float(curve[AT_50])}
-        return figures
+def colour_of(name: str) -> Colour:
+    hue = zlib.crc32(name.encode(errors="replace")) * 0.618034 % 1
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.9, 1))

@@ -30,14 +30,16 @@ _ROOT = re.compile(r"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
 _DECLARATION = re.compile(r"<\?xml[^>]*>")
 
 
-def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
+def read_voc(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
     entries = [entry for entry in with_suffix(source, ".xml") if entry.size <= MAX_SMALL_FILE_BYTES]
     found = Annotations([], "Pascal VOC XML")
     by_stem, names = ImagesByStem(images), ListedNames(images, IMAGES.has_suffix)
     labelled_by: dict[Entry, Entry] = {}
     contents = dict(zip(entries, read_all(source, entries), strict=True))
     sound = {entry for entry, content in contents.items() if _ROOT.search(ascii_in(content[:4096]))}
-    pairs = {entry: by_stem.nearest(entry.key) for entry in entries if sound}
+    if not sound:
+        return None
+    pairs = {entry: by_stem.nearest(entry.key) for entry in entries}
     for entry, paired in sorted(pairs.items(), key=lambda pair: len(pair[1]) != 1):  # a file's own name comes first
         content, shown = contents[entry], printable(entry.key)
         if entry not in sound and not paired:
@@ -55,7 +57,8 @@ def read_voc(source: Source, images: Sequence[Entry]) -> Annotations | None:
         except Malformed as error:
             found.missing[printable(paired[0].key) if len(paired) == 1 else shown] = f"in {shown}, {error}"
             continue
-        if (other := labelled_by.setdefault(paired[0], entry)) != entry:
+        other = labelled_by.setdefault(paired[0], entry)
+        if other != entry:
             found.missing[shown] = f"{printable(other.key)} labels {printable(paired[0].key)} too"
         else:
             split = split_of_folder(paired[0]) or split_of_folder(entry)

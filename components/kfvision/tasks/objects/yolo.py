@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -33,15 +32,61 @@ from kfvision.storage import Entry
 from kfvision.system.text import ascii_in
 from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, extent
 
-# MERGED: What stands beside YOLO's label files: the names of the classes and joints, and where each split lies.
-
 _NAME_FILES = re.compile(r"(classes|labels|names)\.txt|.*\.(names|labels)", re.IGNORECASE)
 _OWN_KEY = re.compile(r"""(^|[{,\r])[ \t]*["']?(names|kpt_shape)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
+_STARTS_LIKE_A_LABEL = re.compile(r"^[^\w\n]*\d+(\.0*)?([\s,;]+-?[\d.,]+(e-?\d+)?){4}", re.MULTILINE | re.IGNORECASE)
+_MOST_OVERSHOOT = 1.0  # a box may hang far out of the image; a value past this is in pixels
+
+
+def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
+    by_stem = ImagesByStem(images)
+    lists = {  # an image may be called test.jpg
+        entry: split
+        for entry, split in find_lists(source).items()
+        if not (by_stem.nearest(entry.key) and _STARTS_LIKE_A_LABEL.search(ascii_in(read_bytes(source, entry))))
+    }
+    entries = [one for one in with_suffix(source, ".txt") if not _is_name_file(one) and one not in lists]
+    paired = {entry: by_stem.nearest(entry.key) for entry in entries}
+    texts = _read_label_folders(source, paired)
+    if not texts:
+        return None
+    settings = _read_settings(source)
+    settings.joints = settings.joints or _guess_joints(texts.values(), wants_joints)
+    found = Annotations([], "YOLO text files" + (settings.origin and f", with {settings.origin}"))
+    labels: dict[Entry, list[Object]] = {}
+    for entry, text in texts.items():
+        shown, own = printable(entry.key), paired[entry]
+        if not own and not _STARTS_LIKE_A_LABEL.search(text):
+            continue
+        is_paired = len(own) == 1 and own[0] not in labels
+        try:
+            if not is_paired:
+                raise Malformed("its name fits several images or label files" if own else "its image is not there")
+            labels[own[0]] = _read_lines(text, settings, wants_joints)
+        except Malformed as error:
+            found.missing[printable(own[0].key) if is_paired else shown] = f"in {shown}, {error}"
+
+    # By YOLO's rule, an image with no label file shows nothing. A folder with none at all is just not labelled.
+    named = {image for own in paired.values() for image in own}
+    labelled_folders = {posixpath.dirname(one.key) for one in labels}
+    labels |= {one: [] for one in images if one not in named and posixpath.dirname(one.key) in labelled_folders}
+    splits = _splits(source, settings, lists, images, found.notes)
+    for image, objects in sorted(labels.items()):
+        split = splits.get(image) or split_of_folder(image)
+        found.files.append(LabelledFile(image, {"relative": True, "objects": objects}, split))
+    outlined = [one.key for one, text in texts.items() if any(len(_words(line)) > 6 for line in lines_of(text)[:1])]
+    if outlined and not settings.joints:
+        found.notes.append(f"Long lines, as in {printable(outlined[0])}, count as polygons. For poses, set kpt_shape.")
+    _add_classes_and_joints(found, settings, wants_joints)
+    return found
+
 
 @dataclass
-class Settings:
+class _YoloSettings:
+    """What stands beside the label files: the names of the classes and joints, and where each split lies."""
+
     origin: str = ""
     names: dict[int, str] = field(default_factory=dict)
     places: list[tuple[str, str]] = field(default_factory=list)  # a split, and a folder or list that holds it
@@ -50,16 +95,18 @@ class Settings:
     mirrored: list[int] = field(default_factory=list)
 
 
-def is_name_file(entry: Entry) -> bool:
+def _is_name_file(entry: Entry) -> bool:
     return _NAME_FILES.fullmatch(posixpath.basename(entry.key)) is not None
 
 
-def read_settings(source: Source) -> Settings:
-    given = [entry for entry in [source.label_file] if entry and entry.key.lower().endswith((".yaml", ".yml"))]
+def _read_settings(source: Source) -> _YoloSettings:
+    given = []
+    if source.label_file and source.label_file.key.lower().endswith((".yaml", ".yml")):
+        given = [source.label_file]
     found = [one for entry in given or with_suffix(source, ".yaml", ".yml") if (one := _from_yaml(source, entry))]
     if not (given and found) and all(one.names for one in found):
         places = found[0].places if found else []
-        found += [replace(_from_lines(source, one), places=places) for one in source.entries if is_name_file(one)]
+        found += [replace(_from_lines(source, one), places=places) for one in source.entries if _is_name_file(one)]
     found = found or [one for entry in with_suffix(source, "notes.json") if (one := _from_notes(source, entry))]
     for other in found[1:]:
         if (other.names, other.places) != (found[0].names, found[0].places):
@@ -67,10 +114,10 @@ def read_settings(source: Source) -> Settings:
                 f"In {printable(source.store.uri)}, {found[0].origin} and {other.origin} name other classes or splits. "
                 "Give the right YAML file as the data, or move one away."
             )
-    return found[0] if found else Settings()
+    return found[0] if found else _YoloSettings()
 
 
-def _from_yaml(source: Source, entry: Entry) -> Settings | None:
+def _from_yaml(source: Source, entry: Entry) -> _YoloSettings | None:
     where = printable(source.store.uri_of(entry.key))
     text = tidied(text_unless_unrelated(source, entry, read_bytes(source, entry), _OWN_KEY.search) or "")
     if not _OWN_KEY.search(text):
@@ -78,7 +125,7 @@ def _from_yaml(source: Source, entry: Entry) -> Settings | None:
     content = parse_value(text, where)
     content = {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
     try:
-        settings = Settings(printable(entry.key), _numbered(content.get("names") or []))
+        settings = _YoloSettings(printable(entry.key), _numbered(content.get("names") or []))
         if shape := content.get("kpt_shape"):
             count, settings.values_per_joint = map(int, shape)
             named = content.get("kpt_names") or range(min(count, 1000))
@@ -111,7 +158,7 @@ def _numbered(names: Any) -> dict[int, str]:
     return {int(number): clean_name(name) for number, name in pairs}
 
 
-def _from_lines(source: Source, entry: Entry) -> Settings:
+def _from_lines(source: Source, entry: Entry) -> _YoloSettings:
     every = lines_of(read_text(source, entry))
     places = [at for at, line in enumerate(every) if line]
     if len({second - first for first, second in pairwise(places)}) > 1:
@@ -120,65 +167,17 @@ def _from_lines(source: Source, entry: Entry) -> Settings:
             f"{where} has a blank line among its names, which may stand for a class. Fill it, or remove it."
         )
     lines = [every[at] for at in places]
-    return Settings(printable(entry.key), _numbered(lines))
+    return _YoloSettings(printable(entry.key), _numbered(lines))
 
 
-def _from_notes(source: Source, entry: Entry) -> Settings | None:
+def _from_notes(source: Source, entry: Entry) -> _YoloSettings | None:
     """Label Studio's."""
     text = text_unless_unrelated(source, entry, read_bytes(source, entry), lambda text: '"categories"' in text)
-    with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
+    try:
         categories = json.loads(text or "")["categories"]
-        return Settings(printable(entry.key), _numbered({one["id"]: one["name"] for one in categories}))
-    return None
-
-
-# MERGED: (the main part)
-
-_STARTS_LIKE_A_LABEL = re.compile(r"^[^\w\n]*\d+(\.0*)?([\s,;]+-?[\d.,]+(e-?\d+)?){4}", re.MULTILINE | re.IGNORECASE)
-_MOST_OVERSHOOT = 1.0  # a box may hang far out of the image; a value past this is in pixels
-
-
-def read_yolo(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
-    by_stem = ImagesByStem(images)
-    lists = {  # an image may be called test.jpg
-        entry: split
-        for entry, split in find_lists(source).items()
-        if not (by_stem.nearest(entry.key) and _STARTS_LIKE_A_LABEL.search(ascii_in(read_bytes(source, entry))))
-    }
-    entries = [one for one in with_suffix(source, ".txt") if not is_name_file(one) and one not in lists]
-    paired = {entry: by_stem.nearest(entry.key) for entry in entries}
-    texts = _read_label_folders(source, paired)
-    if not texts:
+        return _YoloSettings(printable(entry.key), _numbered({one["id"]: one["name"] for one in categories}))
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
-    settings = read_settings(source)
-    settings.joints = settings.joints or _guess_joints(texts.values(), wants_joints)
-    found = Annotations([], "YOLO text files" + (settings.origin and f", with {settings.origin}"))
-    labels: dict[Entry, list[Object]] = {}
-    for entry, text in texts.items():
-        shown, own = printable(entry.key), paired[entry]
-        if not own and not _STARTS_LIKE_A_LABEL.search(text):
-            continue
-        is_paired = len(own) == 1 and own[0] not in labels
-        try:
-            if not is_paired:
-                raise Malformed("its name fits several images or label files" if own else "its image is not there")
-            labels[own[0]] = _read_lines(text, settings, wants_joints)
-        except Malformed as error:
-            found.missing[printable(own[0].key) if is_paired else shown] = f"in {shown}, {error}"
-
-    # By YOLO's rule, an image with no label file shows nothing. A folder with none at all is just not labelled.
-    named = {image for own in paired.values() for image in own}
-    labelled_folders = {posixpath.dirname(one.key) for one in labels}
-    labels |= {one: [] for one in images if one not in named and posixpath.dirname(one.key) in labelled_folders}
-    splits = _splits(source, settings, lists, images, found.notes)
-    for image, objects in sorted(labels.items()):
-        split = splits.get(image) or split_of_folder(image)
-        found.files.append(LabelledFile(image, {"relative": True, "objects": objects}, split))
-    outlined = [one.key for one, text in texts.items() if any(len(_words(line)) > 6 for line in lines_of(text)[:1])]
-    if outlined and not settings.joints:
-        found.notes.append(f"Long lines, as in {printable(outlined[0])}, count as polygons. For poses, set kpt_shape.")
-    _add_classes_and_joints(found, settings, wants_joints)
-    return found
 
 
 def _read_label_folders(source: Source, paired: Mapping[Entry, Sequence[Entry]]) -> dict[Entry, str]:
@@ -202,13 +201,15 @@ def _read_label_folders(source: Source, paired: Mapping[Entry, Sequence[Entry]])
 
 def _guess_joints(texts: Iterable[str], wants_joints: bool) -> list[str]:
     """Without a kpt_shape, only visibilities tell joints from polygons, and those of one line may be a coincidence."""
-    rests = [rest for text in texts for line in lines_of(text) if len(rest := _words(line.partition("#")[0])[5:]) > 1]
-    fitting = Counter(len(rest) for rest in rests if _has_visibilities(rest)).most_common(1)
-    for length, count in fitting:
-        is_no_polygon = length % 2 or any(word.startswith("2") for rest in rests for word in rest[2::3])
-        if count > len(rests) / 2 and (wants_joints or is_no_polygon):
-            return [str(joint) for joint in range(length // 3)]
-    return []
+    after_the_box = (_words(line.partition("#")[0])[5:] for text in texts for line in lines_of(text))
+    rests = [rest for rest in after_the_box if len(rest) > 1]
+    lengths = Counter(len(rest) for rest in rests if _has_visibilities(rest))
+    if not lengths:
+        return []
+    length, count = lengths.most_common(1)[0]
+    is_no_polygon = length % 2 or any(word.startswith("2") for rest in rests for word in rest[2::3])
+    is_pose = count > len(rests) / 2 and (wants_joints or is_no_polygon)
+    return [str(joint) for joint in range(length // 3)] if is_pose else []
 
 
 def _has_visibilities(words: list[str]) -> bool:
@@ -221,7 +222,7 @@ def _words(line: str) -> list[str]:
     return [word for word in (words if len(words) >= 5 else re.split(r"[\s,]+", line)) if word]
 
 
-def _read_lines(text: str, settings: Settings, wants_joints: bool) -> list[Object]:
+def _read_lines(text: str, settings: _YoloSettings, wants_joints: bool) -> list[Object]:
     objects = []
     for place, line in enumerate(lines_of(text), 1):
         try:
@@ -232,7 +233,7 @@ def _read_lines(text: str, settings: Settings, wants_joints: bool) -> list[Objec
     return objects
 
 
-def _read_object(words: list[str], settings: Settings, wants_joints: bool) -> Object:
+def _read_object(words: list[str], settings: _YoloSettings, wants_joints: bool) -> Object:
     class_id, *values = (number(word, "a value") for word in words)
     if class_id < 0 or class_id % 1 or (settings.names and class_id not in settings.names):
         raise Malformed(f"{words[0]} is not a class of {settings.origin or 'YOLO, which counts from 0'}")
@@ -264,13 +265,14 @@ def _read_object(words: list[str], settings: Settings, wants_joints: bool) -> Ob
 
 
 def _splits(
-    source: Source, settings: Settings, lists: dict[Entry, str], images: Sequence[Entry], notes: list[str]
+    source: Source, settings: _YoloSettings, lists: dict[Entry, str], images: Sequence[Entry], notes: list[str]
 ) -> dict[Entry, str]:
     """The settings may be from another machine, so a place is matched by as much of its end as is there."""
     in_folders: dict[Entry, str] = {}
     named_lists, places = dict[Entry, str](), dict[str, str]()
-    for split, place in sorted(settings.places, key=lambda pair: SPLITS.index(pair[0])):
-        if places.setdefault(place := posixpath.normpath(place.replace("\\", "/")), split) != split:
+    for split, written in sorted(settings.places, key=lambda pair: SPLITS.index(pair[0])):
+        place = posixpath.normpath(written.replace("\\", "/"))
+        if places.setdefault(place, split) != split:
             notes.append(
                 f"{settings.origin} gives {place} for both {places[place]} and {split}. It counts as the first."
             )
@@ -300,7 +302,7 @@ def _at_place(place: str, split: str, source: Source, images: Sequence[Entry]) -
     return [], []
 
 
-def _add_classes_and_joints(found: Annotations, settings: Settings, wants_joints: bool) -> None:
+def _add_classes_and_joints(found: Annotations, settings: _YoloSettings, wants_joints: bool) -> None:
     if not settings.names:
         found.notes.append("No data.yaml or classes.txt names the classes, so their numbers are their names.")
     used = {one["label"] for file in found.files for one in file.label["objects"]}

@@ -1,4 +1,7 @@
-"""The label files of Kinetics and of UCF101, which the reader of any table would get wrong."""
+"""Video's label formats: classification's, and those of Kinetics and UCF101, which a table's reader would get wrong.
+
+To add a format, write a function that gives a `Found`, or None for data of another kind, and try it in `find_videos`.
+"""
 
 import posixpath
 import re
@@ -8,18 +11,35 @@ from collections.abc import Mapping, Sequence
 from kfvision.data.labels.paths import ListedNames, split_of_folder, split_of_path
 from kfvision.data.labels.reading import MAX_LIST_BYTES, Malformed, ascii_head, number, read_text, with_suffix
 from kfvision.data.labels.tables import LIST, Row, column_key, read_rows
-from kfvision.data.source.files import Found, LabelledFile, Source
+from kfvision.data.source.files import Found, LabelledFile, Source, media_files, note_unlabelled
 from kfvision.data.source.splits import split_named
 from kfvision.errors import InputError, printable
 from kfvision.media import VIDEOS
+from kfvision.media.videos import is_frame
 from kfvision.storage import Entry
-from kfvision.tasks.classify.columns import class_name
+from kfvision.tasks.classify.formats import find_class_folders, find_files
+from kfvision.tasks.classify.label_files import class_name
 
 _UCF_LIST = re.compile(r"(train|val|test)list(\d+)\.txt", re.IGNORECASE)
 _UCF_GROUP = re.compile(r"(v_.*_g\d+)_c\d+")
 
 
-def read_kinetics(source: Source, videos: Sequence[Entry], column: str | int | None) -> Found | None:
+def find_videos(source: Source, label_column: str | int | None, fold: int) -> Found:
+    videos = media_files(source)
+    listed = _read_kinetics(source, videos, label_column) or _read_ucf101(source, videos, fold)
+    if listed and {file.given_split for file in listed.files} <= {"val", "test"}:
+        listed.files += _trained_in_class_folders(source, sorted(set(videos) - {file.entry for file in listed.files}))
+    found = note_unlabelled(listed, videos) if listed else find_files(source, label_column)
+    found.files = list(map(_with_ucf_group, found.files))
+    if frames := [entry.key for entry in source.entries if is_frame(entry.key)]:
+        found.notes.append(
+            f"Ignored images: {len(frames):,}, such as {printable(frames[0])}. "
+            "Folders of frames are read only where the data has no video file."
+        )
+    return found
+
+
+def _read_kinetics(source: Source, videos: Sequence[Entry], column: str | int | None) -> Found | None:
     """A clip is named by its YouTube id, with or without its seconds. Ids differ by case."""
     entries = [source.label_file] if source.label_file else with_suffix(source, ".csv", ".tsv")
     tables = {entry: rows for entry in entries if (rows := _kinetics_rows(source, entry))}
@@ -44,12 +64,14 @@ def _add_clips(
     """The first row is the heading."""
     shown, headings = printable(table.key), [column_key(name) for name in rows[0].cells]
     by_number = {str(at): name for at, name in enumerate(headings, 1)}
-    if (wanted := by_number.get(str(column), column_key(str(column or "label")))) not in headings:
+    wanted = by_number.get(str(column), column_key(str(column or "label")))
+    if wanted not in headings:
         raise InputError(f"data.label_column is '{column}', and {shown} has no such column. Name one.")
     for row in rows[1:]:
         cells = dict(zip(headings, row.cells, strict=False))
         where, youtube_id = f"{shown} lists it in line {row.line}", cells.get("youtube_id", "")
-        if not (label := class_name(cells.get(wanted, ""))):
+        label = class_name(cells.get(wanted, ""))
+        if not label:
             continue
         if len(row.cells) > len(headings):
             raise InputError(f"{shown}, line {row.line}, has too many cells. Quote its label.")
@@ -82,7 +104,7 @@ def _kinetics_rows(source: Source, entry: Entry) -> list[Row] | None:
     return None
 
 
-def read_ucf101(source: Source, videos: Sequence[Entry], fold: int) -> Found | None:
+def _read_ucf101(source: Source, videos: Sequence[Entry], fold: int) -> Found | None:
     """The class is the folder that a line names: the test lists have no numbers."""
     named = ((entry, _UCF_LIST.fullmatch(posixpath.basename(entry.key))) for entry in source.entries)
     every = {entry: name for entry, name in named if name}
@@ -108,7 +130,8 @@ def read_ucf101(source: Source, videos: Sequence[Entry], fold: int) -> Found | N
             fitting = fitting or (names.find(stem, "") if _UCF_GROUP.match(stem) else [])
             if folder and len(fitting) == 1:
                 found.files.append(LabelledFile(fitting[0], label, split))
-                numbered |= {(label, rest[-1])} if rest else set()
+                if rest:
+                    numbered.add((label, rest[-1]))
             else:
                 cause = "it names no class folder" if not folder else f"{len(fitting) or 'no'} videos have that name"
                 found.missing[path] = f"{printable(entry.key)} lists it in line {line}, but {cause}"
@@ -121,7 +144,16 @@ def read_ucf101(source: Source, videos: Sequence[Entry], fold: int) -> Found | N
     return found
 
 
-def with_ucf_group(file: LabelledFile) -> LabelledFile:
+def _with_ucf_group(file: LabelledFile) -> LabelledFile:
     """The clips of a group were cut from one video."""
     group = _UCF_GROUP.match(posixpath.basename(file.entry.key))
     return file._replace(group=group[1]) if group and not file.group else file
+
+
+def _trained_in_class_folders(source: Source, videos: list[Entry]) -> list[LabelledFile]:
+    if not videos:
+        return []
+    try:
+        return [one for one in find_class_folders(source, videos, "").files if one.given_split == "train"]
+    except InputError:  # the snapshot says that there is nothing to train on
+        return []

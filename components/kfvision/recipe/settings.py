@@ -1,4 +1,7 @@
-"""A recipe as layers of settings: what it extends, the recipe itself, then each override."""
+"""Reads a recipe as a list of settings, and checks them against its schema.
+
+The settings come in layers, of which the later win: what the recipe extends, the recipe itself, then each override.
+"""
 
 import copy
 import difflib
@@ -18,37 +21,32 @@ from pydantic.fields import FieldInfo
 
 from kfvision.errors import InputError
 from kfvision.identity import content_id
-from kfvision.recipe.schema import Recipe
-from kfvision.recipe.values import is_mark
+from kfvision.recipe.schema import Recipe, is_mark
 from kfvision.recipe.yaml_text import MAX_DEPTH, MAX_RECIPE_BYTES, parse_document, parse_value
 from kfvision.storage import Store, open_file
 from kfvision.storage.records import Damaged
 
-# MERGED: A recipe in a workspace, as one step hands it to the next. Its name is the id of its values, and so its
-# checksum.
-
-
-def check_if_stored(store: Store, key: str, content: bytes) -> None:
-    """A user's own recipe passes unchecked."""
-    if store.name != "recipes" or not re.fullmatch(r"[0-9a-f]{20}\.yaml", key):
-        return
-    try:
-        is_sound = f"{content_id(yaml.safe_load(content))}.yaml" == key
-    except (yaml.YAMLError, ValueError, TypeError):
-        is_sound = False
-    if not is_sound:
-        raise Damaged(
-            f"{store.uri_of(key)} is damaged, or was edited. Start the run again from your own recipe, which stores "
-            "it anew. To edit a stored recipe, copy it under another name."
-        )
-
-
-# MERGED: (the main part)
-
 KeyPath = tuple[str, ...]
 Overrides = Sequence[str] | Mapping[str, Any]  # as `key=value` from a command, or as values by key from Python
+
 _BUILTIN = resources.files("kfvision.recipe") / "builtin"
 _MAX_KEY_LENGTH = 1000
+
+_RecipeT = TypeVar("_RecipeT", bound=Recipe)
+
+_MOST_LISTED = 50  # of each kind of fault
+_EXPECTED = {
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "float_parsing": "a number, written like 0.5 or 1e-3",
+    "float_type": "a number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "tuple_type": "a list, written like [1, 2, 3]",
+    "dict_type": "a mapping, written like {name: value}",
+    "model_type": "a mapping, written like {name: value}",
+}
 
 
 class Setting(NamedTuple):
@@ -98,99 +96,8 @@ def split_overrides(text: str) -> list[str]:
         raise InputError(f"overrides: {error}. Write items such as: train.epochs=3 'name=my model'") from error
 
 
-def _settings(reference: str, folder: Store | None, chain: tuple[str, ...]) -> list[Setting]:
-    content, origin, folder = _read(reference, folder, named_in=chain[-1] if chain else None)
-    if origin in chain:
-        raise InputError(f"{origin} extends itself, by way of {chain[-1]}. Remove one 'extends'.")
-    document = parse_document(content, origin)
-    base = document.pop("extends", None)
-    if base is not None and not isinstance(base, str):
-        raise InputError(f"{origin}: 'extends' must be one recipe's name or path, for instance 'extends: classify'.")
-    inherited = _settings(base, folder, (*chain, origin)) if base else []
-    own = list(_flatten(document, (), origin))
-    for path, count in Counter(setting.path for setting in own).items():
-        if count > 1:
-            raise InputError(f"{origin}: '{'.'.join(path)}' is given twice. Keep one.")
-    stem = PurePosixPath(origin.removeprefix("recipe ")).stem
-    name = re.sub(r"[^\w.-]", lambda other: other[0] if is_mark(other[0]) else "-", stem)[:128].strip(".-")
-    return [*inherited, Setting(("name",), name or "model", origin), *own]
-
-
-def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[bytes, str, Store | None]:
-    builtins = builtin_recipes()
-    if reference in builtins:
-        return (_BUILTIN / f"{reference}.yaml").read_bytes(), f"recipe {reference}", None
-    if reference.startswith("{") and not named_in:
-        return reference.encode(errors="surrogateescape"), "recipe inline", None
-    if reference:
-        is_relative = "://" not in reference and not reference.startswith(("/", "~"))
-        store, key = open_file(folder.uri_of(reference) if folder and is_relative else reference)
-        if store.exists(key):
-            try:
-                content = bytes(store.read_range(key, 0, MAX_RECIPE_BYTES + 1))
-            except OSError as error:
-                raise InputError(f"{store.uri_of(key)} cannot be read: {error.strerror}. Check the file.") from error
-            check_if_stored(store, key, content)
-            return content, store.uri_of(key), store
-    close = difflib.get_close_matches(reference, builtins, n=1)
-    remedy = f"Did you mean '{close[0]}'?" if close else f"Give a YAML file or one of: {', '.join(builtins)}."
-    where = f"{named_in}, extends: " if named_in else ""
-    raise InputError(f"{where}'{reference}' is neither a built-in recipe nor a file. {remedy}")
-
-
-def _plain(key: str, value: Any) -> Any:
-    """As YAML would give it, also from paths, tuples and NumPy's values."""
-
-    def convert(other: Any) -> Any:
-        return os.fspath(other) if isinstance(other, os.PathLike) else other.tolist()
-
-    try:
-        return json.loads(json.dumps(value, default=convert))
-    except (AttributeError, TypeError, ValueError):
-        raise InputError(
-            f"overrides: '{key}' is {value!r:.100}. Give text, a number, a bool, None, or a list or dict of those."
-        ) from None
-
-
-def _flatten(mapping: dict[str, Any], prefix: KeyPath, origin: str) -> Iterator[Setting]:
-    for key, value in mapping.items():
-        path = (*prefix, *key.split("."))
-        if len(path) > MAX_DEPTH or sum(map(len, path)) > _MAX_KEY_LENGTH:
-            raise InputError(f"{origin}: '{'.'.join(path):.60}...' is far too long for a recipe key. Remove it.")
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, path, origin)
-        else:
-            yield Setting(path, None if value == {} else value, origin)
-
-
-# MERGED: Turns settings into a typed recipe, or into one message that lists everything wrong with them.
-
-RecipeT = TypeVar("RecipeT", bound=Recipe)
-
-_MOST_LISTED = 50  # of each kind of fault
-_EXPECTED = {
-    "int_parsing": "a whole number",
-    "int_type": "a whole number",
-    "float_parsing": "a number, written like 0.5 or 1e-3",
-    "float_type": "a number",
-    "bool_parsing": "true or false",
-    "bool_type": "true or false",
-    "string_type": "text",
-    "tuple_type": "a list, written like [1, 2, 3]",
-    "dict_type": "a mapping, written like {name: value}",
-    "model_type": "a mapping, written like {name: value}",
-}
-
-
-def schema_keys(section: type[BaseModel], prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from schema_keys(field.annotation, (*prefix, name))
-        else:
-            yield (*prefix, name), field
-
-
-def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> RecipeT:
+def check_settings(settings: Sequence[Setting], recipe_type: type[_RecipeT]) -> _RecipeT:
+    """Gives the typed recipe, or raises one error that lists everything that is wrong with the settings."""
     fields = dict(schema_keys(recipe_type))
     keys = list(fields)
     sections = {path[:depth] for path in keys for depth in range(1, len(path))}
@@ -227,6 +134,102 @@ def check_settings(settings: Sequence[Setting], recipe_type: type[RecipeT]) -> R
     return recipe
 
 
+def schema_keys(section: type[BaseModel], prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from schema_keys(field.annotation, (*prefix, name))
+        else:
+            yield (*prefix, name), field
+
+
+def unknown_key_hint(path: KeyPath, keys: Sequence[KeyPath]) -> str | None:
+    """The right key nearest to a wrong one: the same name in another section, or else the closest spelling."""
+    same_name = [key for key in keys if key[-1] == path[-1].lower().replace("-", "_")]
+    candidates = [".".join(key) for key in same_name or keys]
+    close = difflib.get_close_matches(".".join(path).lower(), candidates, n=1, cutoff=0 if same_name else 0.6)
+    return close[0] if close else None
+
+
+def _check_if_stored(store: Store, key: str, content: bytes) -> None:
+    """The name of a recipe in a workspace is the id of its values, and so its checksum. A user's own has none."""
+    if store.name != "recipes" or not re.fullmatch(r"[0-9a-f]{20}\.yaml", key):
+        return
+    try:
+        is_sound = f"{content_id(yaml.safe_load(content))}.yaml" == key
+    except (yaml.YAMLError, ValueError, TypeError):
+        is_sound = False
+    if not is_sound:
+        raise Damaged(
+            f"{store.uri_of(key)} is damaged, or was edited. Start the run again from your own recipe, which stores "
+            "it anew. To edit a stored recipe, copy it under another name."
+        )
+
+
+def _settings(reference: str, folder: Store | None, chain: tuple[str, ...]) -> list[Setting]:
+    content, origin, folder = _read(reference, folder, named_in=chain[-1] if chain else None)
+    if origin in chain:
+        raise InputError(f"{origin} extends itself, by way of {chain[-1]}. Remove one 'extends'.")
+    document = parse_document(content, origin)
+    base = document.pop("extends", None)
+    if base is not None and not isinstance(base, str):
+        raise InputError(f"{origin}: 'extends' must be one recipe's name or path, for instance 'extends: classify'.")
+    inherited = _settings(base, folder, (*chain, origin)) if base else []
+    own = list(_flatten(document, (), origin))
+    for path, count in Counter(setting.path for setting in own).items():
+        if count > 1:
+            raise InputError(f"{origin}: '{'.'.join(path)}' is given twice. Keep one.")
+    stem = PurePosixPath(origin.removeprefix("recipe ")).stem
+    name = re.sub(r"[^\w.-]", lambda other: other[0] if is_mark(other[0]) else "-", stem)[:128].strip(".-")
+    return [*inherited, Setting(("name",), name or "model", origin), *own]
+
+
+def _read(reference: str, folder: Store | None, named_in: str | None) -> tuple[bytes, str, Store | None]:
+    builtins = builtin_recipes()
+    if reference in builtins:
+        return (_BUILTIN / f"{reference}.yaml").read_bytes(), f"recipe {reference}", None
+    if reference.startswith("{") and not named_in:
+        return reference.encode(errors="surrogateescape"), "recipe inline", None
+    if reference:
+        is_relative = "://" not in reference and not reference.startswith(("/", "~"))
+        store, key = open_file(folder.uri_of(reference) if folder and is_relative else reference)
+        if store.exists(key):
+            try:
+                content = bytes(store.read_range(key, 0, MAX_RECIPE_BYTES + 1))
+            except OSError as error:
+                raise InputError(f"{store.uri_of(key)} cannot be read: {error.strerror}. Check the file.") from error
+            _check_if_stored(store, key, content)
+            return content, store.uri_of(key), store
+    close = difflib.get_close_matches(reference, builtins, n=1)
+    remedy = f"Did you mean '{close[0]}'?" if close else f"Give a YAML file or one of: {', '.join(builtins)}."
+    where = f"{named_in}, extends: " if named_in else ""
+    raise InputError(f"{where}'{reference}' is neither a built-in recipe nor a file. {remedy}")
+
+
+def _plain(key: str, value: Any) -> Any:
+    """As YAML would give it, also from paths, tuples and NumPy's values."""
+
+    def convert(other: Any) -> Any:
+        return os.fspath(other) if isinstance(other, os.PathLike) else other.tolist()
+
+    try:
+        return json.loads(json.dumps(value, default=convert))
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(
+            f"overrides: '{key}' is {value!r:.100}. Give text, a number, a bool, None, or a list or dict of those."
+        ) from None
+
+
+def _flatten(mapping: dict[str, Any], prefix: KeyPath, origin: str) -> Iterator[Setting]:
+    for key, value in mapping.items():
+        path = (*prefix, *key.split("."))
+        if len(path) > MAX_DEPTH or sum(map(len, path)) > _MAX_KEY_LENGTH:
+            raise InputError(f"{origin}: '{'.'.join(path):.60}...' is far too long for a recipe key. Remove it.")
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, path, origin)
+        else:
+            yield Setting(path, None if value == {} else value, origin)
+
+
 def _set_inside(value: Any, setting: Setting, depth: int) -> None:
     """Set an item of a list or mapping, as `optimizer.groups.0.lr_scale` does."""
     name, above = setting.path[depth], ".".join(setting.path[:depth])
@@ -238,14 +241,6 @@ def _set_inside(value: Any, setting: Setting, depth: int) -> None:
         value[place] = setting.value
     else:
         _set_inside(value[place] if is_item else value.setdefault(place, {}), setting, depth + 1)
-
-
-def unknown_key_hint(path: KeyPath, keys: Sequence[KeyPath]) -> str | None:
-    """The right key nearest to a wrong one: the same name in another section, or else the closest spelling."""
-    same_name = [key for key in keys if key[-1] == path[-1].lower().replace("-", "_")]
-    candidates = [".".join(key) for key in same_name or keys]
-    close = difflib.get_close_matches(".".join(path).lower(), candidates, n=1, cutoff=0 if same_name else 0.6)
-    return close[0] if close else None
 
 
 def _unknown_key(setting: Setting, keys: list[KeyPath], sections: set[KeyPath]) -> str:

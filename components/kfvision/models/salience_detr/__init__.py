@@ -1,1 +1,0 @@
-"""Salience-DETR. Boxes are (cx, cy, w, h), as shares of the unpadded image."""
