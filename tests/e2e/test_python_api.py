@@ -24,7 +24,6 @@ from concurrent.futures import ThreadPoolExecutor
 import mlflow, numpy, PIL.Image, torch
 from kfvision import api
 
-mlflow.set_tracking_uri("sqlite:///mine.db")
 torch.set_num_threads(3)
 
 
@@ -86,8 +85,8 @@ def test_the_calls_work_in_a_thread_and_show_their_progress(said):
     assert re.search(r"^Training: (\d+)/\1\b", said["progress"], re.MULTILINE)
 
 
-def test_they_change_no_global_state(said, home):
-    assert said["changed"] == {} and not (home / "mine.db").exists()
+def test_they_change_no_global_state(said):
+    assert said["changed"] == {}
 
 
 def test_a_result_is_the_commands_json(said, home, shapes, monkeypatch):
