@@ -8,6 +8,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
@@ -47,14 +48,18 @@ def poser(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def post(poser):
-    """To the handler of MLflow's server."""
+def pyfunc(poser):
     schema = Schema([ColSpec("binary", "image"), ColSpec("string", "boxes", required=False)])
-    model = PyFuncModel(Model(signature=ModelSignature(schema)), ServedModel(poser))
+    return PyFuncModel(Model(signature=ModelSignature(schema)), ServedModel(poser))
+
+
+@pytest.fixture(scope="module")
+def post(pyfunc):
+    """To the handler of MLflow's server."""
 
     def send(body):
         text, kind = (body, "text/csv") if isinstance(body, str) else (json.dumps(body), "application/json")
-        return json.loads(invocations(text, kind, model, schema).response)["predictions"]
+        return json.loads(invocations(text, kind, pyfunc, pyfunc.metadata.get_input_schema()).response)["predictions"]
 
     return send
 
@@ -82,6 +87,36 @@ def test_csv_is_answered_as_json_is(post):
     answer = post(f'image,boxes\n{PHOTO},"[[1, 2, 20, 25]]"\n{PHOTO},\n')
     assert answer == post({"dataframe_records": records})
     assert [one["persons"][0]["box"] for one in answer] == [[1, 2, 20, 25], [0, 0, 40, 30]]
+
+
+def test_in_python_it_takes_paths_base64_bytes_and_pillow_images(pyfunc, tmp_path):
+    path = tmp_path / "a.png"
+    path.write_bytes(base64.b64decode(PHOTO))
+    (expected,) = pyfunc.predict({"image": [path.read_bytes()]})
+    for cell in (path, PHOTO, path.read_bytes(), Image.open(path)):
+        for rows in ({"image": [cell]}, [{"image": cell}], pd.DataFrame({"image": [cell]})):
+            assert pyfunc.predict(rows) == [expected]
+    assert len(pyfunc.predict({"image": [path, PHOTO, path.read_bytes(), Image.open(path)]})) == 4
+    answers = pyfunc.predict({"image": [PHOTO, PHOTO], "boxes": ["[]", "[[1, 2, 20, 25]]"]})
+    assert [len(answer["persons"]) for answer in answers] == [0, 1]
+    with pytest.raises(MlflowException, match=r"b\.png does not exist"):
+        pyfunc.predict({"image": [tmp_path / "b.png"]})
+
+
+def test_text_never_names_a_file_of_the_server(pyfunc, post, tmp_path):
+    (tmp_path / "a.png").write_bytes(base64.b64decode(PHOTO))
+    for text in (str(tmp_path / "a.png"), (tmp_path / "a.png").as_uri()):
+        in_base64 = base64.b64encode(text.encode()).decode()
+        for body in (
+            f"image\n{text}\n",
+            {"inputs": {"image": [text]}},
+            {"instances": [{"image": text}]},
+            {"dataframe_records": [{"image": in_base64}]},
+        ):
+            with pytest.raises(MlflowException, match="Image 0 cannot be read: not an image"):
+                post(body)
+        with pytest.raises(MlflowException, match=r"not an image.* give a path as a pathlib\.Path"):
+            pyfunc.predict({"image": [text]})
 
 
 def test_concurrent_requests_each_get_their_own_answer(poser):

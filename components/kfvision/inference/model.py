@@ -168,7 +168,25 @@ def checked_inputs(inputs: Iterable[ModelInput], medium: Medium) -> list[Input]:
             f"predict takes a list of inputs, and got {given or f'one {type(inputs).__name__}'}. "
             "Put it in a list: predict([image])."
         )
-    return [_checked_input(number, value, medium) for number, value in enumerate(inputs)]
+    return [checked_input(number, value, medium) for number, value in enumerate(inputs)]
+
+
+def checked_input(number: int, value: object, medium: Medium) -> Input:
+    """Text counts as a path here, so it must not come from a request."""
+    if isinstance(value, str | os.PathLike):
+        _check_path(os.fsdecode(value), medium)
+        return Input(number, os.fsdecode(value))
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Input(number, bytes(value))
+    if medium is not IMAGES or not isinstance(value, Image.Image | np.ndarray):
+        kinds = "a path, a file's bytes, a Pillow image or an RGB array" if medium is IMAGES else "a path or its bytes"
+        raise InputError(f"inputs[{number}] is of the type {type(value).__name__}. Give each {medium.noun} as {kinds}.")
+    if isinstance(value, np.ndarray) and (value.dtype != np.uint8 or value.shape[2:] != (3,) or not value.size):
+        raise InputError(
+            f"inputs[{number}] is an array of {value.dtype} with the shape {value.shape}. "
+            "Give RGB values from 0 to 255, as uint8 with the shape (height, width, 3)."
+        )
+    return Input(number, value)
 
 
 @contextmanager
@@ -194,23 +212,6 @@ def open_extra_source(
 
 def _open_folder(path: str) -> AbstractContextManager[Bundle]:
     return nullcontext(Bundle(open_store(path)))
-
-
-def _checked_input(number: int, value: object, medium: Medium) -> Input:
-    if isinstance(value, str | os.PathLike):
-        _check_path(os.fsdecode(value), medium)
-        return Input(number, os.fsdecode(value))
-    if isinstance(value, bytes | bytearray | memoryview):
-        return Input(number, bytes(value))
-    if medium is not IMAGES or not isinstance(value, Image.Image | np.ndarray):
-        kinds = "a path, a file's bytes, a Pillow image or an RGB array" if medium is IMAGES else "a path or its bytes"
-        raise InputError(f"inputs[{number}] is of the type {type(value).__name__}. Give each {medium.noun} as {kinds}.")
-    if isinstance(value, np.ndarray) and (value.dtype != np.uint8 or value.shape[2:] != (3,) or not value.size):
-        raise InputError(
-            f"inputs[{number}] is an array of {value.dtype} with the shape {value.shape}. "
-            "Give RGB values from 0 to 255, as uint8 with the shape (height, width, 3)."
-        )
-    return Input(number, value)
 
 
 def _check_path(path: str, medium: Medium) -> None:
