@@ -9,43 +9,68 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kfvision import DEFAULT_WORKSPACE
-from kfvision.data.labels.validation import BadLabel
+from kfvision.data.labels.validation import BadLabel, SourceImage
 from kfvision.data.loading.plan import Region, SamplePlan, View, Warp
 from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, LabelledFile, Source
 from kfvision.errors import InputError, KfvisionError, NotPromoted, Stopped, saying_how_to_resume
 from kfvision.inference.model import FilePath, Model, open_extra_source
 from kfvision.media.videos import Timeline
+from kfvision.recipe.schema import DataSection, LossSection, ModelSection, NotInId, Recipe, Section, UnmixedRecipe
 from kfvision.results import EvaluateResult, PrepareResult, RunResult, TrainResult
 from kfvision.storage.sync import copy_parallel, sync
 from kfvision.system.user_code import restoring_search_path
 from kfvision.tasks import load_task
-from kfvision.tasks.protocol import Exportable, Method, Task
+from kfvision.tasks.protocol import Exportable, ExtraInput, Method, Task
+
+if TYPE_CHECKING:
+    from kfvision.data.loading.batch import Batch, Mix
+else:
+
+    def __getattr__(name: str) -> type:
+        """These two names need torch, so they are imported only when they are asked for."""
+        if name not in ("Batch", "Mix"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from kfvision.data.loading import batch
+
+        return getattr(batch, name)
+
 
 __all__ = [
     "BadLabel",
+    "Batch",
+    "DataSection",
     "EvaluateResult",
     "Exportable",
+    "ExtraInput",
     "Found",
     "InputError",
     "KfvisionError",
     "LabelledFile",
+    "LossSection",
     "Method",
+    "Mix",
     "Model",
+    "ModelSection",
+    "NotInId",
     "NotPromoted",
     "PrepareResult",
+    "Recipe",
     "Region",
     "RunResult",
     "Sample",
     "SamplePlan",
+    "Section",
     "Source",
+    "SourceImage",
     "Stopped",
     "Task",
     "Timeline",
     "TrainResult",
+    "UnmixedRecipe",
     "View",
     "Warp",
     "copy_parallel",

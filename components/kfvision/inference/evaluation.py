@@ -52,11 +52,12 @@ def evaluate_folder(
 def _reader(bundle: Bundle, overrides: Overrides) -> Task:
     """The model's task, with the settings for this data."""
     settings = override_settings(overrides)
+    allowed = ["data.max_bad", *bundle.task.reading_keys, "data.text_encoding"]
     for setting in settings:
-        if setting.path not in (("data", "max_bad"), ("data", "label_column"), ("data", "text_encoding")):
+        if ".".join(setting.path) not in allowed:
             raise InputError(
                 f"{setting.origin}: a model is scored with its own recipe. "
-                "Set only data.max_bad, data.label_column or data.text_encoding."
+                f"Set only {', '.join(allowed[:-1])} or {allowed[-1]}."
             )
     # The encoding of the training's label files says nothing of these, and a wrong one would misread them.
     settings = [*stored_settings(bundle.recipe), *override_settings(["data.text_encoding=null"]), *settings]
@@ -116,21 +117,21 @@ def _score_source(
             f"The model does not know these classes, so they count as misses: {', '.join(unknown[:10])}."
         )
     for note in found.notes:
-        log.info(note)
+        log.info("%s", note)
     validator, refused = LabelValidator(reader.settle_label), dict(found.missing)
-    files = _settled(source, found, validator, refused, pictures)
+    files = _validated(source, found, validator, refused, pictures)
     scores = score_files(bundle, files, len(found.files), "Evaluating", extra)
     scores.unreadable.extend({"path": path, "reason": reason} for path, reason in refused.items())
     total = len(found.files) + len(found.missing)
     check_bad_share(scores.unreadable, total, reader.recipe.data.max_bad, source.store.uri)
     for line in describe_findings(validator.findings):
-        log.info(line)
+        log.info("%s", line)
     if not len(scores.table):
         raise InputError(f"No file in {printable(source.store.uri)} can be scored. Repair them.")
     return scores
 
 
-def _settled(
+def _validated(
     source: Source, found: Found, validator: LabelValidator, refused: dict[str, str], pictures: _SourcePictures
 ) -> Iterator[ToScore]:
     for entry, label, *_ in found.files:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import math
 import warnings
 from importlib.util import find_spec
 from typing import Any
@@ -13,10 +14,10 @@ import torch
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import load_module
-from kfvision.tasks.protocol import Exportable
+from kfvision.tasks.protocol import Exportable, Method
 
-INPUT = "images"
-TOLERANCE = 1e-3
+_INPUT = "images"
+_TOLERANCE = 1e-3
 
 
 def to_onnx(bundle: Bundle, source_size: tuple[int, int] = (480, 640)) -> tuple[bytes, dict[str, Any]]:
@@ -24,8 +25,7 @@ def to_onnx(bundle: Bundle, source_size: tuple[int, int] = (480, 640)) -> tuple[
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("Export needs ONNX's packages. Install them: pip install onnx onnxruntime onnxscript")
     method = bundle.task.method(bundle.classes)
-    arguments: Any = load_module(bundle, method), source_size
-    exportable = method.for_export(*arguments[: len(inspect.signature(method.for_export).parameters)])
+    exportable = _exportable(method, load_module(bundle, method), source_size)
     batches = [_images(count, exportable.image_shape) for count in (2, 1, 3)]
     with torch.no_grad():
         expected = [exportable.module.eval()(batch) for batch in batches]
@@ -34,10 +34,17 @@ def to_onnx(bundle: Bundle, source_size: tuple[int, int] = (480, 640)) -> tuple[
     for key, value in described.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content: bytes = graph.SerializeToString()
-    if not (difference := _largest_difference(content, batches, expected, exportable.may_differ)) <= TOLERANCE:
+    difference = _largest_difference(content, batches, expected, exportable.may_differ)
+    if math.isnan(difference) or difference > _TOLERANCE:
         raise KfvisionError(f"In onnxruntime, the model's outputs differ by {difference:.3g}. Nothing was written.")
-    facts = {"input": INPUT, "outputs": list(exportable.outputs), "preprocessing": exportable.preprocessing}
+    facts = {"input": _INPUT, "outputs": list(exportable.outputs), "preprocessing": exportable.preprocessing}
     return content, facts | {"largest_difference": difference}
+
+
+def _exportable(method: Method, model: torch.nn.Module, source_size: tuple[int, int]) -> Exportable:
+    if len(inspect.signature(method.for_export).parameters) == 1:  # a user's own may leave the size out
+        return method.for_export(model)  # type: ignore[call-arg]
+    return method.for_export(model, source_size)
 
 
 def _images(count: int, shape: tuple[int, ...]) -> torch.Tensor:
@@ -49,13 +56,15 @@ def _images(count: int, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _trace(exportable: Exportable, example: torch.Tensor, name: str) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    exporter_log = logging.getLogger("torch.onnx")
+    level = exporter_log.level
+    exporter_log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 exportable.module,
                 (example,),
-                input_names=[INPUT],
+                input_names=[_INPUT],
                 output_names=exportable.outputs,
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
@@ -63,6 +72,8 @@ def _trace(exportable: Exportable, example: torch.Tensor, name: str) -> Any:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise KfvisionError(f"torch cannot export {name} to ONNX: {cause}") from None
+    finally:
+        exporter_log.setLevel(level)
     assert program
     return program.model_proto
 
@@ -74,7 +85,7 @@ def _largest_difference(content: bytes, batches: list[torch.Tensor], expected: l
     session, differences = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]), []
     for batch, outputs in zip(batches, expected, strict=True):
         originals = [outputs] if isinstance(outputs, torch.Tensor) else outputs
-        for ours, theirs in zip(session.run(None, {INPUT: batch.numpy()}), originals, strict=True):
+        for ours, theirs in zip(session.run(None, {_INPUT: batch.numpy()}), originals, strict=True):
             gaps = np.abs(ours - theirs.numpy()) if ours.shape == theirs.shape else np.array(np.inf)
             differences.append(np.quantile(gaps, 1 - may_differ, method="higher"))
     return float(np.max(differences))

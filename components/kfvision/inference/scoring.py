@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import tee
@@ -90,8 +89,7 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
         )
     store = _store_of(bundle, dataset)
     mark_in_use(store)
-    with suppress(Damaged):  # or not there yet
-        read_scores(store)
+    if _holds_sound_scores(store):
         return store
     scores = score_files(bundle, dataset.test_originals(), dataset.split_sizes["test"], title)
     if not len(scores.table):
@@ -107,11 +105,19 @@ def is_scored(bundle: Bundle, dataset: Dataset) -> bool:
     return _store_of(bundle, dataset).exists("scores.json")
 
 
-def _store_of(bundle: Bundle, dataset: Dataset) -> Store:
-    return dataset.workspace.evaluation(content_id(SCORES_REVISION, bundle.id, dataset.id))
-
-
 def read_scores(store: Store) -> Scores:
     record = read_record(store, "scores.json", "scores")
     leaked = Leaked(*(frozenset(map(bytes.fromhex, record.get(name, ()))) for name in Leaked._fields))
     return Scores(read_table(store, "scores.parquet", "scores"), record["unreadable"], record["seconds"], leaked)
+
+
+def _store_of(bundle: Bundle, dataset: Dataset) -> Store:
+    return dataset.workspace.evaluation(content_id(SCORES_REVISION, bundle.id, dataset.id))
+
+
+def _holds_sound_scores(store: Store) -> bool:
+    try:
+        read_scores(store)
+    except Damaged:  # or not there yet
+        return False
+    return True

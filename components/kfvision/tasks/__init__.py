@@ -68,4 +68,6 @@ def _task_type(name: object, origin: str) -> type[Task]:
     ]
     if lacking:
         raise InputError(f"{origin}: the task '{name}' lacks {', '.join(lacking)}. Add that to the class.")
+    if not (isinstance(task_type.recipe_type, type) and issubclass(task_type.recipe_type, Recipe)):
+        raise InputError(f"{origin}: the recipe_type of '{name}' is no subclass of kfvision.api.Recipe. Make it one.")
     return task_type

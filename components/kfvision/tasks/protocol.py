@@ -141,6 +141,7 @@ class Method(ABC):
 
 class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
+    reading_keys: ClassVar[tuple[str, ...]] = ()  # its own keys that say how to read labels; `evaluate` may set them
     metric_names: ClassVar[tuple[str, ...]]  # the first is the main one, for which higher is better
     mean_metrics: ClassVar[tuple[str, ...]] = ()  # each is the mean of its column of scores, so it resamples quickly
     lower_is_better: ClassVar[tuple[str, ...]] = ()  # the metrics that are errors

@@ -151,6 +151,7 @@ class SingleLabelTask(Task):
 class Classify(SingleLabelTask):
     recipe: ClassifyRecipe
     recipe_type = ClassifyRecipe
+    reading_keys = ("data.label_column",)
     nominal_classes = 1000
 
     def find_files(self, source: Source) -> Found:

@@ -77,6 +77,7 @@ class VideoRecipe(Recipe):
 class Video(SingleLabelTask):
     recipe: VideoRecipe
     recipe_type = VideoRecipe
+    reading_keys = ("data.label_column",)
     nominal_classes = 400
     requirements = ("av",)
 
