@@ -28,9 +28,7 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef cleanup() -> None:\n    \"\"\"Delete any job that this run's\
           \ train step left. It is meant as an exit task.\"\"\"\n    from kfvision_pipelines\
-          \ import runtime\n\n    with runtime.step() as site:\n        if site:\n\
-          \            from kfvision.steps.cleanup import cleanup\n\n            cleanup(site)\n\
-          \n"
+          \ import runtime\n\n    runtime.cleanup()\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: cleanup

@@ -42,8 +42,7 @@ deploymentSpec:
           \ *\n\ndef commit(snapshot: str) -> str:\n    \"\"\"Write the manifest once\
           \ every part is prepared, and give the dataset.\n\n    Args:\n        snapshot:\
           \ The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import\
-          \ runtime\n\n    with runtime.step():\n        from kfvision.steps.commit\
-          \ import commit\n\n        return runtime.hand_on(commit(snapshot))\n\n"
+          \ runtime\n\n    return runtime.commit(snapshot=snapshot)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: commit

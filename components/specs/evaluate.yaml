@@ -56,10 +56,8 @@ deploymentSpec:
           \   model: The output of train, or models:/NAME@champion.\n        dataset:\
           \ The output of commit.\n        recipe: As gate will get it, since it names\
           \ the registered model. Empty: the one that trained the model.\n    \"\"\
-          \"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
-          \        from kfvision.steps.evaluate import evaluate\n\n        return\
-          \ runtime.hand_on(evaluate(model, dataset, runtime.task_of(recipe).recipe\
-          \ if recipe else None))\n\n"
+          \"\n    from kfvision_pipelines import runtime\n\n    return runtime.evaluate(model=model,\
+          \ dataset=dataset, recipe=recipe)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: evaluate

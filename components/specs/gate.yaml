@@ -57,9 +57,8 @@ deploymentSpec:
           \    Args:\n        recipe: The output of snapshot, or any recipe. It gives\
           \ the model's name and the gate's keys.\n        model: The output of train.\n\
           \        dataset: The output of commit.\n        scores: The output of evaluate.\n\
-          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
-          \        from kfvision.steps.gate import gate\n\n        return runtime.hand_on(gate(runtime.task_of(recipe).recipe,\
-          \ model, dataset, scores))\n\n"
+          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.gate(recipe=recipe,\
+          \ model=model, dataset=dataset, scores=scores)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: gate

@@ -36,8 +36,7 @@ deploymentSpec:
           \ *\n\ndef prepare(part: str) -> None:\n    \"\"\"Decode one part of a snapshot's\
           \ new files into shards.\n\n    Args:\n        part: One item of snapshot's\
           \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n  \
-          \  with runtime.step():\n        from kfvision.steps.prepare import prepare\n\
-          \n        prepare(part)\n\n"
+          \  runtime.prepare(part=part)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: prepare

@@ -68,12 +68,9 @@ deploymentSpec:
           Register the model, move the alias if the verdict says so, and give models:/NAME/VERSION.\n\
           \n    Args:\n        verdict: The output of gate.\n        snapshot: The\
           \ output of snapshot, which adds the audit of the data to the report.\n\
-          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step()\
-          \ as site:\n        from kfvision.steps.register import register\n     \
-          \   from kfvision_pipelines.artifacts import show_in_ui\n\n        result\
-          \ = register(verdict, snapshot, site.run_id if site else \"\")\n       \
-          \ show_in_ui(verdict, result, metrics, confusion_matrix, report)\n     \
-          \   return runtime.hand_on(result)\n\n"
+          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.register(\n\
+          \        verdict=verdict, snapshot=snapshot, metrics=metrics, confusion_matrix=confusion_matrix,\
+          \ report=report\n    )\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: register

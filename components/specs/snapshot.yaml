@@ -105,22 +105,10 @@ deploymentSpec:
           \ separated by spaces.\n        max_parts: The most parts that prepare is\
           \ split into. 0: the chart's, or else one.\n        nodes: As train will\
           \ get it, so that its job can be checked.\n        gpus_per_node: Likewise.\n\
-          \    \"\"\"\n    from kfvision_pipelines import runtime\n    from kfvision_pipelines.parameters\
-          \ import as_parameter, as_typed\n\n    with runtime.step() as site:\n  \
-          \      from kfvision.steps.check import check_site\n        from kfvision.steps.snapshot\
-          \ import snapshot\n\n        if site:\n            data, recipe, workspace,\
-          \ overrides = as_typed(\n                site.workflow(), data=data, recipe=recipe,\
-          \ workspace=workspace, overrides=overrides\n            )\n        task,\
-          \ workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace,\
-          \ site)\n        if site:\n            data = data.strip()  # a form keeps\
-          \ pasted spaces\n            check_site(site, task, data, workspace, int(nodes),\
-          \ int(gpus_per_node))\n            max_parts, per_part = int(max_parts)\
-          \ or site.settings.max_parts, site.settings.files_per_part\n           \
-          \ # KFP's UI shows a loop of no parts as running for ever.\n           \
-          \ result = snapshot(task, data, workspace, max_parts, files_per_part=per_part,\
-          \ min_parts=1)\n        else:\n            result = snapshot(task, data,\
-          \ workspace, int(max_parts))\n        return as_parameter(result.uri), as_parameter(result.recipe_uri),\
-          \ [as_parameter(one) for one in result.parts]\n\n"
+          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.snapshot(\n\
+          \        data=data,\n        recipe=recipe,\n        workspace=workspace,\n\
+          \        name=name,\n        overrides=overrides,\n        max_parts=max_parts,\n\
+          \        nodes=nodes,\n        gpus_per_node=gpus_per_node,\n    )\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: snapshot

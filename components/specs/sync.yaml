@@ -68,9 +68,8 @@ deploymentSpec:
           \ content.\n        delete: Delete the files that the source lacks.\n  \
           \      include: Only files that match one of these patterns, separated by\
           \ spaces.\n        exclude: No files that match one of these.\n    \"\"\"\
-          \n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
-          \        from kfvision.steps.sync import sync\n\n        return runtime.hand_on(sync(source,\
-          \ target, delete, include, exclude))\n\n"
+          \n    from kfvision_pipelines import runtime\n\n    return runtime.sync(source=source,\
+          \ target=target, delete=delete, include=include, exclude=exclude)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: sync

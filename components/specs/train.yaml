@@ -62,9 +62,8 @@ deploymentSpec:
           \ or any recipe.\n        dataset: The output of commit.\n        nodes:\
           \ How many nodes' workers to start.\n        gpus_per_node: Workers on each\
           \ node, one for each GPU. 0: one worker on the CPU.\n    \"\"\"\n    from\
-          \ kfvision_pipelines import runtime\n\n    with runtime.step() as site:\n\
-          \        from kfvision.steps.train import train\n\n        return runtime.hand_on(train(runtime.task_of(recipe),\
-          \ dataset, int(nodes), int(gpus_per_node), site))\n\n"
+          \ kfvision_pipelines import runtime\n\n    return runtime.train(recipe=recipe,\
+          \ dataset=dataset, nodes=nodes, gpus_per_node=gpus_per_node)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   name: train

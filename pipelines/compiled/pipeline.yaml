@@ -454,8 +454,7 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef cleanup() -> None:\n    \"\
           \"\"Delete any job that this run's train step left. It is meant as an exit task.\"\"\"\n    from kfvision_pipelines\
-          \ import runtime\n\n    with runtime.step() as site:\n        if site:\n            from kfvision.steps.cleanup\
-          \ import cleanup\n\n            cleanup(site)\n\n"
+          \ import runtime\n\n    runtime.cleanup()\n\n"
         image: kfvision:0.1.0
     exec-commit:
       container:
@@ -478,8 +477,8 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef commit(snapshot: str) ->\
           \ str:\n    \"\"\"Write the manifest once every part is prepared, and give the dataset.\n\n    Args:\n        snapshot:\
-          \ The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
-          \        from kfvision.steps.commit import commit\n\n        return runtime.hand_on(commit(snapshot))\n\n"
+          \ The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.commit(snapshot=snapshot)\n\
+          \n"
         image: kfvision:0.1.0
     exec-evaluate:
       container:
@@ -504,9 +503,8 @@ deploymentSpec:
           \ str, recipe: str = \"\") -> str:\n    \"\"\"Score a model on each sample of the test split, and give the scores.\
           \ The champion is scored too, for the gate.\n\n    Args:\n        model: The output of train, or models:/NAME@champion.\n\
           \        dataset: The output of commit.\n        recipe: As gate will get it, since it names the registered model.\
-          \ Empty: the one that trained the model.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n\
-          \        from kfvision.steps.evaluate import evaluate\n\n        return runtime.hand_on(evaluate(model, dataset,\
-          \ runtime.task_of(recipe).recipe if recipe else None))\n\n"
+          \ Empty: the one that trained the model.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.evaluate(model=model,\
+          \ dataset=dataset, recipe=recipe)\n\n"
         image: kfvision:0.1.0
     exec-gate:
       container:
@@ -531,8 +529,8 @@ deploymentSpec:
           \ str, dataset: str, scores: str) -> str:\n    \"\"\"Compare a model with the champion, and give the verdict.\n\n\
           \    Args:\n        recipe: The output of snapshot, or any recipe. It gives the model's name and the gate's keys.\n\
           \        model: The output of train.\n        dataset: The output of commit.\n        scores: The output of evaluate.\n\
-          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n        from kfvision.steps.gate\
-          \ import gate\n\n        return runtime.hand_on(gate(runtime.task_of(recipe).recipe, model, dataset, scores))\n\n"
+          \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.gate(recipe=recipe, model=model, dataset=dataset,\
+          \ scores=scores)\n\n"
         image: kfvision:0.1.0
     exec-place:
       container:
@@ -558,9 +556,7 @@ deploymentSpec:
           image\", str), (\"node_selector\", dict), (\"pod_patch\", dict)]\n):\n    \"\"\"Choose whether evaluate gets a GPU.\
           \ The chart binds that step's pod to the outputs.\n\n    Args:\n        model: The output of train.\n        dataset:\
           \ The output of commit.\n        gpus_per_node: As train got it.\n    \"\"\"\n    from kfvision_pipelines import\
-          \ runtime\n\n    with runtime.step() as site:\n        if not site:\n            return \"\", \"\", {}, {}\n   \
-          \     from kfvision.steps.place import place\n\n        return tuple(place(site, model, dataset, int(gpus_per_node)))\n\
-          \n"
+          \ runtime\n\n    return runtime.place(model=model, dataset=dataset, gpus_per_node=gpus_per_node)\n\n"
         image: kfvision:0.1.0
     exec-prepare:
       container:
@@ -583,8 +579,7 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef prepare(part: str) -> None:\n\
           \    \"\"\"Decode one part of a snapshot's new files into shards.\n\n    Args:\n        part: One item of snapshot's\
-          \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with runtime.step():\n        from kfvision.steps.prepare\
-          \ import prepare\n\n        prepare(part)\n\n"
+          \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    runtime.prepare(part=part)\n\n"
         image: kfvision:0.1.0
     exec-register:
       container:
@@ -610,10 +605,8 @@ deploymentSpec:
           \ dsl.Output[dsl.HTML],\n    snapshot: str = \"\",\n) -> str:\n    \"\"\"Register the model, move the alias if the\
           \ verdict says so, and give models:/NAME/VERSION.\n\n    Args:\n        verdict: The output of gate.\n        snapshot:\
           \ The output of snapshot, which adds the audit of the data to the report.\n    \"\"\"\n    from kfvision_pipelines\
-          \ import runtime\n\n    with runtime.step() as site:\n        from kfvision.steps.register import register\n   \
-          \     from kfvision_pipelines.artifacts import show_in_ui\n\n        result = register(verdict, snapshot, site.run_id\
-          \ if site else \"\")\n        show_in_ui(verdict, result, metrics, confusion_matrix, report)\n        return runtime.hand_on(result)\n\
-          \n"
+          \ import runtime\n\n    return runtime.register(\n        verdict=verdict, snapshot=snapshot, metrics=metrics, confusion_matrix=confusion_matrix,\
+          \ report=report\n    )\n\n"
         image: kfvision:0.1.0
     exec-snapshot:
       container:
@@ -644,17 +637,9 @@ deploymentSpec:
           \ chart's, or the step's KFVISION_WORKSPACE.\n        name: The registered model's name. Empty: the recipe's.\n\
           \        overrides: Items such as train.epochs=3, separated by spaces.\n        max_parts: The most parts that prepare\
           \ is split into. 0: the chart's, or else one.\n        nodes: As train will get it, so that its job can be checked.\n\
-          \        gpus_per_node: Likewise.\n    \"\"\"\n    from kfvision_pipelines import runtime\n    from kfvision_pipelines.parameters\
-          \ import as_parameter, as_typed\n\n    with runtime.step() as site:\n        from kfvision.steps.check import check_site\n\
-          \        from kfvision.steps.snapshot import snapshot\n\n        if site:\n            data, recipe, workspace,\
-          \ overrides = as_typed(\n                site.workflow(), data=data, recipe=recipe, workspace=workspace, overrides=overrides\n\
-          \            )\n        task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace,\
-          \ site)\n        if site:\n            data = data.strip()  # a form keeps pasted spaces\n            check_site(site,\
-          \ task, data, workspace, int(nodes), int(gpus_per_node))\n            max_parts, per_part = int(max_parts) or site.settings.max_parts,\
-          \ site.settings.files_per_part\n            # KFP's UI shows a loop of no parts as running for ever.\n         \
-          \   result = snapshot(task, data, workspace, max_parts, files_per_part=per_part, min_parts=1)\n        else:\n \
-          \           result = snapshot(task, data, workspace, int(max_parts))\n        return as_parameter(result.uri), as_parameter(result.recipe_uri),\
-          \ [as_parameter(one) for one in result.parts]\n\n"
+          \        gpus_per_node: Likewise.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.snapshot(\n\
+          \        data=data,\n        recipe=recipe,\n        workspace=workspace,\n        name=name,\n        overrides=overrides,\n\
+          \        max_parts=max_parts,\n        nodes=nodes,\n        gpus_per_node=gpus_per_node,\n    )\n\n"
         image: kfvision:0.1.0
     exec-train:
       container:
@@ -679,9 +664,8 @@ deploymentSpec:
           \ str, nodes: int = 1, gpus_per_node: int = 1) -> str:\n    \"\"\"Train, resume, or find the training finished,\
           \ and give its bundle.\n\n    Args:\n        recipe: The output of snapshot, or any recipe.\n        dataset: The\
           \ output of commit.\n        nodes: How many nodes' workers to start.\n        gpus_per_node: Workers on each node,\
-          \ one for each GPU. 0: one worker on the CPU.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    with\
-          \ runtime.step() as site:\n        from kfvision.steps.train import train\n\n        return runtime.hand_on(train(runtime.task_of(recipe),\
-          \ dataset, int(nodes), int(gpus_per_node), site))\n\n"
+          \ one for each GPU. 0: one worker on the CPU.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return\
+          \ runtime.train(recipe=recipe, dataset=dataset, nodes=nodes, gpus_per_node=gpus_per_node)\n\n"
         image: kfvision:0.1.0
 pipelineInfo:
   description: 'Train a model on labelled images or videos, compare it with the champion, and register it in MLflow.

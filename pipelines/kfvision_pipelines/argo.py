@@ -104,18 +104,18 @@ class _Templates:
         made: Spec = {"name": name, "template": template, "dependencies": task.get("dependentTasks", [])}
         if loop := task.get("parameterIterator"):
             _only(loop["items"], f"the loop of {where}", "inputParameter")
-            made["withParam"], values[loop["itemInput"]] = values[loop["items"]["inputParameter"]], "{{item}}"
+            made["withParam"] = values[loop["items"]["inputParameter"]]
+            values[loop["itemInput"]] = "{{item}}"
         return made | {"arguments": {"parameters": [{"name": key, "value": value} for key, value in values.items()]}}
 
     def _step(self, name: str, component: Spec, retry: Spec | None) -> Spec:
-        executor, pod = (
-            self._executors[component["executorLabel"]],
-            self._pod_settings.get(component["executorLabel"], {}),
-        )
+        executor = self._executors[component["executorLabel"]]
+        pod = self._pod_settings.get(component["executorLabel"], {})
         _only(executor, f"'{name}'", "container")
         _only(executor["container"], f"the container of '{name}'", "args command image")
         _only(pod, f"the pod of '{name}'", "activeDeadlineSeconds podMetadata")
-        function = executor["container"]["args"][executor["container"]["args"].index("--function_to_execute") + 1]
+        arguments = executor["container"]["args"]
+        function = arguments[arguments.index("--function_to_execute") + 1]
         # Each value is one argument, and meets no shell.
         inputs = [f"{one['name']}={{{{inputs.parameters.{one['name']}}}}}" for one in _parameters(component, "default")]
         outputs = sorted(component.get("outputDefinitions", {}).get("parameters", {}))
@@ -171,6 +171,7 @@ def _text(value: str | float) -> str:
 
 
 def _only(present: Collection[str], where: str, known: str) -> None:
+    """Refuse any key that is not among the words of `known`."""
     if unknown := sorted(set(present) - set(known.split())):
         raise _unknown(where, ", ".join(unknown))
 

@@ -5,18 +5,22 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from kfp import dsl
+
+from kfvision_pipelines.components import COMPONENTS
+
 OUTPUTS = "/tmp/outputs"
+
+# Argo has no UI that shows these, but the step that fills them in expects them.
+_ARTIFACT_TYPES = {kind.schema_title: kind for kind in (dsl.Metrics, dsl.ClassificationMetrics, dsl.HTML)}
 
 
 def main(name: str, *inputs: str) -> None:
-    from kfp.dsl.types.artifact_types import _SCHEMA_TITLE_TO_TYPE
-
-    from kfvision_pipelines.components import COMPONENTS
-
     spec, folder = COMPONENTS[name].component_spec, Path(OUTPUTS)
     folder.mkdir(exist_ok=True)
     arguments: dict[str, Any] = {}
-    for key, _, text in (one.partition("=") for one in inputs):
+    for item in inputs:
+        key, _, text = item.partition("=")
         is_number = spec.inputs[key].type == "Integer"
         if is_number and not text.strip().isdecimal():
             sys.stderr.write(f"error: {key} is '{text}', but it must be a whole number.\n")
@@ -24,12 +28,14 @@ def main(name: str, *inputs: str) -> None:
         arguments[key] = int(text) if is_number else text
     names = []
     for key, output in (spec.outputs or {}).items():
-        if artifact_type := _SCHEMA_TITLE_TO_TYPE.get(output.type.partition("@")[0]):  # no UI shows these here
+        artifact_type = _ARTIFACT_TYPES.get(output.type.partition("@")[0])
+        if artifact_type:
             arguments[key] = artifact_type(uri=str(folder / key))
         else:
             names.append(key)
     result = COMPONENTS[name].python_func(**arguments)
-    for key, value in zip(names, result if isinstance(result, tuple) else [result], strict=False):
+    values = result if isinstance(result, tuple) else [result]
+    for key, value in zip(names, values, strict=False):  # a step with no output gives None
         (folder / key).write_text(value if isinstance(value, str) else json.dumps(value), "utf-8")
 
 

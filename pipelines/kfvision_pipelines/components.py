@@ -1,7 +1,7 @@
-"""The KFP components. Each declares its inputs and outputs and makes one call into `kfvision.steps`.
+"""The KFP components. Each declares its inputs and outputs and makes one call into `runtime`.
 
 KFP copies a component's source into its YAML and reads its annotations at run time, so each body has its own
-imports, and this module must not postpone annotations.
+import, and this module must not postpone annotations.
 """
 
 from typing import NamedTuple
@@ -41,26 +41,17 @@ def snapshot(
         gpus_per_node: Likewise.
     """
     from kfvision_pipelines import runtime
-    from kfvision_pipelines.parameters import as_parameter, as_typed
 
-    with runtime.step() as site:
-        from kfvision.steps.check import check_site
-        from kfvision.steps.snapshot import snapshot
-
-        if site:
-            data, recipe, workspace, overrides = as_typed(
-                site.workflow(), data=data, recipe=recipe, workspace=workspace, overrides=overrides
-            )
-        task, workspace = runtime.task_of(recipe, overrides, name), runtime.workspace_of(workspace, site)
-        if site:
-            data = data.strip()  # a form keeps pasted spaces
-            check_site(site, task, data, workspace, int(nodes), int(gpus_per_node))
-            max_parts, per_part = int(max_parts) or site.settings.max_parts, site.settings.files_per_part
-            # KFP's UI shows a loop of no parts as running for ever.
-            result = snapshot(task, data, workspace, max_parts, files_per_part=per_part, min_parts=1)
-        else:
-            result = snapshot(task, data, workspace, int(max_parts))
-        return as_parameter(result.uri), as_parameter(result.recipe_uri), [as_parameter(one) for one in result.parts]
+    return runtime.snapshot(
+        data=data,
+        recipe=recipe,
+        workspace=workspace,
+        name=name,
+        overrides=overrides,
+        max_parts=max_parts,
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+    )
 
 
 @component
@@ -72,10 +63,7 @@ def prepare(part: str) -> None:
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step():
-        from kfvision.steps.prepare import prepare
-
-        prepare(part)
+    runtime.prepare(part=part)
 
 
 @component
@@ -87,10 +75,7 @@ def commit(snapshot: str) -> str:
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step():
-        from kfvision.steps.commit import commit
-
-        return runtime.hand_on(commit(snapshot))
+    return runtime.commit(snapshot=snapshot)
 
 
 @component
@@ -105,10 +90,7 @@ def train(recipe: str, dataset: str, nodes: int = 1, gpus_per_node: int = 1) -> 
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step() as site:
-        from kfvision.steps.train import train
-
-        return runtime.hand_on(train(runtime.task_of(recipe), dataset, int(nodes), int(gpus_per_node), site))
+    return runtime.train(recipe=recipe, dataset=dataset, nodes=nodes, gpus_per_node=gpus_per_node)
 
 
 @component
@@ -124,12 +106,7 @@ def place(model: str, dataset: str, gpus_per_node: int = 1) -> NamedTuple(  # ty
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step() as site:
-        if not site:
-            return "", "", {}, {}
-        from kfvision.steps.place import place
-
-        return tuple(place(site, model, dataset, int(gpus_per_node)))
+    return runtime.place(model=model, dataset=dataset, gpus_per_node=gpus_per_node)
 
 
 @component
@@ -143,10 +120,7 @@ def evaluate(model: str, dataset: str, recipe: str = "") -> str:
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step():
-        from kfvision.steps.evaluate import evaluate
-
-        return runtime.hand_on(evaluate(model, dataset, runtime.task_of(recipe).recipe if recipe else None))
+    return runtime.evaluate(model=model, dataset=dataset, recipe=recipe)
 
 
 @component
@@ -161,10 +135,7 @@ def gate(recipe: str, model: str, dataset: str, scores: str) -> str:
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step():
-        from kfvision.steps.gate import gate
-
-        return runtime.hand_on(gate(runtime.task_of(recipe).recipe, model, dataset, scores))
+    return runtime.gate(recipe=recipe, model=model, dataset=dataset, scores=scores)
 
 
 @component
@@ -183,13 +154,9 @@ def register(
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step() as site:
-        from kfvision.steps.register import register
-        from kfvision_pipelines.artifacts import show_in_ui
-
-        result = register(verdict, snapshot, site.run_id if site else "")
-        show_in_ui(verdict, result, metrics, confusion_matrix, report)
-        return runtime.hand_on(result)
+    return runtime.register(
+        verdict=verdict, snapshot=snapshot, metrics=metrics, confusion_matrix=confusion_matrix, report=report
+    )
 
 
 @component
@@ -197,11 +164,7 @@ def cleanup() -> None:
     """Delete any job that this run's train step left. It is meant as an exit task."""
     from kfvision_pipelines import runtime
 
-    with runtime.step() as site:
-        if site:
-            from kfvision.steps.cleanup import cleanup
-
-            cleanup(site)
+    runtime.cleanup()
 
 
 @component
@@ -217,10 +180,7 @@ def sync(source: str, target: str, delete: bool = False, include: str = "", excl
     """
     from kfvision_pipelines import runtime
 
-    with runtime.step():
-        from kfvision.steps.sync import sync
-
-        return runtime.hand_on(sync(source, target, delete, include, exclude))
+    return runtime.sync(source=source, target=target, delete=delete, include=include, exclude=exclude)
 
 
 COMPONENTS = {

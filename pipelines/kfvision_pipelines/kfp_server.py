@@ -1,4 +1,4 @@
-"""The Kubeflow Pipelines API: where it is, and its failures in words."""
+"""The Kubeflow Pipelines API: where it is, what its release can do, and its failures in words."""
 
 import copy
 import io
@@ -18,7 +18,10 @@ from kfvision.errors import InputError, Unavailable, without_secrets
 from kfvision.launch.kubernetes.api_server import is_in_pod, own_namespace
 from kfvision.launch.kubernetes.workflows import PIPELINE
 
-# MERGED: What each release of KFP can do. It refuses a whole pipeline for one field that it does not know.
+RUN_ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
+IN_CLUSTER = "http://ml-pipeline.kubeflow.svc:8888"
+
+_NOTEBOOK_TOKEN = "/var/run/secrets/kubeflow/pipelines/token"
 
 Documents = tuple[dict[str, Any], dict[str, Any]]  # the graph, and what Kubernetes adds to its steps
 
@@ -37,71 +40,6 @@ _WITH_SECURITY_CONTEXT = Release(2, 16)
 _WITH_ORPHANS = Release(2, 16)
 _WITH_OTHER_RETRY_DEFAULT = Release(2, 17)
 _WITH_RETRY_POLICY = Release(2, 18)
-
-
-def release_of(tag: str) -> Release | None:
-    """None if the tag is no version. The images of 2.15 were built with `unknown`."""
-    numbers = re.match(r"v?(\d+)\.(\d+)\.", tag)
-    return Release(int(numbers[1]), int(numbers[2])) if numbers else None
-
-
-def check_release(release: Release | None) -> str:
-    """Says what to expect of it."""
-    if release is None:
-        return (
-            f"Kubeflow Pipelines does not tell its version, as 2.15 does not. It has to be {_OLDEST_TESTED} or later."
-        )
-    if release < _OLDEST_THAT_CAN_RUN:
-        raise InputError(
-            f"Kubeflow Pipelines {release} cannot run this pipeline, which has a step after a loop. "
-            f"Upgrade it to {_OLDEST_TESTED} or later, or use the chart's argo.enabled."
-        )
-    if release >= _WITH_RETRY_POLICY:
-        retries = "retries a step that fails or whose pod vanishes"
-    elif release >= _WITH_OTHER_RETRY_DEFAULT:
-        retries = "retries a step whose pod vanishes, but by default none that fails"
-    else:
-        retries = "retries a step that fails, but by default none whose pod vanishes"
-    untested = f" The pipeline is tested from {_OLDEST_TESTED} on." if release < _OLDEST_TESTED else ""
-    return f"Kubeflow Pipelines {release} {retries}.{untested}"
-
-
-def spares_runs_of_deleted_schedules(release: Release | None) -> bool:
-    return release is not None and release >= _WITH_ORPHANS
-
-
-def fitted(documents: Documents, release: Release | None) -> Documents:
-    """With all that this release can do for the steps, and nothing that it would refuse."""
-    if release is None:
-        return documents
-    pipeline, platform = copy.deepcopy(documents)
-    for pod in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
-        pod.pop("securityContext", None)
-    if release >= _WITH_SECURITY_CONTEXT:
-        platform = as_non_root(platform)
-    for component in pipeline["components"].values():
-        for task in component.get("dag", {}).get("tasks", {}).values():
-            if "retryPolicy" in task and release >= _WITH_RETRY_POLICY:
-                task["retryPolicy"]["policy"] = "POLICY_ALWAYS"
-            elif "retryPolicy" in task:
-                task["retryPolicy"].pop("policy", None)
-    return pipeline, platform
-
-
-def as_non_root(platform: dict[str, Any]) -> dict[str, Any]:
-    """The "restricted" Pod Security level wants this said."""
-    platform = copy.deepcopy(platform)
-    for pod in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
-        pod["securityContext"] = {"runAsNonRoot": True}
-    return platform
-
-
-# MERGED: (the main part)
-
-RUN_ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
-IN_CLUSTER = "http://ml-pipeline.kubeflow.svc:8888"
-
-_NOTEBOOK_TOKEN = "/var/run/secrets/kubeflow/pipelines/token"
 
 
 class About(NamedTuple):
@@ -133,7 +71,9 @@ class Server:
         address, token_file = self.address(), os.environ.get("KF_PIPELINES_SA_TOKEN_PATH") or _NOTEBOOK_TOKEN
         # The pod's token goes to no host that is typed in. It is read for each request, as it is renewed.
         uses_file = not self.token and not self.host and Path(token_file).is_file()
-        logging.disable(logging.CRITICAL)
+        # The client logs through the root logger, which would give itself a handler if it had none.
+        silence = logging.NullHandler()
+        logging.getLogger().addHandler(silence)
         try:
             with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
                 client = Client(
@@ -143,7 +83,7 @@ class Server:
                     credentials=ServiceAccountTokenVolumeCredentials(token_file) if uses_file else None,
                     ssl_ca_cert=os.environ.get("SSL_CERT_FILE"),
                 )
-                health = client._healthz_api.healthz_service_get_healthz(_request_timeout=15)
+                health = client.healthzs.healthz_service_get_healthz(_request_timeout=15)
                 namespace = self.namespace or own_namespace()
                 if health.multi_user and not namespace:
                     raise InputError(f"{without_secrets(address)} has several users. Give your --namespace.")
@@ -154,14 +94,15 @@ class Server:
             cause = getattr(error, "reason", error)
             raise Unavailable(without_secrets(f"{address} cannot be reached: {cause}. Check --host.")) from None
         finally:
-            logging.disable(logging.NOTSET)
+            logging.getLogger().removeHandler(silence)
 
 
 def about(client: Any) -> About:
     """The SDK's model of this answer drops the version."""
-    answer = client._healthz_api.healthz_service_get_healthz(_request_timeout=15, _preload_content=False)
+    answer = client.healthzs.healthz_service_get_healthz(_request_timeout=15, _preload_content=False)
     health = json.loads(answer.data)
-    return About(release_of(health.get("tag_name") or health.get("apiServerTagName") or ""), "tag_name" not in health)
+    tag = health.get("tag_name") or health.get("apiServerTagName") or ""
+    return About(_release_of(tag), has_pages="tag_name" not in health)
 
 
 @contextmanager
@@ -190,6 +131,63 @@ def pipeline_to_run(client: Any, namespace: str | None, image: str = "") -> Iter
     if not listed or not listed.pipeline_versions:
         raise InputError(f"The server has no pipeline '{PIPELINE}'. Install the chart, or give --image to send one.")
     yield {"pipeline_id": pipeline_id, "version_id": listed.pipeline_versions[0].pipeline_version_id}
+
+
+def check_release(release: Release | None) -> str:
+    """Says what to expect of it."""
+    if release is None:
+        return (
+            f"Kubeflow Pipelines does not tell its version, as 2.15 does not. It has to be {_OLDEST_TESTED} or later."
+        )
+    if release < _OLDEST_THAT_CAN_RUN:
+        raise InputError(
+            f"Kubeflow Pipelines {release} cannot run this pipeline, which has a step after a loop. "
+            f"Upgrade it to {_OLDEST_TESTED} or later, or use the chart's argo.enabled."
+        )
+    if release >= _WITH_RETRY_POLICY:
+        retries = "retries a step that fails or whose pod vanishes"
+    elif release >= _WITH_OTHER_RETRY_DEFAULT:
+        retries = "retries a step whose pod vanishes, but by default none that fails"
+    else:
+        retries = "retries a step that fails, but by default none whose pod vanishes"
+    untested = f" The pipeline is tested from {_OLDEST_TESTED} on." if release < _OLDEST_TESTED else ""
+    return f"Kubeflow Pipelines {release} {retries}.{untested}"
+
+
+def spares_runs_of_deleted_schedules(release: Release | None) -> bool:
+    return release is not None and release >= _WITH_ORPHANS
+
+
+def fitted(documents: Documents, release: Release | None) -> Documents:
+    """With all that this release can do for the steps. KFP refuses a whole pipeline for one unknown field."""
+    if release is None:
+        return documents
+    pipeline, platform = copy.deepcopy(documents)
+    for pod in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
+        pod.pop("securityContext", None)
+    if release >= _WITH_SECURITY_CONTEXT:
+        platform = as_non_root(platform)
+    for component in pipeline["components"].values():
+        for task in component.get("dag", {}).get("tasks", {}).values():
+            if "retryPolicy" in task and release >= _WITH_RETRY_POLICY:
+                task["retryPolicy"]["policy"] = "POLICY_ALWAYS"
+            elif "retryPolicy" in task:
+                task["retryPolicy"].pop("policy", None)
+    return pipeline, platform
+
+
+def as_non_root(platform: dict[str, Any]) -> dict[str, Any]:
+    """The "restricted" Pod Security level wants this said."""
+    platform = copy.deepcopy(platform)
+    for pod in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
+        pod["securityContext"] = {"runAsNonRoot": True}
+    return platform
+
+
+def _release_of(tag: str) -> Release | None:
+    """None if the tag is no version. The images of 2.15 were built with `unknown`."""
+    numbers = re.match(r"v?(\d+)\.(\d+)\.", tag)
+    return Release(int(numbers[1]), int(numbers[2])) if numbers else None
 
 
 def _refusal(address: str, error: Any) -> Exception:

@@ -1,4 +1,4 @@
-"""The one graph, for a laptop and for a cluster."""
+"""The steps as a KFP graph, and that graph compiled."""
 
 import json
 from typing import Any, NamedTuple
@@ -11,15 +11,13 @@ from kfvision.launch.kubernetes.workflows import PIPELINE
 from kfvision_pipelines import components
 from kfvision_pipelines.components import IMAGE
 
-RETRIES = 2
+_RETRIES = 2  # pods get lost
 _RETRY_WITHIN = "8760h"  # KFP hands this to Argo as a deadline for the step, and its default is one hour
 _STEP_DEADLINE_S = 24 * 3600  # the chart puts its own values in place of these two
 _TRAINING_DEADLINE_S = 14 * 24 * 3600
 
 
-def build_pipeline(retries: int = RETRIES) -> Any:
-    """Pods get lost, so a cluster retries steps. On one machine, a retry would repeat an error or undo a Ctrl-C."""
-
+def build_pipeline() -> Any:
     @dsl.pipeline(name=PIPELINE)
     def pipeline(
         data: str,
@@ -76,17 +74,16 @@ def build_pipeline(retries: int = RETRIES) -> Any:
             # KFP's cache sees neither the data nor the registry. Each step finds its own earlier result instead.
             task.set_caching_options(False)
             kubernetes.set_timeout(task, _STEP_DEADLINE_S + (_TRAINING_DEADLINE_S if task is model else 0))
-            if retries and task not in (listed, cleanup):  # the first step's errors are to be seen at once
-                task.set_retry(retries, backoff_duration="10s", backoff_max_duration=_RETRY_WITHIN)
+            if task not in (listed, cleanup):  # the first step's errors are to be seen at once
+                task.set_retry(_RETRIES, backoff_duration="10s", backoff_max_duration=_RETRY_WITHIN)
         kubernetes.add_pod_annotation(model, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
 
     return pipeline
 
 
-# MERGED: The pipeline as KFP's two documents: the graph, and what Kubernetes adds to its steps.
-
-
 class Compiled(NamedTuple):
+    """KFP's two documents: the graph, and what Kubernetes adds to its steps."""
+
     pipelineSpec: dict[str, Any]  # named as in KFP's API
     platformSpec: dict[str, Any]
 

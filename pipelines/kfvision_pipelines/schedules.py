@@ -1,4 +1,4 @@
-"""Recurring runs in KFP, each known by its name."""
+"""Recurring runs in KFP, each known by its name, on ordinary five-field cron in UTC."""
 
 import json
 import re
@@ -14,38 +14,9 @@ from kfvision.errors import InputError
 from kfvision_pipelines.kfp_server import RUN_ENDS, about, spares_runs_of_deleted_schedules
 from kfvision_pipelines.parameters import escaped
 
-# MERGED: Ordinary five-field cron, in UTC, and the forms that KFP and Argo read.
-
+_OURS = "Made by kfvision."
 _SHORT_FORMS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
 _EXAMPLE = "Give five fields in quotes, such as '0 2 * * *' for 02:00 UTC."
-
-
-def five_fields(cron: str) -> str:
-    """Checked, and with weekdays that Go's cron takes: it knows no 7."""
-    fields = _SHORT_FORMS.get(cron.strip().lower(), cron).split()
-    if len(fields) != 5 or re.search(r"[#?]|\b\d*L|\dW", " ".join(fields).upper()):
-        raise InputError(f"The schedule '{cron}' is no plain cron. {_EXAMPLE}")
-    try:
-        parsed = CronSim(" ".join(fields), datetime.now(UTC))
-    except CronSimError as error:
-        raise InputError(f"The schedule '{cron}' cannot be read: {error}. {_EXAMPLE}") from None
-    if "7" in fields[4] and not fields[4].startswith("*"):
-        fields[4] = ",".join(map(str, sorted({day % 7 for day in parsed.weekdays if isinstance(day, int)})))
-    return " ".join(fields)
-
-
-def for_kfp(cron: str) -> str:
-    """Its first field is the second, so to KFP `0 2 * * *` would mean every hour."""
-    return f"0 {five_fields(cron)}"
-
-
-def next_times(cron: str, after: datetime | None = None) -> list[str]:
-    return [at.isoformat() for at in islice(CronSim(five_fields(cron), after or datetime.now(UTC)), 3)]
-
-
-# MERGED: (the main part)
-
-_OURS = "Made by kfvision."
 
 
 @dataclass(frozen=True)
@@ -58,7 +29,8 @@ class Schedules:
         while True:
             page = self.client.list_recurring_runs(token, page_size=100, sort_by="created_at", namespace=self.namespace)
             found += [one for one in page.recurring_runs or () if one.description == _OURS]
-            if not (token := page.next_page_token):
+            token = page.next_page_token
+            if not token:
                 return found
 
     def named(self, name: str) -> list[Any]:
@@ -98,7 +70,8 @@ class Schedules:
             if one in kept:
                 self.client.disable_recurring_run(one.recurring_run_id)
             else:
-                api = self.client._recurring_run_api
+                # The client's own delete_recurring_run cannot pass this policy.
+                api = self.client.recurring_runs
                 api.recurring_run_service_delete_recurring_run(one.recurring_run_id, propagation_policy="ORPHAN")
         return kept
 
@@ -129,3 +102,26 @@ def describe(schedule: Any) -> dict[str, Any]:
         "next": next_times(fields) if enabled else [],
         "parameters": schedule.runtime_config.parameters,
     }
+
+
+def five_fields(cron: str) -> str:
+    """Checked, and with weekdays that Go's cron takes: it knows no 7."""
+    fields = _SHORT_FORMS.get(cron.strip().lower(), cron).split()
+    if len(fields) != 5 or re.search(r"[#?]|\b\d*L|\dW", " ".join(fields).upper()):
+        raise InputError(f"The schedule '{cron}' is no plain cron. {_EXAMPLE}")
+    try:
+        parsed = CronSim(" ".join(fields), datetime.now(UTC))
+    except CronSimError as error:
+        raise InputError(f"The schedule '{cron}' cannot be read: {error}. {_EXAMPLE}") from None
+    if "7" in fields[4] and not fields[4].startswith("*"):
+        fields[4] = ",".join(map(str, sorted({day % 7 for day in parsed.weekdays if isinstance(day, int)})))
+    return " ".join(fields)
+
+
+def for_kfp(cron: str) -> str:
+    """Its first field is the second, so to KFP `0 2 * * *` would mean every hour."""
+    return f"0 {five_fields(cron)}"
+
+
+def next_times(cron: str, after: datetime | None = None) -> list[str]:
+    return [at.isoformat() for at in islice(CronSim(five_fields(cron), after or datetime.now(UTC)), 3)]

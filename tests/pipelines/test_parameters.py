@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kfvision.storage import open_store
-from kfvision_pipelines.parameters import as_typed, escaped
+from kfvision_pipelines.parameters import as_typed, escaped, from_parameter
 
 PIECES = [
     "$",
@@ -39,7 +39,7 @@ def test_nothing_is_left_to_rewrite_and_the_meaning_stays(text):
     sent = escaped(plain)
     assert not re.search(r"\$[$(]|\{\{|kfp-workspace|python3", " ".join(map(str, sent.values())))
     assert open_store(sent["workspace"]).uri == open_store(plain["workspace"]).uri
-    assert open_store(sent["data"]).uri == open_store(plain["data"]).uri
+    assert open_store(from_parameter(sent["data"])).uri == open_store(plain["data"]).uri
     assert yaml.safe_load(sent["recipe"]) == recipe and sent["nodes"] == 2
     assert shlex.split(sent["overrides"]) == [f"a={text}", "b=kfp-workspace"]
 

@@ -8,9 +8,9 @@ from helpers import REPOSITORY, kfvision, kfvision_json, tiny_task
 from kfp_api import KfpApi
 from kfvision.errors import InputError
 from kfvision_pipelines import schedules
+from kfvision_pipelines.chart_jobs import set_schedule, upload
 from kfvision_pipelines.client import RunRequest, create_schedule, delete_schedule, submit, switch_schedule
 from kfvision_pipelines.kfp_server import Server
-from kfvision_pipelines.upload import set_schedule, upload
 from release_steps import GOOD, POOR, run_steps
 
 COMPILED = str(REPOSITORY / "pipelines/compiled/pipeline.yaml")

@@ -1,11 +1,11 @@
-import shlex
-import sys
+import ast
+import inspect
 
 import yaml
-from kfp import compiler, components, dsl, local
+from kfp import components
 
 from helpers import REPOSITORY
-from kfvision.data.prepared.manifest import Dataset
+from kfvision_pipelines import runtime
 from kfvision_pipelines.specs import write_specs
 
 
@@ -29,21 +29,15 @@ def test_the_pipeline_has_its_fixed_parameters_and_no_cached_step():
     assert "enableCache" not in yaml.safe_dump(spec)
 
 
-def test_steps_load_alone_into_another_pipeline_and_print_plain_lines(shapes, tmp_path, capsys, monkeypatch):
-    step = {path.stem: components.load_component_from_file(path) for path in REPOSITORY.glob("components/specs/*")}
-    assert step.keys() == {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup", "sync"}
-
-    @dsl.pipeline
-    def only_prepare(data: str) -> str:
-        listed = step["snapshot"](data=data, overrides="data.size=32 model.name=test_resnet model.pretrained=false")
-        with dsl.ParallelFor(listed.outputs["Output"]) as part:
-            prepared = step["prepare"](part=part)
-        return step["commit"](snapshot=listed.outputs["snapshot"]).after(prepared).output
-
-    compiler.Compiler().compile(only_prepare, str(tmp_path / "theirs.yaml"))
-    monkeypatch.setenv("KFVISION_WORKSPACE", str(tmp_path / "ws"))
-    monkeypatch.setattr("sys.executable", shlex.quote(sys.executable))
-    local.init(local.SubprocessRunner(use_venv=False), pipeline_root=str(tmp_path / "outputs"))
-    dataset = components.load_component_from_file(tmp_path / "theirs.yaml")(data=str(shapes)).output
-    assert sum(Dataset.open(dataset).split_sizes.values()) == 120
-    assert "Preparing: 120/120" in capsys.readouterr().out
+def test_each_step_loads_alone_and_passes_its_inputs_to_the_function_of_its_name():
+    paths = {path.stem: path for path in REPOSITORY.glob("components/specs/*")}
+    assert paths.keys() == {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup", "sync"}
+    for name, path in paths.items():
+        source = components.load_component_from_file(path).component_spec.implementation.container.command[-1]
+        function = ast.parse(source).body[-1]
+        _docstring, _import, statement = function.body
+        call = statement.value
+        assert ast.unparse(call.func) == f"runtime.{name}" and not call.args
+        passed = {keyword.arg: keyword.value.id for keyword in call.keywords}
+        assert passed == {argument.arg: argument.arg for argument in function.args.args}
+        inspect.signature(getattr(runtime, name)).bind(**passed)

@@ -13,10 +13,10 @@ from kfp_api import KfpApi
 from kfvision.errors import InputError, KfvisionError, Unavailable
 from kfvision.recipe.settings import split_overrides
 from kfvision.tasks import load_task
+from kfvision_pipelines.chart_jobs import upload
 from kfvision_pipelines.client import RunRequest, submit
 from kfvision_pipelines.kfp_server import Release, Server, fitted
 from kfvision_pipelines.pipeline import as_yaml
-from kfvision_pipelines.upload import upload
 
 pytestmark = pytest.mark.shared_data
 

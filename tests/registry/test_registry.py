@@ -195,20 +195,20 @@ def test_registering_leaves_the_callers_own_mlflow_and_process_as_they_were(new_
             (mlflow.get_tracking_uri(), mlflow.get_registry_uri()),
             (mlflow.active_run().info.run_id, mlflow.get_active_model_id()),
             [(one.level, [handler.filters[:] for handler in one.handlers]) for one in loggers],
-            dict(os.environ),
             sys.path[:],
         )
 
     dataset, theirs = new_dataset(), tmp_path / "theirs.db"
+    train_here(tiny_task(*FORCED, name="beside"), dataset)
     theirs.write_bytes(empty_database())
     monkeypatch.chdir(tmp_path)
     mlflow.set_tracking_uri(f"sqlite:///{theirs}")
     del os.environ["MLFLOW_TRACKING_URI"]  # that call sets it, and kfvision would go by it
     try:
         with mlflow.start_run() as run, mlflow.set_active_model(name="theirs"):
-            before, threads = state(), set(threading.enumerate())
+            before, variables, threads = state(), set(os.environ.items()), set(threading.enumerate())
             assert release(dataset, "beside", *FORCED) == (1, True)
-            assert state() == before
+            assert state() == before and not variables ^ set(os.environ.items())
             assert not mlflow.get_run(run.info.run_id).data.metrics
     finally:
         mlflow.set_tracking_uri(None)

@@ -24,7 +24,7 @@ spec:
           containers:
             - name: gc
               {{- include "kfvision.container" . | nindent 14 }}
-              command: [python3, -m, kfvision_pipelines.scheduled_gc, {{ quote .Values.gc.keepDays }}]
+              command: [python3, -m, kfvision_pipelines.chart_jobs, gc, {{ quote .Values.gc.keepDays }}]
               resources: {{ toJson (.Values.steps.resources | default dict) }}
               volumeMounts: {{- include "kfvision.volumeMounts" . | nindent 16 }}
 {{- end }}

@@ -35,7 +35,7 @@ subjects:
 {{- $upload := list "/pipeline/pipeline.yaml" (include "kfvision.pipelineVersion" .) ($schedule | toJson | replace "$" "$$") }}
 {{- $hooks := dict "upload" (dict "when" "post-install,post-upgrade,post-rollback" "words" $upload) }}
 {{- if .Values.pipeline.cron }}
-  {{- $_ := set $hooks "uninstall" (dict "when" "pre-delete" "words" (list "--uninstall")) }}
+  {{- $_ := set $hooks "uninstall" (dict "when" "pre-delete" "words" (list)) }}
 {{- end }}
 {{- range $name, $hook := $hooks }}
 {{- /* KFP cannot give a step an fsGroup. A new volume gets its group when the upload's pod mounts it. */}}
@@ -72,7 +72,7 @@ spec:
       containers:
         - name: {{ $name }}
           {{- include "kfvision.container" $ | nindent 10 }}
-          command: {{ concat (list "python3" "-m" "kfvision_pipelines.upload") $hook.words | toJson }}
+          command: {{ concat (list "python3" "-m" "kfvision_pipelines.chart_jobs" $name) $hook.words | toJson }}
           env:
             - {name: KF_PIPELINES_ENDPOINT, value: {{ quote $.Values.pipeline.host }}}
           resources: {{ toJson ($.Values.steps.resources | default dict) }}

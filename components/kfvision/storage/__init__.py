@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote_to_bytes
 
 from kfvision.errors import InputError
 from kfvision.storage.folder import FolderStore
@@ -12,7 +12,6 @@ from kfvision.storage.store import Entry, Store
 __all__ = ["Entry", "Store", "open_file", "open_store"]
 
 BUCKET_SCHEMES = ("s3://", "obs://")
-QUOTED = "+quoted"  # after such a scheme: with percent escapes, which it does not have itself
 
 
 def open_store(uri: str) -> Store:
@@ -24,11 +23,10 @@ def open_store(uri: str) -> Store:
         return FolderStore(Path(os.path.expanduser(uri)))  # noqa: PTH111 (Path.expanduser raises on a name like '~old')
     if scheme[1].lower() == "file":
         return FolderStore(Path(os.fsdecode(unquote_to_bytes(uri[scheme.end() :].removeprefix("localhost")))))
-    if f"{(kind := scheme[1].lower().removesuffix(QUOTED))}://" in BUCKET_SCHEMES:
+    if scheme[0].lower() in BUCKET_SCHEMES:
         from kfvision.storage.s3 import S3Store
 
-        address = uri[scheme.end() :]
-        return S3Store.at(kind, unquote(address) if scheme[1].endswith(QUOTED) else address)
+        return S3Store.at(scheme[1].lower(), uri[scheme.end() :])
     raise InputError(f"{scheme[0]} addresses are not supported. Give a local path, s3://BUCKET/FOLDER or obs://….")
 
 

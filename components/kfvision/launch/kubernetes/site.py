@@ -18,7 +18,6 @@ from pydantic.alias_generators import to_camel
 
 from kfvision.errors import InputError, KfvisionError, Unavailable, error_of
 from kfvision.launch.kubernetes.api_server import CONFIG_MAPS, PODS, SECRETS, WORKFLOWS, Api, Object, is_in_pod
-from kfvision.registry.kfp_plugin import drop_plugin_variables
 from kfvision.storage import Store
 from kfvision.storage.records import Damaged, parse_record, read_record, write_record
 from kfvision.system.ca_bundle import trust_private_ca
@@ -148,7 +147,6 @@ class Site:
 
     def set_environment(self, may_lack: bool = False) -> None:
         """As the kubelet would. So a secret passes no parameter of the pipeline."""
-        drop_plugin_variables()
         read = cache(self.api.get)
         for variable in self.settings.env:
             if "valueFrom" not in variable:

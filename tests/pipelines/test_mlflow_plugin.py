@@ -12,6 +12,7 @@ from chart_mlflow import PASSWORD, USERNAME, charts_server, secret, site_of
 from helpers import tiny_task
 from kfvision.registry.client import connect
 from kfvision.workspace import Workspace
+from kfvision_pipelines.runtime import take_on_environment
 from mlflow_proxy import proxy_to
 from release_steps import FORCED, run_steps
 
@@ -92,10 +93,10 @@ def test_the_plugin_changes_no_result(server, plugin, shapes, trained, tmp_path,
     values = {"mlflow": {"trackingUri": server.address, "existingSecret": "login"}} if has_server else {}
     site = site_of(values, login=secret(**server.login))
     with patch.dict(os.environ):
-        site.set_environment()
+        take_on_environment(site)
         expected = result_of_a_night(shapes, trained, tmp_path / "without")
     os.environ.update(plugin("basic-auth", workspaces=has_server))
-    site.set_environment()
+    take_on_environment(site)
     assert result_of_a_night(shapes, trained, tmp_path / "with") == expected
 
 
@@ -105,18 +106,18 @@ def test_only_the_charts_login_goes_to_the_charts_server(plugin, auth, injects):
     site = site_of({"mlflow": {"trackingUri": "http://ours"}})
     expected = mlflow_variables() | {"MLFLOW_TRACKING_URI": "http://ours"}
     os.environ.update(plugin(auth, injects, workspaces=True))
-    site.set_environment()
+    take_on_environment(site)
     assert mlflow_variables() == expected
 
 
 def test_what_the_chart_or_the_image_sets_holds(plugin):
     wanted = {"MLFLOW_TRACKING_AUTH": "kubernetes", "MLFLOW_WORKSPACE": "ours", "MLFLOW_TRACKING_URI": "http://ours"}
     with patch.dict(os.environ, plugin("kubernetes", workspaces=True)):
-        site_of({"env": [{"name": name, "value": value} for name, value in wanted.items()]}).set_environment()
+        take_on_environment(site_of({"env": [{"name": name, "value": value} for name, value in wanted.items()]}))
         assert wanted.items() <= mlflow_variables().items() and "MLFLOW_RUN_ID" not in mlflow_variables()
     for others in {}, plugin("bearer", injects=False):
         os.environ.update(wanted | others)
-        site_of({}).set_environment()
+        take_on_environment(site_of({}))
         assert wanted.items() <= mlflow_variables().items()
 
 

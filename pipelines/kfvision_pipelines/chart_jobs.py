@@ -1,8 +1,13 @@
-"""The chart's hooks: `python -m kfvision_pipelines.upload FILE VERSION SCHEDULE_AS_JSON`, or `--uninstall`."""
+"""The jobs that the chart runs, each as `python -m kfvision_pipelines.chart_jobs NAME ARGUMENT...`.
+
+`upload FILE VERSION SCHEDULE_AS_JSON` and `uninstall` are its hooks, and `gc KEEP_DAYS` is its CronJob.
+"""
 
 import json
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +17,7 @@ from kfvision.errors import InputError, KfvisionError
 from kfvision.launch.kubernetes.api_server import Api
 from kfvision.launch.kubernetes.manifests import KINDS, TRAINER_TOO_OLD, UPGRADE_TRAINER, operator_of
 from kfvision.launch.kubernetes.workflows import PIPELINE
+from kfvision_pipelines import runtime
 from kfvision_pipelines.kfp_server import Server, about, as_file, check_release, fitted, pipeline_to_run
 from kfvision_pipelines.schedules import Schedules, describe
 
@@ -74,23 +80,37 @@ def remove_schedule(server: Server, ends_runs: bool = False) -> str:
     return "The chart has no schedule."
 
 
-def main(*words: str) -> int:
-    hint = ""
-    try:
-        if words == ("--uninstall",):
-            hint = "`helm uninstall --no-hooks` skips this, and leaves the schedule."
-            print(remove_schedule(Server(), ends_runs=True))  # no run works without the chart
-            return 0
-        path, version, schedule = words
+def _upload_hook(path: str, version: str, schedule: str) -> None:
+    with _ending_on_error():
         print(check_operators(Api()))
-        hint = "The chart's pipeline.host names the server, and pipeline.upload=none skips this."
+    with _ending_on_error("The chart's pipeline.host names the server, and pipeline.upload=none skips this."):
         print(upload(Server(), path, version))
         print(set_schedule(Server(), **json.loads(schedule)))
+
+
+def _uninstall_hook() -> None:
+    with _ending_on_error("`helm uninstall --no-hooks` skips this, and leaves the schedule."):
+        print(remove_schedule(Server(), ends_runs=True))  # no run works without the chart
+
+
+def _gc(keep_days: str) -> None:
+    with runtime.step() as site:  # for the chart's settings, and so that a failure reaches the webhook
+        from kfvision.gc.collect import collect
+        from kfvision_pipelines.cli.summary import freed_space
+
+        workspace = runtime.workspace_of("", site)
+        print(freed_space(collect(workspace, float(keep_days), False, []), workspace, dry_run=False))
+
+
+@contextmanager
+def _ending_on_error(hint: str = "") -> Iterator[None]:
+    try:
+        yield
     except KfvisionError as error:
         print(f"error: {error} {hint}", file=sys.stderr)
-        return error.exit_status
-    return 0
+        sys.exit(error.exit_status)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    jobs: dict[str, Callable[..., None]] = {"upload": _upload_hook, "uninstall": _uninstall_hook, "gc": _gc}
+    jobs[sys.argv[1]](*sys.argv[2:])
