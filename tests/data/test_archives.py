@@ -8,6 +8,7 @@ import zlib
 
 import pytest
 
+from file_damage import flip
 from helpers import encoded, prepared, read_files, texture, tiny_task
 from kfvision.data.source import archives
 from kfvision.data.source.files import list_source
@@ -80,6 +81,13 @@ def test_an_archive_that_is_cut_short_is_refused(shapes, tmp_path, name):
     cut = content.rindex(b"ustar") - 257 if name == "a.tar" else len(content) - 6  # a tar, between two members
     path.write_bytes(content[:cut])
     with pytest.raises(InputError, match=rf"{name} is no whole zip or tar"):
+        prepared(tiny_task(), path, tmp_path / "ws")
+
+
+def test_a_tar_with_a_damaged_header_is_refused(shapes, tmp_path):
+    path = packed(tmp_path / "a.tar", read_files(shapes))
+    flip(path, path.read_bytes().rindex(b"ustar") - 257)
+    with pytest.raises(InputError, match="a header is missing or damaged"):
         prepared(tiny_task(), path, tmp_path / "ws")
 
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -39,7 +40,8 @@ def run(new_dataset):
 
 @pytest.fixture
 def on_a_network_volume(monkeypatch, tmp_path):
-    monkeypatch.setattr(shard_reader, "is_across_network", lambda _: True)
+    """The workspace is, and the cache is not."""
+    monkeypatch.setattr(shard_reader, "is_across_network", lambda folder: folder != str(tmp_path / "cache/shards"))
     monkeypatch.setenv("KFVISION_CACHE", str(tmp_path / "cache"))
 
 
@@ -71,9 +73,9 @@ def test_misses_of_several_steps_are_under_way_at_once(run, on_a_network_volume,
     split, steps = run.train_split, [run.step_plan(step) for step in (1, 2, 3)]
     expected = [stored_files(split, [row for row, _ in piece.planned]) for (piece,) in steps]
     reads = read_ahead(split, ShardReader(split.pool), [run.step_plan(4), *steps])
-    next(reads)
+    next(reads).wait()
     before_each_read(monkeypatch, split.pool, threading.Barrier(sum(map(len, expected)), timeout=20).wait)
-    assert [[picture.file for picture in read.pictures[0]] for read in reads] == expected
+    assert [[image.file for image in step.wait()[0]] for step in reads] == expected
 
 
 def test_a_network_volume_is_cached_and_then_read_inline(run, on_a_network_volume, monkeypatch):
@@ -83,7 +85,7 @@ def test_a_network_volume_is_cached_and_then_read_inline(run, on_a_network_volum
     wait_for(lambda: all(reader.cache.find(row.position.shard) for row in rows), 20)
     shutil.rmtree(split.pool.uri)
     readings = [reader.start(row.position) for row in rows]
-    assert [one.result() for one in readings] == expected and not any(one.request for one in readings)
+    assert [one.result() for one in readings] == expected and not any(one.is_remote for one in readings)
 
 
 @pytest.mark.parametrize("is_bucket", [False, True])
@@ -92,7 +94,7 @@ def test_a_cache_on_a_network_volume_is_never_read_inline(run, on_a_network_volu
     monkeypatch.setattr(run.train_split.pool, "is_local", not is_bucket)
     reader, (row,) = ShardReader(run.train_split.pool), run.train_split.rows([0])
     wait_for(lambda: reader.cache.find(row.position.shard) or reader.cache.is_full, 20)
-    assert reader.start(row.position).request and bool(list(tmp_path.glob("cache/shards/*.tar"))) == is_bucket
+    assert reader.start(row.position).is_remote and bool(list(tmp_path.glob("cache/shards/*.tar"))) == is_bucket
 
 
 def test_a_cache_that_cannot_be_written_counts_as_full(run, on_a_network_volume, tmp_path):
@@ -290,7 +292,7 @@ def test_the_slowest_stage_is_named(run, request, monkeypatch, slow, cause):
     def tick():
         clock[0] += 1
 
-    def result(future, get=shard_reader.Future.result):
+    def result(future, get=Future.result):
         tick() if threading.current_thread().name.startswith("feed") else None
         return get(future)
 
@@ -298,7 +300,7 @@ def test_the_slowest_stage_is_named(run, request, monkeypatch, slow, cause):
     if slow == "volume":
         request.getfixturevalue("on_a_network_volume")
         monkeypatch.setenv("KFVISION_CACHE_GB", "0")
-        monkeypatch.setattr(shard_reader.Future, "result", result)
+        monkeypatch.setattr(Future, "result", result)
     elif slow == "disk":
         before_each_read(monkeypatch, run.train_split.pool, tick)
     else:

@@ -107,11 +107,12 @@ def test_parts_give_the_dataset_of_one_part(data, prepare, tmp_path):
     assert whole == in_parts and len(list(tmp_path.glob("parts/snapshots/*/part-*.json"))) == 3
 
 
-def test_a_stopped_prepare_keeps_what_it_decoded(data, prepare, monkeypatch):
+@pytest.mark.parametrize("interrupt", [Stopped, KeyboardInterrupt])
+def test_a_stopped_prepare_keeps_what_it_decoded(data, prepare, monkeypatch, interrupt):
     def stop(*_):
-        raise Stopped
+        raise interrupt
 
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
+    with monkeypatch.context() as patch, pytest.raises(interrupt):
         patch.setattr(ingest, "_CHUNK_FILES", 50)
         patch.setattr("kfvision.progress.Bar.advance", stop)
         prepare(data)

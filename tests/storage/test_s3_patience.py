@@ -132,7 +132,7 @@ def test_a_bucket_that_was_given_up_is_used_as_soon_as_it_is_back(s3_root, outag
 @pytest.mark.parametrize("read", [lambda store: store.read("a"), lambda store: store.read_range("a", 0, 1)])
 def test_a_real_socket_that_freezes_is_tried_again_and_then_given_up(s3_root, proxy, monkeypatch, read):
     monkeypatch.setenv("KFVISION_S3_PATIENCE_S", "1.5")
-    monkeypatch.setattr("kfvision.storage.retries._FIRST_SILENCE_S", 1)
+    monkeypatch.setattr("kfvision.storage.retries._FIRST_TIMEOUT_S", 1)
     store = open_store(s3_root)
     store.write("a", b"1")
     proxy.rule = lambda _: "freeze"

@@ -6,7 +6,7 @@ import torch
 
 from kfvision.data.loading.feed import Feed, Loading
 from kfvision.data.loading.plan import MicroBatchPlan, PlannedSample, Region, SamplePlan, View
-from kfvision.data.loading.processes import read_ahead
+from kfvision.data.loading.processes import StepReads
 from kfvision.data.prepared.shard_reader import ShardReader
 
 CPU = torch.device("cpu")
@@ -19,10 +19,10 @@ def stored_files(split, rows=None, reader=None):
 
 def stored_frames(split, row, numbers):
     views = tuple(View(Region(0, 0, 1, 1), (1, 1), frame=number) for number in numbers)
-    (read,) = read_ahead(
-        split, ShardReader(split.pool), [[MicroBatchPlan([PlannedSample(row, SamplePlan(views, {}))])]]
-    )
-    return [picture.file for picture in read.pictures[0]]
+    (images,) = StepReads(
+        split, ShardReader(split.pool), [MicroBatchPlan([PlannedSample(row, SamplePlan(views, {}))])]
+    ).wait()
+    return [image.file for image in images]
 
 
 def load_all(split, plans, loader="torch", processes=0, device=CPU):
@@ -37,6 +37,6 @@ def load_batch(split, planned, loader="torch"):
 
 
 def step_inputs(run, steps):
-    """The pieces and the row numbers of each of these steps."""
+    """The micro-batches and the row numbers of each of these steps."""
     with closing(Feed(run.train_split, run.step_plan, steps, run.loading)) as feed:
         return [inputs[:2] for inputs in feed]

@@ -20,6 +20,8 @@ from kfvision.storage.listing import check_links_lead_somewhere
 from kfvision.storage.parallel import read_each
 from kfvision.workspace import ALIVE, ENDED, Workspace
 
+DAY_S = 24 * 3600
+
 _ID = "[0-9a-f]{20}"
 _UUID = "[0-9a-f]{32}"
 _TIME = r"\d{8}T\d{6}"
@@ -142,11 +144,6 @@ LOGS = Kind("logs", "", {rf"{_TIME}-\d+\.log": proofs.is_pipeline_log})
 RECIPES = Kind("recipes", "", {rf"{_ID}\.yaml": proofs.is_recipe})
 
 
-# MERGED: Lists the files in a workspace that have names of ours, with their ages.
-
-DAY_S = 24 * 3600
-
-
 def storage_time(workspace: Workspace) -> float:
     """Now, by the clock that dates the workspace's files. This machine's own may be off."""
     clock = workspace.store.child(f".clock-{uuid.uuid4().hex}")
@@ -161,6 +158,8 @@ def storage_time(workspace: Workspace) -> float:
 
 
 class Inventory:
+    """Lists the files in a workspace that have names of ours, with their ages."""
+
     def __init__(self, workspace: Workspace, now: float) -> None:
         self.workspace, self._now = workspace, now
 

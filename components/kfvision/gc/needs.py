@@ -16,51 +16,6 @@ from kfvision.registry.versions import REGISTERED, as_version
 from kfvision.storage.listing import check_are_gone
 from kfvision.workspace import ALIVE, ENDED, Workspace
 
-# MERGED: Asks the registry which trainings have a version. It may show too few, so gc also goes by their marks.
-
-
-def registered_trainings(workspace: Workspace) -> dict[str, str]:
-    """The dataset of each training that the registry shows, over all models. It writes nothing."""
-    check_has_somewhere_to_track(workspace)
-    if uri := outside_uri(workspace):
-        return _ask(uri)
-    if not has_registry(workspace):
-        return {}
-    # Connecting would mend the paths in the database of a workspace that has been moved, so a copy is asked.
-    database = workspace.mlflow().local_path(DATABASE)
-    with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
-        copy = Path(folder, DATABASE)
-        try:
-            _copy_database(database, copy)
-            return _ask(sqlite_uri(copy))
-        except (sqlite3.Error, KfvisionError) as error:
-            raise KfvisionError(f"{database} cannot be read: {error.__cause__ or error}. Restore it.") from error
-
-
-def _copy_database(source: Path, target: Path) -> None:
-    with (
-        closing(sqlite3.connect(f"{source.as_uri()}?mode=ro", timeout=60, uri=True)) as original,
-        closing(sqlite3.connect(target)) as copy,
-    ):
-        original.backup(copy)
-
-
-def _ask(uri: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    with connect_to(uri) as client:
-        token = None
-        while True:  # a page may be empty because the server hides its versions, and yet not be the last
-            page = client.search_model_versions(max_results=1000, page_token=token)
-            for _, tags in map(as_version, page):
-                if "training" in tags:
-                    found[tags["training"]] = tags.get("dataset", "")
-            token = page.token
-            if not token:
-                return found
-
-
-# MERGED: (the main part)
-
 _SILENT_RUN_S = DAY_S  # a run that never said that it ended counts as dead after so long a silence
 _SILENT_TRAINING_S = 3600
 
@@ -95,9 +50,10 @@ def find_needs(
     registered = registered_trainings(workspace)
     needs.datasets.update(registered.values())
 
-    for name in sorted(named - {folder.name for folder in trainings}):
+    unknown = named - {folder.name for folder in trainings}
+    if unknown:
         raise InputError(
-            f"--training {name}: there is no such training in {workspace.store.uri}. "
+            f"--training {min(unknown)}: there is no such training in {workspace.store.uri}. "
             "`kfvision gc --dry-run` lists those that can be freed."
         )
     for folder in trainings:
@@ -115,6 +71,50 @@ def find_needs(
         if _has_model(folder) and not has_version and not is_in_use and TRAININGS.is_in_place(folder):
             needs.unregistered.append(folder)
     return needs
+
+
+def registered_trainings(workspace: Workspace) -> dict[str, str]:
+    """The dataset of each training that the registry shows, over all models. It writes nothing.
+
+    The registry may show too few, so gc also goes by the trainings' own marks.
+    """
+    check_has_somewhere_to_track(workspace)
+    uri = outside_uri(workspace)
+    if uri:
+        return _trainings_in_registry(uri)
+    if not has_registry(workspace):
+        return {}
+    # Connecting would mend the paths in the database of a workspace that has been moved, so a copy is asked.
+    database = workspace.mlflow().local_path(DATABASE)
+    with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
+        copy = Path(folder, DATABASE)
+        try:
+            _copy_database(database, copy)
+            return _trainings_in_registry(sqlite_uri(copy))
+        except (sqlite3.Error, KfvisionError) as error:
+            raise KfvisionError(f"{database} cannot be read: {error.__cause__ or error}. Restore it.") from error
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    with (
+        closing(sqlite3.connect(f"{source.as_uri()}?mode=ro", timeout=60, uri=True)) as original,
+        closing(sqlite3.connect(target)) as copy,
+    ):
+        original.backup(copy)
+
+
+def _trainings_in_registry(uri: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    with connect_to(uri) as client:
+        token = None
+        while True:  # a page may be empty because the server hides its versions, and yet not be the last
+            page = client.search_model_versions(max_results=1000, page_token=token)
+            for _, tags in map(as_version, page):
+                if "training" in tags:
+                    found[tags["training"]] = tags.get("dataset", "")
+            token = page.token
+            if not token:
+                return found
 
 
 def _add_runs(needs: Needs, snapshots: list[Folder], trainings: list[Folder], keep_s: float) -> set[str]:
@@ -146,7 +146,8 @@ def _add_runs(needs: Needs, snapshots: list[Folder], trainings: list[Folder], ke
 def _add_training(needs: Needs, folder: Folder) -> None:
     needs.trainings.add(folder.name)
     needs.datasets |= _datasets_of(folder)
-    if start := folder.text("job.json", "training", "start", "key"):
+    start = folder.text("job.json", "training", "start", "key")
+    if start:
         needs.starting_weights.add(start.rpartition("/")[0])
     has_begun = "job.json" in folder.files or _has_model(folder) or _marks(folder)
     is_copy = training_ids(folder) and not TRAININGS.is_in_place(folder)
@@ -158,7 +159,8 @@ def _check_may_go(folder: Folder, is_registered: bool, is_in_use: bool) -> None:
     subject = f"--training {folder.name}:"
     if is_registered:
         raise InputError(f"{subject} it is a registered version. To free it, first delete that version in MLflow.")
-    if marks := _marks(folder):
+    marks = _marks(folder)
+    if marks:
         raise InputError(
             f"{subject} it was registered, and this registry does not show its version. The registry may be another "
             "one, or have been reset, or hide the version from you. If the version was deleted for good, delete "

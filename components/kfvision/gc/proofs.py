@@ -1,4 +1,4 @@
-"""Ways to tell from its content that kfvision wrote a file. For other content, each is false or raises."""
+"""Ways to tell from its content that kfvision wrote a file. For other content, each proof is false or raises."""
 
 import hashlib
 import json
@@ -21,9 +21,12 @@ from kfvision.storage.records import parse_record, read_record, read_table, read
 from kfvision.training.training_folder import Report
 from kfvision.workspace import ALIVE
 
-# MERGED: One folder of a workspace, as gc has listed it. Any file in it may be a user's, or damaged.
-
 _LARGE_RECORD_BYTES = 2**20
+
+_LARGEST_HEADER_BYTES = 100 * 2**20  # safetensors' own limit
+_MEMBER_NAME = re.compile(rb"[0-9a-f]{64}\.\w+\0")
+_REPORT_START = re.compile(rb'\s*<!doctype html>\s*<html lang="en">.*<title>[^<]*, version \d+</title>', re.DOTALL)
+_LOG_END = re.compile(rb"Pipeline \S*'kfvision'\S* finished with status \S*FAILURE[^\n]*\Z")
 
 
 class File(NamedTuple):
@@ -32,15 +35,10 @@ class File(NamedTuple):
     is_linked: bool  # it is a link, or lies behind one
 
 
-@contextmanager
-def ignoring_bad_content() -> Iterator[None]:
-    """Ends the block if a file is not what its name says. A service that fails still raises."""
-    with suppress(InputError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        yield
-
-
 @dataclass
 class Folder:
+    """One folder of a workspace, as gc has listed it. Any file in it may be a user's, or damaged."""
+
     store: Store
     files: dict[str, File]  # only those with a name that kfvision gives here
     _records: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
@@ -83,14 +81,14 @@ class Folder:
         return value if isinstance(value, str) else None
 
 
-# MERGED: (the main part)
-
 Proof = Callable[[Folder, str], bool]
 
-_LARGEST_HEADER_BYTES = 100 * 2**20  # safetensors' own limit
-_MEMBER_NAME = re.compile(rb"[0-9a-f]{64}\.\w+\0")
-_REPORT_START = re.compile(rb'\s*<!doctype html>\s*<html lang="en">.*<title>[^<]*, version \d+</title>', re.DOTALL)
-_LOG_END = re.compile(rb"Pipeline \S*'kfvision'\S* finished with status \S*FAILURE[^\n]*\Z")
+
+@contextmanager
+def ignoring_bad_content() -> Iterator[None]:
+    """Ends the block if a file is not what its name says. A service that fails still raises."""
+    with suppress(InputError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        yield
 
 
 def is_empty(folder: Folder, key: str) -> bool:

@@ -8,6 +8,8 @@ from kfvision.media.videos import VIDEO_SUFFIXES, starts_like_video
 
 
 class Medium:
+    """One of the two kinds of file that a sample can be, and how it is told from other files."""
+
     def __init__(self, noun: str, suffixes: str, starts_like: Callable[[bytes], bool]) -> None:
         self.noun, self.plural, self.starts_like = noun, f"{noun}s", starts_like
         self._suffix, self._in_line = (re.compile(rf"\.({suffixes}){end}", re.I) for end in ("$", r'"?(?=\s|$)'))

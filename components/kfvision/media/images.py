@@ -4,13 +4,12 @@ import ctypes
 import io
 import platform
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
 
@@ -27,8 +26,6 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II
 _JPEG_END = b"\xff\xd9"
 _EXIF_ORIENTATION, _TILE_WIDTH, _TILE_HEIGHT = 0x0112, 0x0142, 0x0143
 _STRIP_PIXELS = 1_000_000
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
 
 
 class UnreadableImage(Exception):
@@ -65,7 +62,34 @@ class _PixelBudget:
                 self._freed.notify()
 
 
+class _PillowSettings:
+    """While any thread is inside, Pillow's global settings cannot change which files are readable.
+
+    Many notebooks let Pillow load truncated images, whose missing part would then be stored as black for good.
+    """
+
+    def __init__(self) -> None:
+        self._inside, self._counting = 0, threading.Lock()
+        self._callers: tuple[bool, int | None] = False, None
+
+    def __enter__(self) -> None:
+        with self._counting:
+            if not self._inside:
+                self._callers = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+                ImageFile.LOAD_TRUNCATED_IMAGES = False
+                if Image.MAX_IMAGE_PIXELS is not None:
+                    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._counting:
+            self._inside -= 1
+            if not self._inside:
+                ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = self._callers
+
+
 room_for = _PixelBudget().room_for
+_own_pillow_settings = _PillowSettings()
 
 
 def starts_like_image(head: bytes) -> bool:
@@ -84,9 +108,11 @@ def open_header(content: bytes) -> Image.Image:
         raise UnreadableImage("the file is empty")
     check_file_size(len(content))
     too_large = f"the image has more than the limit of {MAX_PIXELS:,} pixels"
+    file = io.BytesIO(content)
     try:
-        image = Image.open(file := io.BytesIO(content), formats=_FORMATS)
-    except Image.DecompressionBombError as error:
+        with _own_pillow_settings:
+            image = Image.open(file, formats=_FORMATS)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:  # warnings may be errors
         raise UnreadableImage(too_large) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage(f"not an image in a supported format ({', '.join(_FORMATS)})") from error
@@ -126,10 +152,11 @@ def read_oriented(content: bytes) -> tuple[Pixels, int]:
     """The same, with the EXIF orientation that was applied."""
     image = open_header(content)
     try:
-        orientation = exif_orientation(image) if image.format == "TIFF" else None
-        image.load()  # this turns a TIFF, and drops its tag
-        left_to_do = exif_orientation(image)
-        pixels = _rgb_pixels(image)
+        with _own_pillow_settings:
+            orientation = exif_orientation(image) if image.format == "TIFF" else None
+            image.load()  # this turns a TIFF, and drops its tag
+            left_to_do = exif_orientation(image)
+            pixels = _rgb_pixels(image)
         image.close()  # before turning makes another copy
         return turn_upright(pixels, left_to_do), orientation or left_to_do
     except (UnreadableImage, MemoryError):
@@ -154,7 +181,8 @@ def upright_pixels(image: Image.Image) -> Pixels:
 def upright_header(content: bytes) -> tuple[int, int, int]:
     """The height, width and orientation of `read_oriented`, mostly without decoding."""
     image = open_header(content)
-    orientation = exif_orientation(image)
+    with _own_pillow_settings:  # a PNG is decoded to find its EXIF
+        orientation = exif_orientation(image)
     is_turned = orientation >= 5 and image.format != "TIFF"  # Pillow gives a TIFF's upright size
     return *(image.size if is_turned else (image.height, image.width)), orientation
 

@@ -31,39 +31,7 @@ from kfvision.media.images import (
     turn_upright,
 )
 
-# MERGED: Which images of a folder or a zip are a video's frames, and in which order.
-
 _FRAME = re.compile(rf"(?!\.).*\d.*\.({IMAGE_SUFFIXES})", re.IGNORECASE)
-
-
-def is_frame(key: str) -> bool:
-    return _FRAME.fullmatch(posixpath.basename(key)) is not None
-
-
-def in_frame_order(names: Iterable[str]) -> list[str]:
-    """9.jpg comes before 10.jpg, and 0.25.jpg before 0.5.jpg. They must be one series."""
-    ordered = sorted(names, key=lambda name: (_numbers(name), name))
-    series = {_series(name): name for name in reversed(ordered)}
-    if len(series) > 1:
-        first, second = sorted(series.values())[:2]
-        raise UnreadableImage(f"its frames are not one series ({first}, {second}); keep one in a folder")
-    return ordered
-
-
-def _numbers(name: str) -> list[float]:
-    stem = posixpath.splitext(posixpath.basename(name))[0]
-    return [float(stem)] if re.fullmatch(r"\d+\.\d+", stem) else list(map(int, re.findall(r"\d{1,30}", stem)))
-
-
-def _series(name: str) -> tuple[str, str]:
-    """The folder, and the name without its numbers. In cam1_0007.jpg, the first is part of a word, and stays."""
-    folder, file = posixpath.split(name.lower())
-    word = re.match(r"[a-z]+\d{1,2}(?=_\d)|", file)
-    kept = word.end() if word else 0
-    return folder, file[:kept] + re.sub(r"\d+([-.]\d+)*", "0", file[kept:])
-
-
-# MERGED: (the main part)
 
 Size = tuple[int, int]
 
@@ -128,6 +96,21 @@ def read_frames(content: bytes, timeline: Timeline, size_for: Callable[[int, int
     return (_from_zip if content.startswith(_ZIP) else _from_container)(content, timeline, size_for, check_time)
 
 
+def is_frame(key: str) -> bool:
+    """Whether a file in a folder or a zip can be one of a video's frames."""
+    return _FRAME.fullmatch(posixpath.basename(key)) is not None
+
+
+def in_frame_order(names: Iterable[str]) -> list[str]:
+    """9.jpg comes before 10.jpg, and 0.25.jpg before 0.5.jpg. They must be one series."""
+    ordered = sorted(names, key=lambda name: (_numbers(name), name))
+    series = {_series(name): name for name in reversed(ordered)}
+    if len(series) > 1:
+        first, second = sorted(series.values())[:2]
+        raise UnreadableImage(f"its frames are not one series ({first}, {second}); keep one in a folder")
+    return ordered
+
+
 def _from_container(
     content: bytes, timeline: Timeline, size_for: Callable[[int, int], Size], check_time: Callable[[], None]
 ) -> Iterator[Frame]:
@@ -147,7 +130,8 @@ def _from_container(
             raise UnreadableImage(_TRUNCATED)
         covers = av.stream.Disposition.attached_pic
         tracks = [one for one in (container.streams.best("video"), *container.streams.video) if one]
-        if not (stream := next((one for one in tracks if not one.disposition & covers), None)):
+        stream = next((one for one in tracks if not one.disposition & covers), None)
+        if stream is None:
             raise UnreadableImage("the file holds no video")
         if stream.codec_context is None:
             raise UnreadableImage("its codec cannot be read; save it as H.264")
@@ -169,12 +153,14 @@ def _shrunk_frames(
 ) -> Iterator[Frame]:
     import av
 
-    shrink, last = None, (None, None)
+    shrink: _Shrinker | None = None
+    last_decoded = None
     try:
         for decoded in _at_ticks(timed, timeline.step / timeline.rate):
             shrink = shrink or _Shrinker(decoded, stream.sample_aspect_ratio or 1, size_for)
-            last = last if decoded is last[0] else (decoded, shrink(decoded))  # type: ignore[assignment]
-            yield last[1]  # type: ignore[misc]
+            if decoded is not last_decoded:
+                last_decoded, frame = decoded, shrink(decoded)
+            yield frame
     except av.FFmpegError as error:
         if error.errno == errno.EOPNOTSUPP:
             raise UnreadableImage("its colour space cannot be converted; save it as BT.709") from None
@@ -200,7 +186,8 @@ def _stated_seconds(container: Any, stream: Any) -> float:
     if container.format.name == "avi":
         return 0
     whole = (container.duration or 0) / 1e6
-    if own := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+    own = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", ""))
+    if own:
         whole = min(whole, 3600 * int(own[1]) + 60 * int(own[2]) + float(own[3]))
     return whole - float((stream.start_time or 0) * stream.time_base) if own or len(container.streams) == 1 else 0
 
@@ -251,7 +238,8 @@ class _Shrinker:
         from av.video.reformatter import VideoReformatter
 
         self._orientation, self._reformatter = 1, VideoReformatter()
-        if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
+        matrix = first.side_data.get("DISPLAYMATRIX")
+        if matrix is not None:
             turn = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
             self._orientation = _ORIENTATIONS.get(tuple(np.sign(turn) * (abs(turn) > abs(turn).max() / 2)), 1)
         shown = first.height, max(1, round(first.width * pixel_aspect))
@@ -279,7 +267,8 @@ def _from_zip(
                     frame = _shrunk_image(file, size_for)
             except UnreadableImage as error:
                 raise UnreadableImage(f"frame {number + 1} of {len(names)}: {error}") from None
-            if (source_size := source_size or frame.source_size) != frame.source_size:
+            source_size = source_size or frame.source_size
+            if frame.source_size != source_size:
                 raise UnreadableImage(f"frame {number + 1} has another size than the first")
             yield frame
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError) as error:
@@ -299,3 +288,16 @@ def _shrunk_image(content: bytes, size_for: Callable[[int, int], Size]) -> Frame
     image = Image.fromarray(read_image(content))
     size = image.height, image.width
     return Frame(np.array(image.resize(size_for(*size)[::-1], Image.Resampling.BICUBIC)), size)
+
+
+def _numbers(name: str) -> list[float]:
+    stem = posixpath.splitext(posixpath.basename(name))[0]
+    return [float(stem)] if re.fullmatch(r"\d+\.\d+", stem) else list(map(int, re.findall(r"\d{1,30}", stem)))
+
+
+def _series(name: str) -> tuple[str, str]:
+    """The folder, and the name without its numbers. In cam1_0007.jpg, the first is part of a word, and stays."""
+    folder, file = posixpath.split(name.lower())
+    word = re.match(r"[a-z]+\d{1,2}(?=_\d)|", file)
+    kept = word.end() if word else 0
+    return folder, file[:kept] + re.sub(r"\d+([-.]\d+)*", "0", file[kept:])

@@ -10,32 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kfvision.errors import InputError, KfvisionError
-from kfvision.storage.store import Dated, Entry, FolderFilter
-
-# MERGED: Whether a folder lies on this machine's own disks, or across a network.
+from kfvision.storage.store import DatedEntry, Entry, FolderFilter
 
 _MOUNTS = Path("/proc/self/mounts")
 # There are far more kinds of network volume than of disk, and a disk that is taken for one only costs a copy.
-_OWN_KINDS = re.compile(
+_LOCAL_FILE_SYSTEMS = re.compile(
     r"ext[234]|xfs|btrfs|bcachefs|zfs|f2fs|ecryptfs|vfat|exfat|ntfs3?|fuseblk|tmpfs|ramfs|rootfs|squashfs|erofs|"
     r"overlay|fuse\.fuse-overlayfs"
 )
-
-
-def is_across_network(folder: str) -> bool:
-    """By the kind of its file system. Only Linux tells it."""
-    if not _MOUNTS.exists():
-        return False
-    kinds = {}
-    for line in _MOUNTS.read_bytes().splitlines():  # of two mounts in one place, the later one is seen
-        _, place, kind = line.split(b" ")[:3]
-        place = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), place)
-        kinds[Path(os.fsdecode(place))] = os.fsdecode(kind)
-    path = Path(os.path.realpath(folder))
-    return not _OWN_KINDS.fullmatch(next((kinds[one] for one in (path, *path.parents) if one in kinds), "rootfs"))
-
-
-# MERGED: (the main part)
 
 _STALE_PAUSES_S = (0, 0.1, 0.5, 2)
 
@@ -105,10 +87,10 @@ class FolderStore:
             elif is_folder and not (skip_folder and skip_folder(key, self.child(key).exists)):
                 yield from self._walk(key + "/", ancestors, skip_folder)
 
-    def walk_dated(self) -> Iterator[Dated]:
+    def walk_dated(self) -> Iterator[DatedEntry]:
         for entry in self.walk(lambda key, _: (self._root / key).is_symlink()):
             with suppress(FileNotFoundError):
-                yield Dated(entry.key, entry.size, (self._root / entry.key).stat().st_mtime)
+                yield DatedEntry(entry.key, entry.size, (self._root / entry.key).stat().st_mtime)
 
     def read_listed(self, entry: Entry) -> bytes | None:
         try:
@@ -202,6 +184,20 @@ class FolderStore:
             yield lambda: None
         finally:
             lock.release()
+
+
+def is_across_network(folder: str) -> bool:
+    """Whether the folder lies on a network volume, by the kind of its file system. Only Linux tells it."""
+    if not _MOUNTS.exists():
+        return False
+    kinds = {}
+    for line in _MOUNTS.read_bytes().splitlines():  # of two mounts in one place, the later one is seen
+        _, place, kind = line.split(b" ")[:3]
+        place = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), place)
+        kinds[Path(os.fsdecode(place))] = os.fsdecode(kind)
+    path = Path(os.path.realpath(folder))
+    nearest_kind = next((kinds[one] for one in (path, *path.parents) if one in kinds), "rootfs")
+    return not _LOCAL_FILE_SYSTEMS.fullmatch(nearest_kind)
 
 
 def _unlistable(folder: Path, error: OSError) -> KfvisionError:

@@ -1,22 +1,15 @@
-"""Puts a bucket's listing together from its pages, without trusting the server to say where it goes on or ends.
-
-Some servers give a continuation token that skips or repeats keys, and some call a listing complete too early. So each
-page is asked for by the last key of the one before, until that brings nothing new.
-"""
+"""Confirms that the files which a listing lacks are really gone, by asking for each one."""
 
 import errno
 import os
 import stat
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import partial
-from typing import NamedTuple
 
 from kfvision.errors import BrokenLink, KfvisionError, ShortListing, printable
 from kfvision.storage.parallel import read_each
 from kfvision.storage.store import Store, folders_above
-
-# MERGED: Confirms that files which a listing lacks are really gone, by asking for each one.
 
 MOST_KEY_BYTES = 1024
 
@@ -31,10 +24,10 @@ def check_are_gone(store: Store, unlisted: Iterable[str], listed: Collection[str
         check_links_lead_somewhere(store, {above for key in keys for above in folders_above(key)})
     is_there = partial(_is_on_disk if store.is_local else _is_in_bucket, store)
     found = [key for key, answer in zip(keys, read_each(store, is_there, keys), strict=True) if answer]
-    if found:
-        found = (
-            _without_other_spellings(store, found, listed) if store.is_local else _without_marks(store, found, listed)
-        )
+    if found and store.is_local:
+        found = _without_other_spellings(store, found, listed)
+    elif found:
+        found = _without_folder_markers(store, found, listed)
     if found:
         raise ShortListing(store.uri, found)
 
@@ -81,53 +74,7 @@ def _folded(key: str) -> str:
     return unicodedata.normalize("NFD", key).casefold()
 
 
-def _without_marks(store: Store, found: list[str], listed: Collection[str]) -> list[str]:
+def _without_folder_markers(store: Store, found: list[str], listed: Collection[str]) -> list[str]:
     """Some writers mark a folder with an empty object of its name, without the slash."""
     folders = {above for key in listed for above in folders_above(key)}
     return [key for key in found if key not in folders or store.entry(key).size]
-
-
-# MERGED: (the main part)
-
-
-class ListedObject(NamedTuple):
-    key: str  # in the bucket
-    size: int
-    etag: str
-    modified_at: str
-
-
-class Start(NamedTuple):
-    after_key: str = ""
-    token: str = ""
-
-
-class Page(NamedTuple):
-    objects: list[ListedObject]  # in the server's order, which on SeaweedFS is not that of the keys
-    next_token: str  # empty if the server calls the listing complete
-
-
-def every_object(read_page: Callable[[Start], Page], prefix: str, uri: str) -> Iterator[ListedObject]:
-    """Each object below the prefix, once."""
-    seen: set[str] = set()
-    followed: set[str] = set()
-    last_key, asked_after, page = prefix, None, read_page(Start())
-    while True:
-        for one in page.objects:
-            if one.key not in seen:
-                seen.add(one.key)
-                last_key = one.key
-                yield one
-        if last_key != asked_after:
-            asked_after, following = last_key, read_page(Start(after_key=last_key))
-            is_gap = not following.objects and following.next_token
-            if is_gap or any(one.key not in seen for one in following.objects):
-                page = following
-                continue
-        # Only a token leads past an empty page, or on with a server that ignores the key and starts again.
-        if not page.next_token:
-            return
-        if page.next_token in followed:
-            raise KfvisionError(f"The server's listing of {uri} repeats itself and does not end. Upgrade the server.")
-        followed.add(page.next_token)
-        page = read_page(Start(token=page.next_token))

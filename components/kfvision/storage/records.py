@@ -156,7 +156,7 @@ def _checksum_of(record: Mapping[str, Any]) -> str:
 
 
 def _crc_around(content: bytes, start: int) -> bytes:
-    """Of all but the checksum's own digits, which lie at `start`."""
+    """The CRC of all but the checksum's own digits, which lie at `start`."""
     view = memoryview(content)
     return b"%08x" % zlib.crc32(view[start + len(_BLANK) :], zlib.crc32(view[:start]))
 
@@ -180,7 +180,9 @@ def _names_agree(file: "pq.ParquetFile") -> bool:
 
 def _check(stamp: object, is_sound: bool | None, kind: str, uri: str) -> None:
     if not isinstance(stamp, dict) or stamp.get("format") != f"kfvision.{kind}":
-        raise InputError(f"{uri} is not a kfvision {kind} file. Check the path.") if is_sound else damaged(uri, kind)
+        if is_sound:
+            raise InputError(f"{uri} is not a kfvision {kind} file. Check the path.")
+        raise damaged(uri, kind)
     version, known = stamp.get("format_version"), range(1, VERSIONS[kind] + 1)
     if not isinstance(version, int) or version < 1:
         raise damaged(uri, kind)

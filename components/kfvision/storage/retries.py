@@ -1,7 +1,7 @@
 """For how long a bucket that fails is tried again.
 
-All of a process's requests share one clock. Otherwise each thread, and each step of cleaning up after the first
-failure, would wait out the patience anew.
+All requests of a process to one bucket share one deadline. Otherwise each thread, and each step of cleaning up after
+the first failure, would wait for the whole time anew. Within the deadline, each attempt has a read timeout.
 """
 
 import os
@@ -16,10 +16,10 @@ from kfvision.errors import InputError
 PATIENCE_VARIABLE = "KFVISION_S3_PATIENCE_S"
 
 _DEFAULT_DEADLINE_S = 60
-_LONGEST_SILENCE_S, _FIRST_SILENCE_S, _LAST_SILENCE_S = 60, 5, 1
-_CLEANING_UP_S = 30  # for so long after the patience has run out, a request gets one short try
+_LONGEST_TIMEOUT_S, _FIRST_TIMEOUT_S, _LAST_TIMEOUT_S = 60, 5, 1
+_CLEANING_UP_S = 30  # for so long after the deadline has passed, a request gets one short try
 
-_is_brief = ContextVar("is_brief", default=False)
+
 _deadline_s: ContextVar[float | None] = ContextVar("deadline_s", default=None)
 _is_known_to_work = False
 
@@ -34,18 +34,8 @@ def retry_deadline(seconds: float) -> Iterator[None]:
         _deadline_s.reset(token)
 
 
-@contextmanager
-def briefly() -> Iterator[None]:
-    """For cleaning up after another process, which may have spent the patience. A request gets one short try."""
-    token = _is_brief.set(True)
-    try:
-        yield
-    finally:
-        _is_brief.reset(token)
-
-
 def trust_settings() -> None:
-    """For a process whose addresses an earlier one has used. Its first failure is an outage, and no wrong setting."""
+    """For a worker's own process. Its launcher has used the same settings, so even a first failure is an outage."""
     global _is_known_to_work
     _is_known_to_work = True
 
@@ -63,13 +53,13 @@ def configured_deadline_s(default: float = _DEFAULT_DEADLINE_S) -> float:
         raise InputError(f"{PATIENCE_VARIABLE} is '{text}'. Set it to a number of seconds.") from None
 
 
-def first_silence_s() -> float:
+def first_timeout_s() -> float:
     """One dead connection must leave time for another."""
-    return min(_LONGEST_SILENCE_S, max(deadline_s() / 3, _FIRST_SILENCE_S))
+    return min(_LONGEST_TIMEOUT_S, max(deadline_s() / 3, _FIRST_TIMEOUT_S))
 
 
-class Health:
-    """Of one bucket."""
+class BucketHealth:
+    """Whether a bucket has ever answered, and since when it has been failing."""
 
     def __init__(self) -> None:
         self.has_worked_here = False
@@ -97,36 +87,36 @@ class Health:
                 self._failing_since = max(since, self._answered_at or since)
 
 
-class Tries:
-    """Of one request. It also runs out of time by itself, while other requests succeed."""
+class Attempts:
+    """The attempts at one request. They also run out of time by themselves, while other requests succeed."""
 
-    def __init__(self, health: Health) -> None:
+    def __init__(self, health: BucketHealth) -> None:
         self._health = health
         self._failing_since: float | None = None
-        self._began_at = self._silence_s = 0.0
+        self._began_at = self._timeout_s = 0.0
         self.count = 0
-        self.is_last = False  # it begins as the patience ends, so any shorter outage is survived
+        self.is_last = False  # it begins at the deadline, so any shorter outage is survived
 
     def begin(self) -> float:
-        """Gives the seconds for which the server may be silent in this try."""
-        silence_s = self.left_s()
-        self.count, self.is_last = self.count + 1, silence_s == 0
-        if self._failing_since is None and not _is_brief.get():
-            silence_s = first_silence_s() if self._health.failing_since is None else min(silence_s, deadline_s() / 3)
-        self._began_at, self._silence_s = time.monotonic(), min(_LONGEST_SILENCE_S, max(silence_s, _LAST_SILENCE_S))
-        return self._silence_s
+        """Gives the read timeout of this attempt."""
+        timeout_s = self.left_s()
+        self.count += 1
+        self.is_last = timeout_s == 0
+        if self._failing_since is None:
+            timeout_s = first_timeout_s() if self._health.failing_since is None else min(timeout_s, deadline_s() / 3)
+        self._began_at = time.monotonic()
+        self._timeout_s = min(_LONGEST_TIMEOUT_S, max(timeout_s, _LAST_TIMEOUT_S))
+        return self._timeout_s
 
     def fail(self) -> None:
-        """The silence before a failure counts too."""
-        self.fail_since(max(self._began_at, time.monotonic() - self._silence_s))
+        """The wait for an answer that never came counts towards the deadline too."""
+        self.fail_since(max(self._began_at, time.monotonic() - self._timeout_s))
 
     def fail_since(self, since: float) -> None:
         self._failing_since = self._failing_since or since
         self._health.note_failure(since)
 
     def left_s(self) -> float:
-        if _is_brief.get():
-            return 0
         now = time.monotonic()
         since = min(self._failing_since or now, self._health.failing_since or now)
         return max(0, since + deadline_s() - now)

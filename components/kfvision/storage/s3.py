@@ -1,4 +1,4 @@
-"""A store under a prefix of a bucket in S3 or OBS."""
+"""A store under a prefix of a bucket in S3 or OBS, with its listings and its lock."""
 
 import os
 import posixpath
@@ -13,74 +13,37 @@ from contextvars import copy_context
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kfvision.errors import InputError, KfvisionError, Unavailable
-from kfvision.storage import s3_bucket, s3_client
-from kfvision.storage.listing import ListedObject, Page, Start, every_object
+from kfvision.storage import s3_client
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, Part, in_order
-from kfvision.storage.s3_bucket import Bucket, bucket_named
+from kfvision.storage.s3_bucket import Bucket, MultipartUpload, bucket_named
 from kfvision.storage.s3_client import Answer
-from kfvision.storage.store import Dated, Entry, FolderFilter
+from kfvision.storage.store import DatedEntry, Entry, FolderFilter
 
-# MERGED: A lock in a bucket. It needs no conditional write, which some servers accept and ignore.
-#
-# Each contender writes a claim and then lists the claims. Of two at once, at least one sees the other and steps back.
-
-EXPIRY_S = 30.0  # a holder that has not renewed its claim for so long counts as dead
+EXPIRY_S = 30.0  # a lock's holder that has not renewed its claim for so long counts as dead
 
 
-@contextmanager
-def leased(claims: "S3Store", on_wait: Callable[[], None] | None) -> Iterator[Callable[[], None]]:
-    mine, released, lost = uuid.uuid4().hex, threading.Event(), threading.Event()
-
-    def renew() -> None:
-        while not lost.is_set() and not released.wait(EXPIRY_S / 6):
-            with suppress(KfvisionError):
-                if claims.exists(mine):
-                    claims.write(mine, b"")
-                else:
-                    lost.set()
-
-    def check_is_held() -> None:
-        if lost.is_set():
-            raise Unavailable(f"This run was silent for {EXPIRY_S:g} s, and another took {claims.uri}. Run it again.")
-
-    renewing = threading.Thread(target=copy_context().run, args=(renew,), daemon=True)
-    try:
-        while not _claim(claims, mine):
-            if on_wait:
-                on_wait()
-                on_wait = None
-            time.sleep(random.uniform(0.1, EXPIRY_S / 10))
-        renewing.start()
-        yield check_is_held
-    finally:
-        released.set()
-        if renewing.is_alive():
-            renewing.join()
-        with suppress(KfvisionError):  # then it expires
-            claims.delete(mine)
+class _ListedObject(NamedTuple):
+    key: str  # in the bucket
+    size: int
+    etag: str
+    modified_at: str
 
 
-def _claim(claims: "S3Store", mine: str) -> bool:
-    claims.write(mine, b"")
-    rivals = {claim.key: claim.modified_at for claim in claims.walk_dated()}
-    now = rivals.pop(mine, 0)
-    dead = [name for name, renewed_at in rivals.items() if now - renewed_at > EXPIRY_S]
-    for name in dead:
-        claims.delete(name)
-    if now and len(dead) == len(rivals):
-        return True
-    claims.delete(mine)
-    return False
+class _PageStart(NamedTuple):
+    after_key: str = ""
+    token: str = ""
 
 
-# MERGED: (the main part)
+class _Page(NamedTuple):
+    objects: list[_ListedObject]  # in the server's order, which on SeaweedFS is not that of the keys
+    next_token: str  # empty if the server calls the listing complete
 
 
 class S3Store:
-    """Only `read_range`, `read_listed` and `sync` start obstore, which forked children then lack."""
+    """Only `read_range`, `read_listed` and a sync use obstore. A fork of a process that has used it must use boto3."""
 
     is_local = False
 
@@ -88,7 +51,7 @@ class S3Store:
         self._scheme, self._bucket = scheme, bucket
         self._path = posixpath.normpath(f"/{path.lstrip('/')}").strip("/")
         self._prefix = f"{self._path}/" if self._path else ""
-        self._reached: tuple[int, Bucket] | None = None  # in which process
+        self._reached: tuple[int, Bucket] | None = None  # with the id of the process, since a fork needs its own
 
     def __reduce__(self) -> tuple[object, ...]:
         return S3Store, (self._scheme, self._bucket, self._path)
@@ -146,16 +109,17 @@ class S3Store:
 
         return (entry for key, entry in files.items() if not is_skipped(key.rpartition("/")[0]))
 
-    def walk_dated(self) -> Iterator[Dated]:
-        return (Dated(one.key, one.size, datetime.fromisoformat(at).timestamp()) for one, at in self._objects())
+    def walk_dated(self) -> Iterator[DatedEntry]:
+        return (DatedEntry(one.key, one.size, datetime.fromisoformat(at).timestamp()) for one, at in self._objects())
 
     def read(self, key: str) -> bytes:
         return bytes(self.call("get_object", key)["Body"])
 
     def read_listed(self, entry: Entry) -> bytes | None:
-        with suppress(FileNotFoundError, s3_client.ObjectChanged):
+        try:
             return bytes(self.get(entry)["Body"])
-        return None
+        except (FileNotFoundError, s3_client.ObjectChanged):
+            return None
 
     def read_range(self, key: str, offset: int, length: int) -> bytearray:
         if not length:
@@ -177,7 +141,8 @@ class S3Store:
     @contextmanager
     def reading(self, key: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
-            with (path := Path(folder, posixpath.basename(key))).open("wb") as file:
+            path = Path(folder, posixpath.basename(key))
+            with path.open("wb") as file:
                 file.writelines(self.chunks(self.entry(key)))
             yield path
 
@@ -188,7 +153,8 @@ class S3Store:
     def writing(self, key: str) -> Iterator[Path]:
         try:
             with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
-                yield (draft := Path(folder, "draft"))
+                draft = Path(folder, "draft")
+                yield draft
                 self._upload(draft, key)
         except OSError as error:
             where = f"{self.uri_of(key)} cannot be written by way of {tempfile.gettempdir()}"
@@ -202,7 +168,7 @@ class S3Store:
         raise InputError(f"{self.uri_of(key)} must be on a local disk. Give a folder.")
 
     def lock(self, key: str, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[Callable[[], None]]:
-        return leased(self.child(key), on_wait)
+        return _leased(self.child(key), on_wait)
 
     def address(self, key: str) -> tuple[Bucket, str]:
         if not self._reached or self._reached[0] != os.getpid():
@@ -214,7 +180,7 @@ class S3Store:
         return bucket.call(operation, quick, Key=whole_key, **arguments)
 
     def get(self, entry: Entry, quick: bool = True) -> Answer:
-        """The object as it was listed, or else ObjectChanged. A quick answer does not say how it is encrypted."""
+        """The object as it was listed, or else ObjectChanged. obstore's answer does not say how it is encrypted."""
         answer = self.call("get_object", entry.key, quick)
         self._check_unchanged(entry, answer["ETag"])
         return answer
@@ -224,11 +190,12 @@ class S3Store:
             raise s3_client.ObjectChanged(f"{self.uri_of(entry.key)} changed while it was read. Try again.")
 
     def _upload(self, path: Path, key: str) -> None:
-        if (size := path.stat().st_size) <= PART_BYTES:
+        size = path.stat().st_size
+        if size <= PART_BYTES:
             self.write(key, path.read_bytes())
             return
         mark = {"upload": uuid.uuid4().hex}
-        upload = s3_bucket.Upload.begin(*self.address(key), mark)
+        upload = MultipartUpload.begin(*self.address(key), mark)
         try:
             with path.open("rb") as file:
                 etags = upload.send(
@@ -241,22 +208,26 @@ class S3Store:
 
     def _objects(self) -> Iterator[tuple[Entry, str]]:
         """With the time of each. A key that ends in a slash is a console's picture of a folder, and is left out."""
-        for one in every_object(self._read_page, self._prefix, self.uri):
+        for one in _every_object(self._read_page, self._prefix, self.uri):
             key = one.key.removeprefix(self._prefix)
-            if key[-1:] not in "/":
+            if key and not key.endswith("/"):
                 yield entry_of(key, one.size, one.etag), one.modified_at
 
-    def _read_page(self, start: Start) -> Page:
-        """Always a whole one: on some servers, emptied folders use up a small page."""
+    def _read_page(self, start: _PageStart) -> _Page:
+        """It always asks for a full page: on some servers, emptied folders use up a small page."""
         bucket, prefix = self.address("")
-        where: dict[str, Any] = {"ContinuationToken": start.token} if start.token else {"StartAfter": start.after_key}
-        page = bucket.call("list_objects_v2", Prefix=prefix, MaxKeys=1000, **(where if any(start) else {}))
+        where: dict[str, Any] = {}
+        if start.token:
+            where["ContinuationToken"] = start.token
+        elif start.after_key:
+            where["StartAfter"] = start.after_key
+        page = bucket.call("list_objects_v2", Prefix=prefix, MaxKeys=1000, **where)
         token = page.get("NextContinuationToken", "") if page.get("IsTruncated") else ""
         if page.get("IsTruncated") and not token:
             raise s3_client.not_s3(self.uri, bucket.settings)
         found = page.get("Contents", ())
-        return Page(
-            [ListedObject(o["Key"], o["Size"], o.get("ETag", ""), o.get("LastModified", "")) for o in found], token
+        return _Page(
+            [_ListedObject(o["Key"], o["Size"], o.get("ETag", ""), o.get("LastModified", "")) for o in found], token
         )
 
 
@@ -266,3 +237,83 @@ def entry_of(key: str, size: int, etag: str) -> Entry:
 
 def etag_in(entry: Entry) -> str:
     return entry.signature.partition(":")[2]
+
+
+def _every_object(read_page: Callable[[_PageStart], _Page], prefix: str, uri: str) -> Iterator[_ListedObject]:
+    """Each object below the prefix, once, without trusting the server to say where the listing goes on or ends.
+
+    Some servers give a continuation token that skips or repeats keys, and some call a listing complete too early. So
+    each page is asked for by the last key of the one before, until that brings nothing new.
+    """
+    seen: set[str] = set()
+    followed: set[str] = set()
+    last_key, asked_after, page = prefix, None, read_page(_PageStart())
+    while True:
+        for one in page.objects:
+            if one.key not in seen:
+                seen.add(one.key)
+                last_key = one.key
+                yield one
+        if last_key != asked_after:
+            asked_after, following = last_key, read_page(_PageStart(after_key=last_key))
+            is_gap = not following.objects and following.next_token
+            if is_gap or any(one.key not in seen for one in following.objects):
+                page = following
+                continue
+        # Only a token leads past an empty page, or on with a server that ignores the key and starts again.
+        if not page.next_token:
+            return
+        if page.next_token in followed:
+            raise KfvisionError(f"The server's listing of {uri} repeats itself and does not end. Upgrade the server.")
+        followed.add(page.next_token)
+        page = read_page(_PageStart(token=page.next_token))
+
+
+@contextmanager
+def _leased(claims: "S3Store", on_wait: Callable[[], None] | None) -> Iterator[Callable[[], None]]:
+    """A lock that needs no conditional write, which some servers accept and ignore.
+
+    Each contender writes a claim and then lists the claims. Of two at once, at least one sees the other and steps back.
+    """
+    mine, released, lost = uuid.uuid4().hex, threading.Event(), threading.Event()
+
+    def renew() -> None:
+        while not lost.is_set() and not released.wait(EXPIRY_S / 6):
+            with suppress(KfvisionError):
+                if claims.exists(mine):
+                    claims.write(mine, b"")
+                else:
+                    lost.set()
+
+    def check_is_held() -> None:
+        if lost.is_set():
+            raise Unavailable(f"This run was silent for {EXPIRY_S:g} s, and another took {claims.uri}. Run it again.")
+
+    renewing = threading.Thread(target=copy_context().run, args=(renew,), daemon=True)
+    try:
+        while not _claim(claims, mine):
+            if on_wait:
+                on_wait()
+                on_wait = None
+            time.sleep(random.uniform(0.1, EXPIRY_S / 10))
+        renewing.start()
+        yield check_is_held
+    finally:
+        released.set()
+        if renewing.is_alive():
+            renewing.join()
+        with suppress(KfvisionError):  # then it expires
+            claims.delete(mine)
+
+
+def _claim(claims: "S3Store", mine: str) -> bool:
+    claims.write(mine, b"")
+    rivals = {claim.key: claim.modified_at for claim in claims.walk_dated()}
+    now = rivals.pop(mine, 0)
+    dead = [name for name, renewed_at in rivals.items() if now - renewed_at > EXPIRY_S]
+    for name in dead:
+        claims.delete(name)
+    if now and len(dead) == len(rivals):
+        return True
+    claims.delete(mine)
+    return False

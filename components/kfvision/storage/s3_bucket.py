@@ -1,4 +1,4 @@
-"""Every request to S3 or OBS. One that fails is tried again for as long as the patience lasts."""
+"""Every request to S3 or OBS. One that fails is tried again until the retry deadline."""
 
 import errno
 import hashlib
@@ -24,8 +24,8 @@ from urllib3.exceptions import HTTPError
 from kfvision.errors import BucketGone, InputError, KfvisionError, Unavailable, printable
 from kfvision.storage import s3_client
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, Part, in_order
-from kfvision.storage.retries import PATIENCE_VARIABLE, Health, Tries, deadline_s
-from kfvision.storage.s3_client import VARIABLES, Answer, NotS3, S3Client, S3Settings
+from kfvision.storage.retries import PATIENCE_VARIABLE, Attempts, BucketHealth, deadline_s
+from kfvision.storage.s3_client import Answer, NotS3, S3Client, S3Settings, settings_state
 from kfvision.storage.s3_obstore import ObstoreClient
 
 _PAUSE = wait_random_exponential(multiplier=0.05, min=0.025, max=5)
@@ -37,40 +37,28 @@ _making = threading.Lock()
 _buckets: dict[tuple[str, str], tuple[object, "Bucket"]] = {}
 _parents_buckets: list[object] = []
 
-
-def _after_fork() -> None:
-    """The parent's connections and locks are not even closed here, which could wait for one of its threads."""
-    global _making, _buckets
-    _parents_buckets.append(_buckets)
-    _making, _buckets = threading.Lock(), {}
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-def bucket_named(scheme: str, name: str) -> "Bucket":
-    variables = tuple(map(os.environ.get, VARIABLES))
-    with _making:
-        if _buckets.get((scheme, name), [None])[0] != variables:
-            _buckets[scheme, name] = variables, Bucket(scheme, name)
-        return _buckets[scheme, name][1]
+_MOST_PARTS = 10_000
 
 
 class Bucket:
     def __init__(self, scheme: str, name: str) -> None:
         self._uri, self.settings = f"{scheme}://{name}", S3Settings(scheme, name)
-        self.client, self._health = S3Client(self.settings), Health()
-        self._quick = ObstoreClient(self.settings, self.client)
+        self.client, self._health = S3Client(self.settings), BucketHealth()
+        self._obstore = ObstoreClient(self.settings, self.client)
 
     def call(self, operation: str, quick: bool = False, **arguments: Any) -> Answer:
-        """An operation of boto3's client. A missing key becomes FileNotFoundError, as in a folder."""
-        began_at, tries = time.monotonic(), Tries(self._health)
+        """An operation of boto3's client. A missing key becomes FileNotFoundError, as in a folder.
+
+        With `quick`, obstore gets the first attempt.
+        """
+        began_at, attempts = time.monotonic(), Attempts(self._health)
         if quick and self._health.failing_since is None:
-            if answer := self._quick.send(operation, arguments):
+            answer = self._obstore.send(operation, arguments)
+            if answer:
                 self._health.note_answer()
                 return answer
-            if time.monotonic() - began_at > 1:  # the server was silent, which counts towards the patience
-                tries.fail_since(began_at)
+            if time.monotonic() - began_at > 1:  # the server was silent, which counts towards the deadline
+                attempts.fail_since(began_at)
         uri = f"{self._uri}/{arguments.get('Key') or arguments.get('Prefix', '')}".removesuffix("/")
         if printable(uri) != uri:
             raise InputError(f"{printable(uri)} has a name that is not UTF-8, as a bucket needs. Rename it.")
@@ -83,27 +71,27 @@ class Bucket:
 
         retrying = Retrying(
             retry=retry_if_exception(lambda error: type(error) is Unavailable),
-            after=lambda _: tries.fail(),
-            stop=lambda _: tries.is_last,
-            wait=lambda state: min(_PAUSE(state), tries.left_s()),
+            after=lambda _: attempts.fail(),
+            stop=lambda _: attempts.is_last,
+            wait=lambda state: min(_PAUSE(state), attempts.left_s()),
             retry_error_callback=give_up,
         )
-        return retrying(self._try, operation, arguments, uri, tries)
+        return retrying(self._try, operation, arguments, uri, attempts)
 
-    def _try(self, operation: str, arguments: dict[str, Any], uri: str, tries: Tries) -> Answer:
+    def _try(self, operation: str, arguments: dict[str, Any], uri: str, attempts: Attempts) -> Answer:
         has_worked = self._health.has_worked
-        silence_s, signs = tries.begin(), bool(self.client.keys())
+        timeout_s, signs = attempts.begin(), bool(self.client.keys())
         lacks_keys = not signs and not self.settings.is_anonymous
         if lacks_keys and operation not in _READS:  # the bucket of that name may be a stranger's
-            raise self._without_keys(self._needs_keys(uri), tries)
+            raise self._without_keys(self._needs_keys(uri), attempts)
         try:
-            answer = self._send(operation, arguments, silence_s, signs)
+            answer = self._send(operation, arguments, timeout_s, signs)
         except ClientError as error:
             failure = s3_client.refusal(error, uri, self.settings, is_listing="Key" not in arguments)
             if lacks_keys and isinstance(failure, InputError):
                 if isinstance(failure, s3_client.AccessRefused):
                     failure = self._needs_keys(uri, f" ({s3_client.answer_in(error)})")
-                raise self._without_keys(failure, tries) from None
+                raise self._without_keys(failure, attempts) from None
             if type(failure) is not Unavailable:
                 self._health.note_answer(has_worked=isinstance(failure, FileNotFoundError))
             raise failure from None
@@ -113,7 +101,7 @@ class Bucket:
             failure = s3_client.no_answer(error, uri, self.settings, has_worked)
             # A server that has never answered is more likely a wrong setting than an outage.
             was_connected = isinstance(error, _AFTER_CONNECTING) or "EOF" in str(error)
-            if type(failure) is Unavailable and not has_worked and tries.count >= (6 if was_connected else 2):
+            if type(failure) is Unavailable and not has_worked and attempts.count >= (6 if was_connected else 2):
                 raise _NeverAnswered(failure) from None
             raise failure from None
         self._health.note_answer()
@@ -123,64 +111,58 @@ class Bucket:
         cause = f"{uri} needs credentials, and there are none{answer}."
         return InputError(f"{cause} Set {self.settings.keys_name}, or use a role.")
 
-    def _without_keys(self, failure: InputError, tries: Tries) -> Exception:
+    def _without_keys(self, failure: InputError, attempts: Attempts) -> Exception:
         """It is the user's to mend only if a second look finds no keys either, and no earlier process had any."""
         have_come, health = self.client.look_again_for_keys(), self._health
-        may_come = tries.count < 2 or (health.has_worked and not health.has_worked_here)
+        may_come = attempts.count < 2 or (health.has_worked and not health.has_worked_here)
         return Unavailable(str(failure)) if have_come or may_come else failure
 
-    def _send(self, operation: str, arguments: dict[str, Any], silence_s: float, signs: bool) -> Answer:
+    def _send(self, operation: str, arguments: dict[str, Any], timeout_s: float, signs: bool) -> Answer:
         is_head = operation == "head_object"
         try:
-            answer = self.client.send(operation, arguments, silence_s, signs)
+            answer = self.client.send(operation, arguments, timeout_s, signs)
         except ClientError as error:
             if s3_client.status_of(error) == 416:
                 return {"Body": b""}
-            if not is_head or s3_client.status_of(error) == 404 or s3_client.may_pass(error):
+            if not is_head or s3_client.status_of(error) == 404 or s3_client.is_transient(error):
                 raise
-            return self._head_by_get(arguments, silence_s, signs)  # a refused HEAD has no body to say why
+            return self._head_by_get(arguments, timeout_s, signs)  # a refused HEAD has no body to say why
         if operation in _GIVE_ETAGS and "ETag" not in answer:
             raise NotS3
         if is_head and "ContentLength" not in answer:
-            return self._head_by_get(arguments, silence_s, signs)
+            return self._head_by_get(arguments, timeout_s, signs)
         return answer
 
-    def _head_by_get(self, arguments: dict[str, Any], silence_s: float, signs: bool) -> Answer:
-        answer = self._send("get_object", arguments | {"Range": (0, 1)}, silence_s, signs)
+    def _head_by_get(self, arguments: dict[str, Any], timeout_s: float, signs: bool) -> Answer:
+        answer = self._send("get_object", arguments | {"Range": (0, 1)}, timeout_s, signs)
         if "ETag" not in answer:  # an empty object has no first byte
-            answer = self._send("get_object", arguments, silence_s, signs)
+            answer = self._send("get_object", arguments, timeout_s, signs)
         size = answer.get("ContentRange", "").partition("/")[2] or answer.get("ContentLength", 0)
         return answer | {"ContentLength": int(size)}
 
 
-class _NeverAnswered(Unavailable):
-    """It is not waited for."""
+class MultipartUpload:
+    """A large object, sent in parts. An upload that was cut off can be resumed by its id."""
 
-
-# MERGED: A large object, sent in parts. An upload that was cut off can be taken up by its id.
-
-_MOST_PARTS = 10_000
-
-
-class Upload:
     def __init__(self, bucket: Bucket, key: str, upload_id: str, held: Mapping[int, str]) -> None:
         self._bucket, self._key, self.id, self._held = bucket, key, upload_id, held
 
     @classmethod
-    def begin(cls, bucket: Bucket, key: str, metadata: Mapping[str, str]) -> "Upload":
+    def begin(cls, bucket: Bucket, key: str, metadata: Mapping[str, str]) -> "MultipartUpload":
         return cls(bucket, key, bucket.call("create_multipart_upload", Key=key, Metadata=metadata)["UploadId"], {})
 
     @classmethod
-    def take_up(cls, bucket: Bucket, key: str, upload_id: str) -> "Upload | None":
+    def resume(cls, bucket: Bucket, key: str, upload_id: str) -> "MultipartUpload | None":
         """None if the server no longer has it."""
         held: dict[int, str] = {}
-        with suppress(FileNotFoundError):
-            while True:
+        while True:
+            try:
                 page = bucket.call("list_parts", Key=key, UploadId=upload_id, PartNumberMarker=max(held, default=0))
-                held |= {one["PartNumber"]: one["ETag"] for one in page.get("Parts", ())}
-                if not (page.get("IsTruncated") and page.get("Parts")):
-                    return cls(bucket, key, upload_id, held)
-        return None
+            except FileNotFoundError:
+                return None
+            held |= {one["PartNumber"]: one["ETag"] for one in page.get("Parts", ())}
+            if not (page.get("IsTruncated") and page.get("Parts")):
+                return cls(bucket, key, upload_id, held)
 
     def send(self, size: int, read: Callable[[int, int], Part], on_part: Callable[[bytes], None]) -> list[str]:
         """`read` takes an offset and a length, and `on_part` gets each part in order. Gives the parts' ETags."""
@@ -203,7 +185,8 @@ class Upload:
         """Gives the object's ETag. `own_mark` is metadata that `begin` was given, and that tells this content."""
         parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
         with suppress(FileNotFoundError):  # a first try went through, and its answer was lost
-            if etag := self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}).get("ETag"):
+            etag = self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}).get("ETag")
+            if etag:
                 return str(etag)
         with suppress(FileNotFoundError):
             head = self._bucket.call("head_object", Key=self._key)
@@ -218,3 +201,28 @@ class Upload:
 
     def _call(self, operation: str, **arguments: Any) -> Answer:
         return self._bucket.call(operation, Key=self._key, UploadId=self.id, **arguments)
+
+
+def bucket_named(scheme: str, name: str) -> "Bucket":
+    """The process shares one for each bucket, and makes it anew when the settings have changed."""
+    state = settings_state()
+    with _making:
+        made_from, bucket = _buckets.get((scheme, name), (None, None))
+        if bucket is None or made_from != state:
+            bucket = Bucket(scheme, name)
+            _buckets[scheme, name] = state, bucket
+        return bucket
+
+
+class _NeverAnswered(Unavailable):
+    """Unlike an outage, it is not waited for."""
+
+
+def _after_fork() -> None:
+    """The parent's connections and locks are not even closed here, which could wait for one of its threads."""
+    global _making, _buckets
+    _parents_buckets.append(_buckets)
+    _making, _buckets = threading.Lock(), {}
+
+
+os.register_at_fork(after_in_child=_after_fork)

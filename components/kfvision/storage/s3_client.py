@@ -1,4 +1,7 @@
-"""boto3, set up for one bucket. It sends each request once."""
+"""boto3, set up for one bucket from the environment, and its failures put into words.
+
+The client sends each request once. s3_bucket.py tries again.
+"""
 
 import base64
 import errno
@@ -8,8 +11,9 @@ import json
 import os
 import re
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,9 +27,7 @@ from botocore.loaders import create_loader
 from kfvision.errors import InputError, Unavailable, without_secrets
 from kfvision.system.ca_bundle import as_one_file
 
-# MERGED: What the environment says of a bucket: the usual AWS_* variables, Huawei's for OBS, and our own.
-
-BUCKETS = "KFVISION_S3_BUCKETS"
+_BUCKETS = "KFVISION_S3_BUCKETS"
 
 _ADDRESSING = "KFVISION_S3_ADDRESSING"
 _OBS_KEYS = ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY", "OBS_SECURITY_TOKEN")
@@ -33,11 +35,71 @@ _AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "OBS_ENDPOINT", "S3_ENDPOINT")
 _OPTIONS = {"endpoint": str, "anonymous": bool, "requester_pays": bool, "encryption": str, "kms_key": str}
 
-VARIABLES = (*_AWS_KEYS, *_OBS_KEYS, *_ENDPOINTS, "AWS_PROFILE", "AWS_CA_BUNDLE", _ADDRESSING, BUCKETS)
+_SETTINGS_VARIABLE = re.compile(r"(?i)(AWS|OBS|S3|MA|KFVISION_S3)_(?!PATIENCE)|REQUESTS_CA_BUNDLE|\w+_PROXY$")
+_AWS_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+
+_TRANSIENT_CODES = (
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestTimeout",
+    "SlowDown",
+    "TooManyRequests",
+    "XAmzContentSHA256Mismatch",
+)
+_REMEDIES = {
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "VirtualHostDomainRequired": "Write the address as obs://, and leave KFVISION_S3_ADDRESSING unset.",
+    "ExpiredToken": "Renew the session token.",
+}
+
+Answer = dict[str, Any]
+
+CONNECTING_S = 5
+
+_SENDING_S = 20  # boto3's limit for connecting is also that for each block of a body, which a slow line needs more of
+_WRONG_SETTINGS = (
+    exceptions.ConfigParseError,
+    exceptions.InvalidConfigError,
+    exceptions.PartialCredentialsError,
+    exceptions.ProfileNotFound,
+    exceptions.SSOError,
+    exceptions.TokenRetrievalError,
+    FileNotFoundError,
+)
+
+# A forked process inherits these two, and so starts sooner. A region that is out of date is mended by the next answer.
+_descriptions = create_loader()
+_found_regions: dict[tuple[str | None, str], str] = {}
+
+_timeout_s: ContextVar[float] = ContextVar("timeout_s")
+
+
+class ObjectChanged(Unavailable):
+    """It is no longer as it was listed."""
+
+
+class ObjectArchived(InputError):
+    """Other objects can still be read."""
+
+
+class AccessRefused(InputError):
+    pass
+
+
+class NotS3(Exception):
+    """Something else has answered, such as a page to log in."""
 
 
 class S3Settings:
-    """Where an attribute is None, boto3 looks further: in the profile, or for a role."""
+    """What the usual AWS_* variables, Huawei's for OBS, and our own say of a bucket.
+
+    Where an attribute is None, boto3 looks further: in the profile, or for a role.
+    """
 
     def __init__(self, scheme: str, bucket: str) -> None:
         if not re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII):
@@ -60,173 +122,8 @@ class S3Settings:
 
         # For messages.
         variable = "OBS_ENDPOINT" if is_obs else _ENDPOINTS[0 if _first(_ENDPOINTS[0]) else 1]
-        self.endpoint_name = BUCKETS if "endpoint" in own else f"{variable} (on a cluster, s3.endpoint)"
+        self.endpoint_name = _BUCKETS if "endpoint" in own else f"{variable} (on a cluster, s3.endpoint)"
         self.keys_name = " and ".join((_OBS_KEYS if is_obs else _AWS_KEYS)[:2]) + " (on a cluster, s3.existingSecret)"
-
-
-def _first(*names: str) -> str | None:
-    values = (os.environ.get(name, "").strip() for name in names)  # `echo key | base64` leaves a line end
-    return next(filter(None, values), None)
-
-
-def _options_of(bucket: str) -> dict[str, Any]:
-    try:
-        buckets: dict[str, dict[str, Any]] = json.loads(_first(BUCKETS) or "{}")
-        wrong = [key for one in buckets.values() for key, value in one.items() if type(value) is not _OPTIONS.get(key)]
-    except (ValueError, AttributeError):
-        raise InputError(f'{BUCKETS} must be JSON like {{"{bucket}": {{"anonymous": true}}}}. Correct it.') from None
-    if wrong:
-        known = ", ".join(f"{key} ({'true or false' if kind is bool else 'text'})" for key, kind in _OPTIONS.items())
-        raise InputError(f"{BUCKETS} cannot take this '{wrong[0]}'. A bucket may have {known}.")
-    return buckets.get(bucket, {})
-
-
-def _obs_endpoint(aws_endpoint: str | None) -> str:
-    if not (endpoint := _first("OBS_ENDPOINT", "S3_ENDPOINT") or aws_endpoint):
-        raise InputError("obs:// needs its region's server. Set OBS_ENDPOINT, such as obs.eu-west-101.myhuaweicloud.eu")
-    return endpoint if "://" in endpoint else f"{'http' if _first('S3_USE_HTTPS') == '0' else 'https'}://{endpoint}"
-
-
-def _addressing(needs_virtual: bool) -> str:
-    style = _first(_ADDRESSING) or "auto"
-    if style not in ("auto", "path", "virtual"):
-        raise InputError(f"{_ADDRESSING} is '{style}'. Set it to auto, path or virtual.")
-    return "virtual" if style == "auto" and needs_virtual else style
-
-
-def _is_ip(host: str) -> bool:
-    try:
-        return bool(ipaddress.ip_address(host))
-    except ValueError:
-        return False
-
-
-# MERGED: Puts a failed request into words, and tells a fault that may pass from one that the user must mend.
-
-_PASSING_CODES = (
-    "BadDigest",
-    "ConditionalRequestConflict",
-    "IncompleteBody",
-    "InternalError",
-    "OperationAborted",
-    "PriorRequestNotComplete",
-    "RequestLimitExceeded",
-    "RequestTimeout",
-    "SlowDown",
-    "TooManyRequests",
-    "XAmzContentSHA256Mismatch",
-)
-_REMEDIES = {
-    "RequestTimeTooSkewed": "Set this machine's clock.",
-    "VirtualHostDomainRequired": "Write the address as obs://, and leave KFVISION_S3_ADDRESSING unset.",
-    "ExpiredToken": "Renew the session token.",
-}
-
-
-class ObjectChanged(Unavailable):
-    """Between two of its parts."""
-
-
-class ObjectArchived(InputError):
-    """Other objects can still be read."""
-
-
-class AccessRefused(InputError):
-    pass
-
-
-def status_of(error: ClientError) -> int:
-    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
-
-
-def may_pass(error: ClientError) -> bool:
-    status, code = status_of(error), error.response["Error"].get("Code") or ""
-    return (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING_CODES or "Throttl" in code
-
-
-def refusal(error: ClientError, uri: str, settings: S3Settings, is_listing: bool) -> Exception:
-    status, code, answer = status_of(error), _code_in(error), answer_in(error)
-    if may_pass(error):
-        return Unavailable(f"The server failed on {uri} ({answer}). Try again when it is well.")
-    if code == "NoSuchBucket":
-        return InputError(
-            f"The bucket of {uri} does not exist. Create it, or check its name and {settings.endpoint_name}."
-        )
-    if is_listing and (status == 404 or not code):
-        return not_s3(uri, settings)
-    if status == 404:
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), uri)
-    if code == "InvalidObjectState":
-        return ObjectArchived(f"{uri} is in the archive tier ({answer}). Restore it.")
-    if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
-        remedy = f"Check {settings.keys_name}, and the bucket's policy."
-        if code == "AccessDenied":
-            remedy += f" If it is public, its requester pays, or it demands encryption, say so in {BUCKETS}."
-        return AccessRefused(f"Access to {uri} is refused ({answer}). {_REMEDIES.get(code, remedy)}")
-    remedy = _REMEDIES.get(code, f"Check the name and {settings.endpoint_name}.")
-    return InputError(f"The server refuses {uri} ({answer}). {remedy}")
-
-
-def no_answer(error: Exception, uri: str, settings: S3Settings, has_worked: bool) -> Exception:
-    while not isinstance(error, SSLError) and isinstance(error.__context__, Exception):
-        error = error.__context__  # the outer ones say only that it failed
-    cause = without_secrets(f"{uri} cannot be reached{_at(settings)}: {str(error).rstrip('.')}.")
-    if has_worked:
-        return Unavailable(f"{cause} Run again when the server is back.")
-    if isinstance(error, SSLError) and "EOF" not in str(error):
-        return InputError(f"{cause} Check the scheme, or set AWS_CA_BUNDLE (on a cluster, privateCa).")
-    return Unavailable(f"{cause} Check {settings.endpoint_name}.")
-
-
-def not_s3(uri: str, settings: S3Settings) -> InputError:
-    cause = without_secrets(f"{uri} cannot be used: what answers{_at(settings)} is no S3 server.")
-    return InputError(f"{cause} Check {settings.endpoint_name}.")
-
-
-def _at(settings: S3Settings) -> str:
-    return f" at {settings.endpoint}" if settings.endpoint else ""
-
-
-def _code_in(error: ClientError) -> str:
-    """Where the answer has none, boto3 puts the status."""
-    code = str(error.response["Error"].get("Code") or "")
-    return "" if code.isdigit() else code
-
-
-def answer_in(error: ClientError) -> str:
-    headers: dict[str, Any] = error.response["ResponseMetadata"]["HTTPHeaders"]
-    request = headers.get("x-amz-request-id") or headers.get("x-obs-request-id") or "unknown"
-    answer = f"{_code_in(error) or 'no code'}, status {status_of(error)}, request {request}"
-    message = " ".join(str(error.response["Error"].get("Message") or "").split()).rstrip(".")
-    return f"{answer}: {message[:1000]}" if message and _code_in(error) else answer
-
-
-# MERGED: (the main part)
-
-Answer = dict[str, Any]
-
-CONNECTING_S = 5
-
-_SENDING_S = 20  # boto3's limit for connecting is also that for each block of a body, which a slow line needs more of
-_WRONG_SETTINGS = (
-    exceptions.ConfigParseError,
-    exceptions.InvalidConfigError,
-    exceptions.PartialCredentialsError,
-    exceptions.ProfileNotFound,
-    exceptions.SSOError,
-    exceptions.TokenRetrievalError,
-    FileNotFoundError,
-)
-
-# A forked process inherits these two, and so starts sooner.
-_descriptions = create_loader()
-_found_regions: dict[tuple[str | None, str], str] = {}
-
-_silence_s: ContextVar[float] = ContextVar("silence_s")
-
-
-class NotS3(Exception):
-    """Something else has answered, such as a page to log in."""
 
 
 class S3Client:
@@ -274,14 +171,16 @@ class S3Client:
 
     def look_again_for_keys(self) -> bool:
         """Gives whether another thread has found them. boto3 takes a failing metadata service for an absent one."""
-        self._has_looked = are_found = bool(self._credentials)
+        are_found = bool(self._credentials)
+        self._has_looked = are_found
         return are_found
 
-    def send(self, operation: str, arguments: dict[str, Any], silence_s: float, signs: bool) -> Answer:
+    def send(self, operation: str, arguments: dict[str, Any], timeout_s: float, signs: bool) -> Answer:
         """A Range is a start and an end, as for a slice. The answer's Body has been read."""
         settings, arguments = self._settings, arguments | {"Bucket": self._settings.bucket}
         arguments.pop("needs_etag", None)  # only obstore has to be told
-        if part := arguments.get("Range"):
+        part = arguments.get("Range")
+        if part:
             arguments["Range"] = f"bytes={part[0]}-{part[1] - 1}"
         if "Body" in arguments:
             digest = hashlib.md5(arguments["Body"], usedforsecurity=False).digest()
@@ -290,9 +189,12 @@ class S3Client:
             arguments["RequestPayer"] = "requester"
         if settings.encryption and operation in ("put_object", "create_multipart_upload"):
             arguments["ServerSideEncryption"] = settings.encryption
-            arguments |= {"SSEKMSKeyId": settings.kms_key} if settings.kms_key else {}
-        connecting_s = 1 if silence_s < 2 else _SENDING_S if len(arguments.get("Body", b"")) > 2**16 else CONNECTING_S
-        _silence_s.set(silence_s)
+            if settings.kms_key:
+                arguments["SSEKMSKeyId"] = settings.kms_key
+        connecting_s = _SENDING_S if len(arguments.get("Body", b"")) > 2**16 else CONNECTING_S
+        if timeout_s < 2:
+            connecting_s = 1
+        _timeout_s.set(timeout_s)
         answer: Answer = getattr(self._client(signs, connecting_s), operation)(**arguments)
         if operation == "put_object" and self.etags_are_md5 is not False:
             self.etags_are_md5 = answer.get("ETag", "").strip('"') == digest.hex()
@@ -307,7 +209,8 @@ class S3Client:
 
     def _client(self, signs: bool, connecting_s: int) -> Any:
         with self._making:
-            if (kind := (self.region, signs, connecting_s)) not in self._clients:
+            kind = self.region, signs, connecting_s
+            if kind not in self._clients:
                 self._clients[kind] = self._new_client(*kind)
             return self._clients[kind]
 
@@ -337,13 +240,130 @@ class S3Client:
         answer = parsed_response or {}
         if "Error" not in answer and "BucketRegion" not in answer:
             return
-        region = answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
-        if region := region or answer.get("Error", {}).get("Region"):
+        headers = answer["ResponseMetadata"]["HTTPHeaders"]
+        region = headers.get("x-amz-bucket-region") or answer.get("Error", {}).get("Region")
+        if region:
             _found_regions[self._settings.endpoint, self._settings.bucket] = region
 
 
+def settings_state() -> dict[str, object]:
+    """It changes with any variable or AWS file that a client is made from, as it may in a notebook."""
+    state: dict[str, object] = {name: os.environ.get(name) for name in os.environ if _SETTINGS_VARIABLE.match(name)}
+    for variable, default in _AWS_FILES.items():
+        with suppress(OSError, RuntimeError):  # it may not be read, or there is no home
+            path = Path(os.environ.get(variable, default)).expanduser()
+            if path.is_file():
+                state[str(path)] = path.read_bytes()
+    return state
+
+
+def status_of(error: ClientError) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def is_transient(error: ClientError) -> bool:
+    """Whether another attempt may succeed."""
+    status, code = status_of(error), error.response["Error"].get("Code") or ""
+    return (status >= 500 and status != 501) or status in (408, 429) or code in _TRANSIENT_CODES or "Throttl" in code
+
+
+def refusal(error: ClientError, uri: str, settings: S3Settings, is_listing: bool) -> Exception:
+    status, code, answer = status_of(error), _code_in(error), answer_in(error)
+    if is_transient(error):
+        return Unavailable(f"The server failed on {uri} ({answer}). Try again when it is well.")
+    if code == "NoSuchBucket":
+        return InputError(
+            f"The bucket of {uri} does not exist. Create it, or check its name and {settings.endpoint_name}."
+        )
+    if is_listing and (status == 404 or not code):
+        return not_s3(uri, settings)
+    if status == 404:
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), uri)
+    if code == "InvalidObjectState":
+        return ObjectArchived(f"{uri} is in the archive tier ({answer}). Restore it.")
+    if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
+        remedy = f"Check {settings.keys_name}, and the bucket's policy."
+        if code == "AccessDenied":
+            remedy += f" If it is public, its requester pays, or it demands encryption, say so in {_BUCKETS}."
+        return AccessRefused(f"Access to {uri} is refused ({answer}). {_REMEDIES.get(code, remedy)}")
+    remedy = _REMEDIES.get(code, f"Check the name and {settings.endpoint_name}.")
+    return InputError(f"The server refuses {uri} ({answer}). {remedy}")
+
+
+def no_answer(error: Exception, uri: str, settings: S3Settings, has_worked: bool) -> Exception:
+    while not isinstance(error, SSLError) and isinstance(error.__context__, Exception):
+        error = error.__context__  # the outer ones say only that it failed
+    cause = without_secrets(f"{uri} cannot be reached{_at(settings)}: {str(error).rstrip('.')}.")
+    if has_worked:
+        return Unavailable(f"{cause} Run again when the server is back.")
+    if isinstance(error, SSLError) and "EOF" not in str(error):
+        return InputError(f"{cause} Check the scheme, or set AWS_CA_BUNDLE (on a cluster, privateCa).")
+    return Unavailable(f"{cause} Check {settings.endpoint_name}.")
+
+
+def not_s3(uri: str, settings: S3Settings) -> InputError:
+    cause = without_secrets(f"{uri} cannot be used: what answers{_at(settings)} is no S3 server.")
+    return InputError(f"{cause} Check {settings.endpoint_name}.")
+
+
+def answer_in(error: ClientError) -> str:
+    headers: dict[str, Any] = error.response["ResponseMetadata"]["HTTPHeaders"]
+    request = headers.get("x-amz-request-id") or headers.get("x-obs-request-id") or "unknown"
+    answer = f"{_code_in(error) or 'no code'}, status {status_of(error)}, request {request}"
+    message = " ".join(str(error.response["Error"].get("Message") or "").split()).rstrip(".")
+    return f"{answer}: {message[:1000]}" if message and _code_in(error) else answer
+
+
+def _first(*names: str) -> str | None:
+    values = (os.environ.get(name, "").strip() for name in names)  # `echo key | base64` leaves a line end
+    return next(filter(None, values), None)
+
+
+def _options_of(bucket: str) -> dict[str, Any]:
+    try:
+        buckets: dict[str, dict[str, Any]] = json.loads(_first(_BUCKETS) or "{}")
+        wrong = [key for one in buckets.values() for key, value in one.items() if type(value) is not _OPTIONS.get(key)]
+    except (ValueError, AttributeError):
+        raise InputError(f'{_BUCKETS} must be JSON like {{"{bucket}": {{"anonymous": true}}}}. Correct it.') from None
+    if wrong:
+        known = ", ".join(f"{key} ({'true or false' if kind is bool else 'text'})" for key, kind in _OPTIONS.items())
+        raise InputError(f"{_BUCKETS} cannot take this '{wrong[0]}'. A bucket may have {known}.")
+    return buckets.get(bucket, {})
+
+
+def _obs_endpoint(aws_endpoint: str | None) -> str:
+    endpoint = _first("OBS_ENDPOINT", "S3_ENDPOINT") or aws_endpoint
+    if not endpoint:
+        raise InputError("obs:// needs its region's server. Set OBS_ENDPOINT, such as obs.eu-west-101.myhuaweicloud.eu")
+    return endpoint if "://" in endpoint else f"{'http' if _first('S3_USE_HTTPS') == '0' else 'https'}://{endpoint}"
+
+
+def _addressing(needs_virtual: bool) -> str:
+    style = _first(_ADDRESSING) or "auto"
+    if style not in ("auto", "path", "virtual"):
+        raise InputError(f"{_ADDRESSING} is '{style}'. Set it to auto, path or virtual.")
+    return "virtual" if style == "auto" and needs_virtual else style
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
+def _at(settings: S3Settings) -> str:
+    return f" at {settings.endpoint}" if settings.endpoint else ""
+
+
+def _code_in(error: ClientError) -> str:
+    """Where the answer has none, boto3 puts the status."""
+    code = str(error.response["Error"].get("Code") or "")
+    return "" if code.isdigit() else code
+
+
 def _limit_waiting(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
-    context["read_timeout"] = _silence_s.get()
+    context["read_timeout"] = _timeout_s.get()
     params["headers"].pop("Expect", None)  # it would add a round trip to each write
 
 

@@ -11,7 +11,6 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,11 +18,12 @@ from urllib.parse import urlsplit
 
 import certifi
 
-from kfvision.storage.retries import first_silence_s
+from kfvision.storage.retries import first_timeout_s
 from kfvision.storage.s3_client import CONNECTING_S, Answer, S3Client, S3Settings
 
 if TYPE_CHECKING:
     from obstore.store import S3Store
+
 
 # obstore refuses such a key, or strips a slash and so names another object.
 _UNNAMEABLE = re.compile(r"[\x00-\x1f\x7f]|(^|/)\.{0,2}(/|\Z)")
@@ -31,33 +31,6 @@ _UNNAMEABLE = re.compile(r"[\x00-\x1f\x7f]|(^|/)\.{0,2}(/|\Z)")
 _FAILURES_IN_A_ROW, _REST_S = 8, 10
 
 _lacks_threads = False
-
-
-def _after_fork() -> None:
-    """obstore starts its threads once. A child has none of them, and would wait for them for ever."""
-    global _lacks_threads
-    _lacks_threads = "obstore" in sys.modules
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-def _get(store: "S3Store", Key: str, Range: tuple[int, int] | None = None, needs_etag: bool = False) -> Answer | None:
-    """The Body of a range is obstore's own buffer, since a copy would cost about as much as the read."""
-    if Range and not needs_etag:
-        return {"Body": store.get_range(Key, start=Range[0], end=Range[1])}
-    etag = (result := store.get(Key, options={"range": Range} if Range else None)).meta["e_tag"]
-    body = memoryview(result.bytes()) if Range else bytes(result.bytes())
-    return {"Body": body, "ETag": etag, "Metadata": result.attributes} if etag else None
-
-
-def _put(store: "S3Store", Key: str, Body: bytes, Metadata: dict[str, str]) -> Answer | None:
-    """obstore sends no MD5 for the server to check. So the server has to give the right one."""
-    etag = store.put(Key, Body, attributes=Metadata, use_multipart=False)["e_tag"] or ""
-    return {"ETag": etag} if etag.strip('"') == hashlib.md5(Body, usedforsecurity=False).hexdigest() else None
-
-
-_OPERATIONS: dict[str, Callable[..., Answer | None]] = {"get_object": _get, "put_object": _put}
 
 
 class ObstoreClient:
@@ -72,23 +45,28 @@ class ObstoreClient:
             return None
         if operation == "put_object" and not self._client.etags_are_md5:  # so boto3 makes the first write
             return None
-        with suppress(Exception):
-            if answer := _OPERATIONS[operation](self._store(), **arguments):
-                self._failures = 0
-                return answer
+        request: Callable[..., Answer | None] = _put if operation == "put_object" else _get
+        try:
+            answer = request(self._store(), **arguments)
+        except Exception:  # boto3 will meet the same fault, and say what it is
+            answer = None
+        if answer:
+            self._failures = 0
+            return answer
         self._failures += 1
         if self._failures >= _FAILURES_IN_A_ROW:
             self._failures, self._rests_until = 0, time.monotonic() + _REST_S
         return None
 
     def _store(self) -> "S3Store":
-        if store := self._stores.get((self._client.region, True)):  # asking for the keys takes a lock that all share
-            return store
-        if (kind := (self._client.region, bool(self._client.keys()))) not in self._stores:
-            with self._making:
-                if kind not in self._stores:
-                    self._stores[kind] = self._new_store(*kind)
-        return self._stores[kind]
+        region = self._client.region
+        if (region, True) in self._stores:  # asking for the keys would take a lock that all threads share
+            return self._stores[region, True]
+        signs = bool(self._client.keys())
+        with self._making:
+            if (region, signs) not in self._stores:
+                self._stores[region, signs] = self._new_store(region, signs)
+            return self._stores[region, signs]
 
     def _new_store(self, region: str, signs: bool) -> "S3Store":
         """It reads AWS_* variables in its own way, so it is told all that boto3 has found."""
@@ -104,8 +82,10 @@ class ObstoreClient:
             "request_payer": settings.requester_pays,
             "unsigned_payload": False,  # it sends no MD5, so the server checks this SHA-256
         }
-        config |= {"server_side_encryption": settings.encryption} if settings.encryption else {}
-        config |= {"sse_kms_key_id": settings.kms_key} if settings.kms_key else {}
+        if settings.encryption:
+            config["server_side_encryption"] = settings.encryption
+        if settings.kms_key:
+            config["sse_kms_key_id"] = settings.kms_key
         return S3Store(
             settings.bucket,
             config=config,
@@ -119,7 +99,7 @@ class ObstoreClient:
         options = {
             "allow_http": True,
             "connect_timeout": timedelta(seconds=CONNECTING_S),
-            "read_timeout": timedelta(seconds=first_silence_s()),
+            "read_timeout": timedelta(seconds=first_timeout_s()),
             "timeout": "1h",
             "pool_idle_timeout": "4s",  # servers hang up after 5 s or more
             "disable_system_certificates": True,
@@ -141,3 +121,28 @@ class ObstoreClient:
             "token": keys.token,
             "expires_at": ends_at,
         }
+
+
+def _get(store: "S3Store", Key: str, Range: tuple[int, int] | None = None, needs_etag: bool = False) -> Answer | None:
+    """The Body of a range is obstore's own buffer, since a copy would cost about as much as the read."""
+    if Range and not needs_etag:
+        return {"Body": store.get_range(Key, start=Range[0], end=Range[1])}
+    result = store.get(Key, options={"range": Range} if Range else None)
+    etag = result.meta["e_tag"]
+    body = memoryview(result.bytes()) if Range else bytes(result.bytes())
+    return {"Body": body, "ETag": etag, "Metadata": result.attributes} if etag else None
+
+
+def _put(store: "S3Store", Key: str, Body: bytes, Metadata: dict[str, str]) -> Answer | None:
+    """obstore sends no MD5 for the server to check. So the server has to give the right one."""
+    etag = store.put(Key, Body, attributes=Metadata, use_multipart=False)["e_tag"] or ""
+    return {"ETag": etag} if etag.strip('"') == hashlib.md5(Body, usedforsecurity=False).hexdigest() else None
+
+
+def _after_fork() -> None:
+    """obstore starts its threads once. A child has none of them, and would wait for them for ever."""
+    global _lacks_threads
+    _lacks_threads = "obstore" in sys.modules
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -15,7 +15,7 @@ class Entry(NamedTuple):
     signature: str  # differs whenever the content may differ
 
 
-class Dated(NamedTuple):
+class DatedEntry(NamedTuple):
     key: str
     size: int
     modified_at: float  # by the storage's clock
@@ -23,11 +23,6 @@ class Dated(NamedTuple):
 
 # It is given a folder's key, and a function that tells whether the folder itself holds a file of some name.
 FolderFilter = Callable[[str, Callable[[str], bool]], bool]
-
-
-def folders_above(key: str) -> Iterator[str]:
-    while key := key.rpartition("/")[0]:
-        yield key
 
 
 class Store(Protocol):
@@ -55,7 +50,7 @@ class Store(Protocol):
     def walk(self, skip_folder: FolderFilter | None = None) -> Iterator[Entry]:
         """Every file below the root, in no set order; none if there is no root."""
 
-    def walk_dated(self) -> Iterator[Dated]:
+    def walk_dated(self) -> Iterator[DatedEntry]:
         """It follows no link to a folder."""
 
     def read(self, key: str) -> bytes: ...
@@ -84,10 +79,9 @@ class Store(Protocol):
         """One holder at a time; a holder that dies lets go. It gives a check that raises if the lock was lost."""
 
 
-# MERGED: A local folder for files that grow, such as logs. If the store is remote, they are copied to it on request.
-
-
 class Mirror:
+    """A local folder for files that grow, such as logs. If the store is remote, `send` copies them to it."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.folder = store.local_path("") if store.is_local else Path(tempfile.mkdtemp(prefix="kfvision-"))
@@ -95,8 +89,10 @@ class Mirror:
         self._sending = threading.Lock()
 
     def send(self) -> None:
+        if self._store.is_local:
+            return
         with self._sending:
-            for path in () if self._store.is_local else self.folder.glob("*"):
+            for path in self.folder.glob("*"):
                 if path.stat().st_size != self._sent_sizes.get(path):
                     content = path.read_bytes()
                     self._store.write(path.name, content)
@@ -109,3 +105,11 @@ class Mirror:
             with self._sending:
                 if not self._store.is_local:
                     shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def folders_above(key: str) -> Iterator[str]:
+    """From the nearest to the outermost."""
+    folder = key.rpartition("/")[0]
+    while folder:
+        yield folder
+        folder = folder.rpartition("/")[0]

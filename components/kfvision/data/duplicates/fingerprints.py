@@ -46,7 +46,7 @@ def _hash(small: NDArray[np.float32], size: tuple[int, ...]) -> bytes:
     return np.packbits(spectrum > lower_median).tobytes() + bytes([*map(round, colour), round(shape)])
 
 
-def crowds(fingerprints: Sequence[bytes | None], most_bits: int = _PERHAPS_ALIKE_BITS) -> NDArray[np.int64]:
+def similarity_groups(fingerprints: Sequence[bytes | None], most_bits: int = _PERHAPS_ALIKE_BITS) -> NDArray[np.int64]:
     """A number for each, which those share that a chain of likenesses links."""
     from scipy.sparse import coo_array  # slow to load, and readers of shards need none of it
     from scipy.sparse.csgraph import connected_components

@@ -30,12 +30,12 @@ _MOST_FRAMES = 256
 _TYPICAL_FRAME, _WORST_FRAME = 1.5, 2.5  # mismatches; a codec saves worse than JPEG, and some frames much worse
 
 
-class Shown(NamedTuple):
+class Decoded(NamedTuple):
     pixels: Pixels
     source_size: Size  # of the file that they were shrunk from
 
     @classmethod
-    def of(cls, picture: FingerprintedPicture, pixels: Pixels) -> "Shown":
+    def of(cls, picture: FingerprintedPicture, pixels: Pixels) -> "Decoded":
         return cls(pixels, picture.source_size or (pixels.shape[0], pixels.shape[1]))
 
 
@@ -45,7 +45,7 @@ class _Pair(NamedTuple):
     cell_px: float  # in the smaller source
 
 
-def picture_mismatch(first: Shown, second: Shown) -> float:
+def picture_mismatch(first: Decoded, second: Decoded) -> float:
     """At most 1 for copies."""
     if _is_tiny(first, second):
         return _frame_mismatch(first, second)
@@ -70,9 +70,9 @@ def video_mismatch(first: FingerprintedPicture, second: FingerprintedPicture) ->
     numbers = range(0, short.length, math.ceil(short.length / _MOST_FRAMES))
     middle, found = len(numbers) // 2, []
     for number in (*numbers[middle:], *numbers[:middle]):  # clips often start alike
-        mine, least = Shown.of(first, short.read(number)), math.inf
+        mine, least = Decoded.of(first, short.read(number)), math.inf
         for other in _same_moment(number, short.length, long.length):
-            least = min(least, _frame_mismatch(mine, Shown.of(second, long.read(other))))
+            least = min(least, _frame_mismatch(mine, Decoded.of(second, long.read(other))))
             if least <= 1:
                 break
         if least > _WORST_FRAME:
@@ -89,17 +89,17 @@ def _same_moment(number: int, length: int, longer: int) -> list[int]:
     return list(range(max(0, math.floor(number * ratio) - 1), min(longer, math.ceil((number + 1) * ratio) + 1)))
 
 
-def _is_tiny(first: Shown, second: Shown) -> bool:
+def _is_tiny(first: Decoded, second: Decoded) -> bool:
     return bool(min(*first.pixels.shape[:2], *second.pixels.shape[:2]) < _SMALLEST_SIDE)
 
 
-def _frame_mismatch(first: Shown, second: Shown) -> float:
+def _frame_mismatch(first: Decoded, second: Decoded) -> float:
     if _is_tiny(first, second):
         return 0 if np.array_equal(first.pixels, second.pixels) else math.inf
     return _mismatch(_on_one_grid(first, second))
 
 
-def _on_one_grid(first: Shown, second: Shown, cell_stored_px: int = _CELL_STORED_PX) -> _Pair:
+def _on_one_grid(first: Decoded, second: Decoded, cell_stored_px: int = _CELL_STORED_PX) -> _Pair:
     stored = np.minimum(first.pixels.shape[:2], second.pixels.shape[:2])
     source = np.minimum(first.source_size, second.source_size)
     cells = np.minimum(stored / cell_stored_px, source / _CELL_SOURCE_PX)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +44,9 @@ def stored_pictures(
 ) -> dict[bytes, FingerprintedPicture]:
     """Those of the keys that any pool holds, in any stored form. `prefer` is the id of the pool to try first."""
     found, lacking = dict[bytes, FingerprintedPicture](), set(keys)
-    for name in _pool_ids(workspace, prefer) if lacking else ():
+    if not lacking:
+        return found
+    for name in _pool_ids(workspace, prefer):
         pool = workspace.shards(name)
         held = {key: one for key, one in Catalog(pool, len(lacking)).find(lacking).items() if isinstance(one, Stored)}
         found |= pictures_in(pool, held)
@@ -63,26 +65,19 @@ def _pool_ids(workspace: Workspace, first: str | None) -> Iterator[str]:
 
 
 def picture_of(content: bytes, form: StoredForm) -> FingerprintedPicture:
-    """A source file that is in no pool. Raises `UnreadableImage`."""
+    """For a source file that is in no pool. It holds all of a video's stored frames. Raises `UnreadableImage`."""
     if form.is_video:
-        clip = _as_stored(content, form)
-        return _clip_picture(clip.fingerprint, clip.geometry, partial(_read_source_clip, content, form), form.id)
+        clip = store_video(content, form)
+
+        def read_part(start: int, length: int, _: object) -> bytearray:
+            return bytearray(clip.content[start : start + length])
+
+        return _clip_picture(clip.fingerprint, clip.geometry, read_part, form.id)
     image = Image.fromarray(read_image(content))
     pixels = np.asarray(image.resize(form.size_for(image.height, image.width)[::-1], Image.Resampling.BILINEAR))
     return FingerprintedPicture(
         fingerprint(pixels), partial(read_image, form.encode(pixels)[1]), None, (image.height, image.width)
     )
-
-
-_as_stored = lru_cache(maxsize=4)(store_video)  # stored frames are many times larger than the video
-
-
-def _read_source_clip(
-    content: bytes, form: StoredForm, start: int, length: int, check: Callable[[bytearray], bool]
-) -> bytearray:
-    part = bytearray(_as_stored(content, form).content[start : start + length])
-    check(part)  # which also cuts the frames out
-    return part
 
 
 def _stored_picture(reader: ShardReader, stored: Stored, form_id: str) -> FingerprintedPicture:

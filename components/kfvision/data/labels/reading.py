@@ -1,4 +1,4 @@
-"""Label files as text, and their values as numbers."""
+"""Label files as bytes, text and numbers, and the text files that list the images of a split."""
 
 import math
 import posixpath
@@ -17,24 +17,28 @@ from kfvision.system.text import Undecodable, ascii_in, decode
 MAX_SMALL_FILE_BYTES = 16 * 2**20  # one image's labels, or settings
 MAX_LIST_BYTES = 256 * 2**20  # a line for each sample
 
+_SPLIT_LIST = re.compile(r"(train|trainval|training|val|valid|validation|test|testing)(\d{4})?\.txt", re.IGNORECASE)
+
 
 class Malformed(Exception):
     """One sample's labels cannot be read. The message is the reason."""
 
 
-def number(value: Any, what: str) -> float:
-    """A decimal comma comes from tools that follow the machine's language."""
-    try:
-        result = float(value.replace(",", ".") if isinstance(value, str) and "." not in value else value)
-    except (TypeError, ValueError, OverflowError):
-        result = math.nan
-    if not math.isfinite(result) or isinstance(value, bool):
-        raise Malformed(f"{what} is {'missing' if value is None else f'{value!r:.40}'}, and must be a number")
-    return result
-
-
 def with_suffix(source: Source, *suffixes: str) -> list[Entry]:
     return [entry for entry in source.entries if entry.key.lower().endswith(suffixes)]
+
+
+def read_bytes(source: Source, entry: Entry, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
+    where = printable(source.store.uri_of(entry.key))
+    if entry.size > limit:
+        raise InputError(f"{where} is larger than the limit of {limit // 2**20:,} MiB. Split it, or move it away.")
+    try:
+        content = source.store.read_listed(entry)
+    except (PermissionError, FileNotFoundError) as error:
+        raise InputError(f"{where} cannot be read: {error.strerror}. Allow reading, or move it away.") from None
+    if content is None:
+        raise SourceChanged(source.store.uri_of(entry.key))
+    return content
 
 
 def read_all(source: Source, entries: Iterable[Entry]) -> list[bytes]:
@@ -72,27 +76,21 @@ def lines_of(text: str) -> list[str]:
     return [line.strip(" \t\xa0\ufeff\u200b\x1a\0") for line in text.splitlines()]
 
 
-def read_bytes(source: Source, entry: Entry, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
-    where = printable(source.store.uri_of(entry.key))
-    if entry.size > limit:
-        raise InputError(f"{where} is larger than the limit of {limit // 2**20:,} MiB. Split it, or move it away.")
+def number(value: Any, what: str) -> float:
+    """A decimal comma comes from tools that follow the machine's language."""
     try:
-        content = source.store.read_listed(entry)
-    except (PermissionError, FileNotFoundError) as error:
-        raise InputError(f"{where} cannot be read: {error.strerror}. Allow reading, or move it away.") from None
-    if content is None:
-        raise SourceChanged(source.store.uri_of(entry.key))
-    return content
-
-
-# MERGED: Text files that list the images of a split, as VOC's ImageSets and Darknet's train.txt do.
-
-_NAME = re.compile(r"(train|trainval|training|val|valid|validation|test|testing)(\d{4})?\.txt", re.IGNORECASE)
+        result = float(value.replace(",", ".") if isinstance(value, str) and "." not in value else value)
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not math.isfinite(result) or isinstance(value, bool):
+        raise Malformed(f"{what} is {'missing' if value is None else f'{value!r:.40}'}, and must be a number")
+    return result
 
 
 def find_lists(source: Source) -> dict[Entry, str]:
+    """Each file that lists a split, as VOC's ImageSets and Darknet's train.txt do, with that split."""
     lists = {entry: posixpath.basename(entry.key) for entry in with_suffix(source, ".txt")}
-    lists = {entry: name for entry, name in lists.items() if _NAME.fullmatch(name)}
+    lists = {entry: name for entry, name in lists.items() if _SPLIT_LIST.fullmatch(name)}
     main = {entry: name for entry, name in lists.items() if "/main/" in f"/{entry.key.lower()}"}  # VOC has other tasks'
     return {entry: split_named(name.removesuffix(".txt")) or "train" for entry, name in (main or lists).items()}
 
@@ -102,13 +100,15 @@ def read_lists(source: Source, lists: Mapping[Entry, str], names: ListedNames, n
     splits: dict[Entry, str] = {}
     for entry, split in sorted(lists.items(), key=lambda item: SPLITS.index(item[1])):
         lost, base = [], posixpath.dirname(entry.key)
-        for line in (lines := list(_listed(read_text(source, entry, MAX_LIST_BYTES)))):
+        lines = list(_listed(read_text(source, entry, MAX_LIST_BYTES)))
+        for line in lines:
             words = [word.strip('"') for word in re.split(r"[\s,;]+", line)]  # MatterportLayout has a house and a room
             found = names.find(line, base) or names.find("_".join(words), base) or names.find(words[0], "")
             if len(found) > 1:
                 found = closest_to(entry.key, names.find(line, base, split) or found)
             splits |= dict.fromkeys(found, split)
-            lost += [] if found else [line]
+            if not found:
+                lost.append(line)
         if lost:
             notes.append(f"{printable(entry.key)} lists {len(lost):,} images that are not there, such as {lost[0]}.")
         elif not lines:

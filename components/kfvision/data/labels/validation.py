@@ -1,4 +1,4 @@
-"""Labels meet their images: some can be checked and put in pixels only once the image has been decoded."""
+"""Label validation. Some labels can be checked and put in pixels only once their image has been decoded."""
 
 import posixpath
 import re
@@ -11,24 +11,7 @@ from typing import Any, NamedTuple
 from kfvision.data.source.files import Found, Label
 from kfvision.errors import InputError, printable
 
-# MERGED: A class's name must be text. A folder's name need not be, and an export of such a name is no better.
-
 _NO_CHARACTER = re.compile("[\ud800-\udfff]")  # what Python puts for a name's bytes that are not UTF-8
-
-
-def check_class_names(found: Found, classes_in: Callable[[Label], Iterable[str]], where: str) -> None:
-    for file in found.files:
-        if name := next(filter(_NO_CHARACTER.search, classes_in(file.label)), None):
-            is_folder = name in unicodedata.normalize("NFC", posixpath.dirname(file.entry.key)).split("/")
-            remedy = (
-                "Rename its folder in UTF-8; if it is in an archive, unpack that first."
-                if is_folder
-                else f"Correct it in {found.layout}, which has {name!a}."
-            )
-            raise InputError(f"In {where}, the class of {printable(file.entry.key)} is not UTF-8 text. {remedy}")
-
-
-# MERGED: (the main part)
 
 
 class SourceImage(NamedTuple):
@@ -50,6 +33,8 @@ ValidateLabel = Callable[[Label, SourceImage, Counter[str]], Label]
 
 @dataclass
 class LabelValidator:
+    """Calls a task's `settle_label`, and counts what it finds for the audit."""
+
     settle_label: ValidateLabel
     findings: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's `count` and first `example`
 
@@ -70,3 +55,17 @@ def describe_findings(findings: dict[str, dict[str, Any]]) -> list[str]:
         f"{name.replace('_', ' ').capitalize()}: {one['count']:,}, such as in {one['example']}."
         for name, one in findings.items()
     ]
+
+
+def check_class_names(found: Found, classes_in: Callable[[Label], Iterable[str]], where: str) -> None:
+    """A class's name must be text. A folder's name need not be, and an export of such a name is no better."""
+    for file in found.files:
+        name = next(filter(_NO_CHARACTER.search, classes_in(file.label)), None)
+        if name:
+            is_folder = name in unicodedata.normalize("NFC", posixpath.dirname(file.entry.key)).split("/")
+            remedy = (
+                "Rename its folder in UTF-8; if it is in an archive, unpack that first."
+                if is_folder
+                else f"Correct it in {found.layout}, which has {name!a}."
+            )
+            raise InputError(f"In {where}, the class of {printable(file.entry.key)} is not UTF-8 text. {remedy}")

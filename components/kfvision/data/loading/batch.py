@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kfvision.data.loading.plan import MixPlan, SamplePlan
+from kfvision.data.loading.plan import MixPlan, SamplePlan, join_targets
 from kfvision.data.prepared.samples import Sample
 
 
@@ -30,21 +29,13 @@ class Mix(NamedTuple):
 
 
 def assemble(images: Tensor, samples: Sequence[Sample], plans: Sequence[SamplePlan], device: torch.device) -> Batch:
-    targets = {
-        name: to_device(torch.from_numpy(np.concatenate([plan.targets[name] for plan in plans])), device)
-        for name in plans[0].targets
-    }
+    """Makes a batch without loading processes, as prediction does."""
+    targets = {name: to_device(torch.from_numpy(values), device) for name, values in join_targets(plans).items()}
     return Batch(to_device(images, device), targets, samples, plans)
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.is_cpu:
-        tensor = tensor.pin_memory()  # a copy from pageable memory would make the host wait
-    return tensor.to(device, non_blocking=True)
-
-
 def mix_images(own: Tensor, partners: Tensor, plan: MixPlan) -> tuple[Tensor, float]:
-    """uint8 in and out, with the share that is really left of `own`: a box may reach over the edge."""
+    """Mixup or CutMix. uint8 in and out, with the share really left of `own`: a box may reach over the edge."""
     if plan.box_centre is None:
         return torch.lerp(partners.float(), own.float(), plan.own_share).round_().to(torch.uint8), plan.own_share
     half = math.sqrt(1 - plan.own_share) / 2
@@ -55,3 +46,9 @@ def mix_images(own: Tensor, partners: Tensor, plan: MixPlan) -> tuple[Tensor, fl
     mixed, box = own.clone(), partners[..., rows, columns]
     mixed[..., rows, columns] = box
     return mixed, 1 - box.numel() / own.numel()
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()  # a copy from pageable memory would make the host wait
+    return tensor.to(device, non_blocking=True)

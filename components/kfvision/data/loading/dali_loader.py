@@ -21,7 +21,7 @@ from kfvision.data.loading.feed import DaliFailed
 from kfvision.data.loading.plan import View
 from kfvision.data.loading.processes import Carried, Carrier, StoredImage
 from kfvision.data.loading.torch_loader import stack_padded
-from kfvision.data.prepared.dali_decoding import DALI_FILTERS
+from kfvision.data.prepared.decoding import dali_filter
 from kfvision.data.prepared.stored_form import raw_pixels
 from kfvision.recipe.schema import Interpolation
 
@@ -29,7 +29,7 @@ _SAME = (1, 0, 0), (0, 1, 0)
 _PIXELS_FOR_A_THREAD = 250_000  # in each batch. Even beside a GPU, the threads do part of the decoding
 
 
-class Inputs(NamedTuple):
+class _Inputs(NamedTuple):
     content: Carried  # the files, or the crops of raw pixels, end to end
     spans: list[tuple[int, int]]  # each view's part of it
     values: dict[str, NDArray[Any]]  # the pipeline's other inputs, with a row for each view
@@ -46,19 +46,21 @@ class DaliLoader:
         self._pipeline: Any = None
         self._capacity, self._warps, self._has_worked = 0, False, False
 
-    def pack(self, pictures: Sequence[StoredImage], carrier: Carrier) -> Inputs | None:
-        if not (views := [view for picture in pictures for view in picture.views]):
+    def pack(self, images: Sequence[StoredImage], carrier: Carrier) -> _Inputs | None:
+        views = [view for image in images for view in image.views]
+        if not views:
             return None
         parts, spans, end = list[NDArray[np.uint8]](), list[tuple[int, int]](), 0
-        for file, size, is_raw, own in pictures:
-            if is_raw:
+        for file, size, own in images:
+            if self._is_raw:
                 crops = (view.crop for view in own)
                 found = [(raw_pixels(file, size)[y : y + h, x : x + w].ravel(), 1) for y, x, h, w in crops]
             else:
                 found = [(np.frombuffer(file, np.uint8), len(own))]
             for part, uses in found:
                 parts.append(part)
-                spans += [(end, end := end + len(part))] * uses
+                spans += [(end, end + len(part))] * uses
+                end += len(part)
         crops_yxhw = np.array([view.crop for view in views], np.int32)
         start, stop = np.array([_corners(view) for view in views], np.float32).swapaxes(0, 1).copy()
         values = {
@@ -70,11 +72,11 @@ class DaliLoader:
             "warps": np.array([view.warp.to_input if view.warp else _SAME for view in views], np.float32),
             "warped_sizes": np.array([view.size for view in views], np.float32),
         }
-        pixels = sum(math.prod(picture.size) * len(picture.views) for picture in pictures)
+        pixels = sum(math.prod(image.size) * len(image.views) for image in images)
         content = carrier.carry(torch.from_numpy(np.concatenate(parts)))
-        return Inputs(content, spans, values, any(view.warp for view in views), pixels)
+        return _Inputs(content, spans, values, any(view.warp for view in views), pixels)
 
-    def start(self, packed: Inputs | None) -> Callable[[], Tensor]:
+    def start(self, packed: _Inputs | None) -> Callable[[], Tensor]:
         if packed is None:
             return partial(to_device, stack_padded([]), self._device)
         content = np.asarray(packed.content)
@@ -83,9 +85,11 @@ class DaliLoader:
             sizes = packed.values["crop_size"].tolist()
             files = [file.reshape(*size, 3) for file, size in zip(files, sizes, strict=True)]
         inputs: dict[str, Any] = {"files": files, **packed.values}
-        with self._on_trial():
-            if len(files) > self._capacity or packed.has_warps > self._warps:
-                self._capacity = max(len(files), 2 * self._capacity) if len(files) > self._capacity else self._capacity
+        with self._blaming_dali_at_first():
+            lacks_room = len(files) > self._capacity
+            if lacks_room or (packed.has_warps and not self._warps):
+                if lacks_room:
+                    self._capacity = max(len(files), 2 * self._capacity)
                 self._warps |= packed.has_warps
                 self._build(min(self._most_threads, len(files), math.ceil(packed.pixels / _PIXELS_FOR_A_THREAD)))
                 self._prime({name: values[:1] for name, values in inputs.items()})
@@ -94,7 +98,7 @@ class DaliLoader:
         return partial(self._take, self._pipeline, files)
 
     @contextmanager
-    def _on_trial(self) -> Iterator[None]:
+    def _blaming_dali_at_first(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -103,7 +107,9 @@ class DaliLoader:
             raise DaliFailed(" ".join(str(error).split())) from error
 
     def _feed(self, inputs: dict[str, Any]) -> None:
-        unused = ("crop_start", "crop_size") * self._is_raw + ("warps", "warped_sizes") * (not self._warps)
+        unused = ["crop_start", "crop_size"] if self._is_raw else []
+        if not self._warps:
+            unused += ["warps", "warped_sizes"]
         for name, values in inputs.items():
             if name not in unused:
                 self._pipeline.feed_input(name, values)
@@ -119,7 +125,7 @@ class DaliLoader:
 
     def _take(self, pipeline: Any, files: object) -> Tensor:
         """DALI reads `files` where they lie, so they are held until here. Only the loading thread waits."""
-        with self._on_trial():
+        with self._blaming_dali_at_first():
             images = pipeline.share_outputs()[0].as_tensor()
         batch = torch.empty(images.shape(), dtype=torch.uint8, device=self._device)
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
@@ -154,7 +160,7 @@ class DaliLoader:
                 size=fn.external_source(name="sizes"),
                 roi_start=fn.external_source(name="start"),
                 roi_end=fn.external_source(name="end"),
-                interp_type=DALI_FILTERS[self._interpolation],
+                interp_type=dali_filter(self._interpolation),
             )
             if self._warps:
                 matrices, sizes = fn.external_source(name="warps"), fn.external_source(name="warped_sizes")

@@ -20,14 +20,13 @@ from kfvision.data.loading.batch import Batch, Mix, mix_images, to_device
 from kfvision.data.loading.plan import MicroBatchPlan
 from kfvision.data.loading.processes import (
     Carrier,
-    Labels,
     LoadingProcesses,
-    Packed,
+    PackedBatch,
+    PackedLabels,
     PackedStep,
     StepDataset,
     StoredImage,
 )
-from kfvision.data.loading.waiting import slowest_stage
 from kfvision.data.prepared.samples import Split
 from kfvision.recipe.schema import Interpolation
 from kfvision.system.devices import make_current
@@ -46,7 +45,7 @@ class DaliFailed(RuntimeError):
 class Loader(Protocol):
     depth: int  # how many batches it works on at once
 
-    def pack(self, pictures: Sequence[StoredImage], carrier: Carrier) -> Any:
+    def pack(self, images: Sequence[StoredImage], carrier: Carrier) -> Any:
         """In a loading process."""
 
     def start(self, packed: Any) -> Callable[[], Tensor]:
@@ -76,7 +75,8 @@ class Loading:
     ) -> "Loading":
         cores = max(1, usable_cores() // workers_on_node)
         # A step on a CPU needs nearly all of its cores, and one on a GPU needs one. DALI's threads need some too.
-        wanted = cores / 8 if device.type == "cpu" else cores / 2 if loader == "dali" else cores - 1
+        wanted_beside_gpu = cores / 2 if loader == "dali" else cores - 1
+        wanted = cores / 8 if device.type == "cpu" else wanted_beside_gpu
         processes = max(1, min(math.ceil(wanted), _MOST_PROCESSES[loader]))
         can_fork = sys.platform == "linux"  # on macOS it is unsafe
         return cls(loader, interpolation, device, processes if can_fork else 0, cores, workers_on_node)
@@ -98,8 +98,8 @@ class Feed:
     ) -> None:
         self._count, self._device, self._loader = len(steps), loading.device, _loader_for(split, loading)
         self._is_dali = loading.loader == "dali"
-        work = StepDataset(split, plan, steps, repeats, self._loader.pack, loading.workers_on_node)
-        self._processes = LoadingProcesses(work, min(loading.processes, len(steps)))
+        dataset = StepDataset(split, plan, steps, repeats, self._loader.pack, loading.workers_on_node)
+        self._processes = LoadingProcesses(dataset, min(loading.processes, len(steps)))
         on_gpu = self._device.type == "cuda"
         self._step_stream = torch.cuda.current_stream(self._device) if on_gpu else None
         self._stream = torch.cuda.Stream(self._device, priority=-1) if on_gpu else None
@@ -121,12 +121,14 @@ class Feed:
                 ready.put(error)
 
         def take() -> Any:
-            if isinstance(item := ready.get(), Exception):
+            item = ready.get()
+            if isinstance(item, Exception):
                 raise item
             return item
 
         step_threads = torch.get_num_threads()
-        (thread := Thread(target=load, name="feed", daemon=True)).start()
+        thread = Thread(target=load, name="feed", daemon=True)
+        thread.start()
         try:
             take()
             torch.set_num_threads(step_threads)  # the thread's number also became the default for later ones
@@ -152,28 +154,28 @@ class Feed:
     def _inputs(self) -> Iterator[StepInput]:
         started = deque[tuple[PackedStep, list[Callable[[], Tensor]], float]]()
         for left in reversed(range(self._count)):
-            parcel, began = self._processes.take(), time.perf_counter()
-            images = [self._loader.start(piece.images) for piece in parcel.pieces]
-            started.append((parcel, images, time.perf_counter() - began))
+            step, began = self._processes.take(), time.perf_counter()
+            images = [self._loader.start(packed.images) for packed in step.micro_batches]
+            started.append((step, images, time.perf_counter() - began))
             while len(started) >= (self._loader.depth if left else 1):
                 yield self._finish(*started.popleft())
 
-    def _finish(self, parcel: PackedStep, images: Sequence[Callable[[], Tensor]], spent_s: float) -> StepInput:
+    def _finish(self, step: PackedStep, images: Sequence[Callable[[], Tensor]], spent_s: float) -> StepInput:
         began = time.perf_counter()
-        batches = [self._piece(packed, take()) for packed, take in zip(parcel.pieces, images, strict=True)]
+        batches = [self._micro_batch(packed, take()) for packed, take in zip(step.micro_batches, images, strict=True)]
         if self._stream:
             self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
-        rows = [number for packed in parcel.pieces for number in packed.labels.row_numbers]
-        return StepInput(batches, rows, slowest_stage(parcel, spent_s + time.perf_counter() - began, self._is_dali))
+        rows = [number for packed in step.micro_batches for number in packed.labels.row_numbers]
+        return StepInput(batches, rows, _slowest_stage(step, spent_s + time.perf_counter() - began, self._is_dali))
 
-    def _piece(self, packed: Packed, images: Tensor) -> Batch:
+    def _micro_batch(self, packed: PackedBatch, images: Tensor) -> Batch:
         if packed.mixing is None or packed.partners is None:
             return self._batch(images, packed.labels)
         numbers = to_device(torch.tensor(packed.mixing.view_numbers), self._device)  # a list would wait for the device
         mixed, own_share = mix_images(images[numbers[0]], images[numbers[1]], packed.mixing.plan)
         return replace(self._batch(mixed, packed.labels), mix=Mix(self._batch(mixed, packed.partners), own_share))
 
-    def _batch(self, images: Tensor, labels: Labels) -> Batch:
+    def _batch(self, images: Tensor, labels: PackedLabels) -> Batch:
         targets = {name: to_device(torch.as_tensor(values), self._device) for name, values in labels.targets.items()}
         if self._step_stream:
             for tensor in (images, *targets.values()):
@@ -188,4 +190,25 @@ def _loader_for(split: Split, loading: Loading) -> Loader:
         return DaliLoader(split.is_raw, loading.interpolation, loading.device, loading.cores)
     from kfvision.data.loading.torch_loader import TorchLoader
 
-    return TorchLoader(loading.interpolation, loading.device)
+    return TorchLoader(split.is_raw, loading.interpolation, loading.device)
+
+
+def _slowest_stage(step: PackedStep, in_worker_s: float, is_dali: bool) -> str:
+    """It takes the blame for the step's wait. The text is the end of a sentence, with a remedy."""
+    if step.reading_s > max(step.working_s, in_worker_s):
+        if not step.is_remote:
+            return "reading from this node's disk. Use a faster one, or lower data.stored_size."
+        if step.is_cache_full:
+            return (
+                "reading from the workspace, since the cache has no room for all shards. Give it more local "
+                "disk (KFVISION_CACHE and KFVISION_CACHE_GB; on a cluster, worker.cacheGb), or lower data.stored_size."
+            )
+        return "reading from the workspace, before the cache had filled."
+    if step.lacks_shared_memory:
+        return "sending batches through a pipe, since /dev/shm is full. Give it more room, as with --shm-size."
+    if step.working_s > in_worker_s:
+        work = "planning the samples" if is_dali else "planning and decoding the samples"
+        return f"{work}. Give each worker more CPUs, or lower data.stored_size."
+    if is_dali:
+        return "decoding with DALI. Give each worker more CPUs, lower data.stored_size, or try data.loader=torch."
+    return "copying and mixing batches on the device."

@@ -70,7 +70,7 @@ class MixPlan(NamedTuple):
 
 class Mixing(NamedTuple):
     plan: MixPlan
-    places: list[list[int]]  # among a piece's samples: those of its own, and those of their partners
+    places: list[list[int]]  # among a micro-batch's samples: those of its own, and those of their partners
     views: int  # of each sample
 
     @property
@@ -105,7 +105,7 @@ class TrainingOrder:
 
     def slots(self, rank: int, world_size: int) -> range:
         """A worker's share of each batch. Shares differ by at most one sample."""
-        return divide(range(self.batch_size), world_size)[rank]
+        return _divide(range(self.batch_size), world_size)[rank]
 
     def row_numbers(self, step: int, slots: range) -> list[int]:
         """Steps count from 1."""
@@ -118,35 +118,37 @@ class TrainingOrder:
 
 @dataclass(frozen=True)
 class StepPlan:
+    """A worker's share of each training step, in as many micro-batches as are accumulated."""
+
     split: Split
     order: TrainingOrder
     slots: range
-    pieces: int
+    micro_batches: int
     plan_sample: PlanSample
     mix: MixSection
     fit: FitToBatch | None = None
 
     def __call__(self, step: int) -> list[MicroBatchPlan]:
-        if mix := plan_mix(self.mix, self.order.random(step, "mix")):
-            return [self._mixed(step, slots, mix) for slots in divide(self.slots, self.pieces)]
+        mix = plan_mix(self.mix, self.order.random(step, "mix"))
+        if mix:
+            return [self._mixed(step, slots, mix) for slots in _divide(self.slots, self.micro_batches)]
         planned = self._plan(step, self.slots)
-        return [MicroBatchPlan(planned[one.start : one.stop]) for one in divide(range(len(planned)), self.pieces)]
+        return [
+            MicroBatchPlan(planned[one.start : one.stop]) for one in _divide(range(len(planned)), self.micro_batches)
+        ]
 
     def _plan(self, step: int, slots: range) -> list[PlannedSample]:
         return plan_step(self.split, self.order, step, slots, self.plan_sample, self.fit)
 
     def _mixed(self, step: int, slots: range, mix: MixPlan) -> MicroBatchPlan:
-        partners = [partner_of(slot, self.order.batch_size) for slot in slots]
+        partners = [_partner_of(slot, self.order.batch_size) for slot in slots]
         needed = range(min(slots[0], *partners), max(slots[-1], *partners) + 1)
         planned = self._plan(step, needed)
-        if len(view_counts := {len(plan.views) for _, plan in planned}) > 1:
+        view_counts = {len(plan.views) for _, plan in planned}
+        if len(view_counts) > 1:
             raise InputError("Samples with different numbers of views cannot be mixed. Set the mix alphas to 0.")
         places = [[slot - needed.start for slot in side] for side in (slots, partners)]
         return MicroBatchPlan(planned, Mixing(mix, places, view_counts.pop()))
-
-
-def divide(slots: range, parts: int) -> list[range]:
-    return [slots[len(slots) * part // parts : len(slots) * (part + 1) // parts] for part in range(parts)]
 
 
 def plan_step(
@@ -168,7 +170,7 @@ def evaluation_batches(samples: int, batch_size: int, rank: int, world_size: int
 
 
 def plan_mix(section: MixSection, random: Random) -> MixPlan | None:
-    """One draw for a whole step."""
+    """Mixup or CutMix, by one draw for a whole step."""
     if not (section.mixup_alpha or section.cutmix_alpha) or random.random() >= section.probability:
         return None
     cuts = bool(section.cutmix_alpha) and (not section.mixup_alpha or random.random() < 0.5)
@@ -176,7 +178,16 @@ def plan_mix(section: MixSection, random: Random) -> MixPlan | None:
     return MixPlan(random.betavariate(alpha, alpha), (random.random(), random.random()) if cuts else None)
 
 
-def partner_of(slot: int, batch_size: int) -> int:
+def join_targets(plans: Sequence[SamplePlan]) -> dict[str, NDArray[Any]]:
+    return {name: np.concatenate([plan.targets[name] for plan in plans]) for name in plans[0].targets}
+
+
+def _divide(slots: range, parts: int) -> list[range]:
+    return [slots[len(slots) * part // parts : len(slots) * (part + 1) // parts] for part in range(parts)]
+
+
+def _partner_of(slot: int, batch_size: int) -> int:
+    """Its neighbour in the shuffled batch, so that mixing makes a worker load at most two more samples."""
     return slot ^ 1 if slot ^ 1 < batch_size else max(0, slot - 1)
 
 

@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,15 +18,14 @@ from multiprocessing import active_children
 from multiprocessing.util import get_temp_dir
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from kfvision.data.loading.plan import MicroBatchPlan, Mixing, PlannedSample, SamplePlan, View
+from kfvision.data.loading.plan import MicroBatchPlan, Mixing, PlannedSample, SamplePlan, View, join_targets
 from kfvision.data.prepared.samples import Sample, Split
-from kfvision.data.prepared.shard_reader import Reading, ShardReader
+from kfvision.data.prepared.shard_reader import PendingRead, ShardReader
 from kfvision.data.prepared.stored_form import read_stored_frames
 from kfvision.errors import KfvisionError
 from kfvision.system.machine import exit_with_parent
@@ -43,23 +42,73 @@ _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
 class StoredImage(NamedTuple):
+    """A file from a shard, and the views to cut from it. Each view of a video has its own frame's file."""
+
     file: bytearray
     size: tuple[int, int]
-    is_raw: bool
     views: Sequence[View]
 
 
-class Read(NamedTuple):
-    """One step's."""
+class StepReads:
+    """The reads of one step's samples, which start at once."""
 
-    pieces: Sequence[MicroBatchPlan]
-    pictures: list[list[StoredImage]]  # of each piece: one for each image, or for each view of a video
-    waited_s: float
-    from_afar: bool  # some were not on this node's disk
+    def __init__(
+        self, split: Split, reader: ShardReader, micro_batches: Sequence[MicroBatchPlan], fills_cache: bool = True
+    ) -> None:
+        def start(planned: PlannedSample) -> PendingRead[Any]:
+            row, plan = planned
+            if not split.is_video:
+                return reader.start(row.position, fills_cache)
+            read_part, frames = partial(reader.read_part, row.position), [view.frame for view in plan.views]
+            read_frames = partial(read_stored_frames, read_part, row.sample.frames, frames)
+            return reader.start_parts(row.position, read_frames, fills_cache)
+
+        self.micro_batches, self._is_video = micro_batches, split.is_video
+        self._reads = [list(map(start, one.planned)) for one in micro_batches]
+        self.is_remote = any(read.is_remote for reads in self._reads for read in reads)
+        every = [planned for one in micro_batches for planned in one.planned]
+        self.samples = len(every)
+        self.bytes = sum(row.position.length * len(plan.views) // row.sample.frames for row, plan in every)
+
+    def wait(self) -> list[list[StoredImage]]:
+        """The images of each micro-batch."""
+        return list(map(self._images_of, self.micro_batches, self._reads))
+
+    def _images_of(self, micro_batch: MicroBatchPlan, reads: list[PendingRead[Any]]) -> list[StoredImage]:
+        images = []
+        for (row, plan), read in zip(micro_batch.planned, reads, strict=True):
+            if self._is_video:
+                frames = zip(read.result(), plan.views, strict=True)
+                images += [StoredImage(file, row.sample.size, (view,)) for file, view in frames]
+            else:
+                images.append(StoredImage(read.result(), row.sample.size, plan.views))
+        return images
+
+
+def read_ahead(
+    split: Split, reader: ShardReader, steps: Iterable[Sequence[MicroBatchPlan]], share: float = 1
+) -> Iterator[StepReads]:
+    """Each step's reads start as soon as it is planned. `share` is this process's part of its worker's loading."""
+    steps = iter(steps)
+    # The first step has the network to itself.
+    started = deque(StepReads(split, reader, first, fills_cache=False) for first in islice(steps, 1))
+
+    def has_room() -> bool:
+        samples, size = sum(one.samples for one in started), sum(one.bytes for one in started)
+        return len(started) < 2 or (samples < share * _SAMPLES_AHEAD and size < share * _BYTES_AHEAD)
+
+    while started:
+        yield started.popleft()
+        for _ in range(_NEW_AT_ONCE):
+            micro_batches = next(steps, None) if has_room() else None
+            if micro_batches is not None:
+                started.append(StepReads(split, reader, micro_batches))
 
 
 @dataclass
 class Carrier:
+    """Chooses how a tensor travels from a loading process to its worker."""
+
     shares_memory: bool
     was_refused: bool = False
 
@@ -73,7 +122,7 @@ class Carrier:
         return tensor.numpy()
 
 
-class Sealed(Sequence[T]):
+class _LazyList(Sequence[T]):
     """A list that is unpacked only if it is looked into. Most steps ask for no more than its length."""
 
     def __init__(self, items: list[T]) -> None:
@@ -93,39 +142,36 @@ class Sealed(Sequence[T]):
         return iter(self._items)
 
 
-class Labels(NamedTuple):
+class PackedLabels(NamedTuple):
     """A batch but for its images."""
 
     targets: dict[str, Carried]
-    samples: Sealed[Sample]
-    plans: Sealed[SamplePlan]
+    samples: _LazyList[Sample]
+    plans: _LazyList[SamplePlan]
     row_numbers: list[int]
 
     @classmethod
-    def of(cls, planned: Sequence[PlannedSample], carrier: Carrier) -> "Labels":
+    def of(cls, planned: Sequence[PlannedSample], carrier: Carrier) -> "PackedLabels":
         plans = [SamplePlan(tuple(plan.views), dict(plan.targets)) for _, plan in planned]
-        joined = {name: np.concatenate([plan.targets[name] for plan in plans]) for name in plans[0].targets}
-        targets = {name: carrier.carry(torch.from_numpy(values)) for name, values in joined.items()}
+        targets = {name: carrier.carry(torch.from_numpy(values)) for name, values in join_targets(plans).items()}
         rows = [row for row, _ in planned]
-        return cls(targets, Sealed([row.sample for row in rows]), Sealed(plans), [row.number for row in rows])
+        return cls(targets, _LazyList([row.sample for row in rows]), _LazyList(plans), [row.number for row in rows])
 
 
-class Packed(NamedTuple):
-    """One piece."""
-
+class PackedBatch(NamedTuple):
     images: Any  # as the loader packed them
-    labels: Labels
+    labels: PackedLabels
     mixing: Mixing | None = None
-    partners: Labels | None = None
+    partners: PackedLabels | None = None
 
 
 class PackedStep(NamedTuple):
     """One step, with where its time went. The processes work side by side, so the times are divided among them."""
 
-    pieces: list[Packed]
+    micro_batches: list[PackedBatch]
     reading_s: float
     working_s: float
-    from_afar: bool
+    is_remote: bool  # some samples were not on this node's disk
     is_cache_full: bool
     lacks_shared_memory: bool
 
@@ -142,7 +188,7 @@ class StepDataset(IterableDataset[PackedStep | Exception]):
     def __iter__(self) -> Iterator[PackedStep | Exception]:
         """An error is sent as it is. Raised, it would reach the user with a traceback in its message."""
         try:
-            yield from self._parcels()
+            yield from self._packed_steps()
         except Exception as error:
             if not get_worker_info():
                 raise
@@ -150,43 +196,47 @@ class StepDataset(IterableDataset[PackedStep | Exception]):
                 traceback.print_exc()
             yield pickle.loads(pickle.dumps(error))  # one that cannot travel must fail here, or it would be lost
 
-    def _parcels(self) -> Iterator[PackedStep]:
+    def _packed_steps(self) -> Iterator[PackedStep]:
         process = get_worker_info()
         number, count = (process.id, process.num_workers) if process else (0, 1)
         mine = islice(cycle(self.steps) if self.repeats else self.steps, number, None, count)
-        reader = ShardReader(self.split.pool, readers=self.workers_on_node * count)
-        with closing(read_ahead(self.split, reader, map(self.plan, mine), 1 / count)) as reads:
+        with closing(ShardReader(self.split.pool, readers=self.workers_on_node * count)) as reader:
             began = time.perf_counter()
-            for read in reads:
+            for reads in read_ahead(self.split, reader, map(self.plan, mine), 1 / count):
+                planned_at = time.perf_counter()
+                images = reads.wait()
+                reading_s = time.perf_counter() - planned_at
                 carrier = Carrier(shares_memory=process is not None)
-                pieces = list(map(partial(self._pack, carrier), read.pieces, read.pictures))
+                micro_batches = list(map(partial(self._pack, carrier), reads.micro_batches, images))
                 yield PackedStep(
-                    pieces,
-                    reading_s=read.waited_s / count,
-                    working_s=(time.perf_counter() - began - read.waited_s) / count,
-                    from_afar=read.from_afar,
+                    micro_batches,
+                    reading_s=reading_s / count,
+                    working_s=(time.perf_counter() - began - reading_s) / count,
+                    is_remote=reads.is_remote,
                     is_cache_full=reader.cache is not None and (reader.cache.is_full or not reader.cache.is_near),
                     lacks_shared_memory=carrier.was_refused,
                 )
                 began = time.perf_counter()
 
-    def _pack(self, carrier: Carrier, piece: MicroBatchPlan, pictures: Sequence[StoredImage]) -> Packed:
-        images = self.pack(pictures, carrier)
-        if piece.mixing is None:
-            return Packed(images, Labels.of(piece.planned, carrier))
-        own, partners = (Labels.of([piece.planned[place] for place in side], carrier) for side in piece.mixing.places)
-        return Packed(images, own, piece.mixing, partners)
+    def _pack(self, carrier: Carrier, plan: MicroBatchPlan, stored: Sequence[StoredImage]) -> PackedBatch:
+        images = self.pack(stored, carrier)
+        if plan.mixing is None:
+            return PackedBatch(images, PackedLabels.of(plan.planned, carrier))
+        own, partners = (
+            PackedLabels.of([plan.planned[place] for place in side], carrier) for side in plan.mixing.places
+        )
+        return PackedBatch(images, own, plan.mixing, partners)
 
 
 class LoadingProcesses:
     """With a count of 0, the work is done by the thread that asks for a step."""
 
-    def __init__(self, work: StepDataset, count: int) -> None:
+    def __init__(self, dataset: StepDataset, count: int) -> None:
         loader = DataLoader(
-            work,
+            dataset,
             batch_size=None,
             num_workers=count,
-            collate_fn=lambda parcel: parcel,
+            collate_fn=lambda step: step,
             worker_init_fn=partial(_become_loader, os.getpid()),
             multiprocessing_context="fork" if count else None,  # they share the dataset's table, and import nothing
             generator=torch.Generator(),  # or it would draw on the model's
@@ -196,85 +246,27 @@ class LoadingProcesses:
         others = set(active_children())
         gc.disable()  # the worker's garbage may hold a GPU's tensors or DALI's threads, which a fork must never free
         try:
-            self._parcels: Iterator[PackedStep | Exception] = iter(loader)
+            self._packed_steps: Iterator[PackedStep | Exception] = iter(loader)
         finally:
             gc.enable()
         self._own = set(active_children()) - others
 
     def take(self) -> PackedStep:
-        if isinstance(parcel := next(self._parcels), Exception):
-            raise parcel
-        return parcel
+        step = next(self._packed_steps)
+        if isinstance(step, Exception):
+            raise step
+        return step
 
     def close(self) -> None:
         """DataLoader alone would give each process five seconds to finish a step."""
         for process in self._own:
             process.terminate()
-        self._parcels, self._own = iter(()), set()
-
-
-def read_ahead(
-    split: Split, reader: ShardReader, steps: Iterable[Sequence[MicroBatchPlan]], share: float = 1
-) -> Generator[Read, None, None]:
-    """Each step's reads start as soon as it is planned. `share` is this process's part of its worker's loading."""
-    steps, started = iter(steps), deque[_Started]()
-
-    def has_room() -> bool:
-        samples, size = sum(one.samples for one in started), sum(one.size for one in started)
-        return len(started) < 2 or (samples < share * _SAMPLES_AHEAD and size < share * _BYTES_AHEAD)
-
-    try:
-        reader.let_cache_fill(False)  # the first step has the network to itself
-        started.extend(_start(split, reader, pieces) for pieces in islice(steps, 1))
-        while started:
-            yield _finish(split, started[0])
-            started.popleft()
-            reader.let_cache_fill(True)
-            for _ in range(_NEW_AT_ONCE):
-                started.extend(_start(split, reader, pieces) for pieces in islice(steps, has_room()))
-    finally:
-        for reading in (reading for one in started for piece in one.readings for reading in piece):
-            if reading.request:
-                reading.request.cancel()
+        self._packed_steps, self._own = iter(()), set()
 
 
 def is_lost_process(error: Exception) -> bool:
     """DataLoader has no class for it."""
     return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
-
-
-class _Started(NamedTuple):
-    pieces: Sequence[MicroBatchPlan]
-    readings: list[list[Reading[Any]]]
-    samples: int
-    size: int
-
-
-def _start(split: Split, reader: ShardReader, pieces: Sequence[MicroBatchPlan]) -> _Started:
-    def start(planned: PlannedSample) -> Reading[Any]:
-        row, plan = planned
-        if not split.is_video:
-            return reader.start(row.position)
-        read_part, frames = partial(reader.read_part, row.position), [view.frame for view in plan.views]
-        return reader.start_parts(row.position, partial(read_stored_frames, read_part, row.sample.frames, frames))
-
-    every = [one for piece in pieces for one in piece.planned]
-    size = sum(row.position.length * len(plan.views) // row.sample.frames for row, plan in every)
-    return _Started(pieces, [list(map(start, piece.planned)) for piece in pieces], len(every), size)
-
-
-def _finish(split: Split, started: _Started) -> Read:
-    began, pictures = time.perf_counter(), list[list[StoredImage]]()
-    for piece, readings in zip(started.pieces, started.readings, strict=True):
-        pictures.append(own := [])
-        for (row, plan), reading in zip(piece.planned, readings, strict=True):
-            if split.is_video:
-                frames = zip(reading.result(), plan.views, strict=True)
-                own += [StoredImage(file, row.sample.size, split.is_raw, (view,)) for file, view in frames]
-            else:
-                own.append(StoredImage(reading.result(), row.sample.size, split.is_raw, plan.views))
-    from_afar = any(reading.request for piece in started.readings for reading in piece)
-    return Read(started.pieces, pictures, time.perf_counter() - began, from_afar)
 
 
 def _become_loader(worker: int, _: int) -> None:

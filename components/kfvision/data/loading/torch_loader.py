@@ -1,4 +1,4 @@
-"""Executes a plan with libjpeg-turbo and torch's resize, wholly in the loading processes."""
+"""Executes a plan with libjpeg-turbo and torch's resize, in the loading processes. Prediction shares the cutting."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +16,27 @@ from kfvision.data.prepared.stored_form import raw_pixels
 from kfvision.media.images import Pixels, read_image
 from kfvision.recipe.schema import Interpolation
 
-# MERGED: Cuts views with torch. The torch loader and prediction share this.
+
+class TorchLoader:
+    depth = 1
+
+    def __init__(self, is_raw: bool, interpolation: Interpolation, device: torch.device) -> None:
+        self._is_raw, self._interpolation, self._device = is_raw, interpolation, device
+
+    def pack(self, images: Sequence[StoredImage], carrier: Carrier) -> Carried:
+        cut = []
+        for file, size, views in images:
+            if self._is_raw:
+                pixels = raw_pixels(file, size)
+            elif file.startswith(b"\xff\xd8"):
+                pixels = simplejpeg.decode_jpeg(file)  # Pillow's pixels, in three fifths of its time
+            else:
+                pixels = read_image(bytes(file))
+            cut += [cut_view(pixels, view, self._interpolation) for view in views]
+        return carrier.carry(stack_padded(cut).permute(0, 2, 3, 1))
+
+    def start(self, packed: Carried) -> Callable[[], Tensor]:
+        return partial(to_device, torch.as_tensor(packed).permute(0, 3, 1, 2), self._device)
 
 
 def cut_view(pixels: Pixels, view: View, interpolation: Interpolation) -> Pixels:
@@ -62,28 +82,3 @@ def _as_batch(pixels: Pixels) -> Tensor:
 
 def _as_pixels(batch: Tensor) -> Pixels:
     return batch.numpy()[0].transpose(1, 2, 0)  # type: ignore[no-any-return]
-
-
-# MERGED: (the main part)
-
-
-class TorchLoader:
-    depth = 1
-
-    def __init__(self, interpolation: Interpolation, device: torch.device) -> None:
-        self._interpolation, self._device = interpolation, device
-
-    def pack(self, pictures: Sequence[StoredImage], carrier: Carrier) -> Carried:
-        cut = []
-        for file, size, is_raw, views in pictures:
-            if is_raw:
-                pixels = raw_pixels(file, size)
-            elif file.startswith(b"\xff\xd8"):
-                pixels = simplejpeg.decode_jpeg(file)  # Pillow's pixels, in three fifths of its time
-            else:
-                pixels = read_image(bytes(file))
-            cut += [cut_view(pixels, view, self._interpolation) for view in views]
-        return carrier.carry(stack_padded(cut).permute(0, 2, 3, 1))
-
-    def start(self, packed: Carried) -> Callable[[], Tensor]:
-        return partial(to_device, torch.as_tensor(packed).permute(0, 3, 1, 2), self._device)

@@ -17,8 +17,7 @@ from kfvision.errors import printable
 from kfvision.identity import content_id
 from kfvision.storage.records import read_sound_record, write_record
 
-_KIND = "known-copies"
-_REVISION = 1  # raise it when the same pictures give other copies
+_COPIES_REVISION = 1  # raise it when the same pictures give other copies
 
 
 class KeptSample(NamedTuple):
@@ -58,7 +57,9 @@ def select_samples(
         path, stored = printable(file.entry.key), pool[key] if key else refusal
         if not key or not isinstance(stored, Stored):
             audit.quarantined.append({"path": path, "reason": str(stored)})
-        elif isinstance(label := validator.validate(file.label, _source_of(stored), path), BadLabel):
+            continue
+        label = validator.validate(file.label, _source_of(stored), path)
+        if isinstance(label, BadLabel):
             audit.quarantined.append({"path": path, "reason": str(label)})
         else:
             split = rule.split_of(key, file.given_split, file.group)
@@ -89,6 +90,8 @@ def select_samples(
 
 
 class KnownCopies:
+    """The copies that were last found in a source, so that a prepare of the same files decodes nothing."""
+
     def __init__(self, snapshot: Snapshot, pool: Mapping[bytes, Stored | str]) -> None:
         self._workspace, self._form, self._pool = snapshot.workspace, snapshot.form, pool
         self._store = self._workspace.source(source_id(snapshot.source_uri))
@@ -97,18 +100,18 @@ class KnownCopies:
 
     def sets_among(self, keys: Sequence[bytes]) -> list[list[bytes]]:
         """The keys are sorted, and the record holds their places."""
-        inputs = content_id(_REVISION, self._form.id, hashlib.sha256(b"".join(keys)).hexdigest())
-        record = read_sound_record(self._store, self._name, _KIND)
+        inputs = content_id(_COPIES_REVISION, self._form.id, hashlib.sha256(b"".join(keys)).hexdigest())
+        record = read_sound_record(self._store, self._name, "known-copies")
         if record is None or record["inputs"] != inputs:
             record = {"inputs": inputs, "sets": self._search(keys)}
-            write_record(self._store, self._name, _KIND, record)
+            write_record(self._store, self._name, "known-copies", record)
         return [[keys[at] for at in places] for places in record["sets"]]
 
     def _search(self, keys: Sequence[bytes]) -> list[list[int]]:
         from kfvision.data.duplicates.search import copy_sets  # SciPy is slow to load
 
-        held = {key: stored for key in keys if isinstance(stored := self._pool[key], Stored)}
         places = {key: at for at, key in enumerate(keys)}
+        held = {key: stored for key, stored in self._pool.items() if key in places and isinstance(stored, Stored)}
         sets = copy_sets(pictures_in(self._workspace.shards(self._form.id), held))
         return [[places[key] for key in one] for one in sets]
 

@@ -1,8 +1,13 @@
 """Decodes and shrinks source files in parallel: by DALI where it can, by Pillow otherwise."""
 
-from collections.abc import Sequence
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from typing import NamedTuple
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -19,11 +24,16 @@ from kfvision.media.images import (
     room_for,
     turn_upright,
 )
+from kfvision.recipe.schema import Interpolation
 
 _PILLOW_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _DALI_BATCH = 64
 _DALI_BATCH_PIXELS = 150_000_000  # a batch is decoded at full size before it is shrunk
 _PNG_CHUNKS_THAT_MAY_ROTATE = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_CODEC_MESSAGE = re.compile(
+    rb"(?m)(\x1b\[0;3\dm\[(ERROR|WARNING)\] |^(libpng |Corrupt JPEG|Premature end of JPEG|\[ ?(WARN|ERROR):\d)).*\n"
+)
+_REDIRECTING = threading.Lock()
 
 
 class Shrunk(NamedTuple):
@@ -42,11 +52,7 @@ class _Header(NamedTuple):
 class ImageDecoder:
     def __init__(self, form: StoredForm, threads: Executor, thread_count: int) -> None:
         self._form, self._threads, self._filter = form, threads, _PILLOW_FILTERS[form.interpolation]
-        self._dali = None
-        if form.decoder == "dali":
-            from kfvision.data.prepared.dali_decoding import DaliShrinker
-
-            self._dali = DaliShrinker(_DALI_BATCH, thread_count, form.interpolation)
+        self._dali = _DaliShrinker(thread_count, form.interpolation) if form.decoder == "dali" else None
 
     def shrink(self, files: Sequence[bytes]) -> list[Shrunk | UnreadableImage]:
         results: dict[int, Shrunk | UnreadableImage] = {}
@@ -73,7 +79,8 @@ class ImageDecoder:
         }
 
     def _shrink_with_pillow(self, content: bytes) -> Shrunk | UnreadableImage:
-        if self._form.decoder == "draft" and (shrunk := self._shrink_draft(content)):
+        shrunk = self._shrink_draft(content) if self._form.decoder == "draft" else None
+        if shrunk:
             return shrunk
         try:
             with room_for(pixels_in(content)):
@@ -113,6 +120,43 @@ class ImageDecoder:
         return _upright(pixels, image.height, image.width, exif_orientation(image))
 
 
+def dali_filter(interpolation: Interpolation) -> Any:
+    from nvidia.dali import types
+
+    return {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC}[interpolation]
+
+
+class _DaliShrinker:
+    """It uses DALI's CPU operators, so that prepare needs no GPU."""
+
+    def __init__(self, threads: int, interpolation: Interpolation) -> None:
+        self._threads, self._interpolation = threads, interpolation
+        self._pipeline = self._build()
+
+    def shrink(self, files: Sequence[bytes], sizes: Sequence[tuple[int, int]]) -> list[Pixels] | None:
+        """The images as they are stored, not yet turned upright; None if DALI refuses any of them."""
+        try:
+            self._pipeline.feed_input("files", [np.frombuffer(content, np.uint8) for content in files])
+            self._pipeline.feed_input("sizes", np.array(sizes, np.float32))
+            with _codec_messages_dropped():
+                (images,) = self._pipeline.run()
+        except (RuntimeError, ValueError):
+            self._pipeline = self._build()  # DALI declares a pipeline invalid after any error
+            return None
+        return [np.array(images[index]) for index in range(len(files))]
+
+    def _build(self) -> Any:
+        from nvidia.dali import Pipeline, fn
+
+        pipeline = Pipeline(_DALI_BATCH, self._threads, device_id=None, prefetch_queue_depth=1)
+        with pipeline:
+            images = fn.decoders.image(fn.external_source(name="files"), adjust_orientation=False)
+            sizes = fn.external_source(name="sizes")
+            pipeline.set_outputs(fn.resize(images, size=sizes, interp_type=dali_filter(self._interpolation)))
+        pipeline.build()
+        return pipeline
+
+
 def _upright(pixels: Pixels, height: int, width: int, orientation: int) -> Shrunk:
     """The height and width are the source's, as it is stored."""
     source_size = (width, height) if orientation >= 5 else (height, width)
@@ -147,3 +191,19 @@ def _header_if_plain(position: int, content: bytes) -> _Header | None:
     if image.format == "PNG" and not any(chunk in content for chunk in _PNG_CHUNKS_THAT_MAY_ROTATE):
         return _Header(position, image.height, image.width, 1)
     return None
+
+
+@contextmanager
+def _codec_messages_dropped() -> Iterator[None]:
+    """DALI's codecs complain straight to standard error and name no file, which the quarantine list does.
+
+    Whatever else is written there meanwhile, as by the caller's other threads, is passed on afterwards.
+    """
+    with _REDIRECTING, tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as standard_error:
+        try:
+            os.dup2(held.fileno(), 2)
+            yield
+        finally:
+            os.dup2(standard_error.fileno(), 2)
+            held.seek(0)
+            standard_error.write(_CODEC_MESSAGE.sub(b"", held.read()))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -109,14 +110,13 @@ class Dataset:
         return table.cast(schema)
 
     def test_originals(self, only: Collection[bytes] | None = None) -> Iterator[Original]:
-        pool = self.workspace.shards(ORIGINALS)
-        reader = ShardReader(pool, caches=only is None)
-
-        for batch in self._rows(["test"], _FOR_SCORING)[0].to_batches(64):
-            rows = [row for row in batch.to_pylist() if only is None or row["key"] in only]
-            readings = [reader.start(Position(*(row[f"original_{name}"] for name in Position._fields))) for row in rows]
-            for row, reading in zip(rows, readings, strict=True):
-                yield Original(row["key"], json.loads(row["label"]), row["path"], bytes(reading.result()))
+        with closing(ShardReader(self.workspace.shards(ORIGINALS), caches=only is None)) as reader:
+            for batch in self._rows(["test"], _FOR_SCORING)[0].to_batches(64):
+                rows = [row for row in batch.to_pylist() if only is None or row["key"] in only]
+                positions = (Position(*(row[f"original_{name}"] for name in Position._fields)) for row in rows)
+                reads = [reader.start(position) for position in positions]
+                for row, read in zip(rows, reads, strict=True):
+                    yield Original(row["key"], json.loads(row["label"]), row["path"], bytes(read.result()))
 
     def first_test_originals(self, count: int) -> list[Original]:
         return list(self.test_originals(set(self._rows(["test"], ["key"])[0]["key"][:count].to_pylist())))
@@ -135,10 +135,8 @@ class Dataset:
         left = {(pool, shard) for shard, _ in moves}
         if not any(place in left for place, _ in self.offsets()):
             return
-        table, names = (
-            read_table(self.store, "manifest.parquet", "dataset"),
-            [self._pools()[pool] + name for name in Position._fields],
-        )
+        table = read_table(self.store, "manifest.parquet", "dataset")
+        names = [self._pools()[pool] + name for name in Position._fields]
         positions = [moves.get(old[:2], old) for old in zip(*(table[name].to_pylist() for name in names), strict=True)]
         for name, column in zip(names, zip(*positions, strict=True), strict=True):
             table = table.set_column(

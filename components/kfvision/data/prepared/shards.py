@@ -11,7 +11,6 @@ import sys
 import tarfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -24,8 +23,8 @@ from kfvision.storage.records import Damaged, read_table, write_table
 
 ORIGINALS = "originals"  # the pool of test samples' source files, byte for byte
 
-CATALOG, OUTDATED = "pool.catalog", "pool.outdated"  # see catalog.py
-SUSPECT = ".suspect"  # an empty file beside a shard in which a reader has met damage
+CATALOG, OUTDATED = "pool.catalog", "pool.outdated"  # see Catalog
+_SUSPECT = ".suspect"  # an empty file beside a shard in which a reader has met damage
 _IS_DAMAGED = "is_damaged"  # a column that an index gets then. Its rows stay, since their hash is its name
 _NAME = re.compile(r"[0-9a-f]{20}\.(tar|parquet|suspect)")  # any other file is a user's
 _SHARD_BYTES = 64 * 2**20
@@ -47,7 +46,7 @@ class Geometry(NamedTuple):
 _NOT_DECODED = Geometry()
 
 
-INDEX_SCHEMA = pa.schema(
+_INDEX_SCHEMA = pa.schema(
     [
         ("key", pa.binary(32)),
         ("refusal", pa.string()),
@@ -59,7 +58,7 @@ INDEX_SCHEMA = pa.schema(
 
 
 _CATALOG_SCHEMA = pa.schema(
-    [*INDEX_SCHEMA, ("shard", pa.string()), ("stamp", pa.string())]
+    [*_INDEX_SCHEMA, ("shard", pa.string()), ("stamp", pa.string())]
 )  # a stamp is an index's state
 
 
@@ -76,7 +75,7 @@ class Stored(NamedTuple):
     fingerprint: bytes | None
 
 
-class _Member(NamedTuple):
+class _TarMember(NamedTuple):
     key: bytes
     suffix: str
     content: bytes
@@ -87,7 +86,7 @@ class _Member(NamedTuple):
 class ShardWriter:
     def __init__(self, pool: Store) -> None:
         self._pool = pool
-        self._members: list[_Member] = []
+        self._members: list[_TarMember] = []
         self._refusals: dict[bytes, str] = {}
         self._bytes = 0
         self.written: list[str] = []  # the names of the indexes
@@ -106,7 +105,7 @@ class ShardWriter:
         sizes: Geometry = _NOT_DECODED,
         fingerprint: bytes | None = None,
     ) -> None:
-        self._members.append(_Member(key, suffix, content, sizes, fingerprint))
+        self._members.append(_TarMember(key, suffix, content, sizes, fingerprint))
         self._bytes += len(content)
         if self._bytes >= _SHARD_BYTES or len(self._members) >= _SHARD_SAMPLES:
             self.flush()
@@ -124,11 +123,18 @@ class ShardWriter:
         name = content_id([(row["key"].hex(), row.get("crc32")) for row in rows])
         if members:
             self._pool.write(f"{name}.tar", archive.getvalue())
-        write_table(self._pool, f"{name}.parquet", "shard-index", pa.Table.from_pylist(rows, INDEX_SCHEMA))
+        write_table(self._pool, f"{name}.parquet", "shard-index", pa.Table.from_pylist(rows, _INDEX_SCHEMA))
         self.written.append(f"{name}.parquet")
 
 
 class Catalog:
+    """All of a pool's indexes in one table, so that a look-up does not take a read for each shard ever written.
+
+    The indexes stay the truth. A listing shows which of them are new, changed or gone, and only those are read.
+    A pool that has far more shards than the work at hand is not even listed, unless the catalog lacks a sample that
+    should be there, or is marked as outdated: by a reader that has met damage, or by gc before it deletes.
+    """
+
     def __init__(self, pool: Store, samples: int) -> None:
         """`samples` is the size of the work at hand. The pool is listed if that costs little beside it."""
         self._pool, self._is_listed, self._has_changed = pool, False, False
@@ -139,7 +145,7 @@ class Catalog:
 
     def find(self, keys: Collection[bytes]) -> dict[bytes, Stored | str]:
         """Where each is stored, or why it could not be. A key that the pool does not know is left out."""
-        columns = self._rows_with("key", keys).select([*INDEX_SCHEMA.names, "shard"]).to_pydict()
+        columns = self._rows_with("key", keys).select([*_INDEX_SCHEMA.names, "shard"]).to_pydict()
         return {
             key: refusal or Stored(Position(sys.intern(shard), offset, length, crc32), Geometry(*sizes), fingerprint)
             for key, refusal, offset, length, crc32, *sizes, fingerprint, shard in zip(*columns.values(), strict=True)
@@ -190,11 +196,12 @@ class Catalog:
         return not all(map(self._pool.exists, names))
 
     def _list(self) -> None:
-        files = list_pool(self._pool)
-        if suspects := [name for name, entry in files.items() if name.endswith(SUSPECT) and entry.size == 0]:
+        files = _list_pool(self._pool)
+        suspects = [name for name, entry in files.items() if name.endswith(_SUSPECT) and entry.size == 0]
+        if suspects:
             for name in suspects:
-                flag_damaged_samples(self._pool, name.removesuffix(SUSPECT))
-            files, self._rows = list_pool(self._pool), _read_catalog(self._pool)
+                _flag_damaged_samples(self._pool, name.removesuffix(_SUSPECT))
+            files, self._rows = _list_pool(self._pool), _read_catalog(self._pool)
         indexes = [(entry, _shard_of(name) in files) for name, entry in files.items() if name.endswith(".parquet")]
         by_stamp = {_stamp(*index): index for index in indexes}
         kept = self._rows.filter(pc.is_in(self._rows["stamp"], pa.array(by_stamp.keys(), pa.string())))
@@ -206,7 +213,7 @@ class Catalog:
     def _rows_of(self, index: Entry, has_shard: bool) -> pa.Table:
         """The samples of a damaged index count as not stored."""
         try:
-            rows = sound_rows(self._pool, index.key)
+            rows = _sound_rows(self._pool, index.key)
         except Damaged:
             return _CATALOG_SCHEMA.empty_table()
         if not has_shard:
@@ -215,28 +222,16 @@ class Catalog:
         return pa.table([*rows.columns, *added], schema=_CATALOG_SCHEMA)
 
 
-def list_pool(pool: Store) -> dict[str, Entry]:
-    """Its shards, their indexes and their marks."""
-    return {entry.key: entry for entry in pool.walk() if _NAME.fullmatch(entry.key)}
-
-
 def read_index(pool: Store, name: str) -> dict[bytes, Stored | str]:
-    shard, columns = name.removesuffix(".parquet") + ".tar", sound_rows(pool, name).to_pydict()
+    shard, columns = _shard_of(name), _sound_rows(pool, name).to_pydict()
     return {
         key: refusal or Stored(Position(shard, offset, length, crc32), Geometry(*sizes), fingerprint)
         for key, refusal, offset, length, crc32, *sizes, fingerprint in zip(*columns.values(), strict=True)
     }
 
 
-def sound_rows(pool: Store, index_name: str) -> pa.Table:
-    table = _read_index_table(pool, index_name)
-    if _IS_DAMAGED in table.column_names:
-        table = table.filter([not flag for flag in table[_IS_DAMAGED].to_pylist()])
-    return table.select(INDEX_SCHEMA.names)
-
-
 def mark_suspect(pool: Store, shard: str) -> None:
-    pool.write(shard.removesuffix(".tar") + SUSPECT, b"")
+    pool.write(shard.removesuffix(".tar") + _SUSPECT, b"")
     mark_outdated(pool)
 
 
@@ -246,7 +241,19 @@ def mark_outdated(pool: Store) -> None:
         pool.write(OUTDATED, b"")
 
 
-def flag_damaged_samples(pool: Store, stem: str) -> None:
+def _list_pool(pool: Store) -> dict[str, Entry]:
+    """Its shards, their indexes and their marks."""
+    return {entry.key: entry for entry in pool.walk() if _NAME.fullmatch(entry.key)}
+
+
+def _sound_rows(pool: Store, index_name: str) -> pa.Table:
+    table = _read_index_table(pool, index_name)
+    if _IS_DAMAGED in table.column_names:
+        table = table.filter([not flag for flag in table[_IS_DAMAGED].to_pylist()])
+    return table.select(_INDEX_SCHEMA.names)
+
+
+def _flag_damaged_samples(pool: Store, stem: str) -> None:
     try:
         shard = memoryview(pool.read(f"{stem}.tar"))
     except FileNotFoundError:
@@ -256,14 +263,14 @@ def flag_damaged_samples(pool: Store, stem: str) -> None:
         return row["refusal"] is None and zlib.crc32(shard[row["offset"] :][: row["length"]]) != row["crc32"]
 
     try:
-        index = _read_index_table(pool, f"{stem}.parquet").select(INDEX_SCHEMA.names)
+        index = _read_index_table(pool, f"{stem}.parquet").select(_INDEX_SCHEMA.names)
     except Damaged:
         pool.delete(CATALOG)  # it may still have this index's rows, and no listing would show that they are wrong
     else:
         flags = [is_damaged(row) for row in index.to_pylist()]
         if any(flags):
             write_table(pool, f"{stem}.parquet", "shard-index", index.append_column(_IS_DAMAGED, pa.array(flags)))
-    pool.delete(stem + SUSPECT)
+    pool.delete(stem + _SUSPECT)
 
 
 def _read_index_table(pool: Store, name: str) -> pa.Table:
@@ -274,21 +281,30 @@ def _read_index_table(pool: Store, name: str) -> pa.Table:
     return table
 
 
-def _write_tar(archive: io.BytesIO, members: list[_Member]) -> Iterator[dict[str, Any]]:
+def _write_tar(archive: io.BytesIO, members: list[_TarMember]) -> Iterator[dict[str, Any]]:
     # USTAR, because WebDataset readers trip over the extra headers of Python's default format.
     with tarfile.open(fileobj=archive, mode="w", format=tarfile.USTAR_FORMAT) as tar:
         for key, suffix, content, sizes, fingerprint in members:
             info = tarfile.TarInfo(f"{key.hex()}.{suffix}")
             info.size = len(content)
-            values = (key, None, tar.offset + tarfile.BLOCKSIZE, len(content), zlib.crc32(content), *sizes, fingerprint)
+            values = (
+                key,
+                None,
+                archive.tell() + tarfile.BLOCKSIZE,
+                len(content),
+                zlib.crc32(content),
+                *sizes,
+                fingerprint,
+            )
             tar.addfile(info, io.BytesIO(content))
-            yield dict(zip(INDEX_SCHEMA.names, values, strict=True))
+            yield dict(zip(_INDEX_SCHEMA.names, values, strict=True))
 
 
 def _read_catalog(pool: Store) -> pa.Table:
-    with suppress(Damaged):  # or not there yet. The indexes give it again
+    try:
         return read_table(pool, CATALOG, "shard-catalog").replace_schema_metadata()
-    return _CATALOG_SCHEMA.empty_table()
+    except Damaged:  # or not there yet. The indexes give it again
+        return _CATALOG_SCHEMA.empty_table()
 
 
 def _shard_of(index_name: str) -> str:

@@ -35,6 +35,8 @@ _FILES_SCHEMA = pa.schema(
     ]
 )
 
+_LOOKUPS_PER_DECODE = 20  # so a part with much to decode lists the pools, and finds what an earlier try of it stored
+
 
 class SnapshotFile(NamedTuple):
     file: LabelledFile
@@ -130,21 +132,9 @@ class Snapshot:
             self.store.delete(f"read-{part}.parquet")
 
 
-def _to_table(files: list[SnapshotFile]) -> pa.Table:
-    rows = [
-        (os.fsencode(entry.key), entry.size, entry.signature, json.dumps(label), split, group, key, refusal)
-        for (entry, label, split, group), key, refusal in files
-    ]
-    columns = [[row[index] for row in rows] for index in range(len(_FILES_SCHEMA))]
-    return pa.table(columns, schema=_FILES_SCHEMA)
-
-
-# MERGED: What the workspace already holds of a snapshot's files, in its stored form.
-
-_LOOKUPS_PER_DECODE = 20  # so a part with much to decode lists the pools, and finds what an earlier try of it stored
-
-
 class PoolContents:
+    """What the workspace's pools already hold of a snapshot's files, in its stored form."""
+
     def __init__(self, snapshot: Snapshot, samples: int) -> None:
         pools = snapshot.workspace.shards(snapshot.form.id), snapshot.workspace.shards(ORIGINALS)
         self.pixels, self.originals = (Catalog(pool, samples) for pool in pools)
@@ -154,7 +144,7 @@ class PoolContents:
 
     @classmethod
     def of(cls, snapshot: Snapshot, files: Sequence[SnapshotFile]) -> "PoolContents":
-        """Of those that have a key. It also brings the pools' catalogs up to date."""
+        """For those of the files that have a key. It also brings the pools' catalogs up to date."""
         held = cls(snapshot, len(files))
         held.refusals = held.pixels.refusals([key for _, key, _ in files if key])
         tests = [key for file, key, _ in files if key and held.lacks_original(key, file)]
@@ -189,3 +179,12 @@ class PoolContents:
                     f"The stored copy of {printable(file.entry.key)} is damaged or missing. "
                     "Start the run again: prepare stores it anew."
                 )
+
+
+def _to_table(files: list[SnapshotFile]) -> pa.Table:
+    rows = [
+        (os.fsencode(entry.key), entry.size, entry.signature, json.dumps(label), split, group, key, refusal)
+        for (entry, label, split, group), key, refusal in files
+    ]
+    columns = [[row[index] for row in rows] for index in range(len(_FILES_SCHEMA))]
+    return pa.table(columns, schema=_FILES_SCHEMA)

@@ -1,4 +1,7 @@
-"""The form in which shards hold an image, or a video's frames."""
+"""The form in which shards hold an image, or a video's frames.
+
+A video is stored as a table, and then each frame as an image file of its own, so that any clip is cheap to read.
+"""
 
 import io
 import struct
@@ -19,6 +22,12 @@ from kfvision.recipe.schema import Interpolation
 
 _JPEG_QUALITY = 90
 _LOSSLESS_UP_TO_PIXELS = 96 * 96  # JPEG's blocks would be large features of a smaller image
+
+ReadPart = Callable[[int, int, Callable[[bytearray], bool]], bytearray]  # from an offset, a length and their check
+_MAX_STORED_BYTES = 2**30
+_ROW = struct.Struct("<III")  # a frame's offset after the table, its length and its CRC
+_CHECK = struct.Struct("<I")  # the table's own CRC, which comes first
+_THUMBNAIL = 16
 
 
 @dataclass(frozen=True)
@@ -64,33 +73,26 @@ class StoredForm:
         return "jpg", file.getvalue()
 
 
-def raw_pixels(file: bytearray, size: tuple[int, int]) -> Pixels:
-    """The array in a raw file, without a copy."""
-    return np.frombuffer(file, np.uint8)[-size[0] * size[1] * 3 :].reshape(*size, 3)
-
-
-# MERGED: A video in a shard: a table, then each frame as an image file of its own, so that any clip is cheap to read.
-
-ReadPart = Callable[[int, int, Callable[[bytearray], bool]], bytearray]  # from an offset, a length and their check
-MAX_STORED_BYTES = 2**30
-_ROW = struct.Struct("<III")  # a frame's offset after the table, its length and its CRC
-_CHECK = struct.Struct("<I")  # the table's own CRC, which comes first
-_THUMBNAIL = 16
-
-
 class StoredClip(NamedTuple):
     content: bytes
     geometry: Geometry
     fingerprint: bytes | None
 
 
+def raw_pixels(file: bytearray, size: tuple[int, int]) -> Pixels:
+    """The array in a raw file, without a copy."""
+    return np.frombuffer(file, np.uint8)[-size[0] * size[1] * 3 :].reshape(*size, 3)
+
+
 def store_video(content: bytes, form: StoredForm) -> StoredClip:
     rows, files, size, last = list[bytes](), list[bytes](), 0, None
     for frame in form.frames_of(content):
         if frame is not last:  # one that is held for several ticks is stored once
-            files.append(file := form.encode(frame.pixels)[1])
-            row, size, last = _ROW.pack(size, len(file), zlib.crc32(file)), size + len(file), frame
-        if size > MAX_STORED_BYTES:
+            _, file = form.encode(frame.pixels)
+            files.append(file)
+            row = _ROW.pack(size, len(file), zlib.crc32(file))
+            size, last = size + len(file), frame
+        if size > _MAX_STORED_BYTES:
             raise UnreadableImage("its frames would take more than the limit of 1 GiB; cut it into clips")
         rows.append(row)
     table = b"".join(rows)
@@ -103,14 +105,15 @@ def read_stored_frames(read: ReadPart, count: int, numbers: Sequence[int]) -> li
     head = _CHECK.size + count * _ROW.size
     table = read(0, head, lambda part: _CHECK.unpack_from(part)[0] == zlib.crc32(part[_CHECK.size :]))
     rows = [_ROW.unpack_from(table, _CHECK.size + number * _ROW.size) for number in numbers]
-    start, files = min(rows)[0], list[bytearray]()
+    start = min(offset for offset, _, _ in rows)
+    end = max(offset + length for offset, length, _ in rows)
 
-    def cut(stretch: bytearray) -> bool:
-        files[:] = [stretch[offset - start : offset - start + length] for offset, length, _ in rows]
-        return all(zlib.crc32(file) == row[2] for file, row in zip(files, rows, strict=True))
+    def are_sound(stretch: bytearray) -> bool:
+        view = memoryview(stretch)
+        return all(zlib.crc32(view[offset - start :][:length]) == crc for offset, length, crc in rows)
 
-    read(head + start, sum(max(rows)[:2]) - start, cut)
-    return files
+    stretch = read(head + start, end - start, are_sound)
+    return [stretch[offset - start : offset - start + length] for offset, length, _ in rows]
 
 
 def _fingerprint(files: Sequence[bytes]) -> bytes | None:

@@ -1,4 +1,7 @@
-"""A zip or tar file, read as if it were a folder."""
+"""A zip or tar file, read as if it were a folder.
+
+It is listed once, so that each member can be read by one ranged request. No member's name ever becomes a path.
+"""
 
 import bz2
 import errno
@@ -12,10 +15,10 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import pyarrow as pa
 
@@ -27,49 +30,26 @@ from kfvision.system.text import Undecodable, decode
 
 log = logging.getLogger(__name__)
 
-
-# MERGED: Lists a zip or tar file, so that each member can be read by one ranged request. No member's name becomes a
-# path.
-
 MAX_EXPANSION = 100
 MAX_MEMBERS = 20_000_000
-PLAIN = -1  # a member's method, beside zip's own
+_PLAIN = -1  # a member's method, beside zip's own
 
 _ALWAYS_ALLOWED_BYTES = 256 * 2**20
 _UNICODE_PATH = 0x7075  # an extra field of zip
 _BLOB_BYTES = 64 * 2**20
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
+_USUAL_HEADER_BYTES = 1024
 
-class ArchiveMember(NamedTuple):
+
+class _ArchiveMember(NamedTuple):
     blob: str  # empty: it lies in the archive itself
     offset: int
     length: int
     method: int
     size: int
     crc32: int
-
-
-def is_archive(head: bytes) -> bool:
-    return head.startswith((b"PK\x03\x04", b"PK\x05\x06", *_DECOMPRESSORS)) or head[257:262] == b"ustar"
-
-
-def list_members(store: Store, entry: Entry, scratch: Store) -> dict[str, ArchiveMember]:
-    """A compressed tar cannot be read from its middle, so its members are copied into blobs in `scratch`."""
-    file, limits = io.BufferedReader(_Ranges(store, entry), 8 * 2**20), _Limits(store.uri_of(entry.key), entry.size)
-    head = file.peek(8)
-    try:
-        if head.startswith(b"PK") and head[257:262] != b"ustar":
-            return _list_zip(file, limits)
-        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
-        return _list_tar(_Counted(opener(file) if opener else file, limits), limits, scratch if opener else None)
-    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, ValueError) as error:
-        raise InputError(f"{limits.uri} is no whole zip or tar file ({error}). Copy it again.") from None
-
-
-def check_expansion(uri: str, archive_bytes: int, members: Collection[ArchiveMember]) -> None:
-    """Each member is read for itself, so a link counts as much as the file that it leads to."""
-    _Limits(uri, archive_bytes).check(sum(member.size for member in members), len(members))
 
 
 class _Limits(NamedTuple):
@@ -86,7 +66,116 @@ class _Limits(NamedTuple):
         return InputError(f"{self.uri} {cause}. Unpack it, and give the folder.")
 
 
-def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, ArchiveMember]:
+class Archive:
+    def __init__(self, scratch: Store) -> None:
+        record = read_record(scratch, "archive.json", "archive-index")
+        self.scratch, self.uri = scratch, record["uri"]
+        self._store, name = open_file(self.uri)
+        self._entry, self.is_local = Entry(name, record["size"], record["signature"]), self._store.is_local
+        keys, *columns = read_table(scratch, "members.parquet", "archive-index").to_pydict().values()
+        self._members = dict(zip(map(os.fsdecode, keys), map(_ArchiveMember, *columns), strict=True))
+
+    @classmethod
+    def index(cls, store: Store, entry: Entry, scratch: Store) -> "Archive":
+        """`scratch` belongs to this version of the archive, which is listed again only if its index is damaged."""
+        try:
+            archive = cls(scratch)
+        except Damaged:  # or not there yet
+            _write_index(store, entry, scratch)
+            archive = cls(scratch)
+        # Each member is read for itself, so a link counts as much as the file that it leads to.
+        members = archive._members.values()
+        _Limits(archive.uri, entry.size).check(sum(member.size for member in members), len(members))
+        return archive
+
+    def uri_of(self, key: str) -> str:
+        return f"{self.uri}/{key}"
+
+    def exists(self, key: str) -> bool:
+        return key in self._members
+
+    def entries(self) -> Iterator[Entry]:
+        return (Entry(key, member.size, f"{member.size}:{member.crc32}") for key, member in self._members.items())
+
+    def entries_in(self, folder: str) -> list[Entry]:
+        return self._by_folder.get(folder, [])
+
+    @cached_property
+    def _by_folder(self) -> dict[str, list[Entry]]:
+        folders: dict[str, list[Entry]] = {}
+        for entry in self.entries():
+            folders.setdefault(entry.key.rpartition("/")[0], []).append(entry)
+        return folders
+
+    def read(self, key: str) -> bytes:
+        if key not in self._members:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.uri_of(key))
+        member = self._members[key]
+        with suppress(zlib.error, struct.error, FileNotFoundError):
+            content = self._unpack(member, member.size)
+            if zlib.crc32(content) == member.crc32:
+                return content
+        if not self._store.exists(self._entry.key) or self._store.entry(self._entry.key) != self._entry:
+            raise SourceChanged(self.uri)
+        if member.blob:  # our own unpacked copy is at fault, so the sample must not be quarantined
+            self.scratch.delete("archive.json")
+            raise Damaged(f"{self.scratch.uri_of(member.blob)} is damaged or missing. Run again: it is unpacked anew.")
+        raise OSError(errno.EBADMSG, "it is damaged in the archive")
+
+    def read_listed(self, entry: Entry) -> bytes:
+        return self.read(entry.key)
+
+    def read_range(self, key: str, offset: int, length: int) -> bytearray:
+        try:
+            return bytearray(self._unpack(self._members[key], offset + length)[offset:])
+        except (zlib.error, struct.error):  # a whole read will say that it is damaged
+            return bytearray()
+
+    def _unpack(self, member: _ArchiveMember, most: int) -> bytes:
+        store, key = (self.scratch, member.blob) if member.blob else (self._store, self._entry.key)
+        if member.method == _PLAIN:
+            return bytes(store.read_range(key, member.offset, min(member.length, most)))
+        length = min(member.length, 2 * most + _USUAL_HEADER_BYTES)
+        head = store.read_range(key, member.offset, _USUAL_HEADER_BYTES + length)
+        start = _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(head))
+        packed = head[start : start + length]
+        if len(packed) < length:
+            packed = store.read_range(key, member.offset + start, length)
+        if member.method == zipfile.ZIP_STORED or not most:
+            return bytes(packed[:most])
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, most)
+
+
+def is_archive(head: bytes) -> bool:
+    return head.startswith((b"PK\x03\x04", b"PK\x05\x06", *_DECOMPRESSORS)) or head[257:262] == b"ustar"
+
+
+def _write_index(store: Store, entry: Entry, scratch: Store) -> None:
+    log.info("Listing %s.", entry.key)
+    members = _list_members(store, entry, scratch)
+    if not store.exists(entry.key) or store.entry(entry.key) != entry:
+        raise SourceChanged(store.uri_of(entry.key))
+    columns = {name: [member[at] for member in members.values()] for at, name in enumerate(_ArchiveMember._fields)}
+    table = pa.table({"key": [os.fsencode(key) for key in members], **columns})
+    write_table(scratch, "members.parquet", "archive-index", table)
+    record = {"uri": store.uri_of(entry.key), "size": entry.size, "signature": entry.signature}
+    write_record(scratch, "archive.json", "archive-index", record)
+
+
+def _list_members(store: Store, entry: Entry, scratch: Store) -> dict[str, _ArchiveMember]:
+    """A compressed tar cannot be read from its middle, so its members are copied into blobs in `scratch`."""
+    file, limits = io.BufferedReader(_Ranges(store, entry), 8 * 2**20), _Limits(store.uri_of(entry.key), entry.size)
+    head = file.peek(8)
+    try:
+        if head.startswith(b"PK") and head[257:262] != b"ustar":
+            return _list_zip(file, limits)
+        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+        return _list_tar(_TarStream(opener(file) if opener else file, limits), limits, scratch if opener else None)
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, ValueError) as error:
+        raise InputError(f"{limits.uri} is no whole zip or tar file ({error}). Copy it again.") from None
+
+
+def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, _ArchiveMember]:
     try:
         infos = zipfile.ZipFile(file).infolist()
     except NotImplementedError as error:
@@ -103,7 +192,7 @@ def _list_zip(file: IO[bytes], limits: _Limits) -> dict[str, ArchiveMember]:
             raise limits.refusal("has a password")
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise limits.refusal("is compressed by another method than Deflate")
-        members[_key(name.replace("\\", "/"))] = ArchiveMember(
+        members[_key(name.replace("\\", "/"))] = _ArchiveMember(
             "", info.header_offset, info.compress_size, info.compress_type, info.file_size, info.CRC
         )
     return members
@@ -134,13 +223,13 @@ def _unicode_path(extra: bytes, raw_name: bytes) -> bytes | None:
     return None
 
 
-def _list_tar(stream: Any, limits: _Limits, scratch: Store | None) -> dict[str, ArchiveMember]:
-    members: dict[str, ArchiveMember] = {}
+def _list_tar(stream: "_TarStream", limits: _Limits, scratch: Store | None) -> dict[str, _ArchiveMember]:
+    members: dict[str, _ArchiveMember] = {}
     links: dict[str, str] = {}
     blob, blobs, total = bytearray(), 0, 0
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader, encoding="utf-8") as tar:
-        while info := tar.next():
-            tar.members.clear()  # type: ignore[attr-defined]
+    with tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8") as tar:
+        for info in iter(tar.next, None):
+            tar.members.clear()  # type: ignore[attr-defined]  # or it would keep each header, of perhaps millions
             key, total = _key(info.name), total + info.size
             limits.check(total, len(members) + len(links))
             if info.islnk() or info.issym():
@@ -151,11 +240,14 @@ def _list_tar(stream: Any, limits: _Limits, scratch: Store | None) -> dict[str, 
                 file = tar.extractfile(info) if info.size <= MAX_FILE_BYTES else None
                 content = file.read() if file else b""
                 place = (f"blob-{blobs}", len(blob)) if scratch else ("", info.offset_data)
-                members[key] = ArchiveMember(*place, len(content), PLAIN, info.size, zlib.crc32(content))
-                blob += content if scratch else b""
+                members[key] = _ArchiveMember(*place, len(content), _PLAIN, info.size, zlib.crc32(content))
+                if scratch:
+                    blob += content
                 if scratch and len(blob) >= _BLOB_BYTES:
                     scratch.write(f"blob-{blobs}", bytes(blob))
                     blob, blobs = bytearray(), blobs + 1
+    if stream.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes a missing or damaged header for the end too
+        raise tarfile.ReadError("a header is missing or damaged")
     while stream.read(2**20):  # the compression's own checksum comes last
         pass
     if scratch:
@@ -170,30 +262,44 @@ def _key(name: str) -> str:
     return posixpath.normpath(f"/{name.lstrip('/')}")[1:]
 
 
-class _CheckedHeader(tarfile.TarInfo):
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        """tarfile takes a missing or damaged header for the end of the archive."""
-        try:
-            return super().fromtarfile(tar)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(str(error)) from None
+class _TarStream:
+    """A tar's unpacked bytes for tarfile, which reads them in order. They count towards the limit as they pass."""
 
+    def __init__(self, file: IO[bytes], limits: _Limits) -> None:
+        self._file, self._limits, self._at = file, limits, 0
+        self.last_read = b""
 
-class _Counted:
-    def __init__(self, file: Any, limits: _Limits) -> None:
-        self._file, self._limits, self._count = file, limits, 0
+    def tell(self) -> int:
+        return self._at
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int) -> None:
+        if offset < self._at:
+            raise tarfile.ReadError("a member has a negative size")
+        for _ in self._parts(offset - self._at):
+            pass
 
     def read(self, size: int) -> bytes:
-        content: bytes = self._file.read(size)
-        self._count += len(content)
-        self._limits.check(self._count)
-        return content
+        self.last_read = b"".join(self._parts(size))
+        return self.last_read
+
+    def _parts(self, size: int) -> Iterator[bytes]:
+        """A header may state any size, so no more is asked for at once than the limit can stop."""
+        end = self._at + size
+        while self._at < end:
+            part = self._file.read(min(end - self._at, 2**20))
+            if not part:
+                return
+            self._at += len(part)
+            self._limits.check(self._at)
+            yield part
 
 
 class _Ranges(io.RawIOBase):
+    """A file in any store, read by ranged requests."""
+
     def __init__(self, store: Store, entry: Entry) -> None:
         self._store, self._entry, self._at = store, entry, 0
 
@@ -204,7 +310,8 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        if (at := offset + (0, self._at, self._entry.size)[whence]) < 0:
+        at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: self._entry.size}[whence]
+        if at < 0:
             raise OSError("it is too short")
         self._at = at
         return at
@@ -216,97 +323,3 @@ class _Ranges(io.RawIOBase):
         buffer[: len(content)] = content
         self._at += len(content)
         return len(content)
-
-
-# MERGED: (the main part)
-
-_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
-_USUAL_HEADER_BYTES = 1024
-
-
-class Archive:
-    def __init__(self, scratch: Store) -> None:
-        record = read_record(scratch, "archive.json", "archive-index")
-        self.scratch, self.uri = scratch, record["uri"]
-        self._store, name = open_file(self.uri)
-        self._entry, self.is_local = Entry(name, record["size"], record["signature"]), self._store.is_local
-        keys, *columns = read_table(scratch, "members.parquet", "archive-index").to_pydict().values()
-        self._members = dict(zip(map(os.fsdecode, keys), map(ArchiveMember, *columns), strict=True))
-
-    @classmethod
-    def index(cls, store: Store, entry: Entry, scratch: Store) -> "Archive":
-        """`scratch` belongs to this version of the archive, which is listed again only if its index is damaged."""
-        try:
-            archive = cls(scratch)
-        except Damaged:  # or not there yet
-            _write_index(store, entry, scratch)
-            archive = cls(scratch)
-        check_expansion(archive.uri, entry.size, archive._members.values())
-        return archive
-
-    def uri_of(self, key: str) -> str:
-        return f"{self.uri}/{key}"
-
-    def exists(self, key: str) -> bool:
-        return key in self._members
-
-    def entries(self) -> Iterator[Entry]:
-        return (Entry(key, member.size, f"{member.size}:{member.crc32}") for key, member in self._members.items())
-
-    def entries_in(self, folder: str) -> list[Entry]:
-        return self._by_folder.get(folder, [])
-
-    @cached_property
-    def _by_folder(self) -> dict[str, list[Entry]]:
-        folders: dict[str, list[Entry]] = {}
-        for entry in self.entries():
-            folders.setdefault(entry.key.rpartition("/")[0], []).append(entry)
-        return folders
-
-    def read(self, key: str) -> bytes:
-        if key not in self._members:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.uri_of(key))
-        member = self._members[key]
-        with suppress(zlib.error, struct.error, FileNotFoundError):
-            if zlib.crc32(content := self._unpack(member, member.size)) == member.crc32:
-                return content
-        if not self._store.exists(self._entry.key) or self._store.entry(self._entry.key) != self._entry:
-            raise SourceChanged(self.uri)
-        if member.blob:  # our own unpacked copy is at fault, so the sample must not be quarantined
-            self.scratch.delete("archive.json")
-            raise Damaged(f"{self.scratch.uri_of(member.blob)} is damaged or missing. Run again: it is unpacked anew.")
-        raise OSError(errno.EBADMSG, "it is damaged in the archive")
-
-    def read_listed(self, entry: Entry) -> bytes:
-        return self.read(entry.key)
-
-    def read_range(self, key: str, offset: int, length: int) -> bytearray:
-        with suppress(zlib.error, struct.error):
-            return bytearray(self._unpack(self._members[key], offset + length)[offset:])
-        return bytearray()
-
-    def _unpack(self, member: ArchiveMember, most: int) -> bytes:
-        store, key = (self.scratch, member.blob) if member.blob else (self._store, self._entry.key)
-        if member.method == PLAIN:
-            return bytes(store.read_range(key, member.offset, min(member.length, most)))
-        length = min(member.length, 2 * most + _USUAL_HEADER_BYTES)
-        head = store.read_range(key, member.offset, _USUAL_HEADER_BYTES + length)
-        start = _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(head))
-        packed = head[start : start + length]
-        if len(packed) < length:
-            packed = store.read_range(key, member.offset + start, length)
-        if member.method == zipfile.ZIP_STORED or not most:
-            return bytes(packed[:most])
-        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, most)
-
-
-def _write_index(store: Store, entry: Entry, scratch: Store) -> None:
-    log.info(f"Listing {entry.key}.")
-    members = list_members(store, entry, scratch)
-    if not store.exists(entry.key) or store.entry(entry.key) != entry:
-        raise SourceChanged(store.uri_of(entry.key))
-    columns = {name: [member[at] for member in members.values()] for at, name in enumerate(ArchiveMember._fields)}
-    table = pa.table({"key": [os.fsencode(key) for key in members], **columns})
-    write_table(scratch, "members.parquet", "archive-index", table)
-    record = {"uri": store.uri_of(entry.key), "size": entry.size, "signature": entry.signature}
-    write_record(scratch, "archive.json", "archive-index", record)

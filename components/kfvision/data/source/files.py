@@ -1,4 +1,7 @@
-"""The user's data: which files it has, and what a task finds among them."""
+"""The user's data: which files it has, how one is read, and what a task finds among them.
+
+A folder of frames counts as one video file. Its entry stands for its images, and its content is a zip of them.
+"""
 
 import errno
 import io
@@ -6,7 +9,6 @@ import posixpath
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
@@ -24,43 +26,7 @@ from kfvision.storage.store import folders_above
 from kfvision.system.text import decode
 from kfvision.workspace import MARKER
 
-# MERGED: A folder of frames as one video file: a listed entry that stands for its images, and a zip of them as its
-# content.
-
-_MARK = "frames:"
-
-
-def is_frame_folder(entry: Entry) -> bool:
-    return entry.signature.startswith(_MARK)
-
-
-def gather_frames(entries: list[Entry]) -> list[Entry]:
-    """Beside video files, images are posters or thumbnails, and are left as they are."""
-    if any(VIDEOS.has_suffix(entry.key) for entry in entries):
-        return entries
-    folders, others = defaultdict[str, list[Entry]](list), list[Entry]()
-    for entry in entries:
-        folder = posixpath.dirname(entry.key)
-        (folders[folder] if folder and is_frame(entry.key) else others).append(entry)
-    return sorted([*others, *(folder_entry(folder, frames) for folder, frames in folders.items())])
-
-
-def folder_entry(folder: str, frames: Sequence[Entry]) -> Entry:
-    states = sorted((posixpath.basename(frame.key), frame.signature) for frame in frames)
-    return Entry(folder, sum(frame.size for frame in frames), _MARK + content_id(states))
-
-
-def zipped(frames: Iterable[Entry], read: Callable[[list[Entry]], Iterable[bytes]]) -> bytes:
-    """The bytes follow from the frames and their order alone, so a renamed folder keeps its key."""
-    by_name = {posixpath.basename(frame.key): frame for frame in frames}
-    names, file = in_frame_order(by_name), io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for number, content in enumerate(read([by_name[name] for name in names])):
-            archive.writestr(zipfile.ZipInfo(f"{number}.jpg"), content)
-    return file.getvalue()
-
-
-# MERGED: (the main part)
+_FRAME_FOLDER = "frames:"
 
 Label = Any  # a JSON value whose meaning is the task's
 
@@ -161,8 +127,82 @@ def list_source(
     return replace(_as_medium(_list(uri, scratch, medium), medium), text_encoding=text_encoding)
 
 
+def media_files(source: Source) -> list[Entry]:
+    """The images or the videos among the files: by their names, or else by their first bytes."""
+    medium = source.medium
+
+    def is_named(entry: Entry) -> bool:
+        return medium.has_suffix(entry.key) or is_frame_folder(entry)
+
+    def starts_right(entry: Entry) -> bool:
+        try:
+            return medium.starts_like(bytes(source.store.read_range(entry.key, 0, SNIFF_BYTES)))
+        except OSError:
+            return False
+
+    unknown = [one for one in source.entries if not is_named(one) and not one.key.endswith(LABEL_SUFFIXES)]
+    sniffed = {one for one, found in zip(unknown, read_each(source.store, starts_right, unknown), strict=True) if found}
+    media = [entry for entry in source.entries if is_named(entry) or entry in sniffed]
+    if media:
+        return media
+    remedy = f"Give the folder that holds the {medium.plural}, and any label file too."
+    raise InputError(f"{printable(source.store.uri)} holds {len(source.entries)} files, but no {medium.noun}. {remedy}")
+
+
+def note_unlabelled(found: Found, images: Sequence[Entry]) -> Found:
+    listed = {file.entry.key for file in found.files}
+    unlisted = [one.key for one in images if one.key not in listed and printable(one.key) not in found.missing]
+    if unlisted:
+        found.notes.append(f"Ignored files that have no label: {len(unlisted):,}, such as {printable(unlisted[0])}.")
+    return found
+
+
+def read_file(store: Files, entry: Entry) -> bytes | UnreadableImage:
+    """A source file's content as it was listed, or the fault of that file. A fault of the storage is raised."""
+    try:
+        check_file_size(entry.size)
+        content = _read_frame_folder(store, entry) if is_frame_folder(entry) else store.read_listed(entry)
+    except UnreadableImage as error:
+        return error
+    except OSError as error:
+        if error.errno not in _FILE_FAULTS:
+            raise
+        return UnreadableImage(f"the file cannot be opened: {error.strerror}")
+    if content is None:
+        raise SourceChanged(store.uri_of(entry.key))
+    return content
+
+
+def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: float, source_uri: str) -> None:
+    if len(quarantined) / total <= max_bad and len(quarantined) < total:
+        return
+    examples = "".join(f"\n  {bad['path']}: {bad['reason']}" for bad in quarantined[:5])
+    more = f"\n  and {len(quarantined) - 5} more" if len(quarantined) > 5 else ""
+    remedy = "Repair or remove them" + (", or raise data.max_bad" if len(quarantined) < total else "")
+    raise InputError(
+        f"{len(quarantined)} of the {total} files in {printable(source_uri)} cannot be read "
+        f"({len(quarantined) / total:.1%}; data.max_bad is {max_bad:g}). {remedy}.{examples}{more}"
+    )
+
+
+def is_frame_folder(entry: Entry) -> bool:
+    return entry.signature.startswith(_FRAME_FOLDER)
+
+
+def folder_entry(folder: str, frames: Sequence[Entry]) -> Entry:
+    states = sorted((posixpath.basename(frame.key), frame.signature) for frame in frames)
+    return Entry(folder, sum(frame.size for frame in frames), _FRAME_FOLDER + content_id(states))
+
+
+def frames_in(store: Files, folder: str) -> list[Entry]:
+    if isinstance(store, Archive):
+        return [entry for entry in store.entries_in(folder) if is_frame(entry.key)]
+    listed = open_store(store.uri).child(folder).walk(lambda *_: True)
+    return [one._replace(key=f"{folder}/{one.key}") for one in listed if "/" not in one.key and is_frame(one.key)]
+
+
 def _as_medium(source: Source, medium: Medium) -> Source:
-    return replace(source, medium=medium, entries=gather_frames(source.entries)) if medium is VIDEOS else source
+    return replace(source, medium=medium, entries=_gather_frames(source.entries)) if medium is VIDEOS else source
 
 
 def _list(uri: str, scratch: Callable[[str], Store], medium: Medium) -> Source:
@@ -225,55 +265,10 @@ def _list_archive(archive: Archive) -> Source:
 
 
 def _visible(store: Files, entries: Iterable[Entry]) -> list[Entry]:
-    if visible := sorted(entry for entry in entries if not _is_hidden(entry.key)):
-        return visible
-    raise InputError(f"The data {store.uri} is empty. {_REMEDY}")
-
-
-def read_file(store: Files, entry: Entry) -> bytes | UnreadableImage:
-    """A source file's content as it was listed, or the fault of that file. A fault of the storage is raised."""
-    try:
-        check_file_size(entry.size)
-        content = _read_frame_folder(store, entry) if is_frame_folder(entry) else store.read_listed(entry)
-    except UnreadableImage as error:
-        return error
-    except OSError as error:
-        if error.errno not in _FILE_FAULTS:
-            raise
-        return UnreadableImage(f"the file cannot be opened: {error.strerror}")
-    if content is None:
-        raise SourceChanged(store.uri_of(entry.key))
-    return content
-
-
-def frames_in(store: Files, folder: str) -> list[Entry]:
-    if isinstance(store, Archive):
-        return [entry for entry in store.entries_in(folder) if is_frame(entry.key)]
-    listed = open_store(store.uri).child(folder).walk(lambda *_: True)
-    return [one._replace(key=f"{folder}/{one.key}") for one in listed if "/" not in one.key and is_frame(one.key)]
-
-
-def _read_frame_folder(store: Files, entry: Entry) -> bytes | None:
-    def read(frame: Entry) -> bytes:
-        if (content := store.read_listed(frame)) is None:
-            raise SourceChanged(store.uri_of(frame.key))
-        return content
-
-    frames = frames_in(store, entry.key)
-    is_as_listed = folder_entry(entry.key, frames) == entry
-    return zipped(frames, lambda in_order: read_each(store, read, in_order)) if is_as_listed else None
-
-
-def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: float, source_uri: str) -> None:
-    if len(quarantined) / total <= max_bad and len(quarantined) < total:
-        return
-    examples = "".join(f"\n  {bad['path']}: {bad['reason']}" for bad in quarantined[:5])
-    more = f"\n  and {len(quarantined) - 5} more" if len(quarantined) > 5 else ""
-    remedy = "Repair or remove them" + (", or raise data.max_bad" if len(quarantined) < total else "")
-    raise InputError(
-        f"{len(quarantined)} of the {total} files in {printable(source_uri)} cannot be read "
-        f"({len(quarantined) / total:.1%}; data.max_bad is {max_bad:g}). {remedy}.{examples}{more}"
-    )
+    visible = sorted(entry for entry in entries if not _is_hidden(entry.key))
+    if not visible:
+        raise InputError(f"The data {store.uri} is empty. {_REMEDY}")
+    return visible
 
 
 def _is_listable(path: str) -> bool:
@@ -285,32 +280,37 @@ def _is_hidden(key: str) -> bool:
     return name.startswith(".") or name.lower() in _JUNK_NAMES
 
 
-# MERGED: Which of the data's files are images, or videos.
+def _gather_frames(entries: list[Entry]) -> list[Entry]:
+    """Beside video files, images are posters or thumbnails, and are left as they are."""
+    if any(VIDEOS.has_suffix(entry.key) for entry in entries):
+        return entries
+    folders, others = defaultdict[str, list[Entry]](list), list[Entry]()
+    for entry in entries:
+        folder = posixpath.dirname(entry.key)
+        if folder and is_frame(entry.key):
+            folders[folder].append(entry)
+        else:
+            others.append(entry)
+    return sorted([*others, *(folder_entry(folder, frames) for folder, frames in folders.items())])
 
 
-def media_files(source: Source) -> list[Entry]:
-    """By name, or else by their first bytes."""
-
-    medium = source.medium
-
-    def is_named(entry: Entry) -> bool:
-        return medium.has_suffix(entry.key) or is_frame_folder(entry)
-
-    def starts_right(entry: Entry) -> bool:
-        with suppress(OSError):
-            return medium.starts_like(bytes(source.store.read_range(entry.key, 0, SNIFF_BYTES)))
-        return False
-
-    unknown = [one for one in source.entries if not is_named(one) and not one.key.endswith(LABEL_SUFFIXES)]
-    sniffed = {one for one, found in zip(unknown, read_each(source.store, starts_right, unknown), strict=True) if found}
-    if media := [entry for entry in source.entries if is_named(entry) or entry in sniffed]:
-        return media
-    remedy = f"Give the folder that holds the {medium.plural}, and any label file too."
-    raise InputError(f"{printable(source.store.uri)} holds {len(source.entries)} files, but no {medium.noun}. {remedy}")
+def _zipped(frames: Iterable[Entry], read: Callable[[list[Entry]], Iterable[bytes]]) -> bytes:
+    """The bytes follow from the frames and their order alone, so a renamed folder keeps its key."""
+    by_name = {posixpath.basename(frame.key): frame for frame in frames}
+    names, file = in_frame_order(by_name), io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for number, content in enumerate(read([by_name[name] for name in names])):
+            archive.writestr(zipfile.ZipInfo(f"{number}.jpg"), content)
+    return file.getvalue()
 
 
-def note_unlabelled(found: Found, images: Sequence[Entry]) -> Found:
-    listed = {file.entry.key for file in found.files}
-    if unlisted := [one.key for one in images if one.key not in listed and printable(one.key) not in found.missing]:
-        found.notes.append(f"Ignored files that have no label: {len(unlisted):,}, such as {printable(unlisted[0])}.")
-    return found
+def _read_frame_folder(store: Files, entry: Entry) -> bytes | None:
+    def read(frame: Entry) -> bytes:
+        content = store.read_listed(frame)
+        if content is None:
+            raise SourceChanged(store.uri_of(frame.key))
+        return content
+
+    frames = frames_in(store, entry.key)
+    is_as_listed = folder_entry(entry.key, frames) == entry
+    return _zipped(frames, lambda in_order: read_each(store, read, in_order)) if is_as_listed else None

@@ -33,14 +33,15 @@ class SourceIndex:
         self._store = workspace.source(source_id(source_uri))
 
     def add(self, keys: Iterable[tuple[Entry, bytes | None]]) -> None:
-        if rows := [(os.fsencode(entry.key), entry.signature, key) for entry, key in keys]:
+        rows = [(os.fsencode(entry.key), entry.signature, key) for entry, key in keys]
+        if rows:
             table = pa.table([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA)
             write_table(self._store, f"{uuid.uuid4().hex}.parquet", "source-index", table)
 
     def keys_of(
         self, entries: Sequence[Entry], check_are_gone: Callable[[Collection[str]], None]
     ) -> dict[Entry, bytes]:
-        """Of those that are known. The index is rewritten once it is mostly stale, or in many pieces.
+        """The keys of those entries that are known. The index is rewritten once it is mostly stale, or in many pieces.
 
         Before that, `check_are_gone` gets the paths that it knows and `entries` lacks.
         """

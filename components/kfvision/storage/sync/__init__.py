@@ -18,9 +18,9 @@ from kfvision.storage.listing import check_are_gone
 from kfvision.storage.parallel import read_each
 from kfvision.storage.store import folders_above
 from kfvision.storage.sync.folder_side import FolderSide
-from kfvision.storage.sync.index import SyncIndex
+from kfvision.storage.sync.journal import Journal
 from kfvision.storage.sync.sides import FileFault, Side
-from kfvision.storage.sync.transfer import KeyFilter, Pending, Transfer, is_plain, settle_all
+from kfvision.storage.sync.transfer import KeyFilter, PendingFile, Transfer, is_plain, transfer_all
 from kfvision.system.machine import cache_folder
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def sync(
     """Make the target hold the source's files. Each is a local path, or an s3:// or obs:// address."""
     try:
         return _sync(os.fspath(source), os.fspath(target), KeyFilter(include, exclude), delete, dry_run)
-    except Stopped as stop:
+    except Stopped as stop:  # any other interrupt keeps as much, but has no message to add to
         if not dry_run:
             stop.say(f"{printable(os.fspath(target))} keeps the files that were copied so far")
         raise
@@ -63,25 +63,20 @@ def copy_parallel(src_url: str, dst_url: str, file_list: Sequence[str] | None = 
     if file_list is None:
         sync(src_url, dst_url)
     elif file_list:
-        _sync(src_url, dst_url, KeyFilter.of_files(file_list), required=file_list)
+        _sync(src_url, dst_url, KeyFilter(only=file_list))
 
 
-def _sync(
-    source: str,
-    target: str,
-    key_filter: KeyFilter,
-    delete: bool = False,
-    dry_run: bool = False,
-    required: Sequence[str] = (),
-) -> SyncResult:
+def _sync(source: str, target: str, key_filter: KeyFilter, delete: bool = False, dry_run: bool = False) -> SyncResult:
     origin, goal = open_store(source), open_store(target)
     pair_id = content_id(origin.uri, goal.uri)
-    end = partial(_end, pair_id=pair_id, key_filter=key_filter)
-    sender, receiver = end(origin), end(goal)
-    with SyncIndex.open(pair_id, read_only=dry_run) as index:
-        if listed := sender.list(as_target=False):
-            check_apart(origin, goal)
-            if missing := set(required) - listed.keys():
+    side = partial(_side, pair_id=pair_id, key_filter=key_filter)
+    sender, receiver = side(origin), side(goal)
+    with Journal.open(pair_id, read_only=dry_run) as journal:
+        listed = sender.list(as_target=False)
+        if listed:
+            _check_apart(origin, goal)
+            missing = key_filter.only - listed.keys()
+            if missing:
                 raise InputError(
                     f"file_list has '{min(missing)}', and {origin.uri} has no such file. Give paths below it."
                 )
@@ -91,7 +86,7 @@ def _sync(
                 raise InputError(f"No file in {origin.uri} is left by the patterns to include and exclude. Check them.")
         else:
             entry, goal, key = _one_file(origin, goal, target.endswith("/"), delete)
-            sender, receiver, wanted = end(origin.parent()), end(goal), {key: entry}
+            sender, receiver, wanted = side(origin.parent()), side(goal), {key: entry}
             present = {key: goal.entry(key)} if goal.exists(key) else {}
         if goal.is_local and not dry_run:
             _make_folder(goal.local_path(""))
@@ -101,8 +96,9 @@ def _sync(
         unlisted = _unlisted(origin, key_filter, present.keys() - wanted.keys() - respelled)
         extra = {key: present[key] for key in unlisted} if delete else {}
         # Without `delete` too, a file that an earlier sync copied can show that the listing is short.
-        doubted = list(extra) if delete else [key for key in unlisted if index.get(key)[0]]
-        check_links(origin, goal, wanted if extra else ())
+        doubted = list(extra) if delete else [key for key in unlisted if journal.get(key)[0]]
+        if extra:
+            _check_links(origin, goal, wanted)
         result = SyncResult(deleted=[printable(key) for key in extra])
         cleared = [] if dry_run else _in_the_way(extra, {key for key, entry in wanted.items() if entry.signature})
         if cleared:
@@ -110,7 +106,7 @@ def _sync(
             receiver.flush(key for key in wanted if key in present and present[key].signature)
         for key in cleared:
             receiver.delete(extra.pop(key))
-        transfer = Transfer(sender, receiver, index, dry_run, not (origin.is_local and goal.is_local))
+        transfer = Transfer(sender, receiver, journal, dry_run, not (origin.is_local and goal.is_local))
         _copy(transfer, wanted, present, result, origin.uri)
         check_are_gone(origin, doubted, listed)
         if result.vanished:  # the listing no longer says what the source lacks
@@ -123,14 +119,14 @@ def _sync(
                 receiver.flush(wanted)
             read_each(goal, receiver.delete, [*drafts, *extra.values()])
             for key in doubted:
-                index.forget(key)
+                journal.forget(key)
     return result
 
 
-def _end(store: Store, pair_id: str, key_filter: KeyFilter) -> Side:
+def _side(store: Store, pair_id: str, key_filter: KeyFilter) -> Side:
     if isinstance(store, FolderStore):
         return FolderSide(store, pair_id, key_filter.is_excluded)
-    from kfvision.storage.s3 import S3Store
+    from kfvision.storage.s3 import S3Store  # boto3 is slow to load
     from kfvision.storage.sync.bucket_side import BucketSide
 
     assert isinstance(store, S3Store)
@@ -173,14 +169,14 @@ def _copy(
     transfer: Transfer, wanted: dict[str, Entry], present: dict[str, Entry], result: SyncResult, where: str
 ) -> None:
     pending = [
-        Pending(entry, key, present.get(key))
+        PendingFile(entry, key, present.get(key))
         for key, entry in sorted(wanted.items())
         if key not in present
         or not entry.signature
-        or transfer.index.get(key) != (entry.signature, present[key].signature)
+        or transfer.journal.get(key) != (entry.signature, present[key].signature)
     ]
     result.unchanged, faults = len(wanted) - len(pending), []
-    for one, outcome in settle_all(transfer, pending):
+    for one, outcome in transfer_all(transfer, pending):
         if isinstance(outcome, FileFault):
             faults.append(f"\n  {one.entry.key}: {outcome}.")
         elif outcome == "vanished":
@@ -195,7 +191,9 @@ def _copy(
     if len(result.vanished) == len(wanted):
         raise KfvisionError(f"All files in {where} went away after they were listed. Check it, and sync again.")
     if result.vanished:
-        log.info(f"Files gone before they were copied: {len(result.vanished):,}, such as {result.vanished[0]}.")
+        log.warning(
+            "Files gone before they were copied: %s, such as %s.", f"{len(result.vanished):,}", result.vanished[0]
+        )
     if faults:
         raise InputError(
             f"{len(faults):,} of the {len(wanted):,} files in {where} cannot be copied. The others are done, and "
@@ -203,16 +201,19 @@ def _copy(
         )
 
 
-def check_apart(origin: Store, goal: Store) -> None:
+def _check_apart(origin: Store, goal: Store) -> None:
+    """Refuses a source and a target of which one lies in the other, under whatever names."""
     ours, theirs = _place(origin), _place(goal)
     if ours.startswith(theirs) or theirs.startswith(ours):
         raise InputError(f"Of {origin.uri} and {goal.uri}, one lies in the other. Give two separate folders.")
 
 
-def check_links(origin: Store, goal: Store, keys: Iterable[str]) -> None:
-    """Before deleting, which would take what such a link leads to."""
+def _check_links(origin: Store, goal: Store, keys: Iterable[str]) -> None:
+    """Refuses a link from the source into the target, since deleting would take what it leads to."""
+    if not (origin.is_local and goal.is_local):
+        return
     theirs = _place(goal)
-    for key in keys if origin.is_local and goal.is_local else ():
+    for key in keys:
         if os.path.realpath(origin.uri_of(key)).startswith(theirs):
             raise InputError(
                 f"{printable(origin.uri_of(key))} leads by a link into {goal.uri}. Exclude it, or give no --delete."

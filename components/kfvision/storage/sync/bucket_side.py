@@ -11,10 +11,18 @@ from kfvision.storage import Entry
 from kfvision.storage.listing import MOST_KEY_BYTES, fits_bucket
 from kfvision.storage.parallel import Part
 from kfvision.storage.s3 import S3Store, entry_of, etag_in
-from kfvision.storage.s3_bucket import Upload
+from kfvision.storage.s3_bucket import MultipartUpload
 from kfvision.storage.s3_client import ObjectArchived, ObjectChanged
 from kfvision.storage.store import folders_above
-from kfvision.storage.sync.sides import SHA256_MARK, Expected, FileChanged, FileFault, LargeCopy, Mismatch, Side
+from kfvision.storage.sync.sides import (
+    SHA256_MARK,
+    ChecksumMismatch,
+    Checksums,
+    FileChanged,
+    FileFault,
+    LargeCopy,
+    Side,
+)
 
 _UPLOADING = "upload:"
 _MOST_QUICK_BYTES = 2**20  # of an upload. Above this, hashing costs more than boto3
@@ -35,11 +43,11 @@ class BucketSide:
     def entry(self, key: str) -> Entry:
         return self._store.entry(key)
 
-    def read(self, entry: Entry, again: bool) -> tuple[bytes, Expected]:
-        """Only the slower way tells that an ETag is no MD5. Where it has, each quick read would be made twice."""
+    def read(self, entry: Entry, again: bool) -> tuple[bytes, Checksums]:
+        """Only boto3 tells that an ETag is no MD5. From then on, each read by obstore would be made twice."""
         with _reading():
             answer = self._store.get(entry, quick=not again and not self._has_opaque_etags)
-        expected = Expected.from_answer(answer)
+        expected = Checksums.from_answer(answer)
         self._has_opaque_etags |= again and not expected.etag and not expected.sha256
         return answer["Body"], self._with_part_size(entry, expected)
 
@@ -47,14 +55,15 @@ class BucketSide:
         with _reading():
             return self._store.read_part(entry, offset, length, quick=True)
 
-    def expected(self, entry: Entry) -> Expected:
+    def expected(self, entry: Entry) -> Checksums:
         with _reading():
-            return self._with_part_size(entry, Expected.from_answer(self._store.call("head_object", entry.key)))
+            return self._with_part_size(entry, Checksums.from_answer(self._store.call("head_object", entry.key)))
 
     def sha256(self, entry: Entry, trusts_mark: bool = False) -> str:
         with _reading():
-            if trusts_mark and (known := self._store.call("head_object", entry.key)["Metadata"].get(SHA256_MARK)):
-                return str(known)
+            metadata = self._store.call("head_object", entry.key)["Metadata"] if trusts_mark else {}
+            if metadata.get(SHA256_MARK):
+                return str(metadata[SHA256_MARK])
             digest = hashlib.sha256()
             for content in self._store.chunks(entry):
                 digest.update(content)
@@ -73,21 +82,22 @@ class BucketSide:
     def write_large(self, key: str, source: Side, entry: Entry, large: LargeCopy) -> str:
         self._check_name(key)
         mark = {SHA256_MARK: large.sha256} if large.sha256 else {"upload": content_id(entry)}
-        (began_with, state), upload = large.index.get(key), None
+        began_with, state = large.journal.get(key)
+        upload = None
         if state.startswith(_UPLOADING):
-            upload = Upload.take_up(*self._store.address(key), state.removeprefix(_UPLOADING))
+            upload = MultipartUpload.resume(*self._store.address(key), state.removeprefix(_UPLOADING))
             if upload and began_with != entry.signature:
                 upload.abort()
                 upload = None
-        upload = upload or Upload.begin(*self._store.address(key), mark)
-        large.index.set(key, entry.signature, _UPLOADING + upload.id)
+        upload = upload or MultipartUpload.begin(*self._store.address(key), mark)
+        large.journal.set(key, entry.signature, _UPLOADING + upload.id)
         try:
             etags = upload.send(entry.size, partial(source.read_part, entry), large.on_part)
             large.finish()
-        except (Mismatch, FileChanged, FileFault):
+        except (ChecksumMismatch, FileChanged, FileFault):
             upload.abort()
             raise
-        large.index.forget(key)  # from here on, it must never be aborted
+        large.journal.forget(key)  # from here on, it must never be aborted
         return entry_of(key, entry.size, upload.complete(etags, mark)).signature
 
     def flush(self, keys: Iterable[str]) -> None:
@@ -96,7 +106,7 @@ class BucketSide:
     def delete(self, entry: Entry) -> None:
         self._store.delete(entry.key)
 
-    def _with_part_size(self, entry: Entry, expected: Expected) -> Expected:
+    def _with_part_size(self, entry: Entry, expected: Checksums) -> Checksums:
         if "-" not in expected.etag:
             return expected
         with suppress(InputError, FileNotFoundError):  # not every server knows this request
@@ -104,7 +114,7 @@ class BucketSide:
             size = self._store.call("get_object", entry.key, PartNumber=1).get("ContentLength", entry.size)
             if size < entry.size or expected.etag.endswith("-1"):
                 return expected._replace(part_bytes=size)
-        return Expected()
+        return Checksums()
 
     def _check_name(self, key: str) -> None:
         if not fits_bucket(self._store.address(key)[1]):

@@ -14,7 +14,7 @@ from kfvision.storage import Entry
 from kfvision.storage.folder import FolderStore
 from kfvision.storage.parallel import PART_BYTES, PARTS_AT_ONCE, Part, in_order
 from kfvision.storage.store import folders_above
-from kfvision.storage.sync.sides import Expected, FileChanged, FileFault, LargeCopy, Mismatch, Side
+from kfvision.storage.sync.sides import ChecksumMismatch, Checksums, FileChanged, FileFault, LargeCopy, Side
 from kfvision.system.machine import cache_folder
 
 _BUFFER_BYTES = 2**13  # naming it saves a system call for each file
@@ -48,11 +48,12 @@ class FolderSide:
     def entry(self, key: str) -> Entry:
         return self._store.entry(key)
 
-    def read(self, entry: Entry, again: bool) -> tuple[bytes, Expected]:
+    def read(self, entry: Entry, again: bool) -> tuple[bytes, Checksums]:
         with _reading():
-            if (content := self._store.read_listed(entry)) is None:
-                raise FileChanged
-        return content, Expected(hashlib.sha256(content).hexdigest())
+            content = self._store.read_listed(entry)
+        if content is None:
+            raise FileChanged
+        return content, Checksums(hashlib.sha256(content).hexdigest())
 
     def read_part(self, entry: Entry, offset: int, length: int) -> bytes:
         with _reading(), self._store.local_path(entry.key).open("rb", buffering=0) as file:
@@ -61,8 +62,8 @@ class FolderSide:
                 raise FileChanged
         return content
 
-    def expected(self, entry: Entry) -> Expected:
-        return Expected(self.sha256(entry))
+    def expected(self, entry: Entry) -> Checksums:
+        return Checksums(self.sha256(entry))
 
     def sha256(self, entry: Entry, trusts_mark: bool = False) -> str:
         return self._digest(entry, "sha256")
@@ -130,7 +131,7 @@ class FolderSide:
                 with open(draft, mode, _BUFFER_BYTES, opener=_open_no_link) as file:
                     yield file
                 _give_name(draft, self._store.uri_of(key))
-            except (Mismatch, FileChanged, OSError):
+            except (ChecksumMismatch, FileChanged, OSError):
                 Path(draft).unlink(missing_ok=True)
                 raise
         except OSError as error:
@@ -141,7 +142,8 @@ class FolderSide:
     def _make(self, folder: str) -> None:
         if folder not in self._folders:
             self._make(folder.rpartition("/")[0])
-            if (path := self._store.local_path(folder)).is_symlink():
+            path = self._store.local_path(folder)
+            if path.is_symlink():
                 raise FileFault(f"{path} is a link, which may lead out of the target. Remove it, or exclude it")
             path.mkdir(exist_ok=True)
             self._folders.add(folder)

@@ -1,4 +1,4 @@
-"""What a sync needs of its source and of its target."""
+"""What a sync needs of its source and of its target, and how it checks a copy."""
 
 import hashlib
 import re
@@ -7,20 +7,33 @@ from typing import Any, NamedTuple, Protocol
 
 from kfvision.storage import Entry
 from kfvision.storage.parallel import Part
-from kfvision.storage.sync.index import SyncIndex
-
-# MERGED: What an object's content must hash to, as far as its server knows, and the check of a copy against that.
+from kfvision.storage.sync.journal import Journal
 
 SHA256_MARK = "kfvision-sha256"  # in an object's metadata
 
 
-class Expected(NamedTuple):
+class FileFault(Exception):
+    """One file cannot be copied, and the others can. The message has the cause and the remedy."""
+
+
+class FileChanged(Exception):
+    """The file is no longer as it was listed."""
+
+
+class ChecksumMismatch(Exception):
+    def __init__(self, sha256: str) -> None:
+        self.sha256 = sha256
+
+
+class Checksums(NamedTuple):
+    """What a file's content must hash to, as far as its side knows."""
+
     sha256: str = ""
     etag: str = ""  # only a hint: servers make it from MD5s, and do not promise to
     part_bytes: int = 0  # of a multipart ETag
 
     @classmethod
-    def from_answer(cls, answer: Mapping[str, Any]) -> "Expected":
+    def from_answer(cls, answer: Mapping[str, Any]) -> "Checksums":
         sha256, etag = answer["Metadata"].get(SHA256_MARK, ""), answer["ETag"].strip('"').lower()
         is_encrypted = answer.get("ServerSideEncryption", "AES256") != "AES256"
         # A plain MD5 counts beside our own hash, which is stale if another tool has rewritten the object.
@@ -28,15 +41,40 @@ class Expected(NamedTuple):
         return cls(sha256, etag if is_usable else "")
 
 
-class Mismatch(Exception):
-    def __init__(self, sha256: str) -> None:
-        self.sha256 = sha256
+class Side(Protocol):
+    def list(self, as_target: bool) -> dict[str, Entry]: ...
+
+    def entry(self, key: str) -> Entry: ...
+
+    def read(self, entry: Entry, again: bool) -> tuple[bytes, Checksums]:
+        """A small file, maybe again after its content did not match."""
+
+    def read_part(self, entry: Entry, offset: int, length: int) -> Part: ...
+
+    def expected(self, entry: Entry) -> Checksums: ...
+
+    def sha256(self, entry: Entry, trusts_mark: bool = False) -> str:
+        """The mark is the hash in an object's metadata, which some tools keep when they rewrite the object."""
+
+    def md5(self, entry: Entry) -> str:
+        """A bucket gives the ETag, which need not be an MD5. So only a match says anything."""
+
+    def write(self, key: str, content: bytes, sha256: str) -> str:
+        """Gives the new signature."""
+
+    def write_large(self, key: str, source: "Side", entry: Entry, large: "LargeCopy") -> str:
+        """It goes on from an earlier try, and gives the file its name only once `large.finish` has passed."""
+
+    def flush(self, keys: Iterable[str]) -> None:
+        """After this, these files outlast a power cut under their names."""
+
+    def delete(self, entry: Entry) -> None: ...
 
 
-class Check:
-    """It is fed the content in order."""
+class Verifier:
+    """Checks a copy against its checksums. It is fed the content in order."""
 
-    def __init__(self, expected: Expected, earlier_read: str = "") -> None:
+    def __init__(self, expected: Checksums, earlier_read: str = "") -> None:
         self._expected, self._earlier_read = expected, earlier_read
         self._sha256, self._parts, self._in_part = hashlib.sha256(), [hashlib.md5(usedforsecurity=False)], 0
 
@@ -61,7 +99,7 @@ class Check:
         if sha256 == self.sha256 or (etag and etag == self._etag()):
             return True
         if sha256 or (etag and self._earlier_read != self.sha256):
-            raise Mismatch(self.sha256)
+            raise ChecksumMismatch(self.sha256)
         return False
 
     def _etag(self) -> str:
@@ -71,57 +109,18 @@ class Check:
         return f"{hashlib.md5(joined, usedforsecurity=False).hexdigest()}-{len(self._parts)}"
 
 
-# MERGED: (the main part)
-
-
-class FileFault(Exception):
-    """One file cannot be copied, and the others can. The message has the cause and the remedy."""
-
-
-class FileChanged(Exception):
-    """The file is no longer as it was listed."""
-
-
-class Side(Protocol):
-    def list(self, as_target: bool) -> dict[str, Entry]: ...
-
-    def entry(self, key: str) -> Entry: ...
-
-    def read(self, entry: Entry, again: bool) -> tuple[bytes, Expected]:
-        """A small file, maybe again after its content did not match."""
-
-    def read_part(self, entry: Entry, offset: int, length: int) -> Part: ...
-
-    def expected(self, entry: Entry) -> Expected: ...
-
-    def sha256(self, entry: Entry, trusts_mark: bool = False) -> str:
-        """The mark is the hash in an object's metadata, which some tools keep when they rewrite the object."""
-
-    def md5(self, entry: Entry) -> str:
-        """Or an ETag. So only a match says anything."""
-
-    def write(self, key: str, content: bytes, sha256: str) -> str:
-        """Gives the new signature."""
-
-    def write_large(self, key: str, source: "Side", entry: Entry, large: "LargeCopy") -> str:
-        """It goes on from an earlier try, and gives the file its name only once `large.finish` has passed."""
-
-    def flush(self, keys: Iterable[str]) -> None:
-        """After this, these files outlast a power cut under their names."""
-
-    def delete(self, entry: Entry) -> None: ...
-
-
 class LargeCopy:
     """One try at copying a large file."""
 
-    def __init__(self, expected: Expected, check: Check, index: SyncIndex, advance: Callable[[int], None]) -> None:
-        self.sha256, self.index, self.is_verified = expected.sha256, index, False
-        self._check, self._advance = check, advance
+    def __init__(
+        self, expected: Checksums, verifier: Verifier, journal: Journal, advance: Callable[[int], None]
+    ) -> None:
+        self.sha256, self.journal, self.is_verified = expected.sha256, journal, False
+        self._verifier, self._advance = verifier, advance
 
     def on_part(self, content: Part) -> None:
-        self._check.update(content)
+        self._verifier.update(content)
         self._advance(len(content))
 
     def finish(self) -> None:
-        self.is_verified = self._check.finish()
+        self.is_verified = self._verifier.finish()

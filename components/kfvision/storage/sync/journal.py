@@ -1,4 +1,4 @@
-"""What earlier syncs of one source and target have settled. It lies in the cache, and losing it costs only time."""
+"""What earlier syncs of one source and target have copied. It lies in the cache, and losing it costs only time."""
 
 import json
 import logging
@@ -18,18 +18,16 @@ log = logging.getLogger(__name__)
 _STAMP = json.dumps({"format": "kfvision.sync-index", "format_version": VERSIONS["sync-index"]})
 
 
-def _line(*row: str) -> str:
-    return json.dumps([*row, zlib.crc32(json.dumps(row).encode())])
-
-
-class SyncIndex:
+class Journal:
     """For each key of the target: the source's signature, and the target's or the id of an unfinished upload."""
 
     def __init__(self, lines: list[str]) -> None:
         self._rows: dict[str, tuple[str, str]] = {}
-        self._journal: IO[str] | None = None
+        self._file: IO[str] | None = None
         self._writing = threading.Lock()
-        for line in lines[1:] if lines[:1] == [_STAMP] else ():
+        if lines[:1] != [_STAMP]:
+            return
+        for line in lines[1:]:
             with suppress(ValueError, TypeError):  # a kill has cut it, or it is damaged
                 key, source, target, *checksum = json.loads(line)
                 if not checksum or line == _line(key, source, target):  # lines from before checksums have none
@@ -41,25 +39,29 @@ class SyncIndex:
     def set(self, key: str, source: str, target: str) -> None:
         with self._writing, suppress(OSError):
             self._rows[key] = source, target
-            if self._journal:
-                self._journal.write(_line(key, source, target) + "\n")
+            if self._file:
+                self._file.write(_line(key, source, target) + "\n")
 
     def forget(self, key: str) -> None:
         self.set(key, "", "")
 
     @classmethod
     @contextmanager
-    def open(cls, pair_id: str, read_only: bool) -> Iterator["SyncIndex"]:
+    def open(cls, pair_id: str, read_only: bool) -> Iterator["Journal"]:
         """Two syncs of one pair take turns."""
         store, name = FolderStore(cache_folder() / "sync"), f"{pair_id}.jsonl"
         with ExitStack() as stack:
-            index = cls([])
-            with suppress(OSError, KfvisionError):
+            journal = cls([])
+            with suppress(OSError, KfvisionError):  # a sync also works with a cache that cannot be written
                 if not read_only:
                     stack.enter_context(store.lock(f"{pair_id}.lock", lambda: log.info("Waiting for another sync.")))
-                index = cls(store.read(name).decode(errors="replace").splitlines() if store.exists(name) else [])
+                journal = cls(store.read(name).decode(errors="replace").splitlines() if store.exists(name) else [])
                 if not read_only:
-                    rows = (_line(key, *row) for key, row in index._rows.items() if row[0])
+                    rows = (_line(key, *row) for key, row in journal._rows.items() if row[0])
                     store.write(name, "\n".join([_STAMP, *rows, ""]).encode())
-                    index._journal = stack.enter_context(store.local_path(name).open("a", buffering=1))
-            yield index
+                    journal._file = stack.enter_context(store.local_path(name).open("a", buffering=1))
+            yield journal
+
+
+def _line(*row: str) -> str:
+    return json.dumps([*row, zlib.crc32(json.dumps(row).encode())])
