@@ -10,6 +10,7 @@ from cluster.installed_site import VOLUME
 from cluster.train_step import OVERRIDES, WITH_VOLUME, TrainStep
 
 from helpers import wait_for
+from kfvision.launch.heartbeat import read_heartbeats
 from kfvision.training.checkpoint_files import saved_steps
 from real_workers import Training
 
@@ -27,7 +28,7 @@ def unbroken(shapes, tmp_path_factory):
 def lose_a_worker_and_then_a_pod(site, step):
     """Gives the number of steps that were done twice."""
     step.wait_for_steps(10)
-    site.kubectl("exec", step.pod_of(1), "--", "sh", "-c", f"kill -9 {step.folder.read_reports()[1].pid}")
+    site.kubectl("exec", step.pod_of(1), "--", "sh", "-c", f"kill -9 {read_heartbeats(step.folder)[1].pid}")
     assert f"In pod {step.pod_of(1)}: Worker 1 was killed by SIGKILL" in step.said("Restarting the workers")
     saved = saved_steps(step.folder.checkpoints)[-1]
     lost = step.updates() - saved
@@ -77,7 +78,7 @@ def test_a_train_job_on_a_volume_loses_a_worker_and_a_pod(site, shapes, unbroken
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob"])
-def test_all_pods_take_more_pieces_when_one_runs_out_of_memory(site, folder, shapes, kind):
+def test_all_pods_take_more_micro_batches_when_one_runs_out_of_memory(site, folder, shapes, kind):
     site.install(f"training.kind={kind}", WITH_VOLUME)
     step = TrainStep(site, shapes, folder, overrides=("train.max_steps=4", "model.options.room=4", "faults.restarts=0"))
     step.hurry()

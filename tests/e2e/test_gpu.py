@@ -1,17 +1,20 @@
 """The trainer on a CUDA device. Those of the loaders are beside their tests on the CPU."""
 
 import json
+import subprocess
+import sys
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from helpers import SMALL_NET, curve, prepared, start_run, tiny_task, train_here
 from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import Predictor
-from kfvision.launch.starting_weights import check_early
+from kfvision.launch.spec import check_early
 from kfvision.models import salience_detr
 from kfvision.system.machine import has_dali
 from kfvision.tasks.detect import losses
@@ -157,7 +160,7 @@ def test_predictions_are_those_of_the_cpu(new_dataset, shapes, monkeypatch):
         assert ours["label"] == theirs["label"] and ours["score"] == pytest.approx(theirs["score"], abs=1e-4)
 
 
-def test_a_forked_worker_gets_the_device_and_survives_a_kill(shapes, tmp_path):
+def test_a_real_worker_gets_the_device_and_survives_a_kill(shapes, tmp_path):
     settings = ("train.deterministic=true", "checkpoint.every_steps=4", *EVERYTHING)
     unbroken, _ = Training(shapes, tmp_path / "unbroken", *settings).run()
     fault = {"in": "step", "at": 21, "do": "SIGKILL", "once": str(tmp_path / "once")}
@@ -166,6 +169,30 @@ def test_a_forked_worker_gets_the_device_and_survives_a_kill(shapes, tmp_path):
     assert killed["weights_sha256"] == unbroken["weights_sha256"]
 
 
-def test_a_worker_whose_device_runs_out_of_memory_takes_more_pieces(shapes, tmp_path):
+def test_a_worker_whose_device_runs_out_of_memory_takes_more_micro_batches(shapes, tmp_path):
     result, said = Training(shapes, tmp_path, "model.options.room=8", "faults.restarts=0").run()
     assert (result["device"], result["pieces"]) == ("cuda", 2) and "ran out of memory in a step" in said
+
+
+def test_with_sync_bn_two_gpus_match_one(shapes, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    settings = "optimizer.name=SGD", "optimizer.lr=0.05", "train.max_steps=10", "train.precision=fp32"
+
+    def weights(name, procs, *more):
+        result, _ = Training(shapes, tmp_path / name, *settings, *more, NVIDIA_TF32_OVERRIDE="0").run(procs)
+        assert (result["device"], result["workers"]) == ("cuda", procs)
+        return load_file(f"{result['bundle']}/weights.safetensors")
+
+    one = weights("one", 1)
+    torch.testing.assert_close(weights("synced", 2, "train.sync_bn=true"), one, atol=1e-4, rtol=0)
+    with pytest.raises(AssertionError, match="not close"):
+        torch.testing.assert_close(weights("apart", 2), one, atol=1e-4, rtol=0)
+
+
+def test_the_preflight_makes_no_cuda_context():
+    code = (
+        "import torch; from kfvision.launch.preflight import check_parts; from kfvision.tasks import load_task;"
+        "torch.set_default_device('cuda'); check_parts(load_task('digits')); assert not torch.cuda.is_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

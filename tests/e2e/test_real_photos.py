@@ -7,7 +7,8 @@ from PIL import Image
 from helpers import SHARED_DATA, kfvision_json, needs_dali, options
 from kfvision.inference.predictor import Predictor
 from kfvision.inference.weights import write_bundle
-from kfvision.launch.starting_weights import pretrained_weights, resolved_model
+from kfvision.launch.preflight import resolved_model
+from kfvision.launch.starting_weights import pretrained_weights
 from kfvision.tasks import load_task
 from kfvision.workspace import Workspace
 

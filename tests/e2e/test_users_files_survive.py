@@ -9,11 +9,11 @@ import pytest
 
 from helpers import SMALL_NET, prepared, read_files, tiny_task, train_here, wait_for, write_files, write_shapes
 from kfvision.data.prepared.shard_reader import ShardCache
+from kfvision.launch.heartbeat import Heartbeat, clear_heartbeats, read_heartbeats, write_heartbeat
 from kfvision.steps.commit import commit
 from kfvision.steps.prepare import prepare
 from kfvision.steps.snapshot import snapshot
 from kfvision.storage import open_store
-from kfvision.training.training_folder import Report
 
 
 def users_table():
@@ -51,11 +51,11 @@ def test_a_training_leaves_them_among_its_checkpoints_curves_and_reports(new_dat
     theirs = {f"checkpoints/{name}": first.read_bytes() for name in names}
     theirs |= {"curves/plot.json": b"{}", "ranks/mine.json": b"{}", "ranks/notes.txt": b"1"}
     write_files(path, theirs | {(draft := f"checkpoints/.{'a' * 32}.partial"): b""})
-    folder.write_report(Report(0, 1, 0, "ended", 1))
-    folder.clear_reports()
+    write_heartbeat(folder, Heartbeat(0, 1, 0, "ended", 1))
+    clear_heartbeats(folder)
     assert train_here(task, dataset).folder.read_result()["resumed_from_step"] == 1
     assert theirs.items() <= read_files(path).items()
-    assert not first.exists() and not (path / draft).exists() and not folder.read_reports()
+    assert not first.exists() and not (path / draft).exists() and not read_heartbeats(folder)
 
 
 @pytest.mark.parametrize("gigabytes", ["0", "0.000001"])

@@ -118,13 +118,13 @@ class OneNode:
 
 @pytest.mark.tools
 def test_shards_that_no_node_has_room_for_are_cached_in_part_and_a_retry_attaches(monkeypatch, capsys):
-    for module in (group, training_job):
-        monkeypatch.setattr(module, "_POLL_S", 0.01)
+    monkeypatch.setattr(group, "_PODS_POLL_S", 0.01)
+    monkeypatch.setattr(training_job, "_POLL_S", 0.01)
     settings = settings_of(rendered({}))
 
     def start(api):
         (started := training_job.ClusterJob(Site(api, settings), request_for(1, shards_gb=900))).create_or_attach()
-        return group.gather(started, range(1, 2), timeout_s=0.2, is_needed=lambda: True)
+        return group.wait_for_pods(started, range(1, 2), timeout_s=0.2, is_needed=lambda: True)
 
     assert start(large := OneNode(disk_gb=1000)) and large.asked_gb == [910]
     assert start(small := OneNode(disk_gb=100)) and start(small) and small.asked_gb == [910, 30]

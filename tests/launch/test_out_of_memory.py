@@ -35,7 +35,7 @@ def test_torchs_own_error_on_a_cpu_is_known():
     assert is_out_of_memory(caught.value)
 
 
-def test_a_limit_holds_on_any_number_of_workers_and_leaves_no_piece_empty():
+def test_a_limit_holds_on_any_number_of_workers_and_leaves_no_micro_batch_empty():
     train = TrainSection(batch_size=16, accumulate=2)
     assert [count_micro_batches(train, workers, {"step": 3}) for workers in (1, 2, 3, 8)] == [6, 3, 2, 2]
     assert count_micro_batches(train, 3, {"step": 1}) == 5  # the shares are 5, 5 and 6
@@ -43,7 +43,7 @@ def test_a_limit_holds_on_any_number_of_workers_and_leaves_no_piece_empty():
 
 
 @pytest.mark.faults
-def test_when_one_worker_runs_out_all_train_as_with_more_pieces_and_resume_so(shapes, tmp_path):
+def test_when_one_worker_runs_out_all_train_as_with_more_micro_batches_and_resume_so(shapes, tmp_path):
     settings = *SHORT, "model.options.room=3"
     by_hand, _ = Training(shapes, tmp_path / "by hand", *settings, "train.accumulate=4").run(2)
     stop = {"in": "step", "at": 12, "do": "SIGTERM"}  # in the third step, which only the last attempt reaches
@@ -52,7 +52,7 @@ def test_when_one_worker_runs_out_all_train_as_with_more_pieces_and_resume_so(sh
     assert "with 4 samples at a time. Restarting the workers with at most 2." in said
 
     resumed, said = Training(shapes, tmp_path / "ours", *settings, AMPLE_MEMORY="1").run(2)
-    assert "in 4 pieces" in said and "BatchNorm's statistics then come from at most 2 of" in said
+    assert "in 4 micro-batches" in said and "BatchNorm's statistics then come from at most 2 of" in said
     assert (resumed["pieces"], resumed["restarts"], resumed["resumed_from_step"]) == (4, 0, 3)
     assert resumed["weights_sha256"] == by_hand["weights_sha256"]
     assert [path.name for path in tmp_path.glob("ours/ws/trainings/*")] == [resumed["id"]]
@@ -77,6 +77,6 @@ def test_with_one_sample_it_gives_up_and_keeps_no_limit(shapes, tmp_path):
 
 
 @pytest.mark.faults
-def test_after_a_checkpoint_the_pieces_stay_and_the_run_stops(shapes, tmp_path):
+def test_after_a_checkpoint_the_micro_batches_stay_and_the_run_stops(shapes, tmp_path):
     _, said = Training(shapes, tmp_path, *SHORT).run(fault={"in": "step", "at": 6, "do": "allocate"}, status=1)
     assert "Raise train.accumulate" in said and "train.resume_from=" in said and "Restarting" not in said

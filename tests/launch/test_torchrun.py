@@ -11,6 +11,7 @@ import pytest
 from helpers import SMALL_NET, prepared, tiny_task, wait_for
 from kfvision.errors import Stopped
 from kfvision.launch import torchrun
+from kfvision.launch.heartbeat import read_heartbeats
 from kfvision.steps.train import train
 from kfvision.training.checkpoint_files import saved_steps
 from kfvision.training.training_folder import TrainingFolder
@@ -68,7 +69,7 @@ def test_an_interrupt_saves_and_a_call_from_a_thread_goes_on_from_there(shapes, 
         signal.signal(signal.SIGINT, earlier_handler)
     step = folder().read_status()["step"]
     assert raised.value.exit_status == 130 and saved_steps(folder().checkpoints)[-1] == step
-    wait_until_gone([report.pid for report in folder().read_reports()])
+    wait_until_gone([heartbeat.pid for heartbeat in read_heartbeats(folder())])
 
     slow.unlink()
     with ThreadPoolExecutor(1) as thread:

@@ -44,7 +44,7 @@ def test_restarts_that_get_nowhere_are_given_up(shapes, tmp_path):
     assert training.status()["state"] == "failed"
 
 
-def test_no_worker_outlives_its_agent_even_a_frozen_one(shapes, tmp_path):
+def test_no_worker_outlives_its_torchrun_even_a_frozen_one(shapes, tmp_path):
     training = Training(shapes, tmp_path, "faults.restarts=0")
     process = training.start(2, {"in": "step", "at": 5, "rank": 1, "do": "SIGSTOP"})
     wait_for(lambda: len(training.pids()) == 2 and process_facts(training.pids()[1])[0] == "T")
@@ -53,14 +53,14 @@ def test_no_worker_outlives_its_agent_even_a_frozen_one(shapes, tmp_path):
     assert "Workers 0, 1 died" in process.communicate()[1] and process.returncode == 1
 
 
-def test_the_workers_of_a_killed_pipeline_run_save_and_end(shapes, tmp_path):
+def test_the_workers_of_a_killed_launcher_end_with_it(shapes, tmp_path):
     training = Training(shapes, tmp_path, "train.epochs=9999")
     process = training.start(command="run")
     training.wait_for_step(process, 1)
     process.kill()
     process.communicate()
-    wait_until_gone(training.pids(), seconds=20)
-    assert training.status()["step"] == training.updates()
+    assert training.pids()
+    wait_until_gone(training.pids())
 
 
 def test_a_signal_to_every_process_twice_still_saves(shapes, tmp_path):
@@ -80,7 +80,7 @@ def test_a_signal_to_one_worker_stops_all_at_one_step(shapes, tmp_path):
     _, said = training.run(2, {"in": "step", "at": 4, "rank": 1, "do": "SIGTERM"}, status=143)
     assert "Finished work is saved" in said
     (saved,) = training.workspace.glob("trainings/*/checkpoints/*")
-    assert training.updates() == 3 and saved.name == "step-000000003.safetensors"  # one pass is DDP's rehearsal
+    assert training.updates() == 3 and saved.name == "step-000000003.safetensors"  # one pass is DDP's warm-up
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_save_that_fails_at_a_stop_is_not_called_saved(shapes, tmp_path):
     assert "the steps after 0 are lost" in process.communicate()[1] and process.returncode == 1
 
 
-def test_a_pipeline_run_says_what_its_train_step_has_kept(shapes, tmp_path):
+def test_a_run_whose_workers_were_killed_at_a_stop_says_what_is_kept(shapes, tmp_path):
     overrides = "train.epochs=9999", "checkpoint.every_steps=4", "data.val_share=0", "faults.grace_s=1"
     training = Training(shapes, tmp_path, *overrides)
     process = training.start(fault={"in": "step", "at": 7, "do": "sleep", "seconds": 999}, command="run")

@@ -143,7 +143,7 @@ def test_two_nodes_send_results_as_they_go_and_go_on_from_them_on_new_disks(obs,
 
 
 @pytest.mark.long
-def test_all_nodes_take_more_pieces_when_the_second_runs_out_of_memory(shapes, tmp_path, monkeypatch):
+def test_all_nodes_take_more_micro_batches_when_the_second_runs_out_of_memory(shapes, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     overrides = "train.max_steps=6", "model.options.room=4", "faults.restarts=0"
     (printed, said), _ = endings(start_nodes(tmp_path / "job", [shapes, shapes], tmp_path / "output", *overrides), 0)

@@ -9,9 +9,9 @@ from torchao.float8.float8_linear import Float8Linear
 from device_waits import watching
 from helpers import prepared, start_run
 from kfvision.errors import InputError
+from kfvision.launch.preflight import check_determinism
 from kfvision.models.glore import AveragePool, Convolution, MaxPool
 from kfvision.steps.snapshot import snapshot
-from kfvision.training.determinism import check_determinism
 from kfvision.training.mixed_precision import convert_to_fp8
 from real_workers import Training
 from tiny_tasks import TINY_TASKS

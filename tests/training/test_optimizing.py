@@ -130,22 +130,22 @@ def test_clipping_in_each_precision(new_dataset, precision, tolerance):
     run, types = start_run(task, new_dataset()), set()
     run.learner.model.head.register_forward_hook(lambda *call: types.add(call[2].dtype))
     expected = plain_loop(start_run(task, new_dataset()), sgd, before_update=clip)[-1]
-    for step, (pieces, _) in enumerate(step_inputs(run, range(1, 5)), 1):
-        run.learner.step(step, pieces, run.learner.counts(pieces), 0.05)
+    for step, (micro_batches, _) in enumerate(step_inputs(run, range(1, 5)), 1):
+        run.learner.step(step, micro_batches, run.learner.counts(micro_batches), 0.05)
     assert_ends_at(run, expected, tolerance)
     assert types == {{"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]}
 
 
 def test_an_overflow_in_fp16_skips_the_step_and_halves_the_scale(new_dataset):
     run = start_run(tiny_task(*SGD, "train.precision=fp16", "model.options.norm=group"), new_dataset())
-    before, ((pieces, _),) = copy.deepcopy(run.learner.model.state_dict()), step_inputs(run, [1])
+    before, ((micro_batches, _),) = copy.deepcopy(run.learner.model.state_dict()), step_inputs(run, [1])
     overflow = run.learner.model.head.bias.register_hook(lambda gradient: gradient * torch.inf)
-    run.learner.step(1, pieces, run.learner.counts(pieces), 0.05)
+    run.learner.step(1, micro_batches, run.learner.counts(micro_batches), 0.05)
     assert_ends_at(run, before, 0)
     assert run.learner.scaler.get_scale() == 512
 
     overflow.remove()
-    run.learner.step(2, pieces, run.learner.counts(pieces), 0.05)
+    run.learner.step(2, micro_batches, run.learner.counts(micro_batches), 0.05)
     for name, parameter in run.learner.model.named_parameters():  # the first real step has no momentum yet
         torch.testing.assert_close(parameter.detach(), before[name] - 0.05 * parameter.grad)
 
@@ -236,20 +236,22 @@ def test_mixup_blends_neighbours_and_its_loss_is_timms(new_dataset):
     overrides = *SGD, "train.batch_size=5", "loss.label_smoothing=0.1", "model.options.norm=group"
     (([plain], _),) = step_inputs(start_run(tiny_task(*overrides), new_dataset()), [2])
     run = start_run(tiny_task(*overrides, "mix.mixup_alpha=5", "train.accumulate=2"), new_dataset())
-    ((pieces, _),) = step_inputs(run, [2])
-    share, partners, labels = pieces[0].mix.own_share, [1, 0, 3, 2, 3], plain.targets["class"]
+    ((micro_batches, _),) = step_inputs(run, [2])
+    share, partners, labels = micro_batches[0].mix.own_share, [1, 0, 3, 2, 3], plain.targets["class"]
     blend = share * plain.images + (1 - share) * plain.images[partners]
-    assert (torch.cat([piece.images for piece in pieces]) - blend).abs().max() <= 0.501 and 0.1 < share < 0.9
+    assert (torch.cat([part.images for part in micro_batches]) - blend).abs().max() <= 0.501 and 0.1 < share < 0.9
 
     model, logits = run.learner.model, []
     model.register_forward_hook(lambda *call: logits.append(call[2]))
-    ours = sum(run.method.mixed_losses(model, piece, piece.mix)["cross_entropy"] for piece in pieces) / 5
+    ours = sum(run.method.mixed_losses(model, part, part.mix)["cross_entropy"] for part in micro_batches) / 5
     smoothed = timm.data.mixup.one_hot(labels, 3, on_value=0.9 + 0.1 / 3, off_value=0.1 / 3)
     assert not torch.equal(labels, labels[partners])
     torch.testing.assert_close(
         ours, SoftTargetCrossEntropy()(torch.cat(logits), share * smoothed + (1 - share) * smoothed[partners])
     )
-    any_tasks = sum(Method.mixed_losses(run.method, model, piece, piece.mix)["cross_entropy"] for piece in pieces) / 5
+    any_tasks = (
+        sum(Method.mixed_losses(run.method, model, part, part.mix)["cross_entropy"] for part in micro_batches) / 5
+    )
     torch.testing.assert_close(any_tasks, ours)
 
 

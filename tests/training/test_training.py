@@ -10,7 +10,7 @@ import torch
 from batch_loading import step_inputs
 from helpers import DALI, SMALL_NET, curve, manifest, scalars, start_run, tiny_task, train_here
 from kfvision.errors import InputError
-from kfvision.launch.starting_weights import check_early
+from kfvision.launch.spec import check_early
 from kfvision.tasks import load_task
 from kfvision.tasks.classify.task import Classify
 from kfvision.workspace import Workspace

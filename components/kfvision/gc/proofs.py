@@ -7,7 +7,7 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
@@ -18,7 +18,6 @@ from kfvision.identity import content_id
 from kfvision.inference.bundle import RECORD, TRAINED_KEYS, WEIGHTS, Bundle, read_trained_keys
 from kfvision.storage import Store
 from kfvision.storage.records import parse_record, read_record, read_table, reading_table
-from kfvision.training.training_folder import Report
 from kfvision.workspace import ALIVE
 
 _LARGE_RECORD_BYTES = 2**20
@@ -163,7 +162,7 @@ def is_bundle_weights(training: Folder, key: str) -> bool:
 
 def is_workers_report(training: Folder, key: str) -> bool:
     """The first release gave them no stamp."""
-    return set(json.loads(training.head(key, 2**20))) >= {one.name for one in fields(Report)}
+    return set(json.loads(training.head(key, 2**20))) >= {"rank", "pid", "at", "phase", "beats", "failure"}
 
 
 def is_profile(training: Folder, key: str) -> bool:

@@ -1,1 +1,1 @@
-"""Starts workers and watches them."""
+"""Works out what a training is, and starts, watches and restarts its workers."""

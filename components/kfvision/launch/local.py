@@ -1,21 +1,22 @@
-"""A training's workers on this machine, under one torchrun agent."""
+"""A training's workers on this machine, under one torchrun."""
 
 import sys
 from contextlib import suppress
 from typing import Self
 
 from kfvision.errors import BucketGone, KfvisionError, Stopped
-from kfvision.launch.heartbeat import cause_of_failure, last_saved_step, what_is_kept
+from kfvision.launch.heartbeat import DEAD, Failure, cause_of_failure, clear_heartbeats, read_heartbeats
 from kfvision.launch.torchrun import Torchrun
 from kfvision.storage.store import Mirror
-from kfvision.training.activity import DEAD
-from kfvision.training.training_folder import Failure, TrainingFolder
+from kfvision.training.training_folder import TrainingFolder
 
 _LOG = "workers.log"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 class LocalGroup:
+    """A `supervisor.Group`."""
+
     def __init__(self, folder: TrainingFolder, workers: int, grace_s: float) -> None:
         self._folder, self._workers, self._grace_s = folder, workers, grace_s
         self._torchrun: Torchrun | None = None
@@ -32,15 +33,11 @@ class LocalGroup:
                 raise
 
     def start(self) -> int:
-        self._folder.clear_reports()
+        clear_heartbeats(self._folder)
         self._folder.set_state("starting")
         options, variables = self._rendezvous()
         self._torchrun = Torchrun(self._folder, self._workers, options, variables, self._logs.folder / _LOG)
         return self._workers
-
-    def _rendezvous(self) -> tuple[list[str], dict[str, str]]:
-        """torchrun's options, and the variables that the user's own replace."""
-        return ["--standalone", "--local-addr=127.0.0.1"], _LOOPBACK
 
     def has_ended(self) -> bool:
         return self._torchrun is None or self._torchrun.has_ended(within_s=self._folder.status_interval_s / 2)
@@ -56,21 +53,36 @@ class LocalGroup:
         if isinstance(reason, Stopped):
             try:
                 self._check_last_save()
-                reason.say(what_is_kept(self._folder))
+                reason.say(self._what_is_kept())
             except BucketGone as error:
                 raise BucketGone(f"Stopped, but the steps after the last checkpoint may be lost. {error}") from None
 
-    def _check_last_save(self) -> None:
-        for report in self._folder.read_reports():
-            if report.failure and report.phase != DEAD and not report.failure.lost_peer:
-                self._folder.set_state("failed")
-                saved = last_saved_step(self._folder)
-                raise KfvisionError(f"Stopped, but the steps after {saved:,} are lost. {report.failure.message}")
-
     def cause(self, hang: Failure | None) -> Failure:
         if self._folder.has_stopped():  # a signal went to a worker, and all agreed on it
-            raise Stopped(kept=what_is_kept(self._folder))
-        return hang or cause_of_failure(self._folder.read_reports(), self._workers)
+            raise Stopped(kept=self._what_is_kept())
+        return hang or cause_of_failure(read_heartbeats(self._folder), self._workers)
 
     def evidence(self) -> str:
         return f"The workers' log is {self._folder.store.uri_of(_LOG)}"
+
+    def _rendezvous(self) -> tuple[list[str], dict[str, str]]:
+        """torchrun's options, and the variables that the user's own replace."""
+        return ["--standalone", "--local-addr=127.0.0.1"], _LOOPBACK
+
+    def _check_last_save(self) -> None:
+        for heartbeat in read_heartbeats(self._folder):
+            if heartbeat.failure and heartbeat.phase != DEAD and not heartbeat.failure.lost_peer:
+                self._folder.set_state("failed")
+                saved = self._folder.last_saved_step()
+                raise KfvisionError(f"Stopped, but the steps after {saved:,} are lost. {heartbeat.failure.message}")
+
+    def _what_is_kept(self) -> str:
+        """It is read from the storage, and not assumed."""
+        status, saved = self._folder.read_status() or {}, self._folder.last_saved_step()
+        # A launcher also writes "stopped", for workers that it killed. Only their own status says where they resumed.
+        has_saved = status.get("state") == "stopped" and "resumed_from_step" in status and status["step"] == saved
+        if has_saved or self._folder.read_result() is not None:
+            return "Finished work is saved"
+        if saved:
+            return f"The last checkpoint is of step {saved:,}, and any later steps are lost"
+        return "The training has no checkpoint, so only the prepared data is kept"

@@ -104,6 +104,7 @@ def worker_environment(device: str, workers: int) -> dict[str, str]:
 
 
 def main(launcher_pid: int, training_uri: str, options: Sequence[str]) -> int:
+    """The child process."""
     exit_with_parent(launcher_pid)
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
@@ -132,9 +133,10 @@ def main(launcher_pid: int, training_uri: str, options: Sequence[str]) -> int:
 
 def _report_killed_workers(training_uri: str, error: "ChildFailedError") -> None:
     """A worker that a signal has killed could not say so itself."""
-    from kfvision.storage import open_store  # only now, since every start would wait for these
-    from kfvision.training.activity import DEAD
-    from kfvision.training.training_folder import Failure, Report, TrainingFolder
+    # Imported only now, or every start would wait for them.
+    from kfvision.launch.heartbeat import DEAD, Failure, Heartbeat, write_heartbeat
+    from kfvision.storage import open_store
+    from kfvision.training.training_folder import TrainingFolder
 
     folder = TrainingFolder(open_store(training_uri))
     _, first = error.get_first_failure()
@@ -145,7 +147,7 @@ def _report_killed_workers(training_uri: str, error: "ChildFailedError") -> None
             hint = " If memory ran out, raise train.accumulate." if end.exitcode == -signal.SIGKILL else ""
             message = f"Worker {rank} was killed by {end.signal_name()}.{hint}"
             failure = Failure(message, may_pass=True, is_crash=end.exitcode == -signal.SIGSEGV)
-            folder.write_report(Report(rank, end.pid, time.time(), DEAD, 0, failure))
+            write_heartbeat(folder, Heartbeat(rank, end.pid, time.time(), DEAD, 0, failure))
 
 
 if __name__ == "__main__":

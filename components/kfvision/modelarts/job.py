@@ -13,6 +13,7 @@ from typing import Any
 from kfvision import pipeline
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
+from kfvision.launch.accelerators import own_device
 from kfvision.launch.spec import count_workers, describe_job
 from kfvision.launch.starting_weights import needs_hub
 from kfvision.modelarts.nodes import Link, NodesGroup, Topology, dismiss_followers, follow, wait_for_followers
@@ -24,7 +25,6 @@ from kfvision.steps.train import train
 from kfvision.storage import Store, open_store
 from kfvision.storage.sync import sync
 from kfvision.tasks.protocol import Task
-from kfvision.training.distributed import own_device
 from kfvision.training.training_folder import TrainingFolder
 from kfvision.workspace import Workspace
 
@@ -101,11 +101,11 @@ def _follow(task: Task, topology: Topology, link: Link, data: str, workspace: st
             follow(folder, topology, link, task.recipe.faults.grace_s)
     except Exception as error:
         with suppress(KfvisionError):
-            link.say(f"node/{topology.node}", {"error": str(error)})
+            link.put(f"node/{topology.node}", {"error": str(error)})
         raise
     finally:
         with suppress(KfvisionError):
-            link.say(f"gone/{topology.node}", {"gone": True})
+            link.put(f"gone/{topology.node}", {"gone": True})
     return prepared.dataset.summary
 
 

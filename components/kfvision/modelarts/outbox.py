@@ -25,7 +25,7 @@ class Outbox:
 
     def __enter__(self) -> None:
         if next(self._copy.walk(), None):
-            log.info(f"Fetching the earlier state of this training from {self._copy.uri}.")
+            log.info("Fetching the earlier state of this training from %s.", self._copy.uri)
             _copy_whole(self._copy, self._folder.store, delete=False)
         self._thread.start()
 
@@ -48,7 +48,8 @@ class Outbox:
         """At each new checkpoint, and now and then for the log and the curves."""
         sent, sent_at = saved_steps(self._folder.checkpoints), time.monotonic()
         while not self._closing.wait(_POLL_S):
-            if (saved := saved_steps(self._folder.checkpoints)) != sent or time.monotonic() - sent_at > _EVERY_S:
+            saved = saved_steps(self._folder.checkpoints)
+            if saved != sent or time.monotonic() - sent_at > _EVERY_S:
                 sent, sent_at = saved, time.monotonic()
                 try:
                     # In two rounds: a checkpoint that is rotated away in mid-copy must not take the last one with it.
@@ -56,7 +57,7 @@ class Outbox:
                     if set(saved[-1:]) <= set(saved_steps(TrainingFolder(self._copy).checkpoints)):
                         _copy_without_result(self._folder.store, self._copy, delete=True)
                 except KfvisionError as error:
-                    log.warning(f"{error}\nThe results are sent again later.")
+                    log.warning("%s\nThe results are sent again later.", error)
 
 
 def _copy_without_result(source: Store, target: Store, delete: bool) -> None:

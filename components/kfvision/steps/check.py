@@ -3,9 +3,9 @@
 from kfvision.errors import InputError
 from kfvision.launch.kubernetes.doctor import run_checks
 from kfvision.launch.kubernetes.site import Site
+from kfvision.launch.preflight import check_determinism
 from kfvision.launch.spec import count_workers
 from kfvision.tasks.protocol import Task
-from kfvision.training.determinism import check_determinism
 
 
 def check_site(site: Site, task: Task, data: str, workspace: str, nodes: int, gpus_per_node: int) -> None:

@@ -18,7 +18,7 @@ from kfvision.data.source.index import SourceIndex
 from kfvision.data.source.splits import SplitRule
 from kfvision.errors import BucketGone, InputError, SourceChanged, Unavailable, printable
 from kfvision.identity import content_id
-from kfvision.launch.starting_weights import check_early
+from kfvision.launch.spec import check_early
 from kfvision.registry.artifacts import check_artifacts
 from kfvision.registry.client import check_has_somewhere_to_track
 from kfvision.storage import Entry, Store, open_store

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from kfvision.data.loading.waiting import describe_wait
 from kfvision.data.prepared.manifest import Dataset
-from kfvision.launch.kubernetes.group import ClusterGroup
+from kfvision.launch.kubernetes.group import ClusterGroup, giving_up_once
 from kfvision.launch.kubernetes.manifests import JobRequest
-from kfvision.launch.kubernetes.site import Site, giving_up_once
+from kfvision.launch.kubernetes.site import Site
 from kfvision.launch.local import LocalGroup
 from kfvision.launch.spec import count_workers, describe_job, reuse_or_reopen
 from kfvision.launch.supervisor import Group, StatusWatcher, run_workers

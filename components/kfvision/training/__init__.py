@@ -1,1 +1,1 @@
-"""The one training loop and its parts. Workers know torchrun, and nothing of Kubeflow or MLflow."""
+"""The one training loop and its parts. `loop.py` is the place to start. `launch` runs it in worker processes."""

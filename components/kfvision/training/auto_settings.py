@@ -1,4 +1,4 @@
-"""What each `auto` of a recipe means on this kind of device. It is settled at the first start and kept."""
+"""What each `auto` of a recipe means on this device, and how many micro-batches a step has. A restart keeps them."""
 
 import math
 import os
@@ -23,12 +23,34 @@ class ResolvedSettings:
     loader: LoaderName
     precision: Precision
     memory_format: Literal["channels_last", "contiguous"]
-    pieces: int  # of a worker's share of a step: `train.accumulate`, or more if memory has run out
+    micro_batches: int  # of a worker's share of a step: `train.accumulate`, or more if memory has run out
     val_batch_size: int  # on each worker
 
     @property
     def torch_memory_format(self) -> torch.memory_format:
         return torch.channels_last if self.memory_format == "channels_last" else torch.contiguous_format
+
+
+def resolve_settings(recipe: Recipe, folder: TrainingFolder, world: World) -> ResolvedSettings:
+    """The first worker's, since the nodes may have a workspace each."""
+    stored, limits = folder.read_choices(), folder.read_limits()
+    kept = {name: stored[name] for name in _KEPT} if stored else {}
+    mine = replace(
+        choose(recipe, world.device),
+        **kept,
+        micro_batches=count_micro_batches(recipe.train, world.size, limits),
+        val_batch_size=val_batch_size(recipe.train, world.size, limits),
+    )
+    settings = world.gather(mine)[0]
+    if settings.precision == "fp8" and not has_fp8(world.device):
+        raise InputError("train.precision is fp8, which needs a GPU of compute capability 8.9 or more. Use bf16.")
+    if stored is None and world.is_main:
+        folder.write_choices({name: getattr(settings, name) for name in _KEPT})
+    if settings.loader == "dali" and not has_dali():
+        raise InputError(
+            "This training began with the DALI loader, which is not installed. Install it, or use --fresh."
+        )
+    return settings
 
 
 def choose(recipe: Recipe, device: torch.device) -> ResolvedSettings:
@@ -47,27 +69,6 @@ def choose(recipe: Recipe, device: torch.device) -> ResolvedSettings:
     )
 
 
-def resolve_settings(recipe: Recipe, folder: TrainingFolder, world: World) -> ResolvedSettings:
-    """The first worker's, since the nodes may have a workspace each."""
-    stored, limits = folder.read_choices(), folder.read_limits()
-    mine = replace(
-        choose(recipe, world.device),
-        **{name: stored[name] for name in _KEPT} if stored else {},
-        pieces=count_micro_batches(recipe.train, world.size, limits),
-        val_batch_size=val_batch_size(recipe.train, world.size, limits),
-    )
-    choices = world.gather(mine)[0]
-    if choices.precision == "fp8" and not has_fp8(world.device):
-        raise InputError("train.precision is fp8, which needs a GPU of compute capability 8.9 or more. Use bf16.")
-    if stored is None and world.is_main:
-        folder.write_choices({name: getattr(choices, name) for name in _KEPT})
-    if choices.loader == "dali" and not has_dali():
-        raise InputError(
-            "This training began with the DALI loader, which is not installed. Install it, or use --fresh."
-        )
-    return choices
-
-
 def set_kernel_rules(train: TrainSection) -> None:
     if train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -76,15 +77,19 @@ def set_kernel_rules(train: TrainSection) -> None:
 
 
 def count_micro_batches(train: TrainSection, workers: int, limits: Limits) -> int:
-    """The same on each worker, and none of them empty, since `train.sync_bn` joins the workers' pieces."""
+    """The same on each worker, and none of them empty, since `train.sync_bn` joins the workers' micro-batches.
+
+    Running out of memory sets the limits. They count samples, so that they hold on any number of workers.
+    """
     needed = math.ceil(micro_batch_size(train, workers, 1) / limits.get(STEP, train.batch_size))
     return max(train.accumulate, min(needed, train.batch_size // workers))
 
 
-def micro_batch_size(train: TrainSection, workers: int, pieces: int) -> int:
-    return math.ceil(train.batch_size / (workers * pieces))
+def micro_batch_size(train: TrainSection, workers: int, micro_batches: int) -> int:
+    """Of the largest one."""
+    return math.ceil(train.batch_size / (workers * micro_batches))
 
 
 def val_batch_size(train: TrainSection, workers: int, limits: Limits) -> int:
-    smallest_piece = max(1, train.batch_size // (workers * count_micro_batches(train, workers, limits)))
-    return min(smallest_piece, limits.get(VALIDATION, smallest_piece))
+    smallest = max(1, train.batch_size // (workers * count_micro_batches(train, workers, limits)))
+    return min(smallest, limits.get(VALIDATION, smallest))

@@ -1,4 +1,4 @@
-"""BatchNorm layers that are frozen, and statistics that are estimated anew."""
+"""BatchNorm: layers that are frozen, statistics that are estimated anew, and statistics over all CPU workers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,17 +7,59 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from kfvision.recipe.schema import ModelSection
 from kfvision.training.distributed import World
 
-# MERGED: BatchNorm over all workers on CPUs, where torch's SyncBatchNorm refuses to run.
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
-class SharedStatistics(TorchFunctionMode):
-    """It replaces the function and not the layers, so their subclasses, such as timm's, need no conversion."""
+def batch_norms(model: nn.Module) -> list[BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, BatchNorm)]
+
+
+def frozen_layers(model: nn.Module, section: ModelSection) -> list[str]:
+    """The BatchNorms that keep their statistics. Those that keep their weights always do."""
+    all_frozen = section.freeze_bn or (section.keep_bn_statistics and section.pretrained)
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, BatchNorm) and (all_frozen or (module.affine and not module.weight.requires_grad))
+    ]
+
+
+@contextmanager
+def estimating_statistics(model: nn.Module, world: World, share_of_batch: float) -> Iterator[None]:
+    """The statistics become their plain mean over the block's forward passes on all workers.
+
+    It changes the layers that are in training mode. A block that fails leaves them as they were.
+    """
+    layers = [layer for layer in batch_norms(model) if layer.training and layer.track_running_stats]
+    momenta = [layer.momentum for layer in layers]
+    buffers = [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
+    before = [buffer.clone() for buffer in buffers]
+    for layer in layers:
+        layer.reset_running_stats()
+        layer.momentum = None
+    try:
+        with torch.no_grad():
+            yield
+        world.add_up(buffer.mul_(share_of_batch) for buffer in buffers if buffer.is_floating_point())
+    except BaseException:
+        for buffer, saved in zip(buffers, before, strict=True):
+            buffer.copy_(saved)
+        raise
+    finally:
+        for layer, momentum in zip(layers, momenta, strict=True):
+            layer.momentum = momentum
+
+
+class CpuSyncBatchNorm(TorchFunctionMode):
+    """`train.sync_bn` on CPUs, where torch's SyncBatchNorm refuses to run.
+
+    It replaces the function and not the layers, so their subclasses, such as timm's, need no conversion.
+    """
 
     def __init__(self, world: World) -> None:
         super().__init__()
@@ -64,46 +106,3 @@ class _SumOverWorkers(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.world.total(gradient), None
-
-
-# MERGED: (the main part)
-
-
-def batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
-
-
-def frozen_layers(model: nn.Module, section: ModelSection) -> list[str]:
-    """The BatchNorms that keep their statistics. Those that keep their weights always do."""
-    all_frozen = section.freeze_bn or (section.keep_bn_statistics and section.pretrained)
-    return [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, _BatchNorm) and (all_frozen or (module.affine and not module.weight.requires_grad))
-    ]
-
-
-@contextmanager
-def estimating_statistics(model: nn.Module, world: World, share_of_batch: float) -> Iterator[None]:
-    """The statistics become their plain mean over the block's forward passes on all workers.
-
-    It changes the layers that are in training mode. A block that fails leaves them as they were.
-    """
-    layers = [layer for layer in batch_norms(model) if layer.training and layer.track_running_stats]
-    momenta = [layer.momentum for layer in layers]
-    buffers = [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
-    before = [buffer.clone() for buffer in buffers]
-    for layer in layers:
-        layer.reset_running_stats()
-        layer.momentum = None
-    try:
-        with torch.no_grad():
-            yield
-        world.add_up(buffer.mul_(share_of_batch) for buffer in buffers if buffer.is_floating_point())
-    except BaseException:
-        for buffer, saved in zip(buffers, before, strict=True):
-            buffer.copy_(saved)
-        raise
-    finally:
-        for layer, momentum in zip(layers, momenta, strict=True):
-            layer.momentum = momentum

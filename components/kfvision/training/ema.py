@@ -1,10 +1,11 @@
-"""An exponential moving average of a model's weights and statistics."""
+"""An exponential moving average (EMA) of a model's weights and statistics."""
 
 import copy
 from collections.abc import Set
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 
 class ModelEma:
@@ -21,7 +22,7 @@ class ModelEma:
             if average.is_floating_point():
                 averages.append(average)
                 values.append(value)
-        torch._foreach_lerp_(averages, values, 1 - decay)
+        get_ema_multi_avg_fn(decay)(averages, values, step)
 
     def _tensors(self, model: nn.Module) -> list[Tensor]:
         """Each once. An average of infinities would be NaN."""

@@ -38,14 +38,13 @@ class LoadedWeights(NamedTuple):
 
 def freeze_layers(model: nn.Module, section: ModelSection) -> None:
     parameters = dict(model.named_parameters())
-    for names, is_trained in (
-        (matching(parameters, section.freeze, "model.freeze"), False),
-        (matching(parameters, section.unfreeze, "model.unfreeze"), True),
-    ):
-        for name in names:
-            parameters[name].requires_grad_(is_trained)
-    for layer in batch_norms(model) if section.freeze_bn else ():
-        layer.requires_grad_(False)
+    for name in matching(parameters, section.freeze, "model.freeze"):
+        parameters[name].requires_grad_(False)
+    for name in matching(parameters, section.unfreeze, "model.unfreeze"):
+        parameters[name].requires_grad_(True)
+    if section.freeze_bn:
+        for layer in batch_norms(model):
+            layer.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError("Every layer is frozen, so there is nothing to train. Name some in model.unfreeze.")
 
@@ -54,7 +53,8 @@ def load_starting_weights(
     task: Task, method: Method, model: nn.Module, start: StartingWeights, store: Store
 ) -> LoadedWeights:
     source, source_classes = _read(method, start, store)
-    source = method.fit_weights(source, state := model.state_dict())
+    state = model.state_dict()
+    source = method.fit_weights(source, state)
     if start.kind == "file" and not _is_enough(_same_shapes(source, state), source, state):
         source = method.fit_weights(_read_as_published(method, start, store), state) or source
     reset = matching(state, task.recipe.model.reset, "model.reset")
@@ -97,7 +97,7 @@ def _read(method: Method, start: StartingWeights, store: Store) -> tuple[Mapping
             return read_weights(bundle), bundle.classes
         case "file":
             tensors = load(store.read(start.key))
-            for wrapper in _WRAPPERS * 2:
+            for wrapper in _WRAPPERS * 2:  # twice, since either may be inside the other
                 if all(name.startswith(wrapper) for name in tensors):
                     tensors = under(wrapper, tensors)
             return tensors, None

@@ -1,7 +1,7 @@
 """The training loop. The order on this page is the order at run time."""
 
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 
 from kfvision.errors import Stopped
 from kfvision.training.out_of_memory import counting_samples_if_memory_runs_out
@@ -10,12 +10,14 @@ from kfvision.training.run import Run
 
 def train(run: Run, should_stop: Callable[[], bool]) -> bool:
     """Go on from the last checkpoint. False if a stop came before the end; either way, the last step is saved."""
-    finished = False
     with closing(run):
-        with suppress(Stopped), counting_samples_if_memory_runs_out(run):  # all workers stop at the same step
-            run.start_loading()
-            _take_steps(run, should_stop)
+        try:
+            with counting_samples_if_memory_runs_out(run):
+                run.start_loading()
+                _take_steps(run, should_stop)
             finished = True
+        except Stopped:  # all workers raise it at the same step
+            finished = False
         run.save_checkpoint()
     return finished
 
@@ -38,7 +40,7 @@ def _take_steps(run: Run, should_stop: Callable[[], bool]) -> None:
         if agreed.stop:
             raise Stopped
 
-        lr = run.schedule.lr(step, history.validations)
+        lr = run.lr_schedule.lr(step, history.validations)
         losses = run.learner.step(step, inputs.micro_batches, agreed.counts, lr)
         history.record_step(run.train_split.keys[agreed.row_numbers].tobytes())
         run.metrics.record_step(losses, lr, waited_s, inputs.slowest_stage)

@@ -1,4 +1,7 @@
-"""The learning rate. It follows from the step and the history, so a resumed run has nothing of it to restore."""
+"""The LR schedule. The rate follows from the step and the history, so a resumed run has nothing of it to restore.
+
+To add a schedule, give it a case in `LrSchedule._factor`, and add its name to `OWN_SCHEDULES` in recipe/schema.py.
+"""
 
 import math
 from collections.abc import Sequence
@@ -30,12 +33,18 @@ class LrSchedule:
         return rate
 
     def _factor(self, step: int) -> float:
-        done, length = max(0, step - 1 - self._warmup), self._steps - self._warmup
-        if self._section.name == "cosine":
-            return (1 + math.cos(math.pi * done / length)) / 2
-        if self._section.name == "linear":
-            return 1 - done / length
-        return self._section.gamma ** sum(step > milestone for milestone in self._milestones)
+        """The share of optimizer.lr at this step, before the warm-up is applied."""
+        done, length = max(0, step - 1 - self._warmup), self._steps - self._warmup  # in steps, after the warm-up
+        match self._section.name:
+            case "cosine":
+                return (1 + math.cos(math.pi * done / length)) / 2
+            case "linear":
+                return 1 - done / length
+            case "constant":
+                return 1
+            case "step":
+                return self._section.gamma ** sum(step > milestone for milestone in self._milestones)
+        raise NotImplementedError(f"The schedule '{self._section.name}' has no case here.")
 
 
 def check_whole_schedule(intervals: Intervals, selection: ModelSelection) -> None:
@@ -46,7 +55,8 @@ def check_whole_schedule(intervals: Intervals, selection: ModelSelection) -> Non
     schedule = LrSchedule(intervals, selection)
     for step in range(1, intervals.steps + 1):
         try:
-            if not 0 <= (rate := schedule.lr(step)) < math.inf:
+            rate = schedule.lr(step)
+            if not 0 <= rate < math.inf:
                 raise ValueError(f"the rate becomes {rate:g}")
         except OPTION_ERRORS as error:
             raise InputError(f"{name} fails at step {step:,}: {error}. Check schedule.options.") from error
@@ -69,20 +79,20 @@ class _TorchSchedule:
                 "For fractions, use schedule.name=step."
             )
         ticks = intervals.whole_periods(intervals.steps - 1, unit=section.unit) + 1
-        offered = {"T_max": ticks, "total_steps": ticks, "max_lr": peak, "cycle_momentum": False}
+        offered: dict[str, object] = {"T_max": ticks, "total_steps": ticks, "max_lr": peak, "cycle_momentum": False}
         if kind is lr_scheduler.PolynomialLR:  # to the other schedulers, total_iters is the length of a warm-up
             offered["total_iters"] = ticks
         self._follows_val = kind is lr_scheduler.ReduceLROnPlateau
         self._sign = -1 if selection.metric.startswith("-") else 1
-        offered_mode = {"mode": "max" if self._sign > 0 else "min"} if self._follows_val else {}
-        arguments = offered | offered_mode
-        self._scheduler = call_with_options(kind, self._optimizer, arguments, section.options, "schedule.options")
+        if self._follows_val:
+            offered["mode"] = "max" if self._sign > 0 else "min"
+        self._scheduler = call_with_options(kind, self._optimizer, offered, section.options, "schedule.options")
         self._optimizer.step()  # torch warns of a scheduler that is stepped first
 
     def lr(self, step: int, validations: Sequence[Validated]) -> float:
         if self._follows_val:
-            for candidate in self._selection.candidates(validations[self._ticks :]):
-                self._scheduler.step(self._sign * candidate.merit)
+            for one in self._selection.scores(validations[self._ticks :]):
+                self._scheduler.step(self._sign * one.score)
             self._ticks = len(validations)
         else:
             while self._ticks < self._intervals.whole_periods(step - 1, unit=self._unit):

@@ -1,10 +1,9 @@
-"""A training's curves, in files of a thousand steps each, so that neither memory nor a write grows with the run."""
+"""The stored curves of a training's metrics. A file holds a thousand steps, so no write grows with the run."""
 
 import logging
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from functools import cache
 
 from kfvision.storage import Store
 from kfvision.storage.records import read_sound_record, write_record
@@ -22,14 +21,9 @@ def read_curves(store: Store, from_step: int = 0) -> Iterator[Point]:
         if key >= _key_of(from_step):
             record = read_sound_record(store, key, "training")
             if record is None:
-                _note_gap(store.uri_of(key))
+                log.warning("%s cannot be read, so the curves lack its steps.", store.uri_of(key))
             else:
                 yield from record["points"]
-
-
-@cache
-def _note_gap(uri: str) -> None:
-    log.info(f"{uri} cannot be read, so the curves lack its steps.")
 
 
 class CurveWriter:

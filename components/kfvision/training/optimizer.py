@@ -16,59 +16,7 @@ from kfvision.models.layers import is_norm, last_layer
 from kfvision.recipe.schema import OptimizerSection, ParameterGroup
 from kfvision.system.devices import has_fused_optimizers
 
-# MERGED: Finds one of torch's classes by a recipe's name, and calls it with the recipe's options.
-
 OPTION_ERRORS = (TypeError, ValueError, RuntimeError, AttributeError, LookupError, ArithmeticError)
-
-
-def find_class(module: ModuleType, base: type, name: str, key: str, also: tuple[str, ...] = ()) -> Any:
-    classes = {
-        found.lower(): value
-        for found, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, base) and value is not base and found[0] != "_"
-    }
-    if name.lower() not in classes:
-        names = {found: value.__name__ for found, value in classes.items()} | {other: other for other in also}
-        close = difflib.get_close_matches(name.lower(), names, n=1)
-        remedy = f"Did you mean '{names[close[0]]}'?" if close else f"Use one of: {', '.join(names.values())}."
-        raise InputError(f"{key} is '{name}', which is not in {module.__name__}. {remedy}")
-    return classes[name.lower()]
-
-
-def call_with_options(kind: Any, first: Any, offered: Mapping[str, Any], options: Mapping[str, Any], key: str) -> Any:
-    """Of what is `offered`, the class gets what it takes. It must take all `options`, which win."""
-    defaults = {name: parameter.default for name, parameter in list(inspect.signature(kind).parameters.items())[1:]}
-    for name, value in options.items():
-        if name not in defaults:
-            raise InputError(f"{key}.{name} is no argument of {kind.__name__}. It takes: {', '.join(defaults)}.")
-        if isinstance(defaults[name], bool) and not isinstance(value, bool):
-            raise InputError(f"{key}.{name} is {value!r}, but it must be true or false.")
-        if isinstance(defaults[name], int | float) and isinstance(value, str):
-            raise InputError(f"{key}.{name} is {value!r}, but it must be a number.")
-    try:
-        return kind(first, **({name: value for name, value in offered.items() if name in defaults} | dict(options)))
-    except OPTION_ERRORS as error:
-        raise InputError(f"{kind.__name__} refuses its arguments: {error}. Check {key}.") from error
-
-
-# MERGED: Layers by pattern: `layer4`, `layer[12]`, `*.bias`. A pattern that names a layer takes in all that is inside
-# it.
-
-
-def matching(names: Collection[str], patterns: Iterable[str], key: str) -> set[str]:
-    found: set[str] = set()
-    for pattern in patterns:
-        matches = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-        if not matches:
-            layers = list(dict.fromkeys(name.partition(".")[0] for name in names))
-            close = difflib.get_close_matches(pattern, [*layers, *names], n=1)
-            hint = f"Did you mean '{close[0]}'? " if close else ""
-            raise InputError(f"{key}: '{pattern}' matches nothing. {hint}The model has: {', '.join(layers[:20])}.")
-        found |= matches
-    return found
-
-
-# MERGED: (the main part)
 
 _UNFIT = {"LBFGS": "evaluates each batch many times", "SparseAdam": "takes only sparse gradients"}
 _SET_BY_KEYS = ("lr", "weight_decay", "momentum")
@@ -79,8 +27,9 @@ def build_optimizer(section: OptimizerSection, model: nn.Module, device: torch.d
     kind = find_class(torch.optim, torch.optim.Optimizer, section.name, "optimizer.name")
     if kind.__name__ in _UNFIT:
         raise InputError(f"optimizer.name is {kind.__name__}, which {_UNFIT[kind.__name__]}. Choose another.")
-    for name in section.options.keys() & _SET_BY_KEYS:
-        raise InputError(f"optimizer.options.{name} has a key of its own. Set optimizer.{name}.")
+    for name in _SET_BY_KEYS:
+        if name in section.options:
+            raise InputError(f"optimizer.options.{name} has a key of its own. Set optimizer.{name}.")
     groups, accepted = parameter_groups(section, model), inspect.signature(kind).parameters
     if "weight_decay" not in accepted and any(group["weight_decay"] for group in groups):
         raise InputError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
@@ -115,6 +64,56 @@ def parameter_groups(section: OptimizerSection, model: nn.Module) -> list[dict[s
         layer = model.get_submodule(name.rpartition(".")[0])
         if (name.endswith("bias") and not section.decay_biases) or (is_norm(layer) and not section.decay_norms):
             decay = 0
-        scale = section.norm_lr_scale if is_norm(layer) else section.head_lr_scale if layer is head else 1
+        if is_norm(layer):
+            scale = section.norm_lr_scale
+        elif layer is head:
+            scale = section.head_lr_scale
+        else:
+            scale = 1
         members[scale * (own.lr_scale if own else 1), decay].append(parameter)
     return [{"params": found, "lr_scale": scale, "weight_decay": decay} for (scale, decay), found in members.items()]
+
+
+def matching(names: Collection[str], patterns: Iterable[str], key: str) -> set[str]:
+    """By patterns such as `layer4`, `layer[12]` or `*.bias`. One that names a layer takes in all that is inside it."""
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        if not matches:
+            layers = list(dict.fromkeys(name.partition(".")[0] for name in names))
+            close = difflib.get_close_matches(pattern, [*layers, *names], n=1)
+            hint = f"Did you mean '{close[0]}'? " if close else ""
+            raise InputError(f"{key}: '{pattern}' matches nothing. {hint}The model has: {', '.join(layers[:20])}.")
+        found |= matches
+    return found
+
+
+def find_class(module: ModuleType, base: type, name: str, key: str, also: tuple[str, ...] = ()) -> Any:
+    """One of torch's classes, by the name in a recipe's `key`. `also` are other names to suggest."""
+    classes = {
+        found.lower(): value
+        for found, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, base) and value is not base and found[0] != "_"
+    }
+    if name.lower() not in classes:
+        names = {found: value.__name__ for found, value in classes.items()} | {other: other for other in also}
+        close = difflib.get_close_matches(name.lower(), names, n=1)
+        remedy = f"Did you mean '{names[close[0]]}'?" if close else f"Use one of: {', '.join(names.values())}."
+        raise InputError(f"{key} is '{name}', which is not in {module.__name__}. {remedy}")
+    return classes[name.lower()]
+
+
+def call_with_options(kind: Any, first: Any, offered: Mapping[str, Any], options: Mapping[str, Any], key: str) -> Any:
+    """Of what is `offered`, the class gets what it takes. It must take all `options`, which win."""
+    defaults = {name: parameter.default for name, parameter in list(inspect.signature(kind).parameters.items())[1:]}
+    for name, value in options.items():
+        if name not in defaults:
+            raise InputError(f"{key}.{name} is no argument of {kind.__name__}. It takes: {', '.join(defaults)}.")
+        if isinstance(defaults[name], bool) and not isinstance(value, bool):
+            raise InputError(f"{key}.{name} is {value!r}, but it must be true or false.")
+        if isinstance(defaults[name], int | float) and isinstance(value, str):
+            raise InputError(f"{key}.{name} is {value!r}, but it must be a number.")
+    try:
+        return kind(first, **({name: value for name, value in offered.items() if name in defaults} | dict(options)))
+    except OPTION_ERRORS as error:
+        raise InputError(f"{kind.__name__} refuses its arguments: {error}. Check {key}.") from error

@@ -1,4 +1,4 @@
-"""Knows a lack of memory in each library's words, and what a worker could take less of."""
+"""Recognises each library's out-of-memory error, and works out how many samples to try next."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,8 @@ class TooManySamples(Exception):
 
     def __init__(self, part: str, samples: int, fewest: int) -> None:
         where = "a validation" if part == VALIDATION else "a step"
-        super().__init__(f"ran out of memory in {where}, with {samples} sample{'s' * (samples > 1)} at a time")
+        noun = "samples" if samples > 1 else "sample"
+        super().__init__(f"ran out of memory in {where}, with {samples} {noun} at a time")
         self.smaller = {part: (samples + 1) // 2} if samples > fewest else {}
 
 
@@ -50,7 +51,7 @@ def counting_samples_if_memory_runs_out(run: "Run") -> Iterator[None]:
             raise
         if phase == VALIDATING:
             raise TooManySamples(VALIDATION, run.settings.val_batch_size, 1) from error
-        if isinstance(error, DaliFailed):  # smaller pieces would not leave it more room
+        if isinstance(error, DaliFailed):  # smaller micro-batches would not leave it more room
             raise
         fewest = micro_batch_size(train, workers, train.batch_size // workers)  # 2 where the shares are uneven
-        raise TooManySamples(STEP, micro_batch_size(train, workers, run.settings.pieces), fewest) from error
+        raise TooManySamples(STEP, micro_batch_size(train, workers, run.settings.micro_batches), fewest) from error

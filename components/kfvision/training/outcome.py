@@ -1,8 +1,6 @@
 """What a finished run leaves: the bundle, the benchmark log and the result."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
@@ -54,7 +52,11 @@ def write_outcome(run: Run) -> dict[str, Any]:
         "unused_weights": run.loaded.unused,
         "workers": run.world.size,
         "device": run.world.device.type,
-        **asdict(run.settings),
+        "loader": run.settings.loader,
+        "precision": run.settings.precision,
+        "memory_format": run.settings.memory_format,
+        "pieces": run.settings.micro_batches,
+        "val_batch_size": run.settings.val_batch_size,
     }
     write_record(run.folder.store, "benchmark.json", "training", _benchmark_log(run, result))
     return result
@@ -74,8 +76,11 @@ def _select(run: Run, last: Mapping[Weights, dict[str, Tensor]]) -> tuple[int, W
     for step, kind, _ in run.selection.ranking(validations if run.selection.takes_best else validations[-1:]):
         if step == run.history.step:
             return step, kind, last[kind]
-        with suppress(DamagedCheckpoint):
-            return step, kind, under(f"{kind}/", read_checkpoint(run.folder.checkpoints, key_of(step))[0])
+        try:
+            tensors, _ = read_checkpoint(run.folder.checkpoints, key_of(step))
+        except DamagedCheckpoint:
+            continue
+        return step, kind, under(f"{kind}/", tensors)
     kind = "ema" if "ema" in last and run.task.recipe.select.weights != "raw" else "raw"
     return run.history.step, kind, last[kind]
 

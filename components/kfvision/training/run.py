@@ -43,10 +43,11 @@ class Run:
         set_kernel_rules(recipe.train)
 
         self.train_split, val_split = self.dataset.splits("train", "val")
-        if (items := self.task.count_items(self.dataset.labels_of("train"))) is not None:
+        items = self.task.count_items(self.dataset.labels_of("train"))
+        if items is not None:
             self.train_split.list_items(items)
         self.intervals, self.selection = Intervals(recipe, len(self.train_split)), ModelSelection(self.task)
-        self.schedule = LrSchedule(self.intervals, self.selection)
+        self.lr_schedule = LrSchedule(self.intervals, self.selection)
         check_whole_schedule(self.intervals, self.selection)
         self.loaded = LoadedWeights([], [], None)
         self.learner = Learner(self.method, self._starting_model(), self.settings, world)
@@ -104,9 +105,10 @@ class Run:
 
     def save_checkpoint(self) -> None:
         self.record_losses()  # first, since it raises on a loss that is not finite
-        history, saved = self.history, self._saved
-        self._saved = history.step, len(history.validations)
-        if self.world.is_main and self._saved != saved:
+        history = self.history
+        reached = history.step, len(history.validations)
+        if self.world.is_main and reached != self._saved:
+            self._saved = reached
             self.world.activity.enter(SAVING)
             record = {
                 "classes": self.dataset.classes,
@@ -147,9 +149,10 @@ class Run:
 
     def _restore(self) -> History:
         start = self.job.start
-        if own := self.checkpoints.read_newest():
-            load_state(self.learner, *own)
-            return History(**own[1]["history"])
+        if newest := self.checkpoints.read_newest():
+            tensors, record = newest
+            load_state(self.learner, tensors, record)
+            return History(**record["history"])
         if start and start.kind == "resume":
             tensors, record = read_checkpoint(self.folder.workspace.weights(), start.key, shown_as=start.source)
             load_state(self.learner, tensors, record)
@@ -165,7 +168,7 @@ class Run:
             split,
             order,
             slots,
-            self.settings.pieces,
+            self.settings.micro_batches,
             self.method.plan_training,
             recipe.mix,
             self.method.fit_to_batch if self.method.reads_whole_batch else None,

@@ -1,4 +1,4 @@
-"""Which validation was the best, and whether the gains have ended. It follows from the history alone."""
+"""A training's history, and what follows from it: the best validation, and when to stop early."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,8 +7,6 @@ from typing import Literal, NamedTuple, TypedDict
 
 from kfvision.errors import InputError
 from kfvision.tasks.protocol import Task
-
-# MERGED: How far a training has come: the part of a checkpoint that is not tensors.
 
 Weights = Literal["raw", "ema"]
 
@@ -21,6 +19,8 @@ class Validated(TypedDict):
 
 @dataclass
 class History:
+    """How far a training has come: the part of a checkpoint that is not tensors."""
+
     step: int = 0
     plan_sha256: str = hashlib.sha256().hexdigest()
     seconds: float = 0.0  # spent in steps and waiting for their data, over all attempts
@@ -40,13 +40,10 @@ class History:
         self.plan_sha256 = hashlib.sha256(bytes.fromhex(self.plan_sha256) + keys).hexdigest()
 
 
-# MERGED: (the main part)
-
-
 class ValScore(NamedTuple):
     step: int
     weights: Weights
-    merit: float  # higher is better
+    score: float  # higher is better
 
 
 class ModelSelection:
@@ -76,21 +73,21 @@ class ModelSelection:
         }
         return [key for key, is_needed in needs.items() if is_needed]
 
-    def candidates(self, validations: Sequence[Validated], metric: str | None = None) -> list[ValScore]:
+    def scores(self, validations: Sequence[Validated], metric: str | None = None) -> list[ValScore]:
         """The better weights of each validation, in order."""
         metric, wanted = metric or self.metric, self._recipe.select.weights
         sign, name = -1 if metric.startswith("-") else 1, metric.removeprefix("-")
         found = []
         for validation in validations:
-            merits = {kind: sign * values[name] for kind, values in validation["metrics"].items() if name in values}
-            if merits:
-                kind = max(sorted(merits), key=merits.__getitem__) if wanted not in merits else wanted
-                found.append(ValScore(validation["step"], kind, merits[kind]))
+            scores = {kind: sign * values[name] for kind, values in validation["metrics"].items() if name in values}
+            if scores:
+                kind = wanted if wanted in scores else max(sorted(scores), key=lambda kind: scores[kind])
+                found.append(ValScore(validation["step"], kind, scores[kind]))
         return found
 
     def ranking(self, validations: Sequence[Validated], metric: str | None = None) -> list[ValScore]:
         """The best first, and of equals the earliest."""
-        return sorted(self.candidates(validations, metric), key=lambda candidate: -candidate.merit)
+        return sorted(self.scores(validations, metric), key=lambda one: -one.score)
 
     def best_steps(self, validations: Sequence[Validated]) -> set[int]:
         metrics = (self.metric, *self._recipe.checkpoint.best_by)
@@ -101,8 +98,9 @@ class ModelSelection:
         if section.patience is None:
             return False
         to_beat, misses = float("-inf"), 0
-        for candidate in self.candidates(validations):
-            to_beat, misses = (
-                (candidate.merit + section.min_gain, 0) if candidate.merit > to_beat else (to_beat, misses + 1)
-            )
+        for one in self.scores(validations):
+            if one.score > to_beat:
+                to_beat, misses = one.score + section.min_gain, 0
+            else:
+                misses += 1
         return misses >= section.patience

@@ -1,21 +1,28 @@
-"""A training's folder in the workspace: all that its launcher and its workers say to each other."""
+"""A training's folder in the workspace: its job, starting weights, settings, status and result."""
 
 import hashlib
 import math
-import re
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from kfvision.inference.bundle import FILES, TRAINED_KEYS, WEIGHTS
 from kfvision.storage import Store
-from kfvision.storage.parallel import read_each
 from kfvision.storage.records import Damaged, damaged, read_record, read_sound_record, write_record
+from kfvision.training.checkpoint_files import saved_steps
 from kfvision.workspace import Workspace
 
 STEP, VALIDATION = "step", "validation"
 Limits = dict[str, int]  # the most samples that a worker takes at a time, in those two
+COPIES = "copies/"  # the folder of the workspace's weights that holds those of files, bundles and checkpoints
+
+_COPIED_FILES = {
+    "file": (WEIGHTS,),
+    "bundle": FILES,
+    "checkpoint": (WEIGHTS, TRAINED_KEYS),
+    "resume": (WEIGHTS, TRAINED_KEYS),
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class StartingWeights:
 
 @dataclass(frozen=True)
 class Job:
+    """What the workers are to do."""
+
     id: str
     recipe: dict[str, Any]  # with its model section resolved
     dataset_id: str
@@ -37,41 +46,14 @@ class Job:
     leaked_val: list[int] = field(default_factory=list)  # the rows of val that the starting weights have met
 
 
-@dataclass(frozen=True)
-class Failure:
-    message: str
-    exit_status: int = 1
-    may_pass: bool = False  # another attempt may do better
-    lost_peer: bool = False  # so the cause may lie with another worker
-    may_be_dalis: bool = False  # the other loader may do better
-    is_crash: bool = False  # before the first step, that may be DALI's too
-    smaller: dict[str, int] = field(default_factory=dict)  # memory ran out, and these limits may do better
-
-
-@dataclass(frozen=True)
-class Report:
-    """A worker's latest word in this attempt."""
-
-    rank: int
-    pid: int
-    at: float
-    phase: str
-    beats: int
-    failure: Failure | None = None
-
-    @classmethod
-    def from_json(cls, record: dict[str, Any]) -> "Report":
-        return replace(cls(**record), failure=record["failure"] and Failure(**record["failure"]))
-
-
 class TrainingFolder:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.bundle = store.child("bundle")
         self.checkpoints = store.child("checkpoints")
         self.curves = store.child("curves")
+        self.ranks = store.child("ranks")  # a heartbeat for each worker
         self.status_interval_s = 0.5 if store.is_local else 2.0  # a bucket charges for each request
-        self._reports = store.child("ranks")
 
     @property
     def workspace(self) -> Workspace:
@@ -94,10 +76,10 @@ class TrainingFolder:
     def read_choices(self) -> dict[str, Any] | None:
         return self._read_if_there("choices.json")
 
-    def write_limits(self, limits: dict[str, int]) -> None:
+    def write_limits(self, limits: Limits) -> None:
         write_record(self.store, "limits.json", "training", limits)
 
-    def read_limits(self) -> dict[str, int]:
+    def read_limits(self) -> Limits:
         """The most samples that a worker takes at a time. There are none until memory has run out."""
         return self._read_if_there("limits.json") or {}
 
@@ -120,6 +102,11 @@ class TrainingFolder:
         """Whether the workers ended in agreement, with their last step saved."""
         return (self.read_status() or {}).get("state") == "stopped"
 
+    def last_saved_step(self) -> int:
+        """With no checkpoint of its own, a training may have resumed from another's."""
+        resumed_from: int = (self.read_status() or {}).get("resumed_from_step", 0)
+        return max(saved_steps(self.checkpoints), default=resumed_from)
+
     def set_state(self, state: str) -> None:
         self.write_status(state, (self.read_status() or {"step": 0})["step"], self.read_job().steps)
 
@@ -137,39 +124,9 @@ class TrainingFolder:
     def delete_result(self) -> None:
         self.store.delete("result.json")
 
-    def write_report(self, report: Report) -> None:
-        write_record(self._reports, f"{report.rank}.json", "training", asdict(report))
-
-    def read_reports(self) -> list[Report]:
-        records = filter(None, read_each(self._reports, self._read_report, self._report_keys()))
-        return sorted(map(Report.from_json, records), key=lambda report: report.rank)
-
-    def clear_reports(self) -> None:
-        for key in self._report_keys():
-            self._reports.delete(key)
-
-    def _report_keys(self) -> list[str]:
-        return [entry.key for entry in self._reports.walk() if re.fullmatch(r"\d+\.json", entry.key)]
-
-    def _read_report(self, key: str) -> dict[str, Any] | None:
-        """On NFS, one can seem to be missing while it is being replaced."""
-        return read_sound_record(self._reports, key, "training")
-
     def _read_if_there(self, key: str) -> dict[str, Any] | None:
         """A damaged one counts as missing, and so is written again."""
         return read_sound_record(self.store, key, "training") if self.store.exists(key) else None
-
-
-# MERGED: The files that hold a training's starting weights, and their check against the hash in the training's id.
-
-COPIES = "copies/"
-
-_COPIED_FILES = {
-    "file": (WEIGHTS,),
-    "bundle": FILES,
-    "checkpoint": (WEIGHTS, TRAINED_KEYS),
-    "resume": (WEIGHTS, TRAINED_KEYS),
-}
 
 
 def sha256_of_copy(contents: Iterable[bytes]) -> str:
@@ -177,6 +134,7 @@ def sha256_of_copy(contents: Iterable[bytes]) -> str:
 
 
 def is_whole(start: StartingWeights, weights: Store) -> bool:
+    """Whether their files still have the hash that is in the training's id."""
     try:
         if start.key.startswith(COPIES):
             folder = weights.child(start.key).parent()

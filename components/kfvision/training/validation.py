@@ -87,9 +87,11 @@ class Validation:
                     rows[kind][number] = self.task.score(prediction, sample.label)
 
         shares, metrics = world.gather(rows), {}
-        for kind in models if self.count else ():
+        if not self.count:
+            return {}
+        for kind in models:
             scores = [row for _, row in sorted(item for share in shares for item in share[kind].items())]
-            if len(scores) < self.count:
+            if len(scores) < self.count:  # a worker has left its loop to stop
                 raise Stopped
             metrics[kind] = finite_figures(self.task.metrics(pa.Table.from_pylist(scores))) | {"samples": len(scores)}
         return metrics

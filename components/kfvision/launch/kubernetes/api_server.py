@@ -3,17 +3,17 @@
 import builtins
 import json
 import os
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 from kfvision.errors import InputError, Unavailable
 
 Object = dict[str, Any]
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_TIMEOUTS_S = (5, 20)
-_PAUSES_S = (1, 2, 4)
+_PASSING = (429, *range(500, 600))  # the statuses after which a request is tried again
+_BACKOFF_S = 1
 _MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
 
 
@@ -63,7 +63,6 @@ class Api:
         from kubernetes import client, config
 
         settings = client.Configuration()
-        settings.retries = False
         try:
             if is_in_pod() and "KUBECONFIG" not in os.environ:
                 config.load_incluster_config(settings)
@@ -79,9 +78,12 @@ class Api:
             where = os.environ.get("KUBECONFIG") or "~/.kube/config"
             raise InputError(f"{where} is no usable kubeconfig ({type(error).__name__}). Repair it.") from None
         self.namespace: str = namespace or default
-        self._client, self._host = client.ApiClient(settings), settings.host
+        # The client's own calls make typed objects, and take a time limit only by a private keyword.
+        self._config, self._pool = settings, client.ApiClient(settings).rest_client.pool_manager
+        self._headers = {"Content-Type": "application/json", "User-Agent": "kfvision"}
+        self._schemas: dict[Resource, Object] = {}  # they are megabytes, and one check asks twice
         if as_account:
-            self._client.set_default_header("Impersonate-User", f"system:serviceaccount:{self.namespace}:{as_account}")
+            self._headers["Impersonate-User"] = f"system:serviceaccount:{self.namespace}:{as_account}"
 
     def get(self, resource: Resource, name: str) -> Object | None:
         return self._if_there(self._path(resource, name))
@@ -126,9 +128,10 @@ class Api:
 
     def schemas(self, resource: Resource) -> Object:
         """Those of its API group and version, which every account may read. A new CRD's take a moment to appear."""
-        document = self._if_there(f"/openapi/v3{resource.root}") or {}
-        found: Object = document.get("components", {}).get("schemas", {})
-        return found
+        if resource not in self._schemas:
+            document = self._if_there(f"/openapi/v3{resource.root}") or {}
+            self._schemas[resource] = document.get("components", {}).get("schemas", {})
+        return self._schemas[resource]
 
     def allows(self, verb: str, resource: Resource, subresource: str = "") -> bool:
         what = {"namespace": self.namespace, "verb": verb, "group": resource.group, "resource": resource.plural}
@@ -156,36 +159,40 @@ class Api:
         body: Object | None = None,
         headers: dict[str, str] | None = None,
     ) -> bytes:
-        from kubernetes.client import ApiException
+        from urllib3 import Retry, Timeout
         from urllib3.exceptions import HTTPError
 
-        for pause_s in (*_PAUSES_S, 0):
-            try:
-                content: bytes = self._client.call_api(
-                    path,
-                    method,
-                    query_params=list((query or {}).items()),
-                    header_params=dict(headers or {}),
-                    body=body,
-                    auth_settings=["BearerToken"],
-                    _return_http_data_only=True,
-                    _preload_content=False,
-                    _request_timeout=_TIMEOUTS_S,
-                ).data
-            except ApiException as error:
-                cause = _message_of(error.body) or str(error.reason)
-                if 400 <= error.status < 500 and error.status != 429:
-                    raise Refused(error.status, cause) from None
-            except HTTPError as error:
-                cause = str(error)
-            else:
+        url = f"{self._config.host}{path}{f'?{urlencode(query)}' if query else ''}"
+        # It is asked for each time, since the client renews a token that has expired.
+        credentials = {one["key"]: one["value"] for one in self._config.auth_settings().values()}
+        try:
+            response = self._pool.request(
+                method,
+                url,
+                body=None if body is None else json.dumps(body),
+                headers=self._headers | credentials | (headers or {}),
+                timeout=Timeout(connect=5, read=20),
+                redirect=False,
+                retries=Retry(
+                    3, allowed_methods=None, status_forcelist=_PASSING, backoff_factor=_BACKOFF_S, raise_on_status=False
+                ),
+            )
+        except HTTPError as error:
+            cause = str(getattr(error, "reason", error))
+        else:
+            content: bytes = response.data
+            if response.status < 300:
                 return content
-            time.sleep(pause_s)
-        raise Unavailable(f"The Kubernetes API at {self._host} fails: {cause}. Check the cluster and the network.")
+            cause = _message_of(content) or str(response.reason)
+            if response.status >= 400 and response.status not in _PASSING:
+                raise Refused(response.status, cause)
+        raise Unavailable(
+            f"The Kubernetes API at {self._config.host} fails: {cause}. Check the cluster and the network."
+        )
 
 
-def _message_of(body: bytes | str | None) -> str:
+def _message_of(body: bytes) -> str:
     try:
-        return str(json.loads(body or "")["message"])
+        return str(json.loads(body)["message"])
     except (ValueError, KeyError, TypeError):
         return ""

@@ -35,7 +35,7 @@ def diagnose(name: str, check: Callable[[], str]) -> Diagnosis:
 
 
 def be_impatient() -> None:
-    """For a process that does nothing but check."""
+    """For a process that does nothing but check. MLflow takes these settings only from the environment."""
     os.environ.update(_IMPATIENT)
 
 
@@ -66,7 +66,8 @@ def check_job(site: Site, nodes: int, gpus_per_node: int, grace_s: float) -> str
     if lacking:
         listed = ", ".join(f"{verb} {resource.plural}/{part}".rstrip("/") for verb, resource, part in lacking)
         raise InputError(f"This account may not {listed}. Add it to the chart's rbac.serviceAccounts.")
-    if (queue := site.settings.queue) and not any(site.api.get(version, queue) for version in LOCAL_QUEUES):
+    queue = site.settings.queue
+    if queue and not any(site.api.get(version, queue) for version in LOCAL_QUEUES):
         raise InputError(f"There is no LocalQueue '{queue}', so the job would never start. Check training.queue.")
     return f"A {kind.name} can be created, watched and deleted, with {operator_of(site.api, kind)}."
 

@@ -1,10 +1,12 @@
-"""A training as a PyTorchJob or a TrainJob. The chart supplies the pod; this adds what differs between trainings."""
+"""A training as a PyTorchJob or a TrainJob, and which of the two a cluster takes.
+
+The chart supplies the pod. This adds what differs between trainings.
+"""
 
 import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 from kfvision.errors import InputError
@@ -12,11 +14,14 @@ from kfvision.identity import content_id
 from kfvision.launch.kubernetes.api_server import NETWORK_POLICIES, Api, Object, Refused, Resource
 from kfvision.launch.kubernetes.pod import EXIT_MARGIN_S, UID_VARIABLE
 from kfvision.launch.kubernetes.rendezvous import RENDEZVOUS_PORT
-from kfvision.launch.kubernetes.site import NAME, ChartSettings, Site, size_worker
+from kfvision.launch.kubernetes.resources import size_worker
+from kfvision.launch.kubernetes.site import NAME, ChartSettings, Site
 
 OWNER_LABEL = "kfvision.io/workflow"
 DIGEST_ANNOTATION = "kfvision.io/digest"
 RUNTIMES = Resource("trainer.kubeflow.org/v1alpha1", "trainingruntimes")
+TRAINER_TOO_OLD = "Kubeflow Trainer 2.0"
+UPGRADE_TRAINER = f"{TRAINER_TOO_OLD} is too old. Upgrade it to 2.1 or later, or install the Training Operator 1.9."
 
 
 @dataclass(frozen=True)
@@ -82,41 +87,6 @@ class JobKind(NamedTuple):
         }
 
 
-def condition(job: Object, *types: str) -> Object | None:
-    """One that has ceased to hold stays in the list, as False."""
-    conditions = job.get("status", {}).get("conditions", ())
-    return next((one for one in conditions if one["type"] in types and one["status"] == "True"), None)
-
-
-def worker_resources(request: JobRequest, settings: ChartSettings) -> tuple[Object, dict[str, str]]:
-    """What each pod asks for, and the variables that tell its workers of that."""
-    container, workers = settings.pod_template["spec"]["containers"][0], request.workers_per_node
-    resources, variables = size_worker(container, workers, settings.per_gpu, request.shards_gb, settings.scratch_gb)
-    if request.gpus_per_node:
-        rdma = settings.rdma_resources if request.nodes > 1 else {}
-        devices = {settings.gpu_resource: request.gpus_per_node} | rdma
-        resources["limits"] = resources.get("limits", {}) | {name: str(count) for name, count in devices.items()}
-        variables["KFVISION_ACCELERATOR"] = settings.gpu_resource
-        if rdma:
-            variables["KFVISION_RDMA"] = ", ".join(rdma)
-    return resources, variables
-
-
-def _container(request: JobRequest, settings: ChartSettings) -> Object:
-    """The fields that a training sets."""
-    resources, variables = worker_resources(request, settings)
-    env: list[Object] = [{"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]
-    env += [{"name": name, "value": value} for name, value in variables.items()]
-    arguments = [
-        request.training_uri.replace("$", "$$"),  # the kubelet would expand $(NAME)
-        f"--workers={request.workers_per_node}",
-        f"--grace-s={request.grace_s:g}",
-        f"--orphan-after-s={settings.orphan_after_seconds}",
-    ]
-    command = ["python3", "-m", "kfvision.launch.kubernetes.pod"]
-    return {"image": request.image, "command": command, "args": arguments, "env": env, "resources": resources}
-
-
 def _pytorch_job(request: JobRequest, settings: ChartSettings) -> Object:
     template, ours = copy.deepcopy(settings.pod_template), _container(request, settings)
     container = template["spec"]["containers"][0]
@@ -163,15 +133,26 @@ PYTORCH_JOB = JobKind(
 KINDS = (TRAIN_JOB, PYTORCH_JOB)  # in the order that `auto` prefers
 
 
-# MERGED: Which release of an operator a cluster has. Its CRD's fields tell, and need no rights to read.
+def choose_kind(site: Site, request: JobRequest) -> JobKind:
+    """The first for which the server, with its webhooks, accepts the job in a dry run."""
+    wanted = [kind for kind in KINDS if site.settings.kind in ("auto", kind.name)]
+    obstacles = []
+    for kind in wanted:
+        if site.api.serves(kind.resource):
+            obstacle = _obstacle(site, kind, request)
+            if obstacle is None:
+                return kind
+            obstacles.append(obstacle)
+    missing = " or ".join(f"{kind.resource.plural}.{kind.resource.group}" for kind in wanted)
+    raise InputError(
+        "\n".join(obstacles)
+        or f"The cluster has no CRD {missing}. Install Kubeflow Trainer 2.1 or later for TrainJobs, or the Training "
+        "Operator for PyTorchJobs, and check the chart's training.kind."
+    )
 
-TRAINER_TOO_OLD = "Kubeflow Trainer 2.0"
-UPGRADE_TRAINER = f"{TRAINER_TOO_OLD} is too old. Upgrade it to 2.1 or later, or install the Training Operator 1.9."
 
-
-@cache  # the schemas are megabytes, and one check asks twice
 def operator_of(api: Api, kind: JobKind) -> str:
-    """Its name, with its release if the schema is published."""
+    """Its name and release. The fields of its CRD tell the release, and need no rights to read."""
     schemas = [one for name, one in api.schemas(kind.resource).items() if name.endswith(f".{kind.name}")]
     spec = schemas[0].get("properties", {}).get("spec", {}) if schemas else {}
     if kind is not TRAIN_JOB:
@@ -187,35 +168,56 @@ def operator_of(api: Api, kind: JobKind) -> str:
     return "Kubeflow Trainer"
 
 
+def list_jobs(site: Site, label_selector: str) -> list[tuple[JobKind, Object]]:
+    kinds = [kind for kind in KINDS if site.api.serves(kind.resource) and site.api.allows("list", kind.resource)]
+    return [(kind, job) for kind in kinds for job in site.api.list(kind.resource, labelSelector=label_selector)]
+
+
+def condition(job: Object, *types: str) -> Object | None:
+    """One that has ceased to hold stays in the list, as False."""
+    conditions = job.get("status", {}).get("conditions", ())
+    return next((one for one in conditions if one["type"] in types and one["status"] == "True"), None)
+
+
+def worker_resources(request: JobRequest, settings: ChartSettings) -> tuple[Object, dict[str, str]]:
+    """What each pod asks for, and the variables that tell its workers of that."""
+    container, workers = settings.pod_template["spec"]["containers"][0], request.workers_per_node
+    resources, variables = size_worker(container, workers, settings.per_gpu, request.shards_gb, settings.scratch_gb)
+    if request.gpus_per_node:
+        rdma = settings.rdma_resources if request.nodes > 1 else {}
+        devices = {settings.gpu_resource: request.gpus_per_node} | rdma
+        resources["limits"] = resources.get("limits", {}) | {name: str(count) for name, count in devices.items()}
+        variables["KFVISION_ACCELERATOR"] = settings.gpu_resource
+        if rdma:
+            variables["KFVISION_RDMA"] = ", ".join(rdma)
+    return resources, variables
+
+
+def _container(request: JobRequest, settings: ChartSettings) -> Object:
+    """The fields that a training sets."""
+    resources, variables = worker_resources(request, settings)
+    env: list[Object] = [{"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]
+    env += [{"name": name, "value": value} for name, value in variables.items()]
+    arguments = [
+        request.training_uri.replace("$", "$$"),  # the kubelet would expand $(NAME)
+        f"--workers={request.workers_per_node}",
+        f"--grace-s={request.grace_s:g}",
+        f"--orphan-after-s={settings.orphan_after_seconds}",
+    ]
+    command = ["python3", "-m", "kfvision.launch.kubernetes.pod"]
+    return {"image": request.image, "command": command, "args": arguments, "env": env, "resources": resources}
+
+
 def _has_field(schema: Object, name: str) -> bool:
     """At any depth."""
     fields = schema.get("items", schema).get("properties", {})
     return name in fields or any(_has_field(field, name) for field in fields.values())
 
 
-# MERGED: (the main part)
-
-
-def choose_kind(site: Site, request: JobRequest) -> JobKind:
-    """The first for which the server, with its webhooks, accepts the job in a dry run."""
-    wanted = [kind for kind in KINDS if site.settings.kind in ("auto", kind.name)]
-    obstacles = []
-    for kind in wanted:
-        if site.api.serves(kind.resource):
-            if (obstacle := _obstacle(site, kind, request)) is None:
-                return kind
-            obstacles.append(obstacle)
-    missing = " or ".join(f"{kind.resource.plural}.{kind.resource.group}" for kind in wanted)
-    raise InputError(
-        "\n".join(obstacles)
-        or f"The cluster has no CRD {missing}. Install Kubeflow Trainer 2.1 or later for TrainJobs, or the Training "
-        "Operator for PyTorchJobs, and check the chart's training.kind."
-    )
-
-
 def _obstacle(site: Site, kind: JobKind, request: JobRequest) -> str | None:
     try:
-        if kind is TRAIN_JOB and (obstacle := _trainers_obstacle(site, request)):
+        obstacle = _trainers_obstacle(site, request) if kind is TRAIN_JOB else None
+        if obstacle:
             return obstacle
         site.api.create(kind.resource, kind.manifest(request, site.settings), dry_run=True)
     except Refused as error:
@@ -235,8 +237,3 @@ def _trainers_obstacle(site: Site, request: JobRequest) -> str | None:
             f"{site.settings.max_grace_seconds} s. Lower it, or raise the chart's training.maxGraceSeconds."
         )
     return None
-
-
-def list_jobs(site: Site, label_selector: str) -> list[tuple[JobKind, Object]]:
-    kinds = [kind for kind in KINDS if site.api.serves(kind.resource) and site.api.allows("list", kind.resource)]
-    return [(kind, job) for kind in kinds for job in site.api.list(kind.resource, labelSelector=label_selector)]

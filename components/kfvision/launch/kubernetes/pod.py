@@ -16,11 +16,11 @@ from kfvision.errors import KfvisionError
 from kfvision.launch.kubernetes.rendezvous import RENDEZVOUS_PORT, Order, Rendezvous
 from kfvision.launch.torchrun import Torchrun
 from kfvision.storage import open_store
-from kfvision.storage.retries import PATIENCE_VARIABLE
+from kfvision.storage.retries import PATIENCE_VARIABLE, configured_deadline_s, retry_deadline
 from kfvision.system.ca_bundle import trust_private_ca
 from kfvision.training.training_folder import TrainingFolder
 
-log = logging.getLogger("kfvision")
+log = logging.getLogger("kfvision.pod")  # __name__ is "__main__" here
 
 UID_VARIABLE = "KFVISION_POD_UID"
 EXIT_MARGIN_S = 10  # from the end of the workers' time to save until their pod ends, whatever it is doing
@@ -29,10 +29,10 @@ _POLL_S = 1.0
 
 
 class Pod:
-    def __init__(self, training_uri: str, workers: int, grace_s: float, orphan_after_s: float) -> None:
+    def __init__(self, training_uri: str, uid: str, workers: int, grace_s: float, orphan_after_s: float) -> None:
         self._folder = TrainingFolder(open_store(training_uri))
         self._workers, self._grace_s, self._orphan_after_s = workers, grace_s, orphan_after_s
-        self._uid, self._orders = os.environ[UID_VARIABLE], Rendezvous(self._folder.store)
+        self._uid, self._rendezvous = uid, Rendezvous(self._folder.store)
         self._order, self._heard_at = Order(), time.monotonic()
         self._torchrun: Torchrun | None = None
         self._is_terminated = False
@@ -48,17 +48,17 @@ class Pod:
 
     def serve(self) -> int:
         """Gives the exit status. With 0 the job counts as done, and is not restarted."""
-        done = None
+        attempt_done = None
         while not self._is_terminated:
-            order = self._listen()
+            order = self._read_order()
             if self._is_orphan():
-                log.info(f"No launcher has spoken for {self._orphan_after_s:g} s, so this pod ends.")
+                log.info("No launcher has spoken for %g s, so this pod ends.", self._orphan_after_s)
                 return 0
-            if order.attempt != done and any(member.uid == self._uid for member in order.members):
-                done = order.attempt
+            if order.attempt != attempt_done and any(member.uid == self._uid for member in order.members):
+                attempt_done = order.attempt
                 if order.stop_within_s is None:
                     self._run(order)
-                self._orders.report_end(order.attempt, self._uid)
+                self._rendezvous.report_end(order.attempt, self._uid)
                 if self._folder.read_result() is not None:
                     return 0
             else:
@@ -68,28 +68,34 @@ class Pod:
     def _run(self, order: Order) -> None:
         place = [member.uid for member in order.members].index(self._uid)
         host, mine = order.members[0].address, order.members[place].address
-        log.info(f"Attempt {order.attempt}: node {place} of {len(order.members)}, at {mine}.")
+        log.info("Attempt %s: node %s of %s, at %s.", order.attempt, place, len(order.members), mine)
         options = [
-            *(f"--nnodes={len(order.members)}", f"--local-addr={mine}", f"--rdzv-id={order.attempt}"),
-            *("--rdzv-backend=c10d", f"--rdzv-endpoint={f'[{host}]' if ':' in host else host}:{RENDEZVOUS_PORT}"),
+            f"--nnodes={len(order.members)}",
+            f"--local-addr={mine}",
+            f"--rdzv-id={order.attempt}",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint={f'[{host}]' if ':' in host else host}:{RENDEZVOUS_PORT}",
             f"--rdzv-conf=is_host={int(place == 0)},read_timeout=300",
         ]
-        self._torchrun = torchrun = Torchrun(self._folder, self._workers, options)
+        # The workers wait out an outage of the storage for as long as their launcher does.
+        variables = {PATIENCE_VARIABLE: str(self._orphan_after_s)}
+        self._torchrun = torchrun = Torchrun(self._folder, self._workers, options, variables)
         while not torchrun.has_ended(_POLL_S):
-            latest = self._listen()
+            latest = self._read_order()
             if self._is_terminated or self._is_orphan():
                 torchrun.end(self._grace_s)
             elif latest.attempt != order.attempt or latest.stop_within_s is not None:
                 torchrun.end(latest.stop_within_s or 0)
-        with suppress(ChildProcessError):  # killed workers fall to a container's first process
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        if os.getpid() == 1:  # killed workers fall to a container's first process, which must reap them
+            with suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
 
-    def _listen(self) -> Order:
+    def _read_order(self) -> Order:
         try:
-            order = self._orders.read()
+            order = self._rendezvous.read()
         except KfvisionError as error:
-            log.info(f"{error} Still trying.")
+            log.warning("%s Still trying.", error)
             return self._order
         if order not in (self._order, Order()):  # on NFS, a file that is being replaced can seem to be missing
             self._order, self._heard_at = order, time.monotonic()
@@ -107,13 +113,13 @@ def main() -> int:
     parser.add_argument("--orphan-after-s", type=float, required=True)
     trust_private_ca()
     options = parser.parse_args()
-    os.environ.setdefault(PATIENCE_VARIABLE, str(options.orphan_after_s))  # the workers wait as long as their launcher
     try:
-        pod = Pod(**vars(options))
+        pod = Pod(uid=os.environ[UID_VARIABLE], **vars(options))
         signal.signal(signal.SIGTERM, pod.terminate)
-        return pod.serve()
+        with retry_deadline(configured_deadline_s(default=options.orphan_after_s)):
+            return pod.serve()
     except KfvisionError as error:
-        log.info(f"error: {error}")
+        log.error("error: %s", error)
         return error.exit_status
 
 

@@ -1,4 +1,7 @@
-"""What a launcher tells its pods, and what they answer. Both go through the workspace, so a pod needs no rights."""
+"""The rendezvous of a job's pods: the launcher orders who takes part in an attempt, and each pod reports its end.
+
+Both are files in the training's `cluster/`, so a pod needs no rights.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
@@ -21,7 +24,7 @@ class Order:
     attempt: int = 0
     members: tuple[WorkerPod, ...] = ()  # sorted
     stop_within_s: float | None = None
-    beat: str = ""  # it changes for as long as a launcher lives
+    beat: str = ""  # the launcher's heartbeat: it changes for as long as a launcher lives
 
 
 class Rendezvous:
@@ -42,4 +45,5 @@ class Rendezvous:
         self._ends.write(f"{attempt}/{uid}", b"")
 
     def ended(self, attempt: int) -> set[str]:
+        """The uids of the pods whose workers have ended."""
         return {entry.key for entry in self._ends.child(str(attempt)).walk()}

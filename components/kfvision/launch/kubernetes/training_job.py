@@ -1,4 +1,4 @@
-"""One training's job on the API server: it is created or found, looked at, and deleted."""
+"""One training's job on the API server: it is created or found, watched and deleted, and its pods' states are read."""
 
 import logging
 import time
@@ -10,12 +10,10 @@ from kfvision.errors import KfvisionError
 from kfvision.launch.kubernetes.api_server import EVENTS, NETWORK_POLICIES, PODS, Object, Refused, Resource
 from kfvision.launch.kubernetes.manifests import DIGEST_ANNOTATION, JobRequest, choose_kind, condition, worker_resources
 from kfvision.launch.kubernetes.rendezvous import WorkerPod
-from kfvision.launch.kubernetes.site import DISK, SMALL_CACHE_GB, Site
+from kfvision.launch.kubernetes.resources import DISK, SMALL_CACHE_GB
+from kfvision.launch.kubernetes.site import Site
 
 log = logging.getLogger(__name__)
-
-
-# MERGED: Reads a worker's pod: whether it can take part, and if not, why.
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _ON_THEIR_WAY = ("ContainerCreating", "PodInitializing")
@@ -23,71 +21,6 @@ _MORE_MEMORY = "Raise the chart's worker.resources.limits.memory, or train.accum
 _TO_BE_SCHEDULED = (
     "Ask for fewer nodes or GPUs, or check the chart's worker.perGpu, cacheGb, resources, nodeSelector and tolerations."
 )
-
-
-def as_member(pod: Object, container: str) -> WorkerPod | None:
-    """None unless its container runs."""
-    status = _status_of(pod, container)
-    if "running" not in status.get("state", {}) or not pod["status"].get("podIP") or is_lost(pod):
-        return None
-    return WorkerPod(pod["status"]["podIP"], pod["metadata"]["name"], pod["metadata"]["uid"], status["restartCount"])
-
-
-def is_leaving(pod: Object) -> bool:
-    return "deletionTimestamp" in pod["metadata"]
-
-
-def is_lost(pod: Object) -> bool:
-    """A silent node leaves its containers' states as they were. The control plane only takes Ready away."""
-    conditions = {one["type"]: one for one in pod.get("status", {}).get("conditions", ())}
-    ready, containers = conditions.get("Ready", {}), conditions.get("ContainersReady", {})
-    is_gated = ready.get("reason") == "ReadinessGatesNotReady"
-    return containers.get("status") == "True" and ready.get("status") != "True" and not is_gated
-
-
-def why_it_waits(pod: Object, container: str) -> str | None:
-    """None for a pod that is merely on its way."""
-    name, status = pod["metadata"]["name"], pod.get("status", {})
-    for one in status.get("conditions", ()):
-        if (one["type"], one["status"]) == ("PodScheduled", "False"):
-            return f"Pod {name} cannot be scheduled: {_words(one)} {_TO_BE_SCHEDULED}"
-    for one in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        waiting = one.get("state", {}).get("waiting", {})
-        if waiting.get("reason") in _PULL_FAILURES:
-            return f"Pod {name} cannot pull {one['image']}: {_words(waiting)} Check the chart's image and pullSecrets."
-        if waiting.get("reason") not in (None, "CrashLoopBackOff", *_ON_THEIR_WAY):
-            return f"Pod {name} cannot start: {_words(waiting)}"
-    return None if as_member(pod, container) else why_it_ended(pod, container)
-
-
-def why_it_ended(pod: Object, container: str) -> str | None:
-    """Of its latest container that failed."""
-    name, status = pod["metadata"]["name"], _status_of(pod, container)
-    if is_lost(pod):
-        return (
-            f"Pod {name} is on the node {pod['spec']['nodeName']}, which has stopped answering. "
-            "It is replaced once that node is back, deleted, or tainted node.kubernetes.io/out-of-service."
-        )
-    if pod.get("status", {}).get("reason"):
-        return f"Pod {name} ended as {pod['status']['reason']}: {_words(pod['status'])}"
-    end = status.get("state", {}).get("terminated") or status.get("lastState", {}).get("terminated")
-    if end and end.get("reason") == "OOMKilled":
-        return f"Pod {name} ran out of memory (OOMKilled). {_MORE_MEMORY}"
-    if end and end["exitCode"] and not is_leaving(pod):
-        return f"Pod {name} ended with exit status {end['exitCode']}."
-    return None
-
-
-def _status_of(pod: Object, container: str) -> Object:
-    return next((one for one in pod.get("status", {}).get("containerStatuses", ()) if one["name"] == container), {})
-
-
-def _words(state: Object) -> str:
-    return f"{(state.get('message') or state.get('reason', '')).strip().rstrip('.')}."
-
-
-# MERGED: (the main part)
-
 _POLL_S = 1
 _MISSING_FOR_S = 15  # an API server that has just started answers 404 until it has read its CRDs
 _LAST_LINES = "20"
@@ -122,10 +55,12 @@ class ClusterJob:
 
     def ask_for_less_disk(self) -> None:
         """A job's resources cannot be changed, so another takes its place."""
-        log.info(
-            f"The pods get no disk with room for all {self._request.shards_gb:,.0f} GiB of shards. They now cache "
-            f"{SMALL_CACHE_GB} GiB, and read the rest from the workspace in each epoch, which may be slower. Set the "
-            "chart's worker.cacheGb to what your nodes can spare, and later runs start at once with that."
+        log.warning(
+            "The pods get no disk with room for all %s GiB of shards. They now cache %s GiB, and read the rest from"
+            " the workspace in each epoch, which may be slower. Set the chart's worker.cacheGb to what your nodes "
+            "can spare, and later runs start at once with that.",
+            f"{self._request.shards_gb:,.0f}",
+            SMALL_CACHE_GB,
         )
         self._request = self._smaller_request
         self.create_or_attach()
@@ -151,23 +86,26 @@ class ClusterJob:
     def _create_or_attach(self) -> None:
         """A job that has ended, or is another run's, gives way. Its workers save as they go, and are waited for."""
         self._object, deadline = {}, time.monotonic() + self._start_timeout_s
-        while (found := self._api.get(self.kind.resource, self.name)) or not all(map(is_lost, self._list_pods())):
+        while True:
+            found = self._api.get(self.kind.resource, self.name)
+            if not found and all(map(_is_lost, self._list_pods())):
+                break
             if found and "deletionTimestamp" not in found["metadata"]:
                 # An earlier try of this step may have had to ask for less.
                 ours = {self._digest(request): request for request in (self._smaller_request, self._request)}
                 request = ours.get(found["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION))
                 if request and not condition(found, "Succeeded", "Complete", "Failed"):
                     self._object, self._request = found, request
-                    log.info(f"Attached to the {self}.")
+                    log.info("Attached to the %s.", self)
                     return
-                log.info(f"Replacing an earlier {self}.")
+                log.info("Replacing an earlier %s.", self)
                 self._api.delete(self.kind.resource, found)
             if time.monotonic() > deadline:
                 raise KfvisionError(f"An earlier {self} does not go away. Look for a pod of it that stays Terminating.")
             time.sleep(_POLL_S)
         if created := self._create(self.kind.resource, self.kind.manifest(self._request, self._settings)):
             self._object = created
-            log.info(f"Created the {self}. Each pod asks for {self.requests}.")
+            log.info("Created the %s. Each pod asks for %s.", self, self.requests)
         else:  # by our own request, whose answer was lost
             self._create_or_attach()
 
@@ -178,14 +116,14 @@ class ClusterJob:
     def _list_pods(self) -> list[Object]:
         return self._api.list(PODS, labelSelector=f"{self.kind.pod_label}={self.name}")
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         """While the API server is away, the last view stands: the workers do not need it."""
         try:
             found = self._api.get(self.kind.resource, self.name)
             pods = self._list_pods()
         except KfvisionError as error:
             if self.api_failure is None:
-                log.info(f"{error} Still trying.")
+                log.warning("%s Still trying.", error)
             self.api_failure, self._missing_since = str(error), None
             return
         if found and self._object and found["metadata"]["uid"] != self._object["metadata"]["uid"]:
@@ -230,15 +168,16 @@ class ClusterJob:
 
     def warnings(self) -> dict[str, str]:
         """The events of the job and its pods, by the object's name."""
-        with suppress(KfvisionError):
+        try:
             events = self._api.list(EVENTS, fieldSelector="type=Warning")
-            born = self._object.get("metadata", {}).get("creationTimestamp", "")
-            return {
-                event["involvedObject"]["name"]: f"{event['reason']}: {event['message']}"
-                for event in sorted(events, key=_time_of)
-                if event["involvedObject"].get("name", "").startswith(self.name) and _time_of(event) >= born
-            }
-        return {}
+        except KfvisionError:
+            return {}
+        created_at = self._object.get("metadata", {}).get("creationTimestamp", "")
+        return {
+            event["involvedObject"]["name"]: f"{event['reason']}: {event['message']}"
+            for event in sorted(events, key=_time_of)
+            if event["involvedObject"].get("name", "").startswith(self.name) and _time_of(event) >= created_at
+        }
 
     def stream_log(self, pod: str) -> None:
         """Each call asks for what is new, so there is no connection to lose."""
@@ -248,15 +187,79 @@ class ClusterJob:
             for line in self._api.log(pod, container=self.kind.container, timestamps="true", **since).split("\n"):
                 stamp, _, text = line.partition(" ")
                 if stamp[:1].isdigit() and stamp > through:
-                    log.info(f"[{pod}] {text}")
+                    log.info("[%s] %s", pod, text)
                     self._streamed_through[pod] = stamp
 
     def last_lines(self, pod: str, previous: bool) -> str:
-        with suppress(KfvisionError):
-            options = {"container": self.kind.container, "tailLines": _LAST_LINES, "previous": str(previous).lower()}
-            if text := self._api.log(pod, **options).rstrip():
-                return f"The last lines of {pod}:\n{text}"
-        return ""
+        options = {"container": self.kind.container, "tailLines": _LAST_LINES, "previous": str(previous).lower()}
+        try:
+            text = self._api.log(pod, **options).rstrip()
+        except KfvisionError:
+            return ""
+        return f"The last lines of {pod}:\n{text}" if text else ""
+
+
+def as_member(pod: Object, container: str) -> WorkerPod | None:
+    """None unless its container runs."""
+    status = _status_of(pod, container)
+    if "running" not in status.get("state", {}) or not pod["status"].get("podIP") or _is_lost(pod):
+        return None
+    return WorkerPod(pod["status"]["podIP"], pod["metadata"]["name"], pod["metadata"]["uid"], status["restartCount"])
+
+
+def is_leaving(pod: Object) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def why_it_waits(pod: Object, container: str) -> str | None:
+    """None for a pod that is merely on its way."""
+    name, status = pod["metadata"]["name"], pod.get("status", {})
+    for one in status.get("conditions", ()):
+        if (one["type"], one["status"]) == ("PodScheduled", "False"):
+            return f"Pod {name} cannot be scheduled: {_sentence(one)} {_TO_BE_SCHEDULED}"
+    for one in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = one.get("state", {}).get("waiting", {})
+        if waiting.get("reason") in _PULL_FAILURES:
+            return (
+                f"Pod {name} cannot pull {one['image']}: {_sentence(waiting)} Check the chart's image and pullSecrets."
+            )
+        if waiting.get("reason") not in (None, "CrashLoopBackOff", *_ON_THEIR_WAY):
+            return f"Pod {name} cannot start: {_sentence(waiting)}"
+    return None if as_member(pod, container) else why_it_ended(pod, container)
+
+
+def why_it_ended(pod: Object, container: str) -> str | None:
+    """Of its latest container that failed."""
+    name, status = pod["metadata"]["name"], _status_of(pod, container)
+    if _is_lost(pod):
+        return (
+            f"Pod {name} is on the node {pod['spec']['nodeName']}, which has stopped answering. "
+            "It is replaced once that node is back, deleted, or tainted node.kubernetes.io/out-of-service."
+        )
+    if pod.get("status", {}).get("reason"):
+        return f"Pod {name} ended as {pod['status']['reason']}: {_sentence(pod['status'])}"
+    end = status.get("state", {}).get("terminated") or status.get("lastState", {}).get("terminated")
+    if end and end.get("reason") == "OOMKilled":
+        return f"Pod {name} ran out of memory (OOMKilled). {_MORE_MEMORY}"
+    if end and end["exitCode"] and not is_leaving(pod):
+        return f"Pod {name} ended with exit status {end['exitCode']}."
+    return None
+
+
+def _is_lost(pod: Object) -> bool:
+    """A silent node leaves its containers' states as they were. The control plane only takes Ready away."""
+    conditions = {one["type"]: one for one in pod.get("status", {}).get("conditions", ())}
+    ready, containers = conditions.get("Ready", {}), conditions.get("ContainersReady", {})
+    is_gated = ready.get("reason") == "ReadinessGatesNotReady"
+    return containers.get("status") == "True" and ready.get("status") != "True" and not is_gated
+
+
+def _status_of(pod: Object, container: str) -> Object:
+    return next((one for one in pod.get("status", {}).get("containerStatuses", ()) if one["name"] == container), {})
+
+
+def _sentence(state: Object) -> str:
+    return f"{(state.get('message') or state.get('reason', '')).strip().rstrip('.')}."
 
 
 def _time_of(event: Object) -> str:

@@ -8,7 +8,6 @@ import logging
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -21,7 +20,7 @@ from kfvision.launch.kubernetes.site import Site
 from kfvision.launch.kubernetes.workflows import COMPLETED_LABEL, NOTICE_LABEL, Try
 from kfvision.system import webhook
 
-log = logging.getLogger("kfvision")
+log = logging.getLogger("kfvision.watchdog")  # __name__ is "__main__" here
 
 _ROUND_S = 10
 _EXIT_TASK_S = 300  # for the exit task of a run that was ended, which may be as stuck as the step was
@@ -29,9 +28,9 @@ _NEWS_S = 3600  # of a run that it never saw running, it tells only for so long
 _CAUSE_ANNOTATION = "kfvision.io/stopped-because"
 
 
-def make_round(site: Site, known_as_others: set[str]) -> set[str]:
+def _make_round(site: Site, known_as_others: set[str]) -> set[str]:
     """Gives the uids of other pipelines' runs, to spare reading them again. All else is kept on the Workflows."""
-    with _going_on():
+    with _logging_errors():
         _delete_jobs_of_ended_runs(site)
     selectors = f"{COMPLETED_LABEL}!=true", f"{COMPLETED_LABEL}=true,{NOTICE_LABEL}!=settled"
     listed = {
@@ -39,7 +38,7 @@ def make_round(site: Site, known_as_others: set[str]) -> set[str]:
     }
     others = known_as_others & listed.keys()
     for uid in listed.keys() - others:
-        with _going_on():
+        with _logging_errors():
             workflow = site.api.get(WORKFLOWS, listed[uid])
             if not workflow or not workflows.is_ours(workflow):
                 others.add(uid)
@@ -56,7 +55,7 @@ def _delete_jobs_of_ended_runs(site: Site) -> None:
         workflow = site.api.get(WORKFLOWS, owners[0]["name"]) if owners else None
         if workflow and (workflows.is_terminated(workflow) or workflows.has_ended(workflow)):
             site.api.delete(kind.resource, job)
-            log.info(f"Deleted the {kind.name} {job['metadata']['name']}, whose run has ended.")
+            log.info("Deleted the %s %s, whose run has ended.", kind.name, job["metadata"]["name"])
 
 
 def _watch(site: Site, workflow: Object) -> None:
@@ -71,7 +70,7 @@ def _watch(site: Site, workflow: Object) -> None:
         # Each as its own "Terminate" does, which is what its "Retry" undoes.
         end = {"activeDeadlineSeconds": 0} if workflows.is_kfps(workflow) else {"shutdown": "Terminate"}
         site.api.patch(WORKFLOWS, name, {"metadata": {"annotations": {_CAUSE_ANNOTATION: cause}}, "spec": end})
-        log.info(f"Stopped the run {name}. {cause}")
+        log.info("Stopped the run %s. %s", name, cause)
 
 
 def _why_to_stop(site: Site, workflow: Object) -> str | None:
@@ -115,11 +114,12 @@ def _why_it_waits(site: Site, workflow: str, waiting: Try) -> str:
 
 
 def _settle(site: Site, workflow: Object) -> None:
-    if failure := _failure_of(workflow):
+    name, failure = workflow["metadata"]["name"], _failure_of(workflow)
+    if failure:
         site.set_environment(may_lack=True)  # now, as it may have changed; a missing Secret may be what failed
-        log.info(f"The run {workflow['metadata']['name']} failed. {failure}")
-        webhook.notify("failed", failure, run=workflows.run_id(workflow))
-    site.api.patch(WORKFLOWS, workflow["metadata"]["name"], {"metadata": {"labels": {NOTICE_LABEL: "settled"}}})
+        log.info("The run %s failed. %s", name, failure)
+        webhook.notify("failed", failure, run=workflows.run_id(workflow["metadata"].get("labels", {}), name))
+    site.api.patch(WORKFLOWS, name, {"metadata": {"labels": {NOTICE_LABEL: "settled"}}})
 
 
 def _failure_of(workflow: Object) -> str:
@@ -141,24 +141,24 @@ def _failure_of(workflow: Object) -> str:
 
 
 @contextmanager
-def _going_on() -> Iterator[None]:
+def _logging_errors() -> Iterator[None]:
     try:
         yield
     except KfvisionError as error:
-        log.info(f"{error} Trying again.")
+        log.warning("%s Trying again.", error)
     except Exception:  # one odd Workflow must not leave the others unwatched
-        traceback.print_exc()
+        log.exception("An unexpected error. Going on.")
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # a container's first process has no default action
     api = Api()
     others: set[str] = set()
-    log.info(f"Watching kfvision's runs in the namespace '{api.namespace}'.")
+    log.info("Watching kfvision's runs in the namespace '%s'.", api.namespace)
     while True:
-        with _going_on():
+        with _logging_errors():
             if api.serves(WORKFLOWS):
-                others = make_round(Site.read(api), others)
+                others = _make_round(Site.read(api), others)
         time.sleep(_ROUND_S)
 
 

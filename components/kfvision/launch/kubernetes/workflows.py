@@ -14,6 +14,7 @@ PIPELINE = "kfvision"  # in KFP, and as Argo's template
 COMPLETED_LABEL = "workflows.argoproj.io/completed"
 NOTICE_LABEL = "kfvision.io/notice"  # "due" while the watchdog owes the webhook a word if the run fails, then "settled"
 
+_RUN_ID_LABEL = "pipeline/runid"
 # KFP's nodes end in `.train-driver` or `.train.executor`, and a retry adds its number.
 _STEP_IN_NODE_NAME = re.compile(r"([\w-]+?)(-driver)?(\(\d+\))?(\.executor(\(\d+\))?)?$")
 _STEP_OF_ARGOS_NAME = {"onExit": "cleanup", "iteration": "prepare", "iteration-item": "prepare"}
@@ -68,11 +69,12 @@ def has_ended(workflow: Object) -> bool:
 
 
 def is_kfps(workflow: Object) -> bool:
-    return "pipeline/runid" in workflow["metadata"].get("labels", {})
+    return _RUN_ID_LABEL in workflow["metadata"].get("labels", {})
 
 
-def run_id(workflow: Object) -> str:
-    return str(workflow["metadata"].get("labels", {}).get("pipeline/runid") or workflow["metadata"]["name"])
+def run_id(labels: Object, workflow_name: str) -> str:
+    """KFP's, or else the name of Argo's Workflow."""
+    return str(labels.get(_RUN_ID_LABEL) or workflow_name)
 
 
 def tries(workflow: Object) -> list[Try]:

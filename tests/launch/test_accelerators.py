@@ -9,10 +9,8 @@ import torch
 
 from helpers import kfvision
 from kfvision.errors import InputError
+from kfvision.launch import accelerators
 from kfvision.system import devices
-from kfvision.training import distributed
-from kfvision.training.activity import Activity
-from kfvision.training.distributed import World
 from real_workers import Training
 
 without_a_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with only a CPU")
@@ -43,9 +41,9 @@ def test_a_job_with_gpus_gives_the_drivers_numbers_and_torchs_reason(driver, ver
     monkeypatch.setenv("KFVISION_ACCELERATOR", "nvidia.com/gpu")
     numbers = f"CUDA 13.0, which needs driver 580 or later. The driver here is {version}"
     with pytest.raises(InputError, match=f"{numbers}. torch says: Its own reason. {remedy}"):
-        distributed.own_device("auto")
+        accelerators.own_device("auto")
     with pytest.raises(InputError, match=r"has nvidia\.com/gpu, but train\.device is 'cpu'"):
-        distributed.own_device("cpu")
+        accelerators.own_device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -86,14 +84,15 @@ def test_modelarts_refuses_the_cpu_before_it_reads_the_data(shapes, tmp_path):
 @without_a_gpu
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's device files")
 def test_a_local_run_warns_unless_the_cpu_was_chosen(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"})
+    monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(devices, "_START_CUDA", "")
-    monkeypatch.setattr(distributed, "may_have_accelerator", lambda: True)
-    (warning,) = World.join("auto", 1, Activity()).warnings
+    monkeypatch.setattr(accelerators, "may_have_accelerator", lambda: True)
+    cpu = torch.device("cpu")
+    (warning,) = accelerators.summarize_warnings([accelerators.warning_of_node("auto", cpu, False)])
     assert warning.startswith("WARNING: This machine seems to have an accelerator") and torch.__version__ in warning
-    assert not World.join("cpu", 1, Activity()).warnings
+    assert not accelerators.warning_of_node("cpu", cpu, False)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    assert not World.join("auto", 1, Activity()).warnings
+    assert not accelerators.warning_of_node("auto", cpu, False)
 
 
 def nccl_logs(monkeypatch, *lines):
@@ -102,7 +101,7 @@ def nccl_logs(monkeypatch, *lines):
     code = (
         f"import os; assert os.environ['NCCL_DEBUG'] == 'INFO'; open(os.environ['NCCL_DEBUG_FILE'], 'w').write({log!r})"
     )
-    monkeypatch.setattr(distributed, "_PROBE", [sys.executable, "-c", code])
+    monkeypatch.setattr(accelerators, "_START_NCCL", [sys.executable, "-c", code])
 
 
 @pytest.mark.parametrize(
@@ -116,7 +115,7 @@ def nccl_logs(monkeypatch, *lines):
 def test_the_fall_back_to_tcp_is_told_with_nccls_reason(reason, remedy, monkeypatch):
     monkeypatch.setattr(os, "environ", {"KFVISION_RDMA": "rdma/hca", "NCCL_DEBUG": "WARN"})
     nccl_logs(monkeypatch, reason, "NET/Socket : Using [0]eth0:10.0.0.7<0>", "Using network Socket")
-    warning = distributed.warning_of_tcp()
+    warning = accelerators.warning_of_tcp()
     assert all(part in warning for part in ("the pod has rdma/hca", "FALLS BACK TO TCP", reason, remedy))
 
 
@@ -133,15 +132,13 @@ def test_the_fall_back_to_tcp_is_told_with_nccls_reason(reason, remedy, monkeypa
 )
 def test_only_tcp_that_nobody_chose_is_worth_a_warning(variables, network, said, monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(distributed, "_DEVICES", tmp_path)
+    monkeypatch.setattr(accelerators, "_RDMA_DEVICES", tmp_path)
     nccl_logs(monkeypatch, network)
-    assert said in distributed.warning_of_tcp() if said else distributed.warning_of_tcp() is None
+    assert said in accelerators.warning_of_tcp() if said else accelerators.warning_of_tcp() is None
 
 
-def test_the_first_worker_tells_of_the_other_nodes(monkeypatch):
-    monkeypatch.setattr(World, "gather", lambda *_: [None, None, "TCP.", None, "TCP.", None])
-    told = World(size=6, workers_on_node=2)._with_warnings(None).warnings
-    assert told == ("WARNING on 2 of 3 nodes, first on node 1: TCP.",)
+def test_the_first_worker_tells_of_the_other_nodes():
+    assert accelerators.summarize_warnings([None, "TCP.", "TCP."]) == ["WARNING on 2 of 3 nodes, first on node 1: TCP."]
 
 
 @pytest.mark.gpu
@@ -149,4 +146,4 @@ def test_nccl_itself_names_its_network(monkeypatch):
     monkeypatch.setenv("KFVISION_RDMA", "rdma/hca")
     monkeypatch.setenv("NCCL_NET_PLUGIN", "none")
     monkeypatch.setenv("NCCL_IB_HCA", "=no_such_card")
-    assert "FALLS BACK TO TCP" in distributed.warning_of_tcp()
+    assert "FALLS BACK TO TCP" in accelerators.warning_of_tcp()

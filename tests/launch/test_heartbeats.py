@@ -1,8 +1,7 @@
 import pytest
 
-from kfvision.launch.heartbeat import HangDetector, cause_of_failure
-from kfvision.training.activity import BACKWARD, ENDED, STARTING, WAITING
-from kfvision.training.training_folder import Failure, Report
+from kfvision.launch.heartbeat import ENDED, Failure, HangDetector, Heartbeat, cause_of_failure
+from kfvision.training.activity import BACKWARD, STARTING, WAITING
 
 LOST_PEER = Failure("lost a peer", may_pass=True, lost_peer=True)
 
@@ -10,8 +9,8 @@ LOST_PEER = Failure("lost a peer", may_pass=True, lost_peer=True)
 def seconds_until_hung(phases, beats=lambda second: 0):
     detector = HangDetector(len(phases), timeout_s=10)
     for second in range(1000):
-        reports = [Report(rank, 0, second, phase, beats(second)) for rank, phase in enumerate(phases)]
-        if failure := detector.check(reports, 1):
+        heartbeats = [Heartbeat(rank, 0, second, phase, beats(second)) for rank, phase in enumerate(phases)]
+        if failure := detector.check(heartbeats, 1):
             return second, failure.message
     return None
 
@@ -33,14 +32,14 @@ def test_a_hang_is_found_in_its_time_and_put_down_to_the_worker_that_waits_for_n
 
 def test_a_worker_that_froze_as_it_started_is_not_given_the_time_for_starting():
     detector = HangDetector(2, timeout_s=10)
-    seen = [detector.check([Report(0, 0, n, WAITING, 1), Report(1, 0, 0, STARTING, 0)], 1) for n in range(11)]
+    seen = [detector.check([Heartbeat(0, 0, n, WAITING, 1), Heartbeat(1, 0, 0, STARTING, 0)], 1) for n in range(11)]
     assert not any(seen[:10]) and "Worker 1 stopped answering" in seen[10].message
 
 
 def test_slow_progress_and_a_sleeping_launcher_are_no_hang():
     assert seconds_until_hung([WAITING, "validating"], beats=lambda second: second // 9) is None
-    detector, reports = HangDetector(1, timeout_s=10), [Report(0, 0, 0, WAITING, 0)]
-    assert detector.check(reports, 1) is None and detector.check(reports, 3600) is None
+    detector, heartbeats = HangDetector(1, timeout_s=10), [Heartbeat(0, 0, 0, WAITING, 0)]
+    assert detector.check(heartbeats, 1) is None and detector.check(heartbeats, 3600) is None
 
 
 @pytest.mark.parametrize(
@@ -54,5 +53,5 @@ def test_slow_progress_and_a_sleeping_launcher_are_no_hang():
     ],
 )
 def test_the_cause_is_the_first_failure_and_not_what_followed_from_it(ends, expected):
-    reports = [Report(rank, 0, at, phase, 0, failure) for rank, (at, phase, failure) in enumerate(ends)]
-    assert expected in cause_of_failure(reports, workers=2).message
+    heartbeats = [Heartbeat(rank, 0, at, phase, 0, failure) for rank, (at, phase, failure) in enumerate(ends)]
+    assert expected in cause_of_failure(heartbeats, workers=2).message
