@@ -13,6 +13,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from helpers import REPOSITORY, environment_without_kfvision, kfvision, kfvision_json, start_run, tiny_task
+from kfvision import api
 from kfvision.errors import InputError
 from kfvision.tasks import load_task
 
@@ -55,6 +56,21 @@ def test_a_task_from_outside_is_trained_registered_and_drawn(result):
     assert (red - green > 150).sum() > 10 and (green - blue > 100).sum() > 10
 
 
+def test_its_own_keys_are_checked_and_stored_and_enter_the_id_as_they_declare(home, result, monkeypatch):
+    monkeypatch.syspath_prepend(home)
+    recipe, bundle = str(home / "spots.yaml"), home / result["training"]["bundle"]
+    assert json.loads((bundle / "bundle.json").read_text())["recipe"]["heat"] == {"sharpness": 2}
+    plain, renamed, sharper = (
+        load_task(recipe, overrides).recipe.result_keys() for overrides in ([], ["data.table=b"], ["heat.sharpness=3"])
+    )
+    assert plain == renamed != sharper
+    with pytest.raises(InputError, match=r"Did you mean 'heat\.sharpness'"):
+        load_task(recipe, ["heat.sharpnes=3"])
+    for key, message in (("data.table", "has no 3"), ("heat.sharpness", r"Set only data\.max_bad, data\.table or")):
+        with pytest.raises(InputError, match=message):
+            api.evaluate(bundle, data=home / "pictures", overrides={key: "3"})
+
+
 def test_its_model_carries_the_code_and_a_change_to_it_is_noticed(home, result, tmp_path):
     (model,) = home.glob("kfvision-workspace/mlflow/artifacts/*/artifacts/model")
     code = (
@@ -70,6 +86,12 @@ def test_its_model_carries_the_code_and_a_change_to_it_is_noticed(home, result, 
     assert json.loads(done.stdout)["predictions"][0]["spot"] == pytest.approx(json.loads(served.stdout)[0]["spot"])
     assert "The code of spots:Spots has changed" in done.stderr
     assert "cannot be imported" in kfvision("predict", model, picture, status=2, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("protocol", [api.Task, api.Method, api.ExtraInput])
+def test_the_page_names_every_member(protocol):
+    named = set(re.findall(r"`(\w+)[`(]", (REPOSITORY / "docs/own-code.md").read_text()))
+    assert {name for name in (*vars(protocol), *protocol.__annotations__) if not name.startswith("_")} <= named
 
 
 def test_it_draws_a_prediction_that_has_no_label(home):

@@ -3,19 +3,37 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image, ImageDraw
 
 from helpers import prepared, train_here
-from kfvision.api import Found, LabelledFile, Method, Region, SamplePlan, Task, View
+from kfvision.api import ExtraInput, Found, InputError, LabelledFile, Method, Model, Region, SamplePlan, Task, View
+from kfvision.inference.bundle import Bundle
+from kfvision.release.serving import ServedModel
 from kfvision.steps.evaluate import evaluate
 from kfvision.tasks import load_task
+
+
+class Unit(ExtraInput):
+    """The pixels that count as one, in a prediction."""
+
+    name = "unit"
+
+    def from_label(self, label):
+        return 1
+
+    def from_json(self, value, where):
+        if not isinstance(value, int):
+            raise InputError(f"{where} is no whole number.")
+        return value
 
 
 class BoxedArea(Task, Method):
     """Predicts how many of the source file's pixels lie in boxes."""
 
     metric_names = ("close",)
+    extra_input = Unit()
 
     def find_files(self, source):
         labels = json.loads(source.store.read("boxes.json"))
@@ -58,7 +76,8 @@ class BoxedArea(Task, Method):
         return {"area": (model(batch.images / 255).sum((1, 2, 3)) - truth).abs().sum()}
 
     def predict(self, model, batch):
-        return [{"area": 4 * area} for area in model(batch.images / 255).sum((1, 2, 3)).tolist()]
+        areas = model(batch.images / 255).sum((1, 2, 3)).tolist()
+        return [{"area": 4 * area / sample.extra} for area, sample in zip(areas, batch.samples, strict=True)]
 
 
 def test_a_task_with_boxes_needs_no_change_to_shared_code(tmp_path):
@@ -79,3 +98,11 @@ def test_a_task_with_boxes_needs_no_change_to_shared_code(tmp_path):
     run = train_here(task, dataset)
     assert summary["class_counts"] == {"box": 90} and run.folder.read_result()["val_metrics"]["close"] == 1
     assert evaluate(run.folder.bundle.uri, dataset.store.uri).summary["metrics"] == {"close": 1}
+
+    bundle, file = Bundle(run.folder.bundle), tmp_path / "data/3.png"
+    with Model(bundle) as model:
+        in_pixels, in_tens = (answer["area"] for answer in model.predict([file, file], boxes=[1, 10]))
+        with pytest.raises(InputError, match=r"boxes\[0\] is no whole number"):
+            model.predict([file], boxes=["ten"])
+    (served,) = ServedModel(bundle).predict({"image": [file], "unit": ["10"]})
+    assert in_tens == pytest.approx(in_pixels / 10) == served["area"]
