@@ -9,12 +9,15 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import requests
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from batch_loading import step_inputs
 from helpers import (
     DALI,
     KFVISION,
@@ -25,13 +28,16 @@ from helpers import (
     options,
     prepared,
     serving,
+    start_run,
     train_here,
     wait_for,
 )
+from kfvision.data.prepared.manifest import Dataset
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.evaluation import evaluate_folder
 from kfvision.inference.export import to_onnx
 from kfvision.inference.predictor import Predictor
+from kfvision.inference.weights import read_weights
 from kfvision.steps.register import register
 from kfvision.storage import open_store
 from release_steps import run_steps
@@ -47,6 +53,10 @@ class Case(NamedTuple):
     @property
     def bundle(self):
         return Bundle(open_store(self.result["training"]["bundle"]))
+
+    @property
+    def dataset(self):
+        return Dataset.open(str(self.workspace / "datasets" / self.result["dataset"]["id"]))
 
     @property
     def files(self):
@@ -75,9 +85,33 @@ def case(request, tmp_path_factory):
 
 
 def test_the_steps_give_a_champion_and_a_report_with_pictures(case):
-    assert case.result["gate"]["promoted"] and 0 <= case.result["metrics"][case.tiny.task().main_metric] <= 1
+    assert case.result["gate"]["promoted"]
     assert case.result["evaluation"]["samples"] == case.result["dataset"]["splits"]["test"]
     assert "data:image/jpeg" in Path(case.result["report"]).read_text()
+
+
+def test_the_reported_metric_is_that_of_the_bundles_predictions_on_test(case):
+    task, originals = case.bundle.task, list(case.dataset.test_originals())
+    with Predictor(case.bundle) as predictor:
+        predictions = predictor.predict((one.content for one in originals), (task.extra_of(o.label) for o in originals))
+        rows = [task.score(prediction, one.label) for prediction, one in zip(predictions, originals, strict=True)]
+    expected = task.metrics(pa.Table.from_pylist(rows))[task.main_metric]
+    assert case.result["metrics"][task.main_metric] == pytest.approx(expected) and 0 <= expected <= 1
+
+
+def test_the_bundle_fits_the_batches_that_it_trained_on_better_than_its_starting_weights(case):
+    run = start_run(case.tiny.task("train.attempt=1"), case.dataset)  # the same start and batches, under another id
+    learner, batches = run.learner, [batch for (batch,), _ in step_inputs(run, range(1, 9))]
+
+    @torch.no_grad()
+    def loss():
+        counts = learner.counts(batches)
+        sums = (learner.loss_sums(learner.model, batch) for batch in batches)
+        return sum(float(total) / counts[name] for one in sums for name, total in one.items())
+
+    at_the_start = loss()
+    learner.model.load_state_dict(read_weights(case.bundle))
+    assert loss() < at_the_start
 
 
 def test_a_second_model_is_compared_with_the_champion(case):
@@ -204,10 +238,33 @@ def test_it_is_served_where_kfvision_is_not_installed(case, tmp_path):
     assert served == {"predictions": json.loads(json.dumps(list(Predictor(bundle).predict(contents))))}
 
 
+# For each task, a figure of a prediction, and the same from the outputs of the ONNX graph for all of the file's views.
+FIGURES = {
+    "classify": (lambda one: one["score"], lambda probabilities: probabilities.max()),
+    "video": (lambda one: one["score"], lambda probabilities: probabilities.mean(0).max()),
+    "detect": (lambda one: one["boxes"][0]["score"], lambda scores, boxes: scores.max()),
+    "keypoints": (
+        lambda one: [joint[2] for joint in one["persons"][0]["joints"].values()],
+        lambda joints, heatmaps: joints[0, :, 2].tolist(),
+    ),
+    "layout": (lambda one: one["depths"], lambda depths, ratio: depths[0].tolist()),
+}
+
+
 @pytest.mark.long
-def test_it_is_exported_to_onnx(case):
+def test_its_onnx_file_gives_what_is_predicted_for_a_real_file(case, monkeypatch):
     import onnxruntime
 
-    content, facts = to_onnx(case.bundle, (72, 96))
-    assert [output.name for output in onnxruntime.InferenceSession(content).get_outputs()] == facts["outputs"]
-    assert facts["largest_difference"] < 1e-3
+    bundle, batches = case.bundle, []
+    method = type(bundle.task.method(bundle.classes))
+    predict = method.predict
+    monkeypatch.setattr(method, "predict", lambda *arguments: batches.append(arguments[-1]) or predict(*arguments))
+    (prediction,) = Predictor(bundle).predict([case.files[0].read_bytes()])
+
+    content, facts = to_onnx(bundle, batches[0].samples[0].source_size)
+    session = onnxruntime.InferenceSession(content)
+    assert [output.name for output in session.get_outputs()] == facts["outputs"]
+    images = np.ascontiguousarray(batches[0].images.cpu()).reshape(-1, *session.get_inputs()[0].shape[1:])
+    of_prediction, of_outputs = FIGURES[bundle.task.recipe.task]
+    # 0.001 is what the manual promises.
+    assert of_outputs(*session.run(None, {"images": images})) == pytest.approx(of_prediction(prediction), abs=1e-3)
