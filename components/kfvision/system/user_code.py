@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
@@ -102,6 +103,8 @@ def _check_is_unchanged(path: str) -> None:
 def _looks_changed(module: ModuleType, file: Path) -> bool:
     """For a module that the user imported before we could hash it. Python keeps no copy of the source that it read."""
     if file.is_relative_to(sysconfig.get_path("purelib")):
+        return False
+    if type(module.__loader__) is not SourceFileLoader:  # an import hook, such as pytest's, may rewrite the code
         return False
     # Importing wrote a .pyc, with the time and the size of the source (PEP 552).
     cached = Path(getattr(module.__spec__, "cached", None) or "")
