@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import shutil
@@ -65,6 +66,14 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["KFVISION_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_empty_database():
+    """MLflow's migrations take over a second, so this process runs them for its first workspace only."""
+    from kfvision.registry import client
+
+    client.empty_database = functools.cache(client.empty_database)
 
 
 @pytest.fixture(scope="session")

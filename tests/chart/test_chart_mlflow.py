@@ -257,8 +257,8 @@ def test_what_is_no_whole_backup_changes_nothing(tmp_path):
 
 def test_an_upgrade_keeps_the_former_databases_and_a_failed_one_changes_nothing(tmp_path):
     from alembic import command
+    from alembic.config import Config
     from mlflow.server.auth.db.utils import INITIAL_REVISION, migrate
-    from mlflow.store.db.utils import _get_alembic_config
     from sqlalchemy import create_engine
 
     volume = Volume(write_files(tmp_path / "volume", {"mlflow.db": empty_database()}))
@@ -268,7 +268,10 @@ def test_an_upgrade_keeps_the_former_databases_and_a_failed_one_changes_nothing(
     MlflowClient(sqlite_uri(database)).create_experiment("pets", "mlflow-artifacts:/1")
     (failing := tmp_path / "failing").mkdir()
     copy_databases(volume.root, failing)
-    command.downgrade(_get_alembic_config(sqlite_uri(database)), "-1")
+    config = Config()
+    config.set_main_option("script_location", "mlflow.store:db_migrations")
+    config.set_main_option("sqlalchemy.url", sqlite_uri(database))
+    command.downgrade(config, "-1")
     migrate(create_engine(sqlite_uri(accounts)), INITIAL_REVISION)
     before, former = read_files(volume.root), query(database, version)
 

@@ -11,7 +11,7 @@ import mlflow
 import pytest
 import torch
 
-from helpers import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, wait_for, write_shapes
+from helpers import COLOURS, free_port, prepared, serving, start_run, tiny_task, train_here, write_shapes
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference.predictor import Predictor
@@ -20,6 +20,7 @@ from kfvision.registry.database import empty_database
 from kfvision.registry.overrule import promote
 from kfvision.registry.runs import TrainingRun
 from kfvision.registry.versions import Registry, open_model
+from kfvision.steps.commit import commit
 from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.prepare import prepare
@@ -100,6 +101,7 @@ def test_the_report_and_the_run_tell_of_this_call(dataset, shapes, workspace, tm
     (shutil.copytree(shapes, tmp_path / "data") / "red/junk.png").write_text("junk")
     listed = snapshot(tiny_task(), str(tmp_path / "data"), str(workspace), for_training=False)
     prepare(listed.parts[0])
+    commit(listed.uri)
     assert "red/junk.png" in Path(register(verdict, listed.uri).summary["report"]).read_text()
     with connect(dataset.workspace) as client:
         assert client.get_run(client.get_model_version("second name", "1").run_id).data.params["name"] == "second name"
@@ -199,20 +201,25 @@ def test_registering_leaves_the_callers_own_mlflow_and_process_as_they_were(new_
         )
 
     dataset, theirs = new_dataset(), tmp_path / "theirs.db"
-    train_here(tiny_task(*FORCED, name="beside"), dataset)
+    task = tiny_task(*FORCED, name="beside")
+    bundle = train_here(task, dataset).folder.bundle.uri
     theirs.write_bytes(empty_database())
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # looking for a user's code adds the current folder
     mlflow.set_tracking_uri(f"sqlite:///{theirs}")
     del os.environ["MLFLOW_TRACKING_URI"]  # that call sets it, and kfvision would go by it
     try:
         with mlflow.start_run() as run, mlflow.set_active_model(name="theirs"):
             before, variables, threads = state(), set(os.environ.items()), set(threading.enumerate())
-            assert release(dataset, "beside", *FORCED) == (1, True)
+            scores = evaluate(bundle, dataset.store.uri, task.recipe).uri
+            assert register(gate(task.recipe, bundle, dataset.store.uri, scores).uri).uri == "models:/beside/1"
             assert state() == before and not variables ^ set(os.environ.items())
             assert not mlflow.get_run(run.info.run_id).data.metrics
     finally:
         mlflow.set_tracking_uri(None)
-    wait_for(lambda: set(threading.enumerate()) <= threads, 5)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(2)
+    assert not set(threading.enumerate()) - threads
     open_files = [os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")]
     assert not [file for file in open_files if file.startswith(dataset.workspace.store.uri)]
     with connect(dataset.workspace) as client:

@@ -66,7 +66,7 @@ def empty_database() -> bytes:
     from mlflow.db import upgrade
 
     assert upgrade.callback
-    address = "file:/kfvision-empty?vfs=memdb"
+    address = "file:kfvision-empty?mode=memory&cache=shared"
     with _MIGRATING, closing(sqlite3.connect(address, uri=True)) as connection:
         upgrade.callback(f"sqlite:///{address}&uri=true")
         return connection.serialize()
