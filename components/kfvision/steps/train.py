@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from kfvision.data.loading.waiting import describe_wait
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.launch.kubernetes.group import ClusterGroup, giving_up_once
 from kfvision.launch.kubernetes.manifests import JobRequest
@@ -16,7 +15,7 @@ from kfvision.registry.runs import LiveCurves
 from kfvision.steps import StepResult
 from kfvision.storage.retries import configured_deadline_s, retry_deadline
 from kfvision.tasks.protocol import Task
-from kfvision.training.metrics import read_curves
+from kfvision.training.metrics import describe_wait, read_curves
 from kfvision.training.training_folder import TrainingFolder
 from kfvision.workspace import mark_in_use
 

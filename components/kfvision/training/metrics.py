@@ -12,7 +12,14 @@ log = logging.getLogger(__name__)
 
 Point = dict[str, float]  # `step` and some metrics
 
+NOTEWORTHY_WAIT_SHARE = 0.1
+WAIT_AT_START = "the start of the loaders, which a longer training would not notice."
+
 _STEPS_IN_FILE = 1000
+
+
+def describe_wait(share: float, cause: str) -> str:
+    return f"{share:.0%} of the steps' time went to waiting for data" + (f", mostly for {cause}" if cause else "")
 
 
 def read_curves(store: Store, from_step: int = 0) -> Iterator[Point]:

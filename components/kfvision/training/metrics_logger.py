@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.profiler import profile
 
-from kfvision.data.loading.waiting import NOTEWORTHY_SHARE, START, describe_wait
 from kfvision.recipe.schema import ProfileSection, Recipe
 from kfvision.storage import Store
 from kfvision.storage.store import Mirror
 from kfvision.system.devices import peak_memory_bytes
 from kfvision.system.machine import peak_resident_bytes
 from kfvision.training.distributed import World
-from kfvision.training.metrics import CurveWriter
+from kfvision.training.metrics import NOTEWORTHY_WAIT_SHARE, WAIT_AT_START, CurveWriter, describe_wait
 from kfvision.training.selection import History
 from kfvision.training.training_folder import TrainingFolder
 
@@ -57,7 +56,7 @@ class MetricsLogger:
         self._clock = time.perf_counter()
 
     def record_step(self, losses: Mapping[str, Tensor], lr: float, waited_s: float, slowest_stage: str) -> None:
-        self._waits[slowest_stage if self._waits else START] += waited_s
+        self._waits[slowest_stage if self._waits else WAIT_AT_START] += waited_s
         self._unread.append(losses)
         self._lr = lr
         self._waited_s += waited_s
@@ -97,7 +96,7 @@ class MetricsLogger:
         history, worst = self._history, max(by_worker, key=lambda waits: sum(waits.values()))
         history.waited_s += waited_s
         self.wait_cause = max(worst, key=lambda cause: worst[cause])
-        if not self.wait_note and history.wait_share > NOTEWORTHY_SHARE and sum(worst.values()) > _TELL_AFTER_S:
+        if not self.wait_note and history.wait_share > NOTEWORTHY_WAIT_SHARE and sum(worst.values()) > _TELL_AFTER_S:
             self.wait_note = f"So far, {describe_wait(history.wait_share, self.wait_cause)}"
 
     def record_metrics(self, metrics: Mapping[str, float]) -> None:

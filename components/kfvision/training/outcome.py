@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from kfvision import __version__
-from kfvision.data.loading.waiting import NOTEWORTHY_SHARE
 from kfvision.errors import KfvisionError
 from kfvision.inference.bundle import read_trained_keys
 from kfvision.inference.weights import host_tensors, is_finite, weights_sha256, write_bundle
 from kfvision.storage.records import write_record
 from kfvision.training.checkpoint_files import DamagedCheckpoint, key_of, read_checkpoint, under
+from kfvision.training.metrics import NOTEWORTHY_WAIT_SHARE
 from kfvision.training.run import Run
 from kfvision.training.selection import Weights
 
@@ -44,7 +44,7 @@ def write_outcome(run: Run) -> dict[str, Any]:
         "plan_sha256": history.plan_sha256,
         "samples_per_second": round(history.step * run.task.recipe.train.batch_size / history.seconds, 1),
         "data_wait_share": round(history.wait_share, 4),
-        "data_wait_cause": run.metrics.wait_cause if history.wait_share > NOTEWORTHY_SHARE else "",
+        "data_wait_cause": run.metrics.wait_cause if history.wait_share > NOTEWORTHY_WAIT_SHARE else "",
         "selected": {"step": step, "weights": kind},
         "val_metrics": next(one["metrics"].get(kind, {}) for one in history.validations if one["step"] == step),
         **count_parameters(run),

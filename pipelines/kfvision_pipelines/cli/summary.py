@@ -84,8 +84,8 @@ def _workspace_option(workspace: str) -> list[str]:
 
 
 def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]:
-    from kfvision.data.loading.waiting import describe_wait
     from kfvision.gate.policy import HEADLINES
+    from kfvision.training.metrics import describe_wait
 
     if dataset := result.get("dataset"):
         splits = ", ".join(f"{count:,} {split}" for split, count in dataset["splits"].items())

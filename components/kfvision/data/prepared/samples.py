@@ -37,7 +37,7 @@ class Split:
         self.is_raw, self.is_video = form.encoding == "raw", form.is_video
         self.pool = pool
         self._table = table.drop_columns("key").combine_chunks()
-        self.keys = key_array(table["key"])
+        self.keys = _key_array(table["key"])
         self._item_starts: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class Split:
         return rows
 
 
-def key_array(keys: pa.ChunkedArray) -> np.ndarray:
+def _key_array(keys: pa.ChunkedArray) -> np.ndarray:
     """A column of keys as a (count, 32) array of bytes."""
     flat = keys.combine_chunks()
     if not len(flat):

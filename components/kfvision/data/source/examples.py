@@ -10,7 +10,7 @@ from kfvision.storage import Store
 _DONE = ".complete"
 
 
-def write_digits(store: Store) -> None:
+def _write_digits(store: Store) -> None:
     """scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak, CC BY 4.0), as PNG class folders."""
     with store.lock(".lock"):
         if store.exists(_DONE):
@@ -26,4 +26,4 @@ def write_digits(store: Store) -> None:
         store.write(_DONE, b"")
 
 
-EXAMPLES = {"digits": write_digits}
+EXAMPLES = {"digits": _write_digits}
