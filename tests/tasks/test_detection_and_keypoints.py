@@ -71,7 +71,7 @@ def test_keypoints_look_at_given_boxes_a_detectors_or_the_whole_image(figures, t
     )
     assert boxes_of(file) == [[[1, 2, 30, 40], [90, 80, 150, 160]], []]
     found = load_model(detector).predict([data / "0.jpg", data / "1.jpg"])
-    file.write_text(json.dumps(found))
+    file.write_text(json.dumps({"predictions": found}))
     assert boxes_of(file) == boxes_of(detector=detector) and len(boxes_of(file)[0]) > 1
     for text, words in (
         ('{"0.jpg": []}', "no entries for .*1.jpg"),

@@ -236,8 +236,8 @@ class _TokenEncoder(nn.Module):
             places = ranked[:, : max(1, math.floor(round(ranked.shape[1] * share, 6)))]
             before, own_positions = _take(tokens, places), _take(positions, places)
             with torch.no_grad():
-                merits = class_head(before).amax(-1) * _take(salience, places)
-            chosen = _best(merits.masked_fill(_take(grid.is_padding, places), -torch.inf), self.attending)
+                priorities = class_head(before).amax(-1) * _take(salience, places)
+            chosen = _best(priorities.masked_fill(_take(grid.is_padding, places), -torch.inf), self.attending)
             queries = _put(before, chosen, layer.attend_among(_take(before, chosen), _take(own_positions, chosen)))
             # The values are the first features in every layer, as in the published model.
             queries = layer.attend_into(queries, own_positions, _take(grid.centres, places), features, grid)
@@ -306,20 +306,20 @@ def _choose_cells(scores: Tensor, grid: _Grid, queries: int) -> Tensor:
     places = _best(torch.where(grid.has_anchor, scores, -(tokens + 1e4)), _CANDIDATES_PER_QUERY * queries)
     rows, columns = grid.shapes[0]
     centres = _take((grid.cells + grid.levels[:, None] * constant([columns + 2, 0], scores.device))[None], places)
-    merits = -tokens[: places.shape[1]].float().expand_as(places)
+    priorities = -tokens[: places.shape[1]].float().expand_as(places)
     if torch.compiler.is_exporting():  # a graph has no loop over the images, so they are laid below each other
         lower = torch.arange(places.shape[0])[:, None, None] * centres.new_tensor([0, rows + 2])
-        survives = _survivors((centres + lower).flatten(0, 1), merits.flatten()).view_as(places)
+        survives = _survivors((centres + lower).flatten(0, 1), priorities.flatten()).view_as(places)
     else:
-        survives = torch.stack([_survivors(*image) for image in zip(centres, merits, strict=True)])
+        survives = torch.stack([_survivors(*image) for image in zip(centres, priorities, strict=True)])
     is_first = survives * _take(grid.has_anchor, places)
-    return places.gather(1, _best(merits + is_first * places.shape[1], queries))
+    return places.gather(1, _best(priorities + is_first * places.shape[1], queries))
 
 
-def _survivors(centres: Tensor, merits: Tensor) -> Tensor:
+def _survivors(centres: Tensor, priorities: Tensor) -> Tensor:
     """The host waits here for their number. After the first image, the device has nothing else queued."""
-    kept = nms(torch.cat([centres - 1, centres + 1], 1).float(), merits, _OVERLAP)
-    return torch.zeros_like(merits).scatter(0, kept, torch.ones_like(kept, dtype=merits.dtype))
+    kept = nms(torch.cat([centres - 1, centres + 1], 1).float(), priorities, _OVERLAP)
+    return torch.zeros_like(priorities).scatter(0, kept, torch.ones_like(kept, dtype=priorities.dtype))
 
 
 class _QueryDecoder(nn.Module):
