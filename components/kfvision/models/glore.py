@@ -48,7 +48,8 @@ class GloRe(nn.Module):
         for stage, blocks in enumerate(self.stages):
             for number, block in enumerate(blocks.children()):
                 maps = block(maps)
-                if (name := f"{stage}_{number}") in self.units:
+                name = f"{stage}_{number}"
+                if name in self.units:
                     maps = self.units[name](maps)
         return self.head(self.dropout(self.ending(maps).mean((2, 3, 4)))).float()  # type: ignore[no-any-return]
 

@@ -63,7 +63,8 @@ class _HorizonFeatures(nn.ModuleList):
         rings = []
         for compression, level in zip(self, maps, strict=True):
             flat = compression(level)
-            if (factor := self.tokens // flat.shape[3]) > 1:
+            factor = self.tokens // flat.shape[3]
+            if factor > 1:
                 size = flat.shape[2], self.tokens + 2 * factor
                 flat = interpolate(wrapped(flat, 1), size, mode="bilinear")[..., factor:-factor]
             rings.append(flat.flatten(1, 2))

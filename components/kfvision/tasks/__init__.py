@@ -1,4 +1,8 @@
-"""The table of tasks. Shared code gets a task from here and knows only its protocol."""
+"""The table of tasks. Shared code gets a task from here and knows only its protocol.
+
+A task's folder holds task.py, with its recipe keys and its `Task`, method.py, with its `Method`, and formats.py, with
+its label formats. Detection and keypoints share objects/formats.py.
+"""
 
 from collections.abc import Mapping
 from pkgutil import resolve_name
@@ -34,7 +38,8 @@ def load_task(reference: str, overrides: Overrides = (), name: str = "") -> Task
     chosen = next((setting for setting in reversed(settings) if setting.path == ("task",)), None)
     if chosen is None:
         for setting in settings:
-            if setting.path != ("name",) and (hint := unknown_key_hint(setting.path[:1], [("task",), ("extends",)])):
+            hint = unknown_key_hint(setting.path[:1], [("task",), ("extends",)])
+            if hint and setting.path != ("name",):
                 raise InputError(f"{setting.origin}: '{setting.path[0]}' is not a recipe key. Did you mean '{hint}'?")
         raise InputError(f"{settings[0].origin}: 'task' is missing. Set it, or start with 'extends: classify'.")
     task_type = _task_type(chosen.value, chosen.origin)

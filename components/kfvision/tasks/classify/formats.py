@@ -179,7 +179,8 @@ def _choose(candidates: list[TableFile], where: str) -> list[TableFile]:
     by_split = [one for one in likely if one.split]
     chosen = by_split if any(one.split == "train" for one in by_split) else likely
     for split in (None, "train", "val", "test"):
-        if len(same := [printable(one.entry.key) for one in chosen if one.split == split]) > 1:
+        same = [printable(one.entry.key) for one in chosen if one.split == split]
+        if len(same) > 1:
             raise InputError(
                 f"In {where}, both {same[0]} and {same[1]} label files. Give one as the data, or move one."
             )

@@ -45,7 +45,8 @@ def model_sigmas(data: KeypointsData) -> dict[str, float]:
 
 def define_skeleton(found: Annotations, data: KeypointsData, where: str) -> dict[str, Any]:
     """Gives the keys of `data` that the labels define. In the labels, it names the joints and adds their sigmas."""
-    renamed = dict(zip(found.joints, joints := _names(found, data, where), strict=True))
+    joints = _names(found, data, where)
+    renamed = dict(zip(found.joints, joints, strict=True))
     sigmas = _sigmas(joints, {renamed[name]: sigma for name, sigma in found.sigmas.items()}, data, found.notes)
     for file in found.files:
         for one in file.label["objects"]:

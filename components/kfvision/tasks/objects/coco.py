@@ -174,7 +174,8 @@ def _read_file(
 
 
 def _check_is_in_pixels(file: _CocoFile, where: str) -> None:
-    boxes = [box for one in file.content["annotations"] if isinstance(box := one.get("bbox"), list) and any(box)]
+    stated = (one.get("bbox") for one in file.content["annotations"])
+    boxes = [box for box in stated if isinstance(box, list) and any(box)]
     if boxes and all(isinstance(value, int | float) and value <= 1 for box in boxes for value in box):
         raise InputError(f"{where}: every bbox lies between 0 and 1, and COCO's are in pixels. Export it again.")
 
@@ -248,7 +249,8 @@ def _with_numbered_joints(
 
 def _read_object(annotation: dict[str, Any], categories: _Categories, wants_joints: bool) -> Object:
     which = f"annotation {annotation.get('id', '')}".strip()
-    if (category := categories.get(_id(annotation.get("category_id")))) is None:
+    category = categories.get(_id(annotation.get("category_id")))
+    if category is None:
         raise Malformed(f"{which} has category_id {annotation.get('category_id')!r:.40}, which is not listed")
     result: Object = {"label": category[0]}
     points = annotation.get("keypoints") or []

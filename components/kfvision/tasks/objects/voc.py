@@ -117,7 +117,8 @@ def _offsets(root: Element) -> tuple[int, int]:
 
 
 def _read_object(element: Element, offsets: tuple[int, int]) -> Object:
-    if not (name := clean_name(_text(element, "name") or "")):
+    name = clean_name(_text(element, "name") or "")
+    if not name:
         raise Malformed("an object has no name")
     box = [
         number(_text(element, f"bndbox/{corner}"), f"{corner} of a '{name}'") - offsets[corner.endswith("max")]
