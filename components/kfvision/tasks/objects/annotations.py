@@ -21,7 +21,10 @@ _Move = Callable[[float, float], tuple[float, float]]
 
 @dataclass
 class Annotations(Found):
-    """Its labels also have the `size` that the file states, as width and height, or `relative` for shares of it."""
+    """A label has its `objects`, and the `size` that the file states, as width and height, with zeros if it has none.
+
+    In place of a size, `relative: True` says that the places are shares of the image.
+    """
 
     category_ids: dict[str, int] = field(default_factory=dict)
     joints: list[str] = field(default_factory=list)
