@@ -1,11 +1,13 @@
 """Executes a plan with libjpeg-turbo and torch's resize, in the loading processes. Prediction shares the cutting."""
 
+import io
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import simplejpeg
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
@@ -13,7 +15,7 @@ from kfvision.data.loading.batch import to_device
 from kfvision.data.loading.plan import Region, View, Warp
 from kfvision.data.loading.processes import Carried, Carrier, StoredImage
 from kfvision.data.prepared.stored_form import raw_pixels
-from kfvision.media.images import Pixels, read_image
+from kfvision.media.images import Pixels
 from kfvision.recipe.schema import Interpolation
 
 
@@ -31,7 +33,7 @@ class TorchLoader:
             elif file.startswith(b"\xff\xd8"):
                 pixels = simplejpeg.decode_jpeg(file)  # Pillow's pixels, in three fifths of its time
             else:
-                pixels = read_image(bytes(file))
+                pixels = np.array(Image.open(io.BytesIO(file), formats=["PNG"]))  # prepare wrote it as upright RGB
             cut += [cut_view(pixels, view, self._interpolation) for view in views]
         return carrier.carry(stack_padded(cut).permute(0, 2, 3, 1))
 
