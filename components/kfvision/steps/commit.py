@@ -44,7 +44,7 @@ def _weigh_changes(snapshot: Snapshot, dataset_id: str) -> dict[str, Any] | None
     try:
         retrain = weigh_changes(recipe, dataset)
     except Damaged:  # the earlier data is gone, so its dataset cannot be made again
-        log.info("What the last training used is damaged, so retrain.min_changed skips nothing this time.")
+        log.warning("What the last training used is damaged, so retrain.min_changed skips nothing this time.")
         return None
     if retrain and retrain["skipped"] and retrain["changed"]:
         log.info("Skipping: {changed:,} samples changed, and retrain.min_changed is {min_changed:,}.".format(**retrain))
@@ -67,7 +67,7 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
     facts = describe_splits(task, samples, audit.leaks, printable(snapshot.source_uri))
     notes = describe_groups(samples, rule, task.recipe.gate.min_samples)
     for note in notes:
-        log.info(note)
+        log.warning("%s", note)
     defined = snapshot.facts.get("defined", {})
     facts |= {"id": dataset_id(task.recipe.task, snapshot.form, samples, defined), "task": task.recipe.task}
     facts |= {"defined": defined}
@@ -78,11 +78,11 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
 
 def _report(audit: Audit) -> None:
     for line in describe_findings(audit.annotations):
-        log.info(line)
+        log.warning("%s", line)
     for file in audit.quarantined[:5]:
-        log.info(f"Quarantined {file['path']}: {file['reason']}")
+        log.warning("Quarantined %s: %s", file["path"], file["reason"])
     if len(audit.quarantined) > 5:
-        log.info(f"Quarantined {len(audit.quarantined) - 5} more; --json lists them.")
+        log.warning("Quarantined %d more; --json lists them.", len(audit.quarantined) - 5)
     left_out = {leak["path"] for leak in audit.leaks}
     for what, pairs in (
         ("Left out copies of val or test samples", [leak for leak in audit.leaks if "group" not in leak]),
@@ -93,7 +93,7 @@ def _report(audit: Audit) -> None:
         ),
     ):
         if pairs:
-            log.info(f"{what}: {len(pairs):,}, such as {pairs[0]['path']} ({pairs[0]['same_as']}).")
+            log.warning("%s: %s, such as %s (%s).", what, f"{len(pairs):,}", pairs[0]["path"], pairs[0]["same_as"])
     if audit.conflicts:
         paths = " and ".join(audit.conflicts[0]["paths"][:2])
-        log.info(f"Left out files whose copies have different labels: {len(audit.conflicts)}, such as {paths}.")
+        log.warning("Left out files whose copies have different labels: %d, such as %s.", len(audit.conflicts), paths)

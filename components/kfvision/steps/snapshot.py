@@ -93,7 +93,7 @@ def snapshot(
     changed = f"{len(pending):,} new or changed" if pending else "none changed, so there is nothing to decode"
     log.info(f"Found {len(found.files):,} {task.medium.plural} in {found.layout}: {changed}.")
     for note in found.notes:
-        log.info(note)
+        log.warning("%s", note)
     return SnapshotResult(taken.store.uri, _store_recipe(task, claimed()), taken.part_uris())
 
 
