@@ -4,6 +4,7 @@ It must not import kfvision, so that MLflow finds the code that is packaged with
 """
 
 import base64
+import gc
 import json
 import sys
 from pathlib import Path
@@ -22,6 +23,9 @@ def answer(model: str, request_file: str, answer_file: str) -> None:
 
 
 if __name__ == "__main__":
+    # The process is short. Searching the libraries' objects for garbage, here and at exit, would take much of its time.
+    gc.disable()
     answer(*sys.argv[1:])
+    gc.freeze()
     if not Path(sys.modules["kfvision"].__file__ or "").resolve().is_relative_to(Path(sys.argv[1]).resolve()):
         sys.exit("it lacks its own copy of kfvision's code")

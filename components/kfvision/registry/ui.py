@@ -23,8 +23,9 @@ _HOST = "127.0.0.1"
 def serve(workspace_uri: str, port: int) -> None:
     """Serves until it is stopped."""
     workspace = Workspace(open_store(workspace_uri))
-    if (uri := server_uri()) and uri.startswith(("http://", "https://")):
-        log.info(f"Your runs are on the server in MLFLOW_TRACKING_URI. Open {without_secrets(uri)}")
+    uri = server_uri()
+    if uri and uri.startswith(("http://", "https://")):
+        log.info("Your runs are on the server in MLFLOW_TRACKING_URI. Open %s", without_secrets(uri))
         return
     if not has_registry(workspace):
         raise InputError(f"The workspace {workspace.store.uri} has no runs. Give the --workspace of a run.")
@@ -45,7 +46,7 @@ def serve(workspace_uri: str, port: int) -> None:
         while server.poll() is None and not _answers(port):
             time.sleep(0.2)
         if server.poll() is None:
-            log.info(f"Open http://{_HOST}:{port} in a browser. Ctrl-C stops the server.")
+            log.info("Open http://%s:%d in a browser. Ctrl-C stops the server.", _HOST, port)
         server.wait()
     finally:
         with contextlib.suppress(ProcessLookupError):
