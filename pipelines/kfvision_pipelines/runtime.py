@@ -22,6 +22,7 @@ from kfvision.launch.kubernetes.site import Site, default_workspace
 from kfvision.launch.kubernetes.workflows import is_watched
 from kfvision.recipe.settings import split_overrides
 from kfvision.system import webhook
+from kfvision.system.interpreter import spare_full_collections
 from kfvision_pipelines.parameters import as_parameter, as_typed, from_parameter
 
 if TYPE_CHECKING:
@@ -145,6 +146,7 @@ def sync(*, source: str, target: str, delete: bool, include: str, exclude: str) 
 @contextmanager
 def step() -> Iterator[Site | None]:
     """In a pod, take on the chart's settings. Anywhere, end an explained failure with its message alone."""
+    spare_full_collections()
     site = None
     try:
         with stop_on_signals():
