@@ -51,6 +51,7 @@ test-gpu: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	RUFF=$(BIN)/ruff .ci/private-names components pipelines
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 

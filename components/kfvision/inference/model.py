@@ -246,7 +246,8 @@ def _listed_extras(extra_input: ExtraInput, values: Sequence[Any], items: Sequen
 
 
 def _finder(extra_input: ExtraInput, detector: Model, classes: Sequence[str]) -> Callable[[str, Content], Any]:
-    value_in, predictor = extra_input.from_detector(detector.task, detector.classes, classes), detector._loaded()
+    value_in = extra_input.from_detector(detector.task, detector.classes, classes)
+    predictor = detector._loaded()  # noqa: SLF001 (this module's own class, which users see)
 
     def find(_: str, content: Content) -> Any:
         (found,) = predictor.predict([content])
