@@ -1,5 +1,8 @@
 """`schedule`, the chart's hook and `submit --require-promotion`, against the stand-in for KFP's API."""
 
+import os
+import subprocess
+import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -7,6 +10,7 @@ import pytest
 from helpers import REPOSITORY, kfvision, kfvision_json, tiny_task
 from kfp_api import KfpApi
 from kfvision.errors import InputError
+from kfvision.workspace import Workspace
 from kfvision_pipelines import schedules
 from kfvision_pipelines.chart_jobs import set_schedule, upload
 from kfvision_pipelines.client import RunRequest, create_schedule, delete_schedule, submit, switch_schedule
@@ -95,3 +99,18 @@ def test_a_run_outlives_the_upgrade_that_replaces_its_schedule(version, modes):
         run["state"] = "SUCCEEDED"
         set_schedule(server, "0 7 * * *", {"data": "s3://b/p"}, paused=False)
         assert len(api.schedules) == 1
+
+
+def test_the_charts_commands_for_uninstalling_and_for_gc_run(tmp_path):
+    def run(*words, **variables):
+        command = [sys.executable, "-m", "kfvision_pipelines.chart_jobs", *words]
+        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+    with KfpApi().serving() as api:
+        upload(Server(api.address), str(REPOSITORY / "pipelines/compiled/pipeline.yaml"), "v1")
+        set_schedule(Server(api.address), "0 2 * * *", {"data": "s3://bucket/photos"}, paused=False)
+        assert api.schedules and run("uninstall", KF_PIPELINES_ENDPOINT=api.address).returncode == 0
+    assert not api.schedules
+    refused = run("gc", "7")
+    assert refused.returncode == 2 and "workspace is empty" in refused.stderr
+    assert run("gc", "7", KFVISION_WORKSPACE=Workspace.create(str(tmp_path)).store.uri).returncode == 0

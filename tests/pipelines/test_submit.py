@@ -88,7 +88,7 @@ def test_a_recipe_file_travels_as_text_and_an_image_sends_the_pipeline_along(api
     (tmp_path / "größe 2.yaml").write_text("extends: digits\noptimizer: {lr: 1e-5, groups: [{match: fc, lr_scale: 3}]}")
     asked = request(str(tmp_path / "größe 2.yaml"), overrides=["checkpoint.every_steps=null"])
     submit(asked, Server(api.address), "mine", "registry.example/kfvision:7", wait=False)
-    assert load_task(parameters_of(api)[0]["recipe"]).recipe == asked.checked_task().recipe
+    assert load_task(parameters_of(api)[0]["recipe"]).recipe == load_task(asked.recipe, asked.overrides).recipe
     executors = api.runs[0]["pipeline_spec"]["pipeline_spec"]["deploymentSpec"]["executors"]
     assert {executor["container"]["image"] for executor in executors.values()} == {"registry.example/kfvision:7"}
 
