@@ -1,5 +1,6 @@
 """The commands and links of the README and the manual, as they stand there."""
 
+import ast
 import os
 import re
 import shlex
@@ -119,6 +120,16 @@ def test_the_make_targets_exist():
     targets = set(re.findall(r"^([\w-]+):", (REPOSITORY / "Makefile").read_text(), re.MULTILINE))
     words = {word for page in PAGES.values() for line, _ in shown("make", page) for word in shlex.split(line)[1:]}
     assert {"run", "test"} <= {word for word in words if "=" not in word} <= targets
+
+
+def test_the_troubleshooting_page_quotes_messages_that_the_source_has():
+    files = [*REPOSITORY.glob("components/**/*.py"), *REPOSITORY.glob("pipelines/**/*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    tables = re.findall(r"^\| message \|.*\n((?:\|.*\n)+)", PAGES["troubleshooting"].read_text(), re.MULTILINE)
+    quotes = re.findall(r"^\| `([^`]+)`", "".join(tables), re.MULTILINE)
+    assert quotes
+    assert [quote for quote in quotes if not all(part.strip() in texts for part in quote.split("…"))] == []
 
 
 def anchors(page):
