@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage
 
 from kfvision.data.duplicates.pictures import FingerprintedPicture, Size
 from kfvision.media.images import Pixels
@@ -113,6 +112,8 @@ def _mismatch(pair: _Pair) -> float:
 
     The figures are levels of 255, fitted to copies of photos, drawings and text.
     """
+    from scipy import ndimage  # slow to load, and an unchanged run needs none of it
+
     mine, theirs, cell_px = pair
     offsets = np.median(mine - theirs, (1, 2), keepdims=True)
     apart = abs(_aligned(mine - theirs - offsets, mine, _MOST_SHIFT_PX / cell_px))
@@ -147,6 +148,8 @@ def _noise(apart: Levels) -> float:
 
 def _has_moved(pair: _Pair) -> bool:
     """Whether a shift explains most of the difference in some place, as Lucas and Kanade estimate motion."""
+    from scipy import ndimage
+
     difference = pair.mine - pair.theirs
     difference -= np.median(difference, (1, 2), keepdims=True)
     down, across = np.gradient((pair.mine + pair.theirs) / 2, axis=(1, 2))

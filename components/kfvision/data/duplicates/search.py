@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.cluster.hierarchy import DisjointSet
 
 from kfvision.data.duplicates.fingerprints import SURELY_ALIKE_BITS, rough_fingerprint, similarity_groups
 from kfvision.data.duplicates.likeness import Decoded, picture_mismatch, video_mismatch
@@ -126,6 +125,8 @@ class _Clustering:
         self, pictures: Sequence[FingerprintedPicture], thumbnails: Sequence[_Thumbnail], kinds: Sequence[int]
     ) -> None:
         """Pictures of one kind, by size and side, were perhaps saved alike. Smaller ones have lower numbers."""
+        from scipy.cluster.hierarchy import DisjointSet  # slow to load, and an unchanged run needs none of it
+
         self._kinds = np.array(kinds)
         self._pictures, self._areas = pictures, [thumbnail.area for thumbnail in thumbnails]
         self._thumbnails = np.array([thumbnail.cells for thumbnail in thumbnails])

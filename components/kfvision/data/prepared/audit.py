@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kfvision.data.duplicates.pictures import pictures_in
+from kfvision.data.duplicates.search import copy_sets
 from kfvision.data.labels.validation import BadLabel, LabelValidator, SourceImage, ValidateLabel
 from kfvision.data.prepared.shards import Stored
 from kfvision.data.prepared.snapshot import Snapshot, SnapshotFile
@@ -108,8 +109,6 @@ class KnownCopies:
         return [[keys[at] for at in places] for places in record["sets"]]
 
     def _search(self, keys: Sequence[bytes]) -> list[list[int]]:
-        from kfvision.data.duplicates.search import copy_sets  # SciPy is slow to load
-
         places = {key: at for at, key in enumerate(keys)}
         held = {key: stored for key, stored in self._pool.items() if key in places and isinstance(stored, Stored)}
         sets = copy_sets(pictures_in(self._workspace.shards(self._form.id), held))
