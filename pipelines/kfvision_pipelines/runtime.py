@@ -16,13 +16,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kfvision.system.interpreter import spare_full_collections
+
 from kfvision.errors import InputError, KfvisionError, Stopped, printable, stop_on_signals, without_secrets
 from kfvision.launch.kubernetes.api_server import Api, is_in_pod
 from kfvision.launch.kubernetes.site import Site, default_workspace
 from kfvision.launch.kubernetes.workflows import is_watched
 from kfvision.recipe.settings import split_overrides
 from kfvision.system import webhook
-from kfvision.system.interpreter import spare_full_collections
+from kfvision.system.machine import tune_garbage_collector
 from kfvision_pipelines.parameters import as_parameter, as_typed, from_parameter
 
 if TYPE_CHECKING:
@@ -147,6 +149,7 @@ def sync(*, source: str, target: str, delete: bool, include: str, exclude: str) 
 def step() -> Iterator[Site | None]:
     """In a pod, take on the chart's settings. Anywhere, end an explained failure with its message alone."""
     spare_full_collections()
+    tune_garbage_collector()
     site = None
     try:
         with stop_on_signals():

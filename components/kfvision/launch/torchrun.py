@@ -15,7 +15,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kfvision.system.machine import exit_with_parent, may_have_accelerator, usable_cores
+from kfvision.system.machine import exit_with_parent, may_have_accelerator, tune_garbage_collector, usable_cores
 
 if TYPE_CHECKING:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -106,6 +106,7 @@ def worker_environment(device: str, workers: int) -> dict[str, str]:
 def main(launcher_pid: int, training_uri: str, options: Sequence[str]) -> int:
     """The child process."""
     exit_with_parent(launcher_pid)
+    tune_garbage_collector()
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

@@ -1,6 +1,5 @@
 """What torchrun starts on each rank. Its arguments are torchrun's pid and the training's URI."""
 
-import gc
 import os
 import re
 import signal
@@ -18,7 +17,7 @@ from kfvision.launch.heartbeat import ENDED, Failure, HeartbeatWriter
 from kfvision.launch.torchrun import STOP_SIGNALS
 from kfvision.storage import open_store
 from kfvision.storage.retries import trust_settings
-from kfvision.system.machine import exit_with_parent
+from kfvision.system.machine import exit_with_parent, tune_garbage_collector
 from kfvision.training.activity import Activity
 from kfvision.training.auto_settings import micro_batch_size
 from kfvision.training.batch_norm import batch_norms
@@ -38,7 +37,7 @@ def main(torchrun_pid: int, training_uri: str) -> int:
     exit_with_parent(torchrun_pid)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # until the first step, there is nothing to save
-    gc.freeze()  # or each full collection would stall a step, to go through all that was imported
+    tune_garbage_collector()
     trust_settings()
     folder, rank, activity = TrainingFolder(open_store(training_uri)), int(os.environ["RANK"]), Activity()
     heartbeat = HeartbeatWriter(folder, rank, activity)

@@ -1,6 +1,8 @@
-"""What this machine offers, found without importing any heavy library."""
+"""What this machine offers, and how a process of ours runs on it. It imports no heavy library."""
 
+import atexit
 import ctypes
+import gc
 import math
 import os
 import resource
@@ -12,33 +14,12 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-# MERGED: Ends a process with its parent, so that no orphan holds a GPU or goes on writing checkpoints.
-
-_PR_SET_PDEATHSIG = 1
-_INTERVAL_S = 0.25
-
-
-def exit_with_parent(parent: int) -> None:
-    if sys.platform == "linux":  # the kernel also ends a process that is frozen, or stuck holding the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_INTERVAL_S)
-        os._exit(1)
-
-    if os.getppid() != parent:
-        os._exit(1)
-    if sys.platform != "linux":
-        threading.Thread(target=watch, daemon=True).start()
-
-
-# MERGED: (the main part)
-
 CORES_VARIABLE = "KFVISION_MAX_CORES"
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _QUOTA_FILES = ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]  # in v2, and in v1
+_PR_SET_PDEATHSIG = 1
+_YOUNG_PER_FULL_COLLECTION = 1000  # Python's default is 10
 
 
 def usable_cores() -> int:
@@ -72,3 +53,27 @@ def may_have_accelerator() -> bool:
 
 def has_dali() -> bool:
     return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+
+
+def exit_with_parent(parent: int) -> None:
+    """End this process with its parent, so that no orphan holds a GPU or goes on writing checkpoints."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        os._exit(1)
+
+    if sys.platform == "linux":  # the kernel also ends a process that is frozen, or stuck holding the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+    if os.getppid() != parent:  # it has ended already
+        os._exit(1)
+
+
+def tune_garbage_collector() -> None:
+    """For a process of ours. torch, timm and MLflow make a million lasting objects, and each full collection would go
+    through them all: again and again during the imports, in the middle of a training step, and at the exit.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_PER_FULL_COLLECTION)
+    atexit.register(gc.freeze)

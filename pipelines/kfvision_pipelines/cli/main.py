@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kfvision import __version__
-from kfvision.system.interpreter import spare_full_collections
+from kfvision.system.machine import tune_garbage_collector
 from kfvision_pipelines.cli import cluster, models, schedule, storage, training
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -29,6 +29,6 @@ def kfvision(
 
 
 def main() -> None:
-    spare_full_collections()
+    tune_garbage_collector()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="kfvision")
