@@ -138,7 +138,10 @@ def test_only_tcp_that_nobody_chose_is_worth_a_warning(variables, network, said,
 
 
 def test_the_first_worker_tells_of_the_other_nodes():
-    assert accelerators.summarize_warnings([None, "TCP.", "TCP."]) == ["WARNING on 2 of 3 nodes, first on node 1: TCP."]
+    by_rank = [None, None, "TCP.", None, "TCP.", None]
+    assert accelerators.summarize_warnings(by_rank, workers_on_node=2) == [
+        "WARNING on 2 of 3 nodes, first on node 1: TCP."
+    ]
 
 
 @pytest.mark.gpu

@@ -22,6 +22,12 @@ from kfvision_pipelines.pipeline import build_pipeline
 local.init(local.SubprocessRunner(use_venv=False))
 build_pipeline()(**json.loads(sys.argv[1]))
 """
+THROUGH_YAML = """
+from kfp import compiler
+
+compiler.Compiler().compile(my_pipeline, "mine.yaml")
+my_pipeline = components.load_component_from_file("mine.yaml")
+"""
 
 
 def output_of(program, folder, *arguments):
@@ -31,10 +37,11 @@ def output_of(program, folder, *arguments):
     return done.stdout
 
 
-def test_the_graph_and_the_command_give_the_same_ids_and_weights(shapes, tmp_path):
+def test_the_graph_and_the_command_give_the_same_ids_and_weights(shapes, tmp_path, monkeypatch):
     workspace = str(tmp_path / "python3 graph")  # kfp.local rewrites that word, so the steps must escape it
     parameters = {"data": str(shapes), "recipe": "digits", "overrides": " ".join(TINY), "gpus_per_node": 0}
-    output_of(THE_GRAPH, tmp_path, json.dumps(escaped(parameters | {"workspace": workspace})))
+    monkeypatch.setenv("KFVISION_WORKSPACE", workspace)
+    output_of(THE_GRAPH, tmp_path, json.dumps(escaped(parameters)))
     direct = kfvision_json("run", "digits", "--data", shapes, "--workspace", tmp_path / "command", *options(*TINY))
 
     with open_model("models:/digits/1", workspace) as bundle:
@@ -46,8 +53,8 @@ def test_the_graph_and_the_command_give_the_same_ids_and_weights(shapes, tmp_pat
 def test_the_manuals_own_pipeline_registers_a_version(tmp_path):
     (tmp_path / "components").mkdir()
     (tmp_path / "components/specs").symlink_to(REPOSITORY / "components/specs")
-    blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/pipeline.md").read_text(), re.DOTALL)
-    said = output_of("\n".join(blocks), tmp_path)
+    definition, local_run = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/pipeline.md").read_text(), re.DOTALL)
+    said = output_of(definition + THROUGH_YAML + local_run, tmp_path)
 
     assert said.splitlines()[-1] == "models:/digits/1" and "Preparing: 1797/1797" in said
     with open_model("models:/digits/1", str(tmp_path / "kfvision-workspace")) as bundle:

@@ -112,7 +112,7 @@ TRAININGS = Kind(
         r"(bundle/)?trained_keys\.safetensors": proofs.is_trained_keys,
         r"(choices|status|benchmark|curves/\d{12}|cluster/order|cluster/gave-up-[\w-]+)\.json": is_record("training"),
         r"limits\.json": is_record("training"),
-        r"ranks/\d+\.json": proofs.is_workers_report,
+        r"ranks/\d+\.json": proofs.is_heartbeat,
         r"profile/rank-\d+\.json": proofs.is_profile,
         r"tensorboard/(all|rank-\d+)/events\.out\.tfevents\.[^/]+": proofs.is_tensorboard_log,
         rf"{ALIVE}|{REGISTERED}{_ID}|mlflow-owed|workers\.log|lock(/{_UUID})?|cluster/ended/\d+/[\w-]+": is_empty,

@@ -160,7 +160,7 @@ def is_bundle_weights(training: Folder, key: str) -> bool:
     return True
 
 
-def is_workers_report(training: Folder, key: str) -> bool:
+def is_heartbeat(training: Folder, key: str) -> bool:
     """The first release gave them no stamp."""
     return set(json.loads(training.head(key, 2**20))) >= {"rank", "pid", "at", "phase", "beats", "failure"}
 

@@ -50,8 +50,9 @@ def warning_of_node(wanted: str, device: torch.device, has_other_nodes: bool) ->
     return warning
 
 
-def summarize_warnings(by_node: Sequence[str | None]) -> list[str]:
+def summarize_warnings(by_rank: Sequence[str | None], workers_on_node: int = 1) -> list[str]:
     """One line for each distinct warning, for the first worker to pass on to the launcher."""
+    by_node = by_rank[::workers_on_node]  # only a node's first worker looks
     lines = []
     for warning in dict.fromkeys(filter(None, by_node)):
         nodes = f" on {by_node.count(warning)} of {len(by_node)} nodes, first on node {by_node.index(warning)}"

@@ -125,12 +125,12 @@ def _lower_limits(folder: TrainingFolder, failures: Sequence[Failure], has_check
 
 def _give_up_dali(folder: TrainingFolder, failures: Sequence[Failure]) -> bool:
     """Whether DALI failed at its first batch, and all workers take the other loader from now on."""
-    choices = folder.read_choices()
-    if not choices or choices["loader"] != "dali":
+    settings = folder.read_auto_settings()
+    if not settings or settings["loader"] != "dali":
         return False
     for failure in failures:
         if failure.may_be_dalis or (failure.is_crash and not folder.has_stepped()):
-            folder.write_choices(choices | {"loader": "torch"})
+            folder.write_auto_settings(settings | {"loader": "torch"})
             log.info("%s\nRestarting the workers with the torch loader in place of DALI.", failure.message.strip())
             return True
     return False

@@ -61,7 +61,7 @@ def _work(folder: TrainingFolder, rank: int, heartbeat: HeartbeatWriter, activit
     device = own_device(recipe["train"]["device"], local_rank, on_node, size)
     warning = warning_of_node(recipe["train"]["device"], device, size > on_node) if local_rank == 0 else None
     world = World(rank, size, on_node, device, activity=activity).join(recipe["faults"]["timeout_s"])
-    warnings = summarize_warnings(world.gather(warning)[::on_node])
+    warnings = summarize_warnings(world.gather(warning), on_node)
 
     run = Run(folder, world)
     signals: list[int] = []

@@ -187,8 +187,8 @@ class TrainSection(Section):
         1, description="The share of the training split that counts as an epoch, in every key."
     )
     max_steps: PositiveInt | None = Field(None, description="An upper bound on steps; a cosine shrinks to fit.")
-    batch_size: PositiveInt = Field(64, description="Samples in a step, over all workers and pieces together.")
-    accumulate: PositiveInt = Field(1, description="A worker takes its share of a batch in this many pieces.")
+    batch_size: PositiveInt = Field(64, description="Samples in a step, over all workers and micro-batches together.")
+    accumulate: PositiveInt = Field(1, description="A worker takes its share of a batch in this many micro-batches.")
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Sets the order, the crops and new weights.")
     attempt: NonNegativeInt = Field(0, description="Changes only the training's id; `--fresh` sets it.")
     resume_from: NotInId[str] = Field(

@@ -77,7 +77,7 @@ def _root_to_use(workspace: Workspace, given: str, experiment_id: str) -> str:
     return given if _is_shared(path) else ours
 
 
-def settle_run(workspace: Workspace, run: "RunInfo") -> str:
+def artifact_uri_of(workspace: Workspace, run: "RunInfo") -> str:
     """Gives the run's artifact URI, mended if need be. Old files are copied and not moved: a version may name them."""
     suffix = f"/{run.run_id}/artifacts"
     given = str(run.artifact_uri).removesuffix(suffix)

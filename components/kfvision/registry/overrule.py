@@ -16,12 +16,12 @@ from kfvision.workspace import MARKER
 _NO_REASON = "no reason was given"
 
 
-class Change(NamedTuple):
+class ChampionChange(NamedTuple):
     model: dict[str, Any]  # its name, the version that is the champion now, and the one that it replaced
     text: str
 
 
-def promote(model: str, workspace: str, by: str = "", reason: str = "") -> Change:
+def promote(model: str, workspace: str, by: str = "", reason: str = "") -> ChampionChange:
     name, alias, number = parse_reference(model)
     with _registry(name, workspace) as registry:
         version, by, reason = _whole(registry, registry.get(alias, number)), by or _user(), reason or _NO_REASON
@@ -30,7 +30,7 @@ def promote(model: str, workspace: str, by: str = "", reason: str = "") -> Chang
     return _tell("promoted", name, version, champion, f"Promoted by {by}: {reason}")
 
 
-def rollback(model: str, workspace: str, to: int | None = None, by: str = "", reason: str = "") -> Change:
+def rollback(model: str, workspace: str, to: int | None = None, by: str = "", reason: str = "") -> ChampionChange:
     name = parse_reference(f"models:/{model.removeprefix('models:/').removesuffix('@champion')}@champion")[0]
     with _registry(name, workspace) as registry:
         champion, by, reason = registry.get(CHAMPION), by or _user(), reason or _NO_REASON
@@ -66,10 +66,10 @@ def _user() -> str:
     return "unknown"
 
 
-def _tell(event: str, name: str, version: Version, before: Version | None, how: str) -> Change:
+def _tell(event: str, name: str, version: Version, before: Version | None, how: str) -> ChampionChange:
     model = {"name": name, "version": version.number, "replaced": before.number if before else None}
     if model["replaced"] == version.number:
-        return Change(model, f"{name} version {version.number} is the champion already.")
+        return ChampionChange(model, f"{name} version {version.number} is the champion already.")
     text = f"{name} version {version.number} is the champion{f', in place of {before.number}' if before else ''}. {how}"
     webhook.notify(event, text, model=name, version=version.number)
-    return Change(model, text)
+    return ChampionChange(model, text)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from contextvars import copy_context
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from kfvision.errors import BucketGone, InputError, Stopped
 from kfvision.identity import content_id
-from kfvision.registry.artifacts import check_run, own_root, settle_run
+from kfvision.registry.artifacts import artifact_uri_of, check_run, own_root
 from kfvision.registry.client import allowing_for, connect, default_settings, in_thread, outside_uri, shown
 from kfvision.storage import Store
 from kfvision.workspace import Workspace
@@ -52,7 +53,7 @@ class TrainingRun:
         self.id: str = run.info.run_id
         self.artifact_uri: str = run.info.artifact_uri
         if stores_files:
-            self.artifact_uri = settle_run(workspace, run.info)
+            self.artifact_uri = artifact_uri_of(workspace, run.info)
             check_run(client, self.id, self.artifact_uri, name)
         self._logged_params = set(run.data.params)
         self._sent_through: dict[str, float] = json.loads(run.data.tags.get(_POINTS_TAG, "{}"))
@@ -164,7 +165,8 @@ class LiveCurves:
         self._has_warned = False
         self._settings = ExitStack()
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._keep_sending, daemon=True)
+        # With the launcher's deadline for the storage.
+        self._thread = threading.Thread(target=copy_context().run, args=(self._keep_sending,), daemon=True)
 
     def send_what_was_missed(self) -> None:
         """Of a finished training."""

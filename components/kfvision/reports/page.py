@@ -65,8 +65,8 @@ def render_report(
 
 def worst_samples(task: Task, scores: pa.Table, dataset: Dataset) -> list[Thumbnail]:
     """The test samples that scored worst, as the task draws them. A faultless one is not shown."""
-    merits = ((merit, row) for row, merit in enumerate(task.sample_quality(scores)))
-    rows = [row for merit, row in heapq.nsmallest(_THUMBNAILS, merits) if merit != 1]
+    qualities = ((merit, row) for row, merit in enumerate(task.sample_quality(scores)))
+    rows = [row for merit, row in heapq.nsmallest(_THUMBNAILS, qualities) if merit != 1]
     worst = scores.select(["key", "path", "prediction"]).take(pa.array(rows, pa.int64())).to_pylist()
     originals = {original.key: original for original in dataset.test_originals({row["key"] for row in worst})}
     pictures = []

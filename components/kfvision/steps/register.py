@@ -4,6 +4,7 @@ import logging
 import shutil
 import tempfile
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from kfvision.steps import StepResult
 from kfvision.storage import open_file, open_store
 from kfvision.system import webhook
 from kfvision.tasks import task_from_record
-from kfvision.training.metrics import read_curves
+from kfvision.training.metrics import Point, read_curves
 from kfvision.training.training_folder import TrainingFolder
 from kfvision.workspace import end_run, mark_in_use
 
@@ -63,10 +64,8 @@ def _not_written(error: OSError, workspace_uri: str) -> KfvisionError:
 class _Registration:
     def __init__(self, verdict_uri: str, snapshot_uri: str, run_id: str) -> None:
         self.candidate, self._verdict, self._gate_seconds = read_verdict(verdict_uri)
-        self._bundle, self.dataset = (
-            Bundle(open_store(self.candidate.bundle_uri)),
-            Dataset.open(self.candidate.dataset_uri),
-        )
+        self._bundle = Bundle(open_store(self.candidate.bundle_uri))
+        self.dataset = Dataset.open(self.candidate.dataset_uri)
         self.workspace, self._training_id = self.dataset.workspace, self._bundle.lineage["training_id"]
         self._training = TrainingFolder(self.workspace.training(self._training_id))
         self._scores, self._run_id = read_scores(open_store(self.candidate.scores_uri)), run_id
@@ -79,6 +78,10 @@ class _Registration:
             "training": self._training.read_result(),
             **self._scores.summary(self._bundle),
         }
+
+    @cached_property
+    def _curves(self) -> list[Point]:
+        return list(read_curves(self._training.curves))
 
     def recipe_as_written(self) -> Recipe:
         assert self._snapshot
@@ -113,7 +116,7 @@ class _Registration:
         summary, lineage = self._summary, self._bundle.lineage
         recipe = self._bundle.recipe | {"name": registry.name, "gate": self.candidate.gate.model_dump(mode="json")}
         run.log_recipe(recipe)
-        run.log_curves(read_curves(self._training.curves))
+        run.log_curves(self._curves)
         tests = {f"test_{name}": value for name, value in summary["metrics"].items()}
         run.log_curves([{"step": summary["training"]["steps"], **tests}])
         run.log_documents(
@@ -155,10 +158,9 @@ class _Registration:
 
     def _write_report(self, verdict: Verdict, model: dict[str, Any]) -> dict[str, Any]:
         audit = [self._summary["dataset"].get(name) for name in asdict(Audit())]
-        skipped = (retrain := self._data.get("retrain", {})).get("skipped") and retrain["changed"]
-        store = self.workspace.report(
-            content_id(model["name"], self._training_id, verdict.outcome, audit, skipped or 0)
-        )
+        retrain = self._data.get("retrain", {})
+        skipped = retrain["changed"] if retrain.get("skipped") else 0
+        store = self.workspace.report(content_id(model["name"], self._training_id, verdict.outcome, audit, skipped))
         command = promote_command(model["name"], model["version"], "--workspace", self.workspace.store.uri)
         overrule = command if verdict.outcome == "held" else None
         outcome = {
@@ -168,7 +170,7 @@ class _Registration:
         }
         mark_in_use(store)
         if not verdict.reused or not store.exists("report.html"):
-            task, table, curves = self._bundle.task, self._scores.unseen, list(read_curves(self._training.curves))
+            task, table, curves = self._bundle.task, self._scores.unseen, self._curves
             later = {"Evaluating": self._scores.seconds, "The gate": self._gate_seconds}
             times = where_time_went(
                 self._snapshot, self._summary["training"], task.recipe.train.batch_size, curves, later

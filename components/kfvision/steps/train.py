@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.launch.kubernetes.group import ClusterGroup, giving_up_once
@@ -21,6 +23,8 @@ from kfvision.workspace import mark_in_use
 
 log = logging.getLogger(__name__)
 
+GroupFor = Callable[[TrainingFolder], AbstractContextManager[Group]]
+
 
 def train(
     task: Task,
@@ -28,15 +32,25 @@ def train(
     nodes: int = 1,
     gpus_per_node: int = 1,
     site: Site | None = None,
-    group_for: Callable[[TrainingFolder], AbstractContextManager[Group]] | None = None,
+    group_for: GroupFor | None = None,
 ) -> StepResult:
     """One worker runs for each GPU, and no GPUs means one on the CPU. By default, all run on this machine."""
     count_workers(task, nodes, gpus_per_node)
     dataset = Dataset.open(dataset_uri)
+    group_for = group_for or partial(_group, task, dataset, nodes, gpus_per_node, site)
+    # A cluster's workers go on through an outage of the storage for this long, so their launcher does too.
+    with retry_deadline(configured_deadline_s(default=site.settings.orphan_after_seconds)) if site else nullcontext():
+        summary = _train(task, dataset, gpus_per_node == 0, group_for)
+    if site and summary.get("data_wait_cause") and not summary["reused"]:  # elsewhere, the command's summary says it
+        log.info(describe_wait(summary["data_wait_share"], summary["data_wait_cause"]))
+    return StepResult(summary["bundle"], {"training": summary})
+
+
+def _train(task: Task, dataset: Dataset, cpu_only: bool, group_for: GroupFor) -> dict[str, Any]:
     dataset.workspace.claim(dataset.store)
-    job = describe_job(task, dataset, cpu_only=gpus_per_node == 0)
+    job = describe_job(task, dataset, cpu_only)
     folder, restarts = TrainingFolder(dataset.workspace.training(job.id)), 0
-    curves = LiveCurves(folder.store, job.id, job.recipe, lambda step: read_curves(folder.curves, step))
+    curves = LiveCurves(folder.store, job.id, job.recipe, partial(read_curves, folder.curves, warns=False))
 
     waiting = f"Another run is training {job.id}; waiting for it."
     with folder.store.lock("lock", on_wait=lambda: log.info(waiting)) as check_is_held:
@@ -49,30 +63,21 @@ def train(
             start = f", from {job.start.source}" if job.start and job.start.kind != "published" else ""
             log.info(f"Training {job.id}: {job.recipe['model']['name']}, {job.steps:,} steps{start}.")
             folder.write_job(job)
-            with (
-                curves,
-                StatusWatcher(folder, task.main_metric) as watcher,
-                group_for(folder) if group_for else _group(task, dataset, folder, nodes, gpus_per_node, site) as group,
-            ):
+            with curves, StatusWatcher(folder, task.main_metric) as watcher, group_for(folder) as group:
                 restarts = run_workers(folder, group, task.recipe.faults, (check_is_held, watcher.poll))
-    summary = {**(folder.read_result() or {}), "reused": reused, "restarts": restarts, "bundle": folder.bundle.uri}
-    if site and summary.get("data_wait_cause") and not reused:  # elsewhere, the command's summary says it
-        log.info(describe_wait(summary["data_wait_share"], summary["data_wait_cause"]))
-    return StepResult(folder.bundle.uri, {"training": summary})
+    return {**(folder.read_result() or {}), "reused": reused, "restarts": restarts, "bundle": folder.bundle.uri}
 
 
 @contextmanager
 def _group(
-    task: Task, dataset: Dataset, folder: TrainingFolder, nodes: int, gpus_per_node: int, site: Site | None
+    task: Task, dataset: Dataset, nodes: int, gpus_per_node: int, site: Site | None, folder: TrainingFolder
 ) -> Iterator[Group]:
     grace_s = task.recipe.faults.grace_s
     if site is None:
         with LocalGroup(folder, count_workers(task, nodes, gpus_per_node), grace_s) as local:
             yield local
         return
-    # The workers go on through an outage of the storage for this long, so their launcher does too.
-    with retry_deadline(configured_deadline_s(default=site.settings.orphan_after_seconds)):
-        shards_gb = dataset.shard_bytes("train", "val") / 2**30
-        request = JobRequest(folder.store.uri, nodes, gpus_per_node, grace_s, site.image, site.owner, shards_gb)
-        with giving_up_once(folder.store, site), ClusterGroup(folder, site, request) as pods:
-            yield pods
+    shards_gb = dataset.shard_bytes("train", "val") / 2**30
+    request = JobRequest(folder.store.uri, nodes, gpus_per_node, grace_s, site.image, site.owner, shards_gb)
+    with giving_up_once(folder.store, site), ClusterGroup(folder, site, request) as pods:
+        yield pods

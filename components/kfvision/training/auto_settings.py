@@ -33,7 +33,7 @@ class ResolvedSettings:
 
 def resolve_settings(recipe: Recipe, folder: TrainingFolder, world: World) -> ResolvedSettings:
     """The first worker's, since the nodes may have a workspace each."""
-    stored, limits = folder.read_choices(), folder.read_limits()
+    stored, limits = folder.read_auto_settings(), folder.read_limits()
     kept = {name: stored[name] for name in _KEPT} if stored else {}
     mine = replace(
         choose(recipe, world.device),
@@ -45,7 +45,7 @@ def resolve_settings(recipe: Recipe, folder: TrainingFolder, world: World) -> Re
     if settings.precision == "fp8" and not has_fp8(world.device):
         raise InputError("train.precision is fp8, which needs a GPU of compute capability 8.9 or more. Use bf16.")
     if stored is None and world.is_main:
-        folder.write_choices({name: getattr(settings, name) for name in _KEPT})
+        folder.write_auto_settings({name: getattr(settings, name) for name in _KEPT})
     if settings.loader == "dali" and not has_dali():
         raise InputError(
             "This training began with the DALI loader, which is not installed. Install it, or use --fresh."

@@ -22,15 +22,15 @@ def describe_wait(share: float, cause: str) -> str:
     return f"{share:.0%} of the steps' time went to waiting for data" + (f", mostly for {cause}" if cause else "")
 
 
-def read_curves(store: Store, from_step: int = 0) -> Iterator[Point]:
+def read_curves(store: Store, from_step: int = 0, warns: bool = True) -> Iterator[Point]:
     """No result depends on them, so a damaged file only leaves a gap."""
     for key in _keys(store):
         if key >= _key_of(from_step):
             record = read_sound_record(store, key, "training")
-            if record is None:
-                log.warning("%s cannot be read, so the curves lack its steps.", store.uri_of(key))
-            else:
+            if record:
                 yield from record["points"]
+            elif warns:
+                log.warning("%s cannot be read, so the curves lack its steps.", store.uri_of(key))
 
 
 class CurveWriter:

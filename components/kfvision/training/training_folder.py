@@ -70,10 +70,10 @@ class TrainingFolder:
         except (KeyError, TypeError) as error:  # in a file from before checksums
             raise damaged(self.store.uri_of("job.json"), "training") from error
 
-    def write_choices(self, choices: dict[str, Any]) -> None:
+    def write_auto_settings(self, choices: dict[str, Any]) -> None:
         write_record(self.store, "choices.json", "training", choices)
 
-    def read_choices(self) -> dict[str, Any] | None:
+    def read_auto_settings(self) -> dict[str, Any] | None:
         return self._read_if_there("choices.json")
 
     def write_limits(self, limits: Limits) -> None:

@@ -119,8 +119,9 @@ def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]
                 yield "Unseen", _figures(result["unseen"]["metrics"], result["unseen"]["samples"], class_count)
             else:
                 yield "Left out", met
-        if boxes_from := result["evaluation"].get("boxes_from"):
-            yield "Boxes", f"from {boxes_from}"
+        for key, origin in evaluation.items():
+            if key.endswith("_from"):  # of the task's extra input, such as keypoints' boxes
+                yield key.removesuffix("_from").capitalize(), f"from {origin}"
         if unreadable := result["evaluation"]["unreadable"]:
             yield "Left out", f"{len(unreadable):,} unreadable, such as {unreadable[0]['path']}"
     if model := result.get("model"):
