@@ -6,6 +6,7 @@ own task also imports this module in each worker and in the served model.
 
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -184,6 +185,11 @@ def _task(recipe: FilePath, overrides: Mapping[str, Any] | None, name: str, fres
     """An interrupt in the block says how to go on."""
     from kfvision.pipeline import new_attempt
 
+    if "torch" not in sys.modules and any(name.startswith("torch.") for name in list(sys.modules)):
+        raise KfvisionError(
+            "An interrupt cut the import of torch short, and torch cannot be imported again after that. "
+            "Restart Python (in a notebook, restart the kernel), and run again."
+        )
     settings, how = _by_key(overrides), "the same call"
     if fresh:
         settings["train.attempt"] = new_attempt()

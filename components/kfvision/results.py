@@ -18,6 +18,9 @@ class Part(BaseModel):
         """As `--json` prints it."""
         return self.model_dump(mode="json", exclude_unset=True)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self.to_dict()
+
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]
 
@@ -58,7 +61,7 @@ class TrainingSummary(Part):
     stopped_early: bool
     restarts: int
     selected: Selected
-    val_metrics: Metrics
+    val_metrics: dict[str, int | float]  # with the number of `samples`
     samples_per_second: float
     workers: int
     device: str

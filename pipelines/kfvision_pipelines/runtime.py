@@ -16,8 +16,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kfvision.system.interpreter import spare_full_collections
-
 from kfvision.errors import InputError, KfvisionError, Stopped, printable, stop_on_signals, without_secrets
 from kfvision.launch.kubernetes.api_server import Api, is_in_pod
 from kfvision.launch.kubernetes.site import Site, default_workspace
@@ -148,7 +146,6 @@ def sync(*, source: str, target: str, delete: bool, include: str, exclude: str) 
 @contextmanager
 def step() -> Iterator[Site | None]:
     """In a pod, take on the chart's settings. Anywhere, end an explained failure with its message alone."""
-    spare_full_collections()
     tune_garbage_collector()
     site = None
     try:

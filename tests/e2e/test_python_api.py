@@ -95,6 +95,7 @@ def test_a_result_is_the_commands_json(said, home, shapes, monkeypatch):
     words = "run", "digits", "--data", shapes, "--name", "shapes", *options(*TINY, SMALL_NET, "train.epochs=10")
     result = api.run("digits", data=shapes, name="shapes", overrides=OVERRIDES | {"train.epochs": np.int64(10)})
     assert json.dumps(result.to_dict(), sort_keys=True) == json.dumps(kfvision_json(*words), sort_keys=True)
+    assert "gate" in result and "plan_sha256" in result.training and "retrain" not in result
     assert result.training.reused and result.training.id == said["result"]["training"]["id"]
     assert result.model.version == 1 and result.training["plan_sha256"] == said["result"]["training"]["plan_sha256"]
     assert api.train("digits", data=shapes, name="shapes", overrides=OVERRIDES).training == result.training
@@ -126,6 +127,25 @@ def test_bad_input_is_an_exception_and_leaves_nothing(tmp_path, monkeypatch, key
     with pytest.raises(api.InputError, match=expected):
         api.run("digits", **keywords)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_import_of_torch_that_was_cut_short_asks_for_a_restart(monkeypatch):
+    import torch
+
+    monkeypatch.delitem(sys.modules, torch.__name__)  # Python removes the package, and leaves its modules
+    with pytest.raises(api.KfvisionError, match="Restart Python"):
+        api.train("digits")
+
+
+def test_another_default_dtype_is_named(said):
+    import torch
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(api.InputError, match="set_default_dtype"):
+            api.load_model(said["result"]["training"]["bundle"])
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.faults

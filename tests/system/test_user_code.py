@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import sys
 
 import pytest
@@ -27,7 +28,12 @@ def file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("imported_by", "old", "new"),
-    [("us", "8", "9"), ("the user", "8", "9"), ("the user, with no .pyc", "* 2", "* 3")],
+    [
+        ("us", "8", "9"),
+        ("the user", "8", "9"),
+        ("the user, with no .pyc", "* 2", "* 3"),
+        ("the user, with no .pyc", "8", "9"),
+    ],
 )
 def test_a_change_after_the_import_asks_for_a_restart(file, monkeypatch, imported_by, old, new):
     monkeypatch.setattr(sys, "dont_write_bytecode", "no .pyc" in imported_by)
@@ -51,6 +57,20 @@ def test_a_file_that_is_saved_again_unchanged_passes(file, monkeypatch, writes_p
     assert user_code.resolve("mine:build", "model.name")() == 16
     file.write_text(SOURCE)
     assert user_code.resolve("mine:build", "model.name")() == 16
+
+
+@pytest.mark.parametrize("differs", [True, False])
+def test_code_that_mlflow_imported_from_a_models_copy_must_equal_the_users(file, tmp_path, differs):
+    copy = shutil.copytree(file.parent, tmp_path / "model/code/mine").parent
+    sys.path.insert(0, str(copy))
+    user_code.resolve("mine:build", "model.name")
+    sys.path.remove(str(copy))
+    if differs:
+        file.write_text(SOURCE.replace("8", "9"))
+        with pytest.raises(InputError, match=f"{file} has changed"):
+            user_code.source_sha256(["mine:build"])
+    else:
+        assert user_code.source_roots(["mine:build"]) == [file.parent]
 
 
 def test_the_current_folder_is_searched_and_then_left_out_of_the_path(tmp_path, monkeypatch):

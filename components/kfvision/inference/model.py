@@ -189,6 +189,12 @@ def checked_input(number: int, value: object, medium: Medium) -> Input:
     return Input(number, value)
 
 
+def check_exists(path: str) -> None:
+    store, key = open_file(path)
+    if not store.exists(key) and not store.child(key).is_folder():
+        raise InputError(f"{printable(path)} does not exist. Give files, for instance photos/*.jpg.")
+
+
 @contextmanager
 def open_extra_source(
     bundle: Bundle, file: FilePath | None, detector: Model | FilePath | None, open_model: OpenModel
@@ -218,8 +224,7 @@ def _check_path(path: str, medium: Medium) -> None:
     store, key = open_file(path)
     if store.exists(key):
         return
-    if not store.child(key).is_folder():
-        raise InputError(f"{printable(path)} does not exist. Give files, for instance photos/*.jpg.")
+    check_exists(path)
     if medium is IMAGES or not frames_in(store, key):
         raise InputError(f"{store.uri_of(key)} is a folder. Give the {medium.noun} files in it.")
 

@@ -131,6 +131,11 @@ class Predictor:
 
 def load_module(bundle: Bundle, method: Method) -> torch.nn.Module:
     """The bundle's network with its weights, on the CPU and in evaluation mode."""
+    if torch.get_default_dtype() != torch.float32:
+        raise InputError(
+            f"torch's default dtype is {torch.get_default_dtype()}, and models are built and scored in float32. "
+            "Call torch.set_default_dtype(torch.float32), and try again."
+        )
     with _RANDOM_STATE, torch.random.fork_rng(devices=[]):  # new weights are drawn from the caller's generator
         model = method.build_model()
     own_code = " and ".join(bundle.task.recipe.import_paths())

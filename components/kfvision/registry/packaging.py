@@ -115,7 +115,10 @@ def run_probe(model: str, request_file: str, answer_file: str) -> str | None:
     """Gives the cause if it fails. It runs in another folder, so that a user's code must be in the package too."""
     command = [sys.executable, "-P", package_probe.__file__, model, request_file, answer_file]
     try:
-        done = subprocess.run(command, cwd=Path(model).parent, capture_output=True, timeout=_PATIENCE_S)
+        # In a session of its own, or a notebook's interrupt of another cell would count as the model's failure.
+        done = subprocess.run(
+            command, cwd=Path(model).parent, capture_output=True, timeout=_PATIENCE_S, start_new_session=True
+        )
     except subprocess.TimeoutExpired:
         return f"it gave no answer in {_PATIENCE_S} s"
     last_lines = done.stderr.decode(errors="backslashreplace").strip().splitlines()[-1:]

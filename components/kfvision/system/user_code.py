@@ -1,5 +1,6 @@
 """A user's own task or model, named as `package.module:name`."""
 
+import ast
 import hashlib
 import inspect
 import os
@@ -9,7 +10,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
@@ -39,7 +40,8 @@ def resolve(path: str, key: str) -> Any:
         raise InputError(f"{key} is '{path}', which cannot be imported: {error!r}. {remedy}") from error
     finally:
         for module, file in _imported_modules(path):
-            _imported_from.setdefault(module, _sha256(file))
+            if module not in _imported_from and file.is_file():
+                _imported_from[module] = _sha256(file)
 
 
 def source_roots(paths: Iterable[str]) -> list[Path]:
@@ -48,7 +50,7 @@ def source_roots(paths: Iterable[str]) -> list[Path]:
     roots: set[str] = set()
     for path in paths:
         _check_is_unchanged(path)
-        spec = find_spec(_top_level(path))
+        spec = _spec_of(_top_level(path))
         if spec is None:
             raise InputError(f"The code '{path}' cannot be found. {_REMEDY}")
         roots.update(spec.submodule_search_locations or [spec.origin or ""])
@@ -90,14 +92,31 @@ def _search_current_folder() -> None:
 
 def _check_is_unchanged(path: str) -> None:
     """Workers and the registered model get the files as they are now, while this process would run the old code."""
-    for module, file in _imported_modules(path):
-        if module not in _imported_from and not _looks_changed(module, file):
-            _imported_from[module] = _sha256(file)
-        if _imported_from.get(module) != _sha256(file):
+    for module, imported_file in _imported_modules(path):
+        if module not in _imported_from and imported_file.is_file() and not _looks_changed(module, imported_file):
+            _imported_from[module] = _sha256(imported_file)
+        file = _file_found_now(module, imported_file)
+        if file.is_file() and _imported_from.get(module) != _sha256(file):
             raise InputError(
                 f"{file} has changed since it was imported, so this process holds its old code. "
                 "Restart Python (in a notebook, restart the kernel), and run again."
             )
+
+
+def _file_found_now(module: ModuleType, imported_file: Path) -> Path:
+    """It is another one if MLflow has imported the module from the copy that a registered model carries."""
+    package, *inside = module.__name__.split(".")
+    spec = _spec_of(package)
+    if not spec or not spec.submodule_search_locations:
+        return Path(spec.origin) if spec and spec.origin and not inside else imported_file
+    stem = Path(next(iter(spec.submodule_search_locations)), *inside)
+    file = stem / "__init__.py" if imported_file.name == "__init__.py" else stem.with_suffix(".py")
+    return file if file.is_file() else imported_file
+
+
+def _spec_of(package: str) -> ModuleSpec | None:
+    """As a new worker would find it. `find_spec` alone would answer with what this process has imported."""
+    return PathFinder.find_spec(package) or find_spec(package)
 
 
 def _looks_changed(module: ModuleType, file: Path) -> bool:
@@ -112,15 +131,26 @@ def _looks_changed(module: ModuleType, file: Path) -> bool:
         flags, mtime, size = struct.unpack_from("<4xIII", cached.read_bytes())
         if flags == 0 and (mtime, size) != (int(file.stat().st_mtime), file.stat().st_size):
             return True
-    # There may be none, or another process may have written it anew, so the functions are compared too.
+    # There may be none, or another process may have written it anew, so what the module holds is compared too.
     try:
-        compiled = set(_code_in(compile(file.read_bytes(), file, "exec", dont_inherit=True)))
+        tree = ast.parse(file.read_bytes())
     except SyntaxError:
         return True
+    compiled = set(_code_in(compile(tree, file, "exec", dont_inherit=True)))
     classes = [one for one in vars(module).values() if inspect.isclass(one)]
     members = [member for holder in (module, *classes) for member in vars(holder).values()]
-    loaded = [one.__code__ for one in members if inspect.isfunction(one)]
-    return any(code.co_filename == str(file) and code not in compiled for code in loaded)
+    functions = [one.__code__ for one in members if inspect.isfunction(one) and one.__code__.co_filename == str(file)]
+    constants_differ = any(vars(module).get(name, value) != value for name, value in _constants_in(tree))
+    return constants_differ or not compiled.issuperset(functions)
+
+
+def _constants_in(tree: ast.Module) -> Iterator[tuple[str, object]]:
+    """The names that the module sets once, and to a number or a text."""
+    stored = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Constant(value)) if value is not None and stored.count(name) == 1:
+                yield name, value
 
 
 def _code_in(code: CodeType) -> Iterator[CodeType]:
@@ -136,7 +166,7 @@ def _imported_modules(path: str) -> Iterator[tuple[ModuleType, Path]]:
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == package:
             file = Path(getattr(module, "__file__", None) or "")
-            if file.suffix == ".py" and file.is_file():
+            if file.suffix == ".py":
                 yield module, file
 
 

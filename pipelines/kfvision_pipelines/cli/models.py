@@ -56,12 +56,13 @@ def predict(
 ) -> None:
     """Give one prediction for each file, in order."""
     with working():
-        from kfvision.inference.model import Model, checked_inputs
+        from kfvision.inference.model import Model, check_exists
         from kfvision.registry.versions import open_model
 
+        for path in files:  # before the model takes its seconds to load
+            check_exists(path)
         opener = partial(open_model, workspace_uri=workspace)
         with opener(model) as bundle:
-            checked_inputs(files, bundle.task.medium)  # a wrong path is named before torch takes its seconds to load
             loaded = Model(bundle, opener)
         with loaded:
             answers = loaded.predict(files, boxes=boxes, detector=detector, draw=draw)
