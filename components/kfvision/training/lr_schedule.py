@@ -1,6 +1,7 @@
 """The LR schedule. The rate follows from the step and the history, so a resumed run has nothing of it to restore.
 
-To add a schedule, give it a case in `LrSchedule._factor`, and add its name to `OWN_SCHEDULES` in recipe/schema.py.
+To add a schedule, give it a case in `LrSchedule._factor`. Then add its name to `OWN_SCHEDULES` and to the description
+of `schedule.name`, in recipe/schema.py.
 """
 
 import math

@@ -1,7 +1,8 @@
 """Classification's label formats: class folders, and the tables that label_files.py reads.
 
-To add a format, write a function that gives a `Found`, or None for data of another kind, and try it first in
-`find_files`. The task `video` then reads that format too.
+To add a format, write a function that gives a `Found`, or None for data of another kind. Try it in `find_files`,
+after the branch for a label file that the user has named. Read its files with `read_all`, pass each name through
+`class_name`, and take each image's split from `split_of_folder`. The task `video` then reads that format too.
 """
 
 import posixpath
