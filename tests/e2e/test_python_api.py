@@ -151,8 +151,10 @@ def test_another_default_dtype_is_named(said):
 @pytest.mark.faults
 def test_an_interrupt_saves_and_the_same_call_goes_on(shapes, tmp_path):
     code = """
-import json, sys
+import json, signal, sys
 from kfvision.api import train
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # as a kernel does. A background job would ignore it.
 
 def call():
     return train("digits", data=sys.argv[1], overrides=json.loads(sys.argv[2]))
