@@ -38,7 +38,7 @@ start() {
         kill -0 "$node" 2>/dev/null || exit 1
         sleep 0.1
     done
-    await "$on_node" --enter "$state" env PYTHONPATH=tests/support python tests/kubeflow/stack/start.py "${options[@]}"
+    await "$on_node" --enter "$state" env PYTHONPATH=tests:tests/support python tests/kubeflow/stack/start.py "${options[@]}"
 }
 
 stop() {
