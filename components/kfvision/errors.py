@@ -82,6 +82,11 @@ class Stopped(KeyboardInterrupt):
         self.kept, self.args = kept, (f"Stopped. {kept}: {how} goes on from there.",)
 
 
+def as_stopped(interrupt: KeyboardInterrupt) -> Stopped:
+    """An interrupt is a plain one where no signal handler of ours is installed, as in a notebook."""
+    return interrupt if isinstance(interrupt, Stopped) else Stopped(signal.SIGINT)
+
+
 @contextmanager
 def stop_on_signals() -> Iterator[None]:
     """For a process of ours: the first Ctrl-C or SIGTERM raises Stopped. Later ones must not cut short the saving."""
@@ -107,7 +112,7 @@ def saying_how_to_resume(how: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        stop = interrupt if isinstance(interrupt, Stopped) else Stopped(signal.SIGINT)
+        stop = as_stopped(interrupt)
         stop.say(stop.kept or "What has reached the workspace is kept", how)
         raise stop from None
 

@@ -49,8 +49,7 @@ def run(task: Task, data: str | None, workspace: str, nodes: int = 1, procs: int
 @contextmanager
 def prepared(task: Task, data: str | None, workspace: str, for_training: bool = True) -> Iterator[Prepared]:
     """Snapshot, prepare and commit. Until the block ends, `gc` keeps the dataset. No `data` means the recipe's own."""
-    if data == "":  # an unset shell variable must not fall back to a recipe's example data
-        raise InputError("--data is empty. Name the folder of labelled files.")
+    check_data_is_not_empty(data)
     listed = snapshot(task, data or "", workspace, for_training=for_training)
     try:
         for part in listed.parts:
@@ -68,6 +67,11 @@ def score_and_register(task: Task, ready: Prepared, model: StepResult, registers
         verdict = gate(task.recipe, model.uri, ready.dataset.uri, scores.uri)
         result |= register(verdict.uri, ready.snapshot_uri).summary
     return result
+
+
+def check_data_is_not_empty(data: str | None) -> None:
+    if data == "":  # an unset shell variable must not fall back to a recipe's example data
+        raise InputError("--data is empty. Name the folder of labelled files.")
 
 
 def new_attempt() -> int:

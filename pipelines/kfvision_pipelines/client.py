@@ -152,9 +152,9 @@ def delete_schedule(name: str, server: Server) -> None:
 def _checked_parameters(request: RunRequest) -> tuple[str, dict[str, Any]]:
     """The model's name, and the pipeline's parameters."""
     from kfvision.launch.preflight import check_parts
+    from kfvision.pipeline import check_data_is_not_empty
 
-    if request.data == "":  # an unset shell variable must not fall back to a recipe's example data
-        raise InputError("--data is empty. Name the folder of labelled files.")
+    check_data_is_not_empty(request.data)
     task = load_task(request.recipe, request.overrides, request.name)
     count_workers(task, request.nodes, request.procs)
     parameters = _parameters(request, task)

@@ -2,14 +2,13 @@
 
 import logging
 import math
-import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from kfvision import progress
-from kfvision.errors import InputError, KfvisionError, Stopped, Unavailable
+from kfvision.errors import InputError, KfvisionError, Unavailable, as_stopped
 from kfvision.launch.heartbeat import Failure, HangDetector, read_heartbeats
 from kfvision.recipe.schema import FaultsSection
 from kfvision.training.checkpoint_files import saved_steps
@@ -73,8 +72,7 @@ def _attempt(folder: TrainingFolder, group: Group, faults: FaultsSection, polls:
         hang = _watch(folder, group, HangDetector(group.start(), faults.timeout_s), polls)
         group.end(hangs=hang is not None)
     except KeyboardInterrupt as interrupt:
-        # It is a plain one where no signal handler of ours is installed, as in a notebook.
-        stop = interrupt if isinstance(interrupt, Stopped) else Stopped(signal.SIGINT)
+        stop = as_stopped(interrupt)
         _abandon(folder, group, stop)
         raise stop from None
     except BaseException as error:

@@ -69,12 +69,7 @@ def pause(
     name: ScheduleName, host: Host = "", namespace: Namespace = "", token: Token = "", as_json: Json = False
 ) -> None:
     """Start no more runs. One that has started goes on."""
-    with working():
-        from kfvision_pipelines import client
-        from kfvision_pipelines.kfp_server import Server
-
-        schedules = client.switch_schedule(name, Server(host, namespace, token), enabled=False)
-    _show_schedules(schedules, as_json)
+    _switch(name, host, namespace, token, as_json, enabled=False)
 
 
 @commands.command()
@@ -82,12 +77,7 @@ def resume(
     name: ScheduleName, host: Host = "", namespace: Namespace = "", token: Token = "", as_json: Json = False
 ) -> None:
     """Start runs again, without those that were missed."""
-    with working():
-        from kfvision_pipelines import client
-        from kfvision_pipelines.kfp_server import Server
-
-        schedules = client.switch_schedule(name, Server(host, namespace, token), enabled=True)
-    _show_schedules(schedules, as_json)
+    _switch(name, host, namespace, token, as_json, enabled=True)
 
 
 @commands.command()
@@ -101,6 +91,15 @@ def delete(
 
         client.delete_schedule(name, Server(host, namespace, token))
     show({"deleted": name}, f"Deleted the schedule '{name}'.", as_json)
+
+
+def _switch(name: str, host: str, namespace: str, token: str, as_json: bool, enabled: bool) -> None:
+    with working():
+        from kfvision_pipelines import client
+        from kfvision_pipelines.kfp_server import Server
+
+        schedules = client.switch_schedule(name, Server(host, namespace, token), enabled=enabled)
+    _show_schedules(schedules, as_json)
 
 
 def _show_schedules(schedules: list[dict[str, Any]], as_json: bool) -> None:
