@@ -21,7 +21,7 @@ IN_A_THREAD = """
 import gc, json, logging, os, random, signal, sys, threading, warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import mlflow, numpy, PIL.Image, torch
+import mlflow, numpy, PIL.Image, timm, torch  # first, since importing them sets variables of their own
 from kfvision import api
 
 torch.set_num_threads(3)
