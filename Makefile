@@ -60,6 +60,10 @@ specs: install
 	$(BIN)/python docs/recipe_keys.py > docs/recipe-keys.md
 
 bench: install
+	$(BIN)/python benchmarks/against_a_probe.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/stored_features.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/time_budget.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/multilabel.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/time_to_accuracy.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/loader.py $(if $(DATA),"$(DATA)")
@@ -76,6 +80,7 @@ bench-data: install
 	PYTHONPATH=.peers/python $(BIN)/python benchmarks/cold_epoch.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/sync.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/find_layout.py
 
 # The GPU tests, each task from files to scores, and ResNet-50's speed. ARGS=--rehearse tries it on the CPU.
 on-gpu: install

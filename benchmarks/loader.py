@@ -86,7 +86,7 @@ def main(scratch: Path) -> None:
         rivals["DALI's file reader, original files"] = dali_batches(scratch / "data/train")
     for encoding, label in (("compressed", "JPEG shards"), ("raw", "raw shards")):
         overrides = [f"data.size={SIDE}", "augment.min_area=0.08", "data.val_share=0", f"data.encoding={encoding}"]
-        task = load_task("classify", overrides)
+        task = load_task("classify-resnet", overrides)
         dataset = prepared(task, scratch)
         if encoding == "compressed":
             shrunk = shrink(scratch / "data/train", scratch / "shrunk", dataset.form.short_side)

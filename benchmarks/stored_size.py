@@ -1,4 +1,4 @@
-"""What shrinking the files in prepare costs in accuracy: `classify-small` from its shards, and from full-size pixels.
+"""What shrinking the files in prepare costs in accuracy: `classify-resnet-small` from shards and from full size.
 
 python benchmarks/stored_size.py [FOLDER_OF_CLASS_FOLDERS]
 """

@@ -1,4 +1,4 @@
-"""From raw photos to a trained model: `kfvision train classify-small` against plain_fine_tuning.py.
+"""From raw photos to a trained model: `kfvision train classify-resnet-small` against plain_fine_tuning.py.
 
     python benchmarks/time_to_accuracy.py [FOLDER_OF_CLASS_FOLDERS]
 
@@ -31,7 +31,7 @@ from measuring import processor
 from photos import prepared
 
 ROUNDS = 3
-TASK = load_task("classify-small")
+TASK = load_task("classify-resnet-small")
 RECIPE: Any = TASK.recipe
 STAGES = ["conv1", "bn1", "layer1", "layer2", "layer3", "layer4"]
 PEERS = {
@@ -98,7 +98,7 @@ def by_peer(settings: dict[str, Any], scratch: Path, split: str = "test") -> tup
 
 
 def by_us(data: Path, workspace: Path, seed: int, *overrides: str) -> tuple[Measured, float]:
-    words = "train", "classify-small", "--data", data, "--workspace", workspace, f"-otrain.seed={seed}", "--json"
+    words = "train", "classify-resnet-small", "--data", data, "--workspace", workspace, f"-otrain.seed={seed}", "--json"
     done = measure(KFVISION, *words, *(f"-o{one}" for one in overrides))
     result = json.loads(done.output)
     dataset = Dataset.open(str(workspace / "datasets" / result["dataset"]["id"]))

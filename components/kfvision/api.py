@@ -25,7 +25,7 @@ from kfvision.results import EvaluateResult, PrepareResult, RunResult, TrainResu
 from kfvision.storage.sync import copy_parallel, sync
 from kfvision.system.user_code import restoring_search_path
 from kfvision.tasks import load_task
-from kfvision.tasks.protocol import Exportable, ExtraInput, Method, Task
+from kfvision.tasks.protocol import Exportable, ExtraInput, Method, Probe, Task
 
 if TYPE_CHECKING:
     from kfvision.data.loading.batch import Batch, Mix
@@ -59,6 +59,7 @@ __all__ = [
     "NotInId",
     "NotPromoted",
     "PrepareResult",
+    "Probe",
     "Recipe",
     "Region",
     "RunResult",

@@ -1,8 +1,10 @@
 """The failures that are reported as one message, each with its exit status."""
 
+import json
 import re
+import shlex
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 
@@ -115,6 +117,12 @@ def saying_how_to_resume(how: str) -> Iterator[None]:
         stop = as_stopped(interrupt)
         stop.say(stop.kept or "What has reached the workspace is kept", how)
         raise stop from None
+
+
+def option(key: str, value: str | int | Sequence[str] | Mapping[str, str]) -> str:
+    """The override that sets a recipe key, to be pasted into a shell. Put it last in its line, with no full stop."""
+    is_plain = isinstance(value, str) and re.fullmatch(r"[\w/.][\w/. :*-]*(?<! )", value) and value != "null"
+    return shlex.join(["-o", f"{key}={value if is_plain else json.dumps(value, ensure_ascii=False)}"])
 
 
 def without_secrets(text: str) -> str:

@@ -6,7 +6,8 @@ import json
 # Raise one of these only when the same inputs give another result than before: it makes everyone redo that work.
 PIXELS_REVISION = 1
 TRAINING_REVISION = 1
-SCORES_REVISION = 2
+SCORES_REVISION = 2  # of the stored predictions too
+FEATURES_REVISION = 1
 
 _ID_LENGTH = 20
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from kfvision.errors import InputError, KfvisionError
+from kfvision.launch.preflight import check_own_devices
 from kfvision.launch.spec import count_workers
 from kfvision.steps import StepResult
 from kfvision.steps import train as train_step
@@ -34,13 +35,13 @@ def prepare(task: Task, data: str | None, workspace: str) -> dict[str, Any]:
 
 
 def train(task: Task, data: str | None, workspace: str, nodes: int = 1, procs: int = 1) -> dict[str, Any]:
-    count_workers(task, nodes, procs)
+    _check_workers(task, nodes, procs)
     with prepared(task, data, workspace) as (_, dataset):
         return dataset.summary | train_step.train(task, dataset.uri, nodes, procs).summary
 
 
 def run(task: Task, data: str | None, workspace: str, nodes: int = 1, procs: int = 1) -> dict[str, Any]:
-    count_workers(task, nodes, procs)
+    _check_workers(task, nodes, procs)
     with _telling_the_webhook_of_failure(task.recipe.name), prepared(task, data, workspace) as ready:
         model = train_step.train(task, ready.dataset.uri, nodes, procs)
         return score_and_register(task, ready, model)
@@ -77,6 +78,12 @@ def check_data_is_not_empty(data: str | None) -> None:
 def new_attempt() -> int:
     """A value of `train.attempt` that no training has had, so that this one starts anew."""
     return time.time_ns() // 1_000_000
+
+
+def _check_workers(task: Task, nodes: int, procs: int) -> None:
+    workers = count_workers(task, nodes, procs)
+    if procs:  # else they train on the CPU
+        check_own_devices(task, workers)
 
 
 @contextmanager

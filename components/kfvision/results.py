@@ -36,6 +36,8 @@ class DatasetSummary(Part):
     layout: str
     classes: list[str]
     splits: dict[str, int]
+    given_splits: list[str]
+    negatives: dict[str, int]
     processed: int
     quarantined: list[LeftOut]
     notes: list[str]
@@ -52,6 +54,20 @@ class Selected(Part):
     weights: str
 
 
+class ProbeSummary(Part):
+    features: str
+    computed: int
+    reused: int
+    seconds: float
+
+
+class BudgetSummary(Part):
+    minutes: float
+    steps: int
+    limited_by: str  # budget, epochs, max_steps, or overhead if the budget is too short for any step
+    note: str
+
+
 class TrainingSummary(Part):
     id: str
     bundle: str
@@ -60,6 +76,8 @@ class TrainingSummary(Part):
     resumed_from_step: int
     stopped_early: bool
     restarts: int
+    probe: ProbeSummary | None = None
+    budget: BudgetSummary | None = None
     selected: Selected
     val_metrics: dict[str, int | float]  # with the number of `samples`
     samples_per_second: float
@@ -98,6 +116,7 @@ class VersionSummary(Part):
 
 class PrepareResult(Part):
     dataset: DatasetSummary
+    preview: str
     retrain: RetrainSummary | None = None
 
 

@@ -78,11 +78,17 @@ class Workspace:
     def weights(self) -> Store:
         return self.store.child("weights")
 
+    def features(self, features_id: str) -> Store:
+        return self.store.child(f"features/{features_id}")
+
     def recipes(self) -> Store:
         return self.store.child("recipes")
 
     def training(self, training_id: str) -> Store:
         return self.store.child(f"trainings/{training_id}")
+
+    def predictions(self, predictions_id: str) -> Store:
+        return self.store.child(f"predictions/{predictions_id}")
 
     def evaluation(self, evaluation_id: str) -> Store:
         return self.store.child(f"evaluations/{evaluation_id}")
@@ -95,6 +101,9 @@ class Workspace:
 
     def report(self, report_id: str) -> Store:
         return self.store.child(f"reports/{report_id}")
+
+    def preview(self, preview_id: str) -> Store:
+        return self.store.child(f"previews/{preview_id}")
 
     def mlflow(self) -> Store:
         return self.store.child("mlflow")

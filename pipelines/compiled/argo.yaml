@@ -80,18 +80,18 @@ spec:
         dependencies:
         - for-loop-2
         - snapshot
-        name: commit
-        template: commit
+        name: commit-and-show
+        template: commit-and-show
       - arguments:
           parameters:
           - name: dataset
-            value: '{{tasks.commit.outputs.parameters.Output}}'
+            value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
           - name: model
             value: '{{tasks.train.outputs.parameters.Output}}'
           - name: recipe
             value: '{{tasks.snapshot.outputs.parameters.recipe}}'
         dependencies:
-        - commit
+        - commit-and-show
         - place
         - snapshot
         - train
@@ -111,7 +111,7 @@ spec:
       - arguments:
           parameters:
           - name: dataset
-            value: '{{tasks.commit.outputs.parameters.Output}}'
+            value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
           - name: model
             value: '{{tasks.train.outputs.parameters.Output}}'
           - name: recipe
@@ -119,7 +119,7 @@ spec:
           - name: scores
             value: '{{tasks.evaluate.outputs.parameters.Output}}'
         dependencies:
-        - commit
+        - commit-and-show
         - evaluate
         - snapshot
         - train
@@ -128,13 +128,13 @@ spec:
       - arguments:
           parameters:
           - name: dataset
-            value: '{{tasks.commit.outputs.parameters.Output}}'
+            value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
           - name: gpus_per_node
             value: '{{inputs.parameters.pipelinechannel--gpus_per_node}}'
           - name: model
             value: '{{tasks.train.outputs.parameters.Output}}'
         dependencies:
-        - commit
+        - commit-and-show
         - train
         name: place
         template: place
@@ -171,7 +171,7 @@ spec:
       - arguments:
           parameters:
           - name: dataset
-            value: '{{tasks.commit.outputs.parameters.Output}}'
+            value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
           - name: gpus_per_node
             value: '{{inputs.parameters.pipelinechannel--gpus_per_node}}'
           - name: nodes
@@ -179,7 +179,7 @@ spec:
           - name: recipe
             value: '{{tasks.snapshot.outputs.parameters.recipe}}'
         dependencies:
-        - commit
+        - commit-and-show
         - snapshot
         name: train
         template: train
@@ -201,7 +201,7 @@ spec:
       - python3
       - -m
       - kfvision_pipelines.argo_step
-      - commit
+      - commit_and_show
       env:
       - name: KFP_POD_NAME
         valueFrom:
@@ -220,7 +220,7 @@ spec:
     inputs:
       parameters:
       - name: snapshot
-    name: commit
+    name: commit-and-show
     outputs:
       parameters:
       - name: Output

@@ -2,14 +2,19 @@
 components:
   comp-cleanup:
     executorLabel: exec-cleanup
-  comp-commit:
-    executorLabel: exec-commit
+  comp-commit-and-show:
+    executorLabel: exec-commit-and-show
     inputDefinitions:
       parameters:
         snapshot:
           description: The output of snapshot.
           parameterType: STRING
     outputDefinitions:
+      artifacts:
+        preview:
+          artifactType:
+            schemaTitle: system.HTML
+            schemaVersion: 0.0.1
       parameters:
         Output:
           parameterType: STRING
@@ -35,10 +40,10 @@ components:
   comp-exit-handler-1:
     dag:
       tasks:
-        commit:
+        commit-and-show:
           cachingOptions: {}
           componentRef:
-            name: comp-commit
+            name: comp-commit-and-show
           dependentTasks:
           - for-loop-2
           - snapshot
@@ -60,7 +65,7 @@ components:
           componentRef:
             name: comp-evaluate
           dependentTasks:
-          - commit
+          - commit-and-show
           - place
           - snapshot
           - train
@@ -69,7 +74,7 @@ components:
               dataset:
                 taskOutputParameter:
                   outputParameterKey: Output
-                  producerTask: commit
+                  producerTask: commit-and-show
               model:
                 taskOutputParameter:
                   outputParameterKey: Output
@@ -107,7 +112,7 @@ components:
           componentRef:
             name: comp-gate
           dependentTasks:
-          - commit
+          - commit-and-show
           - evaluate
           - snapshot
           - train
@@ -116,7 +121,7 @@ components:
               dataset:
                 taskOutputParameter:
                   outputParameterKey: Output
-                  producerTask: commit
+                  producerTask: commit-and-show
               model:
                 taskOutputParameter:
                   outputParameterKey: Output
@@ -141,14 +146,14 @@ components:
           componentRef:
             name: comp-place
           dependentTasks:
-          - commit
+          - commit-and-show
           - train
           inputs:
             parameters:
               dataset:
                 taskOutputParameter:
                   outputParameterKey: Output
-                  producerTask: commit
+                  producerTask: commit-and-show
               gpus_per_node:
                 componentInputParameter: pipelinechannel--gpus_per_node
               model:
@@ -213,14 +218,14 @@ components:
           componentRef:
             name: comp-train
           dependentTasks:
-          - commit
+          - commit-and-show
           - snapshot
           inputs:
             parameters:
               dataset:
                 taskOutputParameter:
                   outputParameterKey: Output
-                  producerTask: commit
+                  producerTask: commit-and-show
               gpus_per_node:
                 componentInputParameter: pipelinechannel--gpus_per_node
               nodes:
@@ -456,13 +461,13 @@ deploymentSpec:
           \"\"Delete any job that this run's train step left. It is meant as an exit task.\"\"\"\n    from kfvision_pipelines\
           \ import runtime\n\n    runtime.cleanup()\n\n"
         image: kfvision:0.1.0
-    exec-commit:
+    exec-commit-and-show:
       container:
         args:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - commit
+        - commit_and_show
         - --disable_artifact_previews
         command:
         - sh
@@ -475,10 +480,10 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef commit(snapshot: str) ->\
-          \ str:\n    \"\"\"Write the manifest once every part is prepared, and give the dataset.\n\n    Args:\n        snapshot:\
-          \ The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.commit(snapshot=snapshot)\n\
-          \n"
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef commit_and_show(snapshot:\
+          \ str, preview: dsl.Output[dsl.HTML]) -> str:\n    \"\"\"As commit, and also show samples with their labels in the\
+          \ UI.\n\n    Args:\n        snapshot: The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\
+          \n    return runtime.commit_and_show(snapshot=snapshot, preview=preview)\n\n"
         image: kfvision:0.1.0
     exec-evaluate:
       container:
@@ -733,7 +738,7 @@ root:
         parameterType: STRING
       recipe:
         defaultValue: classify
-        description: 'What to train: classify, detect, keypoints, video or layout, each also with -small; or a YAML file.'
+        description: A YAML file, or classify, multilabel, detect, keypoints, video or layout, each also with -small.
         isOptional: true
         parameterType: STRING
       workspace:
@@ -750,7 +755,7 @@ platforms:
       executors:
         exec-cleanup:
           activeDeadlineSeconds: '86400'
-        exec-commit:
+        exec-commit-and-show:
           activeDeadlineSeconds: '86400'
         exec-evaluate:
           activeDeadlineSeconds: '86400'

@@ -78,6 +78,19 @@ def commit(snapshot: str) -> str:
     return runtime.commit(snapshot=snapshot)
 
 
+# KFP refuses `task.output` where a task has two outputs, so commit itself cannot get another.
+@component
+def commit_and_show(snapshot: str, preview: dsl.Output[dsl.HTML]) -> str:
+    """As commit, and also show samples with their labels in the UI.
+
+    Args:
+        snapshot: The output of snapshot.
+    """
+    from kfvision_pipelines import runtime
+
+    return runtime.commit_and_show(snapshot=snapshot, preview=preview)
+
+
 @component
 def train(recipe: str, dataset: str, nodes: int = 1, gpus_per_node: int = 1) -> str:
     """Train, resume, or find the training finished, and give its bundle.
@@ -187,6 +200,7 @@ COMPONENTS = {
     "snapshot": snapshot,
     "prepare": prepare,
     "commit": commit,
+    "commit_and_show": commit_and_show,
     "train": train,
     "place": place,
     "evaluate": evaluate,

@@ -34,7 +34,7 @@ def build_pipeline() -> Any:
 
         Args:
             data: Your labelled images or videos, such as s3://bucket/photos with a folder for each class.
-            recipe: What to train: classify, detect, keypoints, video or layout, each also with -small; or a YAML file.
+            recipe: A YAML file, or classify, multilabel, detect, keypoints, video or layout, each also with -small.
             workspace: Where datasets and checkpoints are kept. Leave it empty for the usual place.
             name: The model's name in MLflow, such as pets. Leave it empty for the recipe's name.
             overrides: Changes to the recipe, with spaces between them, such as train.epochs=30 optimizer.lr=1e-3
@@ -51,17 +51,18 @@ def build_pipeline() -> Any:
             with dsl.ParallelFor(listed.outputs["Output"], name="Prepare files") as part:
                 prepared = components.prepare(part=part)
             # Ordered with after(): collecting the outputs of an empty loop fails in kfp.local.
-            dataset = components.commit(snapshot=snapshot).after(prepared)
-            model = components.train(recipe=resolved, dataset=dataset.output, **size)
-            placed = components.place(model=model.output, dataset=dataset.output, gpus_per_node=gpus_per_node)
-            scores = components.evaluate(model=model.output, dataset=dataset.output, recipe=resolved).after(placed)
-            verdict = components.gate(recipe=resolved, model=model.output, dataset=dataset.output, scores=scores.output)
+            committed = components.commit_and_show(snapshot=snapshot).after(prepared)
+            dataset = committed.outputs["Output"]
+            model = components.train(recipe=resolved, dataset=dataset, **size)
+            placed = components.place(model=model.output, dataset=dataset, gpus_per_node=gpus_per_node)
+            scores = components.evaluate(model=model.output, dataset=dataset, recipe=resolved).after(placed)
+            verdict = components.gate(recipe=resolved, model=model.output, dataset=dataset, scores=scores.output)
             version = components.register(verdict=verdict.output, snapshot=snapshot)
 
         titles = {  # the UI cuts off what is longer than these
             listed: "Check the data",
             prepared: "Decode one part",
-            dataset: "Build the dataset",
+            committed: "Build the dataset",
             model: "Train",
             placed: "Choose a node",
             scores: "Score on test set",

@@ -79,6 +79,15 @@ def commit(*, snapshot: str) -> str:
         return _hand_on(commit(from_parameter(snapshot)))
 
 
+def commit_and_show(*, snapshot: str, preview: "dsl.HTML") -> str:
+    with step():
+        from kfvision.steps.commit import commit
+
+        result = commit(from_parameter(snapshot))
+        _show_page(result.summary["preview"], preview)
+        return _hand_on(result)
+
+
 def train(*, recipe: str, dataset: str, nodes: int, gpus_per_node: int) -> str:
     with step() as site:
         from kfvision.steps.train import train
@@ -239,7 +248,7 @@ def _show_in_ui(
     from kfvision.inference.bundle import Bundle
     from kfvision.inference.scoring import figures_of, read_scores
     from kfvision.reports.page import confusion_matrix
-    from kfvision.storage import open_file, open_store
+    from kfvision.storage import open_store
     from kfvision.tasks.protocol import finite_figures, is_telling
 
     candidate = read_verdict(verdict_uri)[0]
@@ -251,5 +260,11 @@ def _show_in_ui(
         metrics.log_metric(name, value)
     if pairs := bundle.task.confusions(scores):
         matrix.log_confusion_matrix(*confusion_matrix(pairs))
-    store, key = open_file(result.summary["report"])
-    Path(report.path).write_bytes(store.read(key))
+    _show_page(result.summary["report"], report)
+
+
+def _show_page(uri: str, artifact: "dsl.HTML") -> None:
+    from kfvision.storage import open_file
+
+    store, key = open_file(uri)
+    Path(artifact.path).write_bytes(store.read(key))

@@ -61,6 +61,7 @@ def test_a_submitted_run_matches_a_local_one(site, folder, shapes, local, kind):
     rows = [row["row"] for row in matrix["confusionMatrix"]["rows"]]
     assert sum(row[place] for place, row in enumerate(rows)) / sum(map(sum, rows)) == metrics["top1"]
     assert metrics["version"] == 1 and name in report.read_text()
+    assert "data:image/jpeg" in run.artifacts["preview"][1].read_text()
 
 
 def test_the_argo_template_matches_a_local_run(site, folder, shapes, local):

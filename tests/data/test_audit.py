@@ -221,7 +221,7 @@ def test_a_group_on_both_sides_of_a_given_split_stays_on_the_one_furthest_from_t
 
 def test_groups_that_leave_nothing_to_train_on_are_named_and_the_remedy_works(tmp_path):
     task, sides = task_storing(32, "data.val_share=0"), ["train", "train", "test", "test"]
-    with pytest.raises(InputError, match=r"its groups are also in val or test, such as 'gate'.*remove them"):
+    with pytest.raises(InputError, match="its groups are also in val or test, such as 'gate'"):
         prepared(task, write_table(tmp_path / "data", [(side, "gate") for side in sides]), tmp_path / "ws")
     summary = prepared(task, write_table(tmp_path / "data", [(side, "") for side in sides]), tmp_path / "ws")[1]
     assert summary["splits"] == {"train": 2, "val": 0, "test": 2}

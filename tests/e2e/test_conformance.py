@@ -241,6 +241,7 @@ def test_it_is_served_where_kfvision_is_not_installed(case, tmp_path):
 # For each task, a figure of a prediction, and the same from the outputs of the ONNX graph for all of the file's views.
 FIGURES = {
     "classify": (lambda one: one["score"], lambda probabilities: probabilities.max()),
+    "multilabel": (lambda one: list(one["scores"].values()), lambda probabilities, _: probabilities[0].tolist()),
     "video": (lambda one: one["score"], lambda probabilities: probabilities.mean(0).max()),
     "detect": (lambda one: one["boxes"][0]["score"], lambda scores, boxes: scores.max()),
     "keypoints": (

@@ -81,7 +81,9 @@ def test_ids_stay_what_stored_workspaces_hold(result):
 def test_a_terminal_sees_bars_and_no_log_noise(first_run):
     lines = [line for line in re.split(r"[\r\n]+", first_run[1]) if line.strip()]
     assert any(re.match(r"Training ━.* \d:\d\d:\d\d left .*samples/s", line) for line in lines)
-    assert {line.split()[0] for line in lines} == {"Found", "Preparing", "Training", "Evaluating", "Registering"}
+    expected = {"Found", "Preparing", "Preview", "Training", "Evaluating", "Registering"}
+    others = [line for line in lines if not line.startswith("The rest of the training will take about")]
+    assert {line.split()[0].rstrip(":") for line in others} == expected
 
 
 def test_the_same_command_again_does_nothing_and_says_so(home, result, client):
@@ -93,7 +95,7 @@ def test_the_same_command_again_does_nothing_and_says_so(home, result, client):
     before, done = stored(), kfvision("run", "digits", cwd=home)
     for words in ("nothing decoded", "nothing trained", "nothing registered", f"kfvision predict {MODEL}"):
         assert words in done.stdout
-    assert len(done.stderr.splitlines()) == 3 and "\x1b" not in done.stderr
+    assert len(done.stderr.splitlines()) == 4 and "\x1b" not in done.stderr
     assert stored() == before and len(client.search_model_versions()) == 1
 
 

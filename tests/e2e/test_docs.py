@@ -11,13 +11,14 @@ from typing import NamedTuple
 import pytest
 import typer
 
-from helpers import KFVISION, REPOSITORY, free_port, kfvision, options, serving, texture, write_shapes
+from helpers import KFVISION, REPOSITORY, free_port, kfvision, options, serving, texture, write_files, write_shapes
 from kfvision.modelarts.job import read_hyperparameters
 from kfvision.tasks import load_task
 from kfvision_pipelines.cli.main import app
 from synthetic_boxes import write_scenes
 from synthetic_keypoints import write_figures
 from synthetic_rooms import write_rooms
+from synthetic_tags import write_tagged
 from synthetic_videos import write_motions
 
 PAGES = {path.stem: path for path in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))}
@@ -38,7 +39,7 @@ FOR_A_CLUSTER = "submit", "schedule", "doctor", "modelarts"
 NOT_LOCAL = re.compile(rf"s3://|obs://|-(imagenet|coco|kinetics|mp3d)\b|^kfvision ({'|'.join(FOR_A_CLUSTER)})")
 # The other pages go on with the README's model, these first.
 STORY = ["README", "recipes", "faults", "gate"]
-WITH_MODELS_OF_THEIR_OWN = ["detection", "keypoints", "layout", "video", "own-code", "images"]
+WITH_MODELS_OF_THEIR_OWN = ["multilabel", "detection", "keypoints", "layout", "video", "own-code", "images"]
 BRIEFLY = options("train.max_steps=2", "train.batch_size=2", "gate.policy=always")
 
 
@@ -148,6 +149,10 @@ def test_the_links_lead_somewhere(page):
 def write_data(home):
     """Under the names that the pages use."""
     write_shapes(home / "photos", 40)
+    kinds, photos = ("shoes", "sneakers", "bags", "bags", "misc", "unknown", "test"), sorted(home.glob("photos/*/*"))
+    rows = [f"{at // 2},../{photo.relative_to(home)},{kinds[at // 2 % 7]},9.90" for at, photo in enumerate(photos)]
+    write_files(home, {"shop/products.csv": "\n".join(["product_id,photo,category,price", *rows]).encode()})
+    write_tagged(home / "tagged", 30)
     write_scenes(home / "cells", 30)
     write_figures(home / "poses", 30)
     write_rooms(home / "rooms", 30, 96)

@@ -9,8 +9,8 @@ from kfvision.tasks import TASKS, load_task
 
 # The hash of a recipe's result keys, and the id of its stored form. A row changes only with its recipe's file.
 BUILTIN = {
-    "classify": ("bc1d90f0c71e43064663", "e82fd3dfd282b68c471a"),
-    "classify-small": ("fe89d2f3fffec5b86a70", "aa165e3e0ea735abd1db"),
+    "classify-resnet": ("bc1d90f0c71e43064663", "e82fd3dfd282b68c471a"),
+    "classify-resnet-small": ("fe89d2f3fffec5b86a70", "aa165e3e0ea735abd1db"),
     "detect": ("11c2ca74dab41c754656", "64bfeeda7150396fb7d1"),
     "detect-small": ("aea5a38d2e3876426acb", "b6e8b74d5ee28b274818"),
     "digits": ("9932848bfcd0fbfbf4bd", "3f3ef6ffc98acfc6e94a"),
@@ -28,7 +28,10 @@ BUILTIN = {
     "video-small": ("8ce512bf8aa1fba2fb72", "4fca300c8203370faa59"),
 }
 IDLE_SECTIONS = {"name", "checkpoint", "distributed", "faults", "log", "profile", "retrain", "gate"}
-IDLE_DATA = {"decoder", "encoding", "max_bad", "test_share", "val_share", "example", "label_column", "text_encoding"}
+IDLE_DATA = {"decoder", "encoding", "max_bad", "test_share", "val_share", "example", "text_encoding", "delimiter"}
+IDLE_DATA |= {"format", "root", "exclude", "drop_classes", "merge_classes", "missing_labels"}
+IDLE_DATA |= {f"{role}_column" for role in ("label", "path", "split", "group")}
+IDLE_DATA |= {"label_columns", "label_separator"}
 IDLE_KEYS = {("train", "device"), ("train", "resume_from")} | {("data", name) for name in IDLE_DATA}
 
 

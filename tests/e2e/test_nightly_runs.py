@@ -44,7 +44,7 @@ def test_a_week(s3_root, mlflow_server, tmp_path, monkeypatch):
 
     def run(seed=0, **keywords):
         sync(photos, f"{s3_root}/photos", delete=True)
-        task = load_task("classify-small", [*SMALL, f"train.seed={seed}"], f"week {seed}")
+        task = load_task("classify-resnet-small", [*SMALL, f"train.seed={seed}"], f"week {seed}")
         return run_steps(task, f"{s3_root}/photos", f"{s3_root}/ws", **keywords)
 
     def state(seed=0):

@@ -66,7 +66,7 @@ def test_its_own_keys_are_checked_and_stored_and_enter_the_id_as_they_declare(ho
     assert plain == renamed != sharper
     with pytest.raises(InputError, match=r"Did you mean 'heat\.sharpness'"):
         load_task(recipe, ["heat.sharpnes=3"])
-    for key, message in (("data.table", "has no 3"), ("heat.sharpness", r"Set only data\.max_bad, data\.table or")):
+    for key, message in (("data.table", "has no 3"), ("heat.sharpness", r"Set only data\.max_bad, .* or data\.table")):
         with pytest.raises(InputError, match=message):
             api.evaluate(bundle, data=home / "pictures", overrides={key: "3"})
 
@@ -88,7 +88,7 @@ def test_its_model_carries_the_code_and_a_change_to_it_is_noticed(home, result, 
     assert "cannot be imported" in kfvision("predict", model, picture, status=2, cwd=tmp_path).stderr
 
 
-@pytest.mark.parametrize("protocol", [api.Task, api.Method, api.ExtraInput])
+@pytest.mark.parametrize("protocol", [api.Task, api.Method, api.ExtraInput, api.Probe])
 def test_the_page_names_every_member(protocol):
     named = set(re.findall(r"`(\w+)[`(]", (REPOSITORY / "docs/own-code.md").read_text()))
     assert {name for name in (*vars(protocol), *protocol.__annotations__) if not name.startswith("_")} <= named

@@ -4,7 +4,7 @@ import timm
 import torch
 from PIL import Image
 
-from helpers import SHARED_DATA, kfvision_json, needs_dali, options
+from helpers import SHARED_DATA, curve, kfvision_json, needs_dali, options, prepared, train_here, write_files
 from kfvision.inference.predictor import Predictor
 from kfvision.inference.weights import write_bundle
 from kfvision.launch.preflight import resolved_model
@@ -25,7 +25,7 @@ def test_our_bundle_gives_the_labels_of_timms_own_pipeline(tmp_path):
     with torch.no_grad():
         theirs = network(torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])).softmax(1)
 
-    task = load_task("classify", [f"model.name={name}", "data.crop_share=0.95", "data.interpolation=bicubic"])
+    task = load_task("classify-resnet", [f"model.name={name}", "data.crop_share=0.95", "data.interpolation=bicubic"])
     workspace, classes = Workspace.create(str(tmp_path)), [str(number) for number in range(1000)]
     published = workspace.weights().local_path(pretrained_weights(task, workspace).key)
     weights = task.method(classes).read_published(published)
@@ -47,10 +47,21 @@ def workspace(tmp_path_factory):
 @pytest.mark.long
 def test_classify_small_learns_the_flowers_and_does_not_do_it_twice(workspace):
     first, again = (kfvision_json("run", "classify-small", "--data", FLOWERS, "--workspace", workspace) for _ in "12")
-    assert first["metrics"]["top1"] >= 0.88 and first["training"]["loader"] == "torch"
+    assert first["metrics"]["top1"] >= 0.94 and first["training"]["loader"] == "torch"
     assert sum(first["dataset"]["splits"].values()) == 1999 and len(first["dataset"]["duplicates"]) == 1
     assert (again["dataset"]["processed"], again["training"]["reused"], again["model"]["reused"]) == (0, True, True)
     assert (again["metrics"], again["model"]["version"]) == (first["metrics"], 1)
+
+
+@pytest.mark.long
+def test_classify_cut_down_ends_no_worse_than_its_probe(tmp_path):
+    for path in (path for folder in FLOWERS.iterdir() for path in sorted(folder.glob("*.jpg"))[:80]):
+        write_files(tmp_path / "data", {f"{path.parent.name}/{path.name}": path.read_bytes()})
+    task = load_task("classify", ["data.size=56", "data.val_share=0.3", "train.epochs=2", "train.batch_size=16"])
+    run = train_here(task, prepared(task, tmp_path / "data", tmp_path / "workspace")[0])
+    probe, *later = curve(run, "val_top1").values()
+    print(f"val top-1: {probe:.3f} for the probe, and then {later}")
+    assert len(later) == 2 and run.folder.read_result()["val_metrics"]["top1"] == max(probe, *later) > 0.6
 
 
 @needs_dali

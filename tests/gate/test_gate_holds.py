@@ -242,6 +242,21 @@ def test_evaluate_counts_training_pictures_and_gives_the_figures_without_them(ru
     assert elsewhere["evaluation"]["unconfirmed"] > 0 and elsewhere["unseen"]["samples"] == 120 - len(trained)
 
 
+def test_evaluate_renames_classes_as_the_training_did_but_finds_the_format_anew(run, data, tmp_path):
+    workspace = str(tmp_path / "own")  # the shared one has this dataset's training already, with other reading keys
+    (data / "red").rename(data / "crimson")
+    write_files(data, {"junk/1.png": b"", "blue/old/1.png": b""})
+    keys = "data.merge_classes={crimson: red}", "data.drop_classes=[junk]", "data.exclude=[old]"
+    run("data.format=folders", *keys, workspace=workspace)
+    paths = sorted((data / "crimson").iterdir())[:5]
+    other = write_files(tmp_path / "other", {f"new/{path.name}": path.read_bytes() for path in paths})
+    write_files(
+        other, {"labels.csv": "".join(f"{path.name},crimson\n" for path in paths).encode(), "old/labels.csv": b""}
+    )
+    scored = api.evaluate(f"models:/{run.name}/1", data=other, workspace=workspace).to_dict()
+    assert scored["evaluation"]["samples"] == 5 and list(scored["per_class"]) == ["red"]
+
+
 @pytest.mark.parametrize("way", ["rollback", "promote", "MLflow"])
 def test_going_back_holds_later_models_until_a_person_promotes_a_newer_one(run, data, workspace, way):
     always = "gate.policy=always"

@@ -162,6 +162,7 @@ def test_small_changes_add_up_until_they_are_worth_a_training_from_the_champion(
     trained = run_steps(task, data, workspace, run_id="run-7")
     assert [trained["gate"]["changes"][kind] for kind in ("added", "removed", "relabelled")] == [3, 1, 1]
     tags = find(Dataset.open(f"{workspace}/datasets/{first['dataset']['id']}"), "nightly", number="2").tags
+    assert tags["starting_weights.licence"] == "unknown"
     assert tags["starting_weights"].startswith("models:/nightly/1") and (tags["source"], tags["run"]) == (
         str(data),
         "run-7",

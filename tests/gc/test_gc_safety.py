@@ -242,6 +242,7 @@ def test_all_that_is_ours_and_unused_goes(history, workspace):
     assert len(read_files(workspace / "shards")) == 4 and not (workspace / f"trainings/{model.id}/checkpoints").exists()
     for kind in ("snapshots", "sources", "weights/copies", "evaluations", "verdicts", "reports", "logs", "recipes"):
         assert not results(workspace, kind), kind
+    assert len(results(history.workspace, "previews")) == 4 and not results(workspace, "previews")
     assert needed_by(workspace, model) == needed_by(history.workspace, model)
 
 

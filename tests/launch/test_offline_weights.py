@@ -76,7 +76,7 @@ def test_the_error_names_the_step_and_the_step_ends_it(shapes, tmp_path):
 def fetched(tmp_path_factory):
     """A workspace after the step, and what the step said."""
     workspace = tmp_path_factory.mktemp("fetched")
-    recipes = "classify-small", "detect-small", "keypoints-small", "layout-small", "video-small"
+    recipes = "classify-resnet-small", "detect-small", "keypoints-small", "layout-small", "video-small"
     return workspace, kfvision_json("fetch", *recipes, "--workspace", workspace)["weights"]
 
 

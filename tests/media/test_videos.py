@@ -1,6 +1,8 @@
 """Video files as cameras and tools really write them. Each frame shows its own number."""
 
 import io
+import select
+import socket
 import tracemalloc
 import zipfile
 from fractions import Fraction
@@ -12,11 +14,11 @@ from PIL import Image
 
 from helpers import SHARED_DATA, encoded, texture
 from kfvision.inference import predictor
-from kfvision.media import videos
-from kfvision.media.images import UnreadableImage
+from kfvision.media import VIDEOS, containers, videos
+from kfvision.media.images import SNIFF_BYTES, UnreadableImage
 from kfvision.media.videos import Timeline, in_frame_order, read_frames
 from kfvision.tasks import load_task
-from synthetic_videos import movie, number_of, numbered
+from synthetic_videos import KINDS, grainy, movie, movie_of_kind, number_of, numbered
 
 
 def frames_of(content, rate=30, step=1):
@@ -52,7 +54,62 @@ def sound_only():
 def test_every_container_gives_every_frame_in_order(container, codec):
     content = movie(numbered(40), container, codec)
     assert numbers(content) == list(range(40)) and numbers(content, step=4) == list(range(0, 40, 4))
-    assert videos.starts_like_video(content[:16])
+    assert VIDEOS.starts_like(content[:16])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_other_kind_is_read_and_is_told_by_its_name_or_its_start(kind):
+    count = 5 if kind == "dv" else 20
+    content = movie_of_kind(kind, count)
+    assert numbers(content, rate=25) == list(range(count))
+    assert VIDEOS.has_suffix(f"a.{kind}") or kind in ("apng", "swf")
+    assert VIDEOS.starts_like(content[:SNIFF_BYTES]) or kind in ("gif", "apng", "swf", "mjpeg")
+
+
+@pytest.mark.parametrize("kind", ["mpg", "vob", "ts", "m2ts", "flv", "wmv", "ogv", "mxf", "dv", "y4m", "h264", "gif"])
+def test_half_of_a_file_is_damaged(kind):
+    content = movie_of_kind(kind, 3 if kind == "dv" else 20, grain=60)
+    with pytest.raises(UnreadableImage, match="damaged video"):
+        numbers(content[: len(content) // 2 + 1])
+
+
+@pytest.mark.parametrize(("container", "codec"), [("h264", "libx264"), ("mpeg", "libx264"), ("mpeg1video",) * 2])
+def test_frames_without_times_come_at_the_rate_that_their_codec_states(container, codec):
+    assert numbers(movie(numbered(40), container, codec, rate=60)) == list(range(0, 40, 2))
+
+
+def test_a_program_streams_time_that_lands_on_the_wrong_frame_repeats_none():
+    assert numbers(movie(grainy(numbered(60), 60), "mpeg", "libx264")) == list(range(60))
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("mpegts", "libx264"), ("flv", "flv"), ("asf", "wmv2"), ("gif", "gif")]
+)
+def test_a_pause_is_kept(container, codec):
+    pixel_format = "rgb8" if codec == "gif" else "yuv420p"
+    content = movie(numbered(6), container, codec, stamps=[0, 1, 4, 5, 6, 7], pixel_format=pixel_format)
+    assert numbers(content) == [0, 1, 1, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("stamps", [[0, 1, 2, 90_000, 90_001, 90_002], range(2**33 // 3000 - 3, 2**33 // 3000 + 3)])
+def test_a_broadcasts_clock_may_jump_or_wrap(stamps):
+    assert numbers(movie(numbered(6), "mpegts", stamps=stamps)) == list(range(6))
+
+
+@pytest.mark.parametrize("kind", ["ts", "vob", "h264"])
+def test_recordings_that_were_joined_or_begun_midway(kind):
+    content = movie_of_kind(kind, 20, grain=60)
+    assert numbers(content + content, rate=25) == [*range(20), *range(20)]
+    later = numbers(content[len(content) // 4 // 188 * 188 :] + content, rate=25)
+    assert later == [*range(40 - len(later), 20), *range(20)] and len(later) < 40
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "BMP", "TIFF", "AVIF", "MPO"])
+def test_a_still_image_is_no_video(kind):
+    more = {"save_all": True, "append_images": [texture(1), texture(2)]} if kind == "MPO" else {}
+    texture(0).save(file := io.BytesIO(), kind, **more)
+    with pytest.raises(UnreadableImage, match="still image"):
+        frames_of(file.getvalue())
 
 
 @pytest.mark.parametrize(
@@ -195,8 +252,10 @@ def half_of(container, codec):
     ("make", "reason"),
     [
         (lambda _: b"", "empty"),
-        (lambda _: b"<html>Not found</html>", "not an MP4"),
-        (lambda _: encoded(texture(0), "JPEG"), "not an MP4"),
+        (lambda _: b"<html>Not found</html>", "not a video"),
+        (lambda _: b"\x1b[1;31m Text with colours, which FFmpeg can draw \x1b[0m\n" * 99, "not a video"),
+        (lambda _: encoded(texture(0), "WEBP"), "WebP image"),
+        (lambda _: encoded(texture(0), "PPM"), "not a video"),
         (lambda _: half_of("mp4", "libx264"), "index is missing"),
         (cut_short, "damaged"),
         (lambda _: half_of("avi", "mpeg4"), "damaged"),
@@ -244,11 +303,29 @@ def test_a_zipped_frame_is_not_unpacked_past_its_stated_size(method):
     assert peak < 2**20
 
 
-def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
-    (tmp_path / "a.mp4").write_bytes(movie(numbered(3)))
+@pytest.mark.parametrize("is_allowed", [False, True], ids=["as_it_is", "had_ffmpeg_a_new_kind_of_playlist"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ffconcat version 1.0\nfile a.ts\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{folder}/a.ts\n#EXT-X-ENDLIST\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nhttp://127.0.0.1:{port}/a.ts\n#EXT-X-ENDLIST\n",
+        "v=0\no=- 0 0 IN IP4 127.0.0.1\ns=a\nc=IN IP4 127.0.0.1\nt=0 0\nm=video {port} RTP/AVP 32\n",
+        "{folder}/%d.png",
+    ],
+    ids=["concat", "playlist", "playlist_of_addresses", "sdp", "image_sequence"],
+)
+def test_a_list_opens_no_other_file_and_no_address(tmp_path, monkeypatch, text, is_allowed):
+    (tmp_path / "a.ts").write_bytes(movie(numbered(3), "mpegts"))
+    texture(0).save(tmp_path / "1.png")
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(UnreadableImage, match="not an MP4"):
-        frames_of(b"ffconcat version 1.0\nfile a.mp4\n")
+    assert not {"concat", "hls", "sdp", "image2", "rtsp", "lavfi", "tty"} & set(containers.readable().split(","))
+    if is_allowed:
+        monkeypatch.setattr(containers, "readable", lambda: "concat,hls,sdp,image2,mpegts")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with pytest.raises(UnreadableImage, match="not a video"):
+            frames_of(text.format(folder=tmp_path, port=server.getsockname()[1]).encode())
+        assert not select.select([server], [], [], 0)[0]
 
 
 def test_decoding_has_a_time_limit(monkeypatch):

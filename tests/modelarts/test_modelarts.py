@@ -152,6 +152,18 @@ def test_all_nodes_take_more_micro_batches_when_the_second_runs_out_of_memory(sh
     assert json.loads(printed)["training"]["weights_sha256"] == by_hand["weights_sha256"]
 
 
+@pytest.mark.long
+def test_all_nodes_take_the_steps_of_a_time_budget_and_a_job_on_new_disks_has_no_trial(shapes, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    job = [shapes, shapes], tmp_path / "output", "train.epochs=1", "train.time_budget_minutes=10"
+    (printed, said), _ = endings(start_nodes(tmp_path / "first", *job), 0)
+    first = json.loads(printed)["training"]
+    assert "Timing a short trial" in said and (first["workers"], first["steps"]) == (2, first["budget"]["steps"])
+    assert [path.name for path in tmp_path.glob("output/trainings/*")] == [first["id"]]
+    (printed, said), _ = endings(start_nodes(tmp_path / "second", *job), 0)
+    assert "Timing a short trial" not in said and json.loads(printed)["training"] == first | {"reused": True}
+
+
 def test_a_job_without_keys_is_told_where_to_set_them(obs, tmp_path):
     without = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
     words = "--data_url", f"{obs.root}/python3 photos", "--train_url", tmp_path

@@ -60,7 +60,7 @@ def test_the_other_commands_explain_themselves(folders, words, expected):
 
 def test_recipes_lists_and_resolves():
     assert {"digits", "classify", "classify-small"} <= {row["name"] for row in kfvision_json("recipes")["recipes"]}
-    shown = kfvision_json("recipes", "classify", *options("train.seed=5"))
+    shown = kfvision_json("recipes", "classify-resnet", *options("train.seed=5"))
     assert shown["parameters"] == 25_557_032 and shown["recipe"]["train"]["seed"] == 5
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,8 @@ def test_the_graph_and_the_command_give_the_same_ids_and_weights(shapes, tmp_pat
         assert bundle.lineage["dataset_id"] == direct["dataset"]["id"]
         assert bundle.lineage["training_id"] == direct["training"]["id"]
         assert bundle.weights_sha256 == direct["training"]["weights_sha256"]
+    (shown,) = tmp_path.glob("local_outputs/**/preview")
+    assert shown.read_bytes() == Path(direct["preview"]).read_bytes()
 
 
 def test_the_manuals_own_pipeline_registers_a_version(tmp_path):

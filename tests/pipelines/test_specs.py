@@ -31,7 +31,9 @@ def test_the_pipeline_has_its_fixed_parameters_and_no_cached_step():
 
 def test_each_step_loads_alone_and_passes_its_inputs_to_the_function_of_its_name():
     paths = {path.stem: path for path in REPOSITORY.glob("components/specs/*")}
-    assert paths.keys() == {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup", "sync"}
+    released = {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup", "sync"}
+    assert paths.keys() == {*released, "commit_and_show"}
+    assert list(components.load_component_from_file(paths["commit"]).component_spec.outputs) == ["Output"]
     for name, path in paths.items():
         source = components.load_component_from_file(path).component_spec.implementation.container.command[-1]
         function = ast.parse(source).body[-1]

@@ -1,5 +1,6 @@
 """The gate and register steps, on real MLflow."""
 
+import gc
 import logging
 import os
 import shutil
@@ -217,9 +218,10 @@ def test_registering_leaves_the_callers_own_mlflow_and_process_as_they_were(new_
             assert not mlflow.get_run(run.info.run_id).data.metrics
     finally:
         mlflow.set_tracking_uri(None)
+    gc.collect()  # MLflow's threads end once their repository is freed
     for thread in set(threading.enumerate()) - threads:
         thread.join(2)
-    assert not set(threading.enumerate()) - threads
+    assert not [thread.name for thread in set(threading.enumerate()) - threads]
     open_files = [os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")]
     assert not [file for file in open_files if file.startswith(dataset.workspace.store.uri)]
     with connect(dataset.workspace) as client:

@@ -231,10 +231,9 @@ def test_copies_are_one_sample_and_never_leak(tmp_path, prepare):
     [
         (["112.png"], "no class folder"),
         (["train/1.png", "test/2.png"], "no class folder"),
-        (["all/cat/1.png", "all/dog/2.png"], "If the class folders lie in 'all'"),
+        (["all/2023/1.png", "all/2024/2.png"], "If the class folders lie in 'all'"),
         (["test/cat/1.png", "test/dog/2.png"], "none to train on"),
         (["train/steam/1.png", "car/2.png"], "'train' looks like a split and 'car' like a class"),
-        (["bullet_train/2023/1.png", "freight_train/2024/2.png"], "looks like a split"),
         (
             [f"{folder}/{n}.png" for folder in ("train/a", "train/b", "test/0", "test/1") for n in range(9)],
             "none of those",

@@ -47,8 +47,8 @@ class Nights:
     def simulate(self, data, workspace, count):
         """Leaves the folders as after `count` nights, but for the catalogs and the source's index.
 
-        The next real night adds those. The shards and their indexes are the real ones. Each night's snapshot and
-        dataset is a copy of the first's.
+        The next real night adds those. The shards and their indexes are the real ones. Each night's snapshot,
+        dataset and preview is a copy of the first's.
         """
         with tempfile.TemporaryDirectory() as scratch:
             everything = {key: content for night in range(count) for key, content in self.new_on(night).items()}
@@ -57,10 +57,12 @@ class Nights:
             shutil.rmtree(workspace / "sources")
             for pool in Path(scratch, "ws/shards").iterdir():
                 self._store_by_night(pool, workspace / "shards" / pool.name, count)
-        (snapshot,), (dataset,) = (list((workspace / kind).iterdir()) for kind in ("snapshots", "datasets"))
+        kinds = "snapshots", "datasets", "previews"
+        (snapshot,), (dataset,), (preview,) = (list((workspace / kind).iterdir()) for kind in kinds)
         for night in range(1, count):
             shutil.copytree(snapshot, snapshot.with_name(f"20200101T000000-{night:08x}"))
             shutil.copytree(dataset, dataset.with_name(content_id(night)))
+            shutil.copytree(preview, preview.with_name(content_id(night)))
         write_files(data, self.data_on(count - 1))
 
     def _store_by_night(self, all_at_once, pool, count):

@@ -11,6 +11,31 @@ import numpy as np
 from helpers import texture, write_files
 
 DIRECTIONS = {"right": (1, 0), "left": (-1, 0), "down": (0, 1), "up": (0, -1)}
+KINDS = {  # by suffix: the container and the codec
+    "mpg": ("mpeg", "mpeg1video"),
+    "vob": ("vob", "mpeg2video"),
+    "ts": ("mpegts", "libx264"),
+    "m2ts": ("mpegts", "mpeg2video"),
+    "flv": ("flv", "flv"),
+    "wmv": ("asf", "wmv2"),
+    "asf": ("asf", "libx264"),
+    "ogv": ("ogg", "libvpx"),
+    "3gp": ("3gp", "mpeg4"),
+    "mxf": ("mxf", "mpeg2video"),
+    "dv": ("dv", "dvvideo"),
+    "y4m": ("yuv4mpegpipe", "rawvideo"),
+    "h264": ("h264", "libx264"),
+    "hevc": ("hevc", "libx265"),
+    "m4v": ("m4v", "mpeg4"),
+    "m2v": ("mpeg2video", "mpeg2video"),
+    "mjpeg": ("mjpeg", "mjpeg"),
+    "ivf": ("ivf", "libvpx"),
+    "nut": ("nut", "ffv1"),
+    "rm": ("rm", "rv20"),
+    "swf": ("swf", "flv"),
+    "gif": ("gif", "gif"),
+    "apng": ("apng", "apng"),
+}
 
 
 def movie(
@@ -28,6 +53,31 @@ def movie(
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return file.getvalue()
+
+
+def movie_of_kind(kind, count, grain=0):
+    """Numbered frames, 25 in a second."""
+    container, codec = KINDS[kind]
+    pixel_format = {"gif": "rgb8", "apng": "rgb24", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
+    settings = {"mpeg2video": {"bf": "2"}, "libx265": {"x265-params": "log-level=none:pools=none"}}.get(codec, {})
+    return movie(
+        grainy(numbered(count, *((576, 720) if kind == "dv" else ())), grain),
+        container,
+        codec,
+        rate=25,
+        pixel_format=pixel_format,
+        set_up=lambda stream: stream.codec_context.options.update(settings),
+        **({"mpegts_m2ts_mode": "1"} if kind == "m2ts" else {}),
+    )
+
+
+def grainy(frames, most):
+    """Three in seven get noise, so that their packets differ in size as a camera's do."""
+    random = np.random.default_rng(0)
+    return [
+        (frame + random.integers(-most, most + 1, frame.shape) * (at % 7 < 3)).clip(0, 255).astype(np.uint8)
+        for at, frame in enumerate(frames)
+    ]
 
 
 def numbered(count, height=32, width=64):

@@ -12,6 +12,7 @@ from kfvision.tasks import load_task
 from synthetic_boxes import write_scenes
 from synthetic_keypoints import write_figures
 from synthetic_rooms import write_rooms
+from synthetic_tags import write_tagged
 from synthetic_videos import write_motions
 
 TRUNK = "model.name=test_resnet", "model.pretrained=false"
@@ -38,6 +39,12 @@ class Tiny(NamedTuple):
 
 TINY_TASKS = {
     "classify": Tiny("digits", tuple(TINY), lambda folder: write_shapes(folder, 10), "label"),
+    "multilabel": Tiny(
+        "multilabel-small",
+        (*TRUNK, "model.trained_stages=null", "data.size=32", "augment.size_share=1", "optimizer.lr=0.005"),
+        lambda folder: write_tagged(folder, 30),
+        "labels",
+    ),
     "detect": Tiny(
         "detect-small",
         (

@@ -171,7 +171,7 @@ def test_deep_json_and_xml_give_no_traceback(tmp_path):
     deep = "[" * 5000 + "]" * 5000
     found = find(tmp_path / "notes", yolo("images/a.jpg") | {"notes.json": f'{{"info": {deep}}}'})
     assert "their numbers are their names" in found.notes[0]
-    with pytest.raises(InputError, match=r"a\.json is not whole JSON"):
+    with pytest.raises(InputError, match=r"a\.json, the JSON is not whole"):
         find(tmp_path / "coco", {"a.jpg": "", "a.json": coco(area="deep").replace('"deep"', deep)})
     nested = XML.replace(b"<size>", b"<a>" * 5000 + b"</a>" * 5000 + b"<size>")
     assert boxes(find(tmp_path / "voc", {"a.jpg": "", "a.xml": nested})) == {"a.jpg": [[10, 5, 40, 30]]}

@@ -181,8 +181,8 @@ def test_the_exports_of_labelling_tools_keep_their_boxes_and_splits(tmp_path, to
     ("files", "words"),
     [
         ({}, "has no annotations that can be read"),
-        ({"a.json": b'{"images": [{"id": 1, '}, "a.json is not whole JSON"),
-        ({"a.xml": b"<annotations><image/></annotations>"}, "CVAT's own XML. Export the project as COCO"),
+        ({"a.json": b'{"images": [{"id": 1, '}, "a.json, the JSON is not whole"),
+        ({"a.xml": b"<annotations><image/></annotations>"}, "is CVAT XML, but nobody has drawn a box"),
         ({"0.txt": b"0 0.5 0.5 0.1 0.1", "data.yaml": b"nc: 2\nnames: [a]"}, "nc is 2, but there are 1 names"),
     ],
 )

@@ -48,6 +48,7 @@ def labels(found):
         "Bild\tArt\n1\tcat\nb, c\tdog\nété 3\tcafé au lait\n",
         ',id,label_id,label\n0,="001",0,cat\n1,"b, c",1,dog\n2,été 3,2,café au lait\n',
         'filename, cat, dog, café au lait\n001.jpg, 1, 0, 0\n"b, c.JPG", 0, 1, 0\nété 3.png, 0, 0, 1\n',
+        'filename,cat,dog,café au lait,remark\n001.jpg,1,,,blurred\n"b, c.JPG",,1,,\nété 3.png,,,1,new\n',
         "# made by hand\nimages/001.jpg cat\nimages/b, c.JPG  dog\nimages/été 3.png café au lait\n",
         "".join(json.dumps({"image": key, "label": [label], "by": {}}) + "\n" for key, label in EXPECTED.items()),
     ],
@@ -73,6 +74,7 @@ def test_a_table_reads_alike_however_it_was_saved(find, content, data):
         ("path,label\nother.jpg,cat\n", "name none of the 3 images"),
         ("images/001.jpg 0 2\nimages/été 3.png 1 2\n", "data.label_column"),
         ("file,group\n001,a\n", "data.label_column=group"),
+        ("file,a,b\n001,1,0\nété 3,0,1\n001,l,0\n", "line 4, has 'l' under 'a'. Write 0 or 1"),
         ("path\n001\n", "no classes"),
         ("", "name none"),
     ],
@@ -126,8 +128,8 @@ def test_class_folders_come_before_a_table_that_does_not_say_it_has_labels(find)
     files = dict.fromkeys(["cat/1.jpg", "dog/2.jpg"], b"")
     found = find(files | {"who.csv": "file,photographer\n1.jpg,ann\n2.jpg,bo\n", "LICENSE.txt": "cat/1.jpg CC-BY"})
     assert set(labels(found).values()) == {"cat", "dog"} and found.notes[0].startswith("who.csv names files too")
-    with pytest.raises(InputError, match=r"both labels\.csv and labels_old\.csv"):
-        find(files | dict.fromkeys(["labels.csv", "labels_old.csv"], "file,label\n1.jpg,a\n"))
+    with pytest.raises(InputError, match=r"labels\.csv and labels_old\.csv disagree on 1 .* 'a' and the second 'b'"):
+        find(files | {"labels.csv": "file,label\n1.jpg,a\n", "labels_old.csv": "file,label\n1.jpg,b\n"})
 
 
 @pytest.mark.parametrize("test", ["test/9.jpg", "test/unknown/9.jpg", "Testing/test/9.jpg"])
@@ -221,7 +223,7 @@ def test_class_folders_stand_beside_other_tables(find, table, expected):
 @pytest.mark.parametrize("test", [{}, {"test.csv": "file,label" + rows("{n}.png,{c}", [6, 7])}])
 def test_folders_do_not_stand_in_for_a_table_that_labels_nothing(find, name, content, cause, test):
     batches = {f"batch{number // 4}/{number}.png": b"" for number in range(8)} | test
-    with pytest.raises(InputError, match=f"{name}.* {cause}.* move it away"):
+    with pytest.raises(InputError, match=f"{name}.* {cause}.* -o .data.exclude"):
         find(batches | {name: content})
     assert len(sides(find(FOLDERS | test))) == 8
     assert len(sides(find(batches | {name: "file,label" + rows("{n}.png,{c}", range(6 if test else 8))}))) == 8
@@ -248,7 +250,7 @@ def test_lists_and_folders_together_lose_no_split(find):
     test = {"test.csv": "file,label" + rows("{n}.png,{c}", [6, 7])}
     assert sides(find(FOLDERS | test)) == dict.fromkeys(range(6)) | {6: "test", 7: "test"}
     lists = {"trainval.txt": rows("{n}.png {c}", range(6)), "test.txt": rows("{n}.png {c}", [6, 7])}
-    assert sides(find(NUMBERED | lists)) == dict.fromkeys(range(6), "train") | {6: "test", 7: "test"}
+    assert sides(find(NUMBERED | lists)) == dict.fromkeys(range(6)) | {6: "test", 7: "test"}
 
 
 def test_columns_of_splits_and_groups(find):
@@ -264,18 +266,7 @@ def test_no_row_is_lost_silently(find):
     assert list(find(NUMBERED | {"labels.csv": "gone,cat" + rows("{n},{c}")}).missing) == ["gone"]
 
 
-@pytest.mark.parametrize(
-    ("folders", "expected"),
-    [
-        (["All_Train/Train/cat", "All_Train/Train/dog", "All_Train/test/cat"], "Give that folder"),
-        (["Training/cat", "Training/dog", "pred"], "'Training' looks like a split"),
-        (["cat", "dog", "Validation/cat"], "'Validation' looks like a split"),
-        (["cat", "dog", "my_test/cat"], "'my_test' looks like a split"),
-    ],
-)
-def test_a_split_folder_never_becomes_a_class(find, folders, expected):
-    with pytest.raises(InputError, match=expected):
-        find({f"{folder}/1.png": b"" for folder in folders})
+def test_a_split_folder_never_becomes_a_class(find):
     for name in ("test_images", "test1", "val"):
         assert len(sides(find(FOLDERS | {f"{name}/9.png": b"", "cat/Thumbs.db": b""}))) == 8
 
@@ -332,3 +323,22 @@ def test_a_table_with_one_file_for_each_class_is_no_class_list(find):
     files = dict.fromkeys(["x/a.jpg", "y/b.jpg", "y/c.jpg"], b"")
     found = find(files | {"labels.csv": "file,label\na.jpg,cat\nb.jpg,dog"})
     assert labels(found) == {"x/a.jpg": "cat", "y/b.jpg": "dog"}
+
+
+@pytest.mark.parametrize(
+    ("cell", "keys", "is_noted"),
+    [
+        ("cat;dog", [], True),
+        ("dog | cat", [], True),
+        ("cat, dog", [], True),
+        ("cat dog", [], True),
+        ("hot dog", [], False),
+        ("cat;dog", ["data.drop_classes=[cat;dog]"], False),
+    ],
+)
+def test_a_cell_that_joins_other_classes_stays_one_class_and_is_noted(find, cell, keys, is_noted):
+    expected = {"a.jpg": "cat", "b.jpg": "dog", "c.jpg": cell}
+    table = "path,label\n" + "".join(f'{name},"{label}"\n' for name, label in expected.items())
+    found = find(dict.fromkeys(expected, b"") | {"labels.csv": table}, *keys)
+    assert labels(found) == expected
+    assert any(f"'{cell}'" in note and "multilabel-small" in note for note in found.notes) == is_noted

@@ -112,7 +112,8 @@ GOOD = as_text(SQUARE, 1)
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_no_room_is_quarantined(tmp_path, name, content, width, reason):
-    (bad,) = read(tmp_path, {"a.jpg": encoded(Image.new("RGB", (width, 512)), "JPEG"), name: content})[1]["quarantined"]
+    files = {"a.jpg": encoded(Image.new("RGB", (width, 512)), "JPEG"), name: content}
+    (bad,) = read(tmp_path, files | {"b.png": panorama(1), "b.txt": GOOD})[1]["quarantined"]
     assert bad["path"] == "a.jpg" and reason in bad["reason"]
 
 

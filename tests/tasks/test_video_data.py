@@ -61,7 +61,7 @@ def test_kinetics_csv(tmp_path):
         zip(names, [("air drumming", "train"), ("cut, dry", "train"), ("air drumming", "test")], strict=False)
     )
     assert summary["quarantined"] == [
-        {"path": "gone_000001_000011", "reason": "csv/train.csv lists it in line 4, but there is no such video"}
+        {"path": "gone_000001_000011", "reason": "csv/train.csv lists it in line 4, but its video is not there"}
     ]
 
 
@@ -78,7 +78,7 @@ def test_ucf101_lists_by_fold(tmp_path):
             for at, name in enumerate(names)
         }
         assert labels_of(tmp_path, files, f"data.fold={fold}")[0] == expected
-    with pytest.raises(InputError, match=r"no trainlist03.txt.*01, 02"):
+    with pytest.raises(InputError, match=r"no lists for data\.fold 3"):
         labels_of(tmp_path, files, "data.fold=3")
 
 

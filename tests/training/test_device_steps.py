@@ -18,6 +18,7 @@ from tiny_tasks import TINY_TASKS
 
 EXTRAS = {
     "classify": ("mix.mixup_alpha=0.2", "mix.cutmix_alpha=1"),
+    "multilabel": ("mix.mixup_alpha=0.2", "train.balance=classes"),
     "detect": ("augment.keep_aspect=true",),
     "video": ("model.name=resnet10t", "model.options=null", "data.motion_only=false", "data.size=32"),
 }

@@ -75,7 +75,10 @@ def test_kept_statistics_leave_the_norms_weights_to_learn_and_need_a_pretrained_
     keys = SMALL_NET, "model.keep_bn_statistics=true"
     names = changed(train_here(tiny_task(*keys, f"model.pretrained={weights}"), new_dataset()), load_file(weights))
     assert {"stem.1.weight", "body.1.bias"} <= names and not any("running" in name for name in names)
-    assert train_here(tiny_task(*keys), new_dataset()).learner.model.stem[1].running_mean.any()
+    task = tiny_task(*keys, "model.pretrained=true")
+    model = task.recipe.model.model_copy(update={"pretrained": False})  # as when the key comes from a built-in recipe
+    from_scratch = type(task)(task.recipe.model_copy(update={"model": model}))
+    assert train_here(from_scratch, new_dataset()).learner.model.stem[1].running_mean.any()
 
 
 @pytest.mark.parametrize("reset", [True, False])

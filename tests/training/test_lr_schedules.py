@@ -144,7 +144,7 @@ def test_a_polynomial_schedule_spans_the_run():
 
 def test_linear_falls_in_a_straight_line_from_the_end_of_the_warm_up():
     overrides = "train.epochs=1", "train.batch_size=1", "optimizer.lr=1", "schedule.warmup_epochs=0.25"
-    assert_rates(schedule_of("classify-small", 14, *overrides)[0], {2: 0.5, 4: 1, 5: 1, 10: 0.5, 14: 0.1})
+    assert_rates(schedule_of("classify-resnet-small", 14, *overrides)[0], {2: 0.5, 4: 1, 5: 1, 10: 0.5, 14: 0.1})
 
 
 @pytest.mark.parametrize(
@@ -152,6 +152,6 @@ def test_linear_falls_in_a_straight_line_from_the_end_of_the_warm_up():
     [(64, [], 50), (3200, [], 100), (64, ["train.epochs=3"], 6), (64, ["train.max_steps=7"], 7)],
 )
 def test_auto_epochs_are_one_or_fifty_steps_unless_the_user_says_otherwise(samples, overrides, steps):
-    intervals = schedule_of("classify-small", samples, *overrides)[1]
+    intervals = schedule_of("classify-resnet-small", samples, *overrides)[1]
     assert intervals.steps == steps
     assert sum(map(intervals.validates, range(steps + 1))) == (3 if steps == 6 else 1)

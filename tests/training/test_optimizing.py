@@ -17,6 +17,7 @@ from helpers import SMALL_NET, batches_of, curve, start_run, tiny_task, train_he
 from kfvision.data.loading.batch import mix_images
 from kfvision.data.loading.plan import MixPlan, plan_mix
 from kfvision.errors import InputError
+from kfvision.launch.preflight import check_own_devices
 from kfvision.recipe.schema import MixSection
 from kfvision.system.devices import choose_device
 from kfvision.tasks.protocol import Method
@@ -157,7 +158,7 @@ def test_sgd_takes_a_parameter_whose_first_gradient_comes_late(new_dataset):
     assert not second.learner.model.stem[0].weight.equal(first.learner.model.stem[0].weight)
 
 
-def test_fp8_layers_keep_their_names_and_stay_close_in_emulation(new_dataset):
+def test_fp8_layers_keep_their_names_and_stay_close_in_emulation():
     torch.manual_seed(0)
     plain = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Linear(64, 3))
     converted, values = copy.deepcopy(plain), torch.randn(16, 32)
@@ -167,7 +168,7 @@ def test_fp8_layers_keep_their_names_and_stay_close_in_emulation(new_dataset):
     with pytest.raises(InputError, match="no linear layer"):
         convert_to_fp8(plain[1:])
     with pytest.raises(InputError, match=r"fp8, which needs a GPU"):
-        start_run(tiny_task(SMALL_NET, "train.precision=fp8"), new_dataset())
+        check_own_devices(tiny_task(SMALL_NET, "train.precision=fp8"), workers=1)
 
 
 @pytest.mark.parametrize(

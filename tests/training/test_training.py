@@ -144,7 +144,7 @@ def test_other_timm_families_train_at_our_size(new_dataset, name):
         ([SMALL_NET, "model.pretrained=true"], "no published weights"),
         (["model.pretrained=ture"], "ture does not exist"),
         (["model.freeze=layer9"], "model.freeze: 'layer9' matches nothing"),
-        (["model.reset=head"], "model.reset: 'head' matches nothing.*fc"),
+        (["retrain.start=champion", "model.reset=head"], "model.reset: 'head' matches nothing.*fc"),
         (["model.freeze=*"], "Every layer is frozen"),
         (["optimizer.groups=[{match: stem}]"], r"optimizer.groups.0.match: 'stem' matches nothing"),
         (["optimizer.name=AdamV"], "Did you mean 'Adam"),

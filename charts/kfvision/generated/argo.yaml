@@ -99,18 +99,18 @@ template:
           dependencies:
           - for-loop-2
           - snapshot
-          name: commit
-          template: commit
+          name: commit-and-show
+          template: commit-and-show
         - arguments:
             parameters:
             - name: dataset
-              value: '{{tasks.commit.outputs.parameters.Output}}'
+              value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
             - name: model
               value: '{{tasks.train.outputs.parameters.Output}}'
             - name: recipe
               value: '{{tasks.snapshot.outputs.parameters.recipe}}'
           dependencies:
-          - commit
+          - commit-and-show
           - place
           - snapshot
           - train
@@ -130,7 +130,7 @@ template:
         - arguments:
             parameters:
             - name: dataset
-              value: '{{tasks.commit.outputs.parameters.Output}}'
+              value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
             - name: model
               value: '{{tasks.train.outputs.parameters.Output}}'
             - name: recipe
@@ -138,7 +138,7 @@ template:
             - name: scores
               value: '{{tasks.evaluate.outputs.parameters.Output}}'
           dependencies:
-          - commit
+          - commit-and-show
           - evaluate
           - snapshot
           - train
@@ -147,13 +147,13 @@ template:
         - arguments:
             parameters:
             - name: dataset
-              value: '{{tasks.commit.outputs.parameters.Output}}'
+              value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
             - name: gpus_per_node
               value: '{{inputs.parameters.pipelinechannel--gpus_per_node}}'
             - name: model
               value: '{{tasks.train.outputs.parameters.Output}}'
           dependencies:
-          - commit
+          - commit-and-show
           - train
           name: place
           template: place
@@ -190,7 +190,7 @@ template:
         - arguments:
             parameters:
             - name: dataset
-              value: '{{tasks.commit.outputs.parameters.Output}}'
+              value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
             - name: gpus_per_node
               value: '{{inputs.parameters.pipelinechannel--gpus_per_node}}'
             - name: nodes
@@ -198,7 +198,7 @@ template:
             - name: recipe
               value: '{{tasks.snapshot.outputs.parameters.recipe}}'
           dependencies:
-          - commit
+          - commit-and-show
           - snapshot
           name: train
           template: train
@@ -220,7 +220,7 @@ template:
         - python3
         - -m
         - kfvision_pipelines.argo_step
-        - commit
+        - commit_and_show
         env:
         - name: KFP_POD_NAME
           valueFrom:
@@ -239,7 +239,7 @@ template:
       inputs:
         parameters:
         - name: snapshot
-      name: commit
+      name: commit-and-show
       outputs:
         parameters:
         - name: Output

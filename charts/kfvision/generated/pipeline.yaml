@@ -3,14 +3,19 @@ pipelineSpec:
   components:
     comp-cleanup:
       executorLabel: exec-cleanup
-    comp-commit:
-      executorLabel: exec-commit
+    comp-commit-and-show:
+      executorLabel: exec-commit-and-show
       inputDefinitions:
         parameters:
           snapshot:
             description: The output of snapshot.
             parameterType: STRING
       outputDefinitions:
+        artifacts:
+          preview:
+            artifactType:
+              schemaTitle: system.HTML
+              schemaVersion: 0.0.1
         parameters:
           Output:
             parameterType: STRING
@@ -36,10 +41,10 @@ pipelineSpec:
     comp-exit-handler-1:
       dag:
         tasks:
-          commit:
+          commit-and-show:
             cachingOptions: {}
             componentRef:
-              name: comp-commit
+              name: comp-commit-and-show
             dependentTasks:
             - for-loop-2
             - snapshot
@@ -61,7 +66,7 @@ pipelineSpec:
             componentRef:
               name: comp-evaluate
             dependentTasks:
-            - commit
+            - commit-and-show
             - place
             - snapshot
             - train
@@ -70,7 +75,7 @@ pipelineSpec:
                 dataset:
                   taskOutputParameter:
                     outputParameterKey: Output
-                    producerTask: commit
+                    producerTask: commit-and-show
                 model:
                   taskOutputParameter:
                     outputParameterKey: Output
@@ -108,7 +113,7 @@ pipelineSpec:
             componentRef:
               name: comp-gate
             dependentTasks:
-            - commit
+            - commit-and-show
             - evaluate
             - snapshot
             - train
@@ -117,7 +122,7 @@ pipelineSpec:
                 dataset:
                   taskOutputParameter:
                     outputParameterKey: Output
-                    producerTask: commit
+                    producerTask: commit-and-show
                 model:
                   taskOutputParameter:
                     outputParameterKey: Output
@@ -142,14 +147,14 @@ pipelineSpec:
             componentRef:
               name: comp-place
             dependentTasks:
-            - commit
+            - commit-and-show
             - train
             inputs:
               parameters:
                 dataset:
                   taskOutputParameter:
                     outputParameterKey: Output
-                    producerTask: commit
+                    producerTask: commit-and-show
                 gpus_per_node:
                   componentInputParameter: pipelinechannel--gpus_per_node
                 model:
@@ -214,14 +219,14 @@ pipelineSpec:
             componentRef:
               name: comp-train
             dependentTasks:
-            - commit
+            - commit-and-show
             - snapshot
             inputs:
               parameters:
                 dataset:
                   taskOutputParameter:
                     outputParameterKey: Output
-                    producerTask: commit
+                    producerTask: commit-and-show
                 gpus_per_node:
                   componentInputParameter: pipelinechannel--gpus_per_node
                 nodes:
@@ -457,13 +462,13 @@ pipelineSpec:
             \  \"\"\"Delete any job that this run's train step left. It is meant as an exit task.\"\"\"\n    from kfvision_pipelines\
             \ import runtime\n\n    runtime.cleanup()\n\n"
           image: kfvision:0.1.0
-      exec-commit:
+      exec-commit-and-show:
         container:
           args:
           - --executor_input
           - '{{$}}'
           - --function_to_execute
-          - commit
+          - commit_and_show
           - --disable_artifact_previews
           command:
           - sh
@@ -476,10 +481,10 @@ pipelineSpec:
             _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
             '
-          - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef commit(snapshot: str) ->\
-            \ str:\n    \"\"\"Write the manifest once every part is prepared, and give the dataset.\n\n    Args:\n       \
-            \ snapshot: The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.commit(snapshot=snapshot)\n\
-            \n"
+          - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef commit_and_show(snapshot:\
+            \ str, preview: dsl.Output[dsl.HTML]) -> str:\n    \"\"\"As commit, and also show samples with their labels in\
+            \ the UI.\n\n    Args:\n        snapshot: The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import\
+            \ runtime\n\n    return runtime.commit_and_show(snapshot=snapshot, preview=preview)\n\n"
           image: kfvision:0.1.0
       exec-evaluate:
         container:
@@ -735,7 +740,7 @@ pipelineSpec:
           parameterType: STRING
         recipe:
           defaultValue: classify
-          description: 'What to train: classify, detect, keypoints, video or layout, each also with -small; or a YAML file.'
+          description: A YAML file, or classify, multilabel, detect, keypoints, video or layout, each also with -small.
           isOptional: true
           parameterType: STRING
         workspace:
@@ -752,7 +757,7 @@ platformSpec:
         executors:
           exec-cleanup:
             activeDeadlineSeconds: '86400'
-          exec-commit:
+          exec-commit-and-show:
             activeDeadlineSeconds: '86400'
           exec-evaluate:
             activeDeadlineSeconds: '86400'

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from statistics import NormalDist
 from typing import Literal, NamedTuple
 
-from kfvision.errors import InputError
+from kfvision.errors import InputError, option
 from kfvision.gate.bootstrap import gate_metric
 from kfvision.gate.evidence import FEWEST_OF_A_CLASS, Comparison, DataChanges, Evidence
 from kfvision.recipe.schema import GateSection
@@ -17,6 +17,7 @@ HEADLINES = {"promoted": "Promoted.", "rejected": "Not promoted.", "held": "Held
 _SAMPLES_TO_JUDGE_A_CLASS = 10
 _MOST = 0.5
 _WELL_FOUND = 0.75
+_LEAST_PERCENTAGE = 5  # a floor just above 1 is a way to reject every model
 _ROUNDING = 1e-9
 
 
@@ -98,6 +99,17 @@ def check_floors_are_metrics(task: Task) -> None:
     for key, name in named:
         if name not in task.metric_names:
             raise InputError(f"{key} names '{name}', but the metrics are: {', '.join(task.metric_names)}.")
+    gate, is_built_in = task.recipe.gate, task.recipe.task not in task.recipe.import_paths()
+    floors = {f"gate.floors.{name}": floor for name, floor in gate.floors.items()}
+    if errors := [name for name in gate.floors if name in task.lower_is_better]:
+        raise InputError(
+            f"gate.floors names '{errors[0]}', an error, so the better models would be rejected. Remove it."
+        )
+    for key, floor in (floors | {"gate.new_class_floor": gate.new_class_floor}).items():
+        if is_built_in and floor >= _LEAST_PERCENTAGE:
+            raise InputError(
+                f"{key} is {floor:g}, but scores run from 0 to 1. Give {option(key, format(floor / 100, 'g'))}"
+            )
 
 
 def _relabelled(gate: GateSection, changes: DataChanges) -> str | None:

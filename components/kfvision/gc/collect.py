@@ -27,8 +27,9 @@ from kfvision.data.prepared.shards import (
 from kfvision.errors import InputError, KfvisionError, printable
 from kfvision.gc import kinds
 from kfvision.gc.kinds import DAY_S, Inventory, Kind, storage_time
-from kfvision.gc.needs import Needs, find_needs
+from kfvision.gc.needs import Needs, features_in_use, find_needs
 from kfvision.gc.proofs import Folder, ignoring_bad_content
+from kfvision.inference.predictions import OWNER
 from kfvision.storage import open_store
 from kfvision.storage.listing import check_are_gone
 from kfvision.storage.parallel import read_each
@@ -37,7 +38,7 @@ from kfvision.workspace import ALIVE, MARKER, Workspace
 
 log = logging.getLogger(__name__)
 
-_BY_AGE = (kinds.EVALUATIONS, kinds.VERDICTS, kinds.REPORTS, kinds.LOGS, kinds.RECIPES)
+_BY_AGE = (kinds.EVALUATIONS, kinds.VERDICTS, kinds.REPORTS, kinds.PREVIEWS, kinds.LOGS, kinds.RECIPES)
 _WHOLE_MODEL = ("result.json", "bundle/bundle.json", "bundle/trained_keys.safetensors", "bundle/weights.safetensors")
 
 _WORTH_REWRITING = 0.5  # the share of a shard's samples that is still read
@@ -99,6 +100,8 @@ class _Collector:
             return self._result
         if not needs.unreadable:
             self._collect_weights(needs)
+            self._collect_features([folder for folder in trainings if folder.name in needs.trainings])
+        self._collect_predictions(needs)
         for kind in _BY_AGE:
             self._delete_old(kind, self._inventory.results(kind), set())
         return self._result
@@ -155,6 +158,19 @@ class _Collector:
                 self._delete(kinds.RESOLVED_WEIGHTS, answer, kinds.RESOLVED_WEIGHTS.ours(answer))
         for folder, keys in going.values():
             self._delete(kinds.WEIGHT_COPIES, folder, keys)
+
+    def _collect_features(self, kept_trainings: list[Folder]) -> None:
+        folders, (needed, unreadable) = self._inventory.results(kinds.FEATURES), features_in_use(kept_trainings)
+        if not unreadable:
+            self._delete_old(kinds.FEATURES, folders, needed)
+        elif folders:
+            self._doubt(f"{unreadable[0]} is damaged or missing, so all features stay.")
+
+    def _collect_predictions(self, needs: Needs) -> None:
+        """Those of every version stay, since a promotion or a rollback can make any of them the champion."""
+        folders = self._inventory.results(kinds.PREDICTIONS)
+        needed = {one.name for one in folders if one.text(OWNER, "predictions", "training_id") in needs.versions}
+        self._delete_old(kinds.PREDICTIONS, folders, needed)
 
     def _doubt(self, message: str) -> None:
         self._result.doubts.append(printable(f"{message} Restore it, or delete its folder if you can do without it."))

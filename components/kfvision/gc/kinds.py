@@ -14,6 +14,7 @@ from functools import partial
 from kfvision.data.prepared.shards import CATALOG, ORIGINALS, OUTDATED
 from kfvision.gc import proofs
 from kfvision.gc.proofs import File, Folder, Proof, ignoring_bad_content, is_empty, is_record, is_table
+from kfvision.inference.predictions import OWNER
 from kfvision.registry.versions import REGISTERED
 from kfvision.storage import Store
 from kfvision.storage.listing import check_links_lead_somewhere
@@ -135,11 +136,19 @@ WEIGHT_COPIES = Kind(
     },
 )
 RESOLVED_WEIGHTS = Kind("weights/resolved", "", {rf"{_ID}\.json": is_record("starting-point")})
+FEATURES = Kind("features", _ID, {rf"{_ID}\.parquet": is_table("features"), ALIVE: is_empty})
+PREDICTIONS = Kind(
+    "predictions",
+    _ID,
+    {rf"{_ID}\.parquet": is_table("predictions"), ALIVE: is_empty, re.escape(OWNER): is_record("predictions")},
+    is_in_place=lambda folder: folder.text(OWNER, "predictions", "id") == folder.name,
+)
 EVALUATIONS = Kind(
     "evaluations", _ID, {r"scores\.json": is_record("scores"), ALIVE: is_empty, r"scores\.parquet": is_table("scores")}
 )
 VERDICTS = Kind("verdicts", _ID, {r"verdict\.json": is_record("verdict")})
 REPORTS = Kind("reports", _ID, {r"report\.html": proofs.is_report, ALIVE: is_empty})
+PREVIEWS = Kind("previews", _ID, {r"preview\.html": proofs.is_preview, ALIVE: is_empty})
 LOGS = Kind("logs", "", {rf"{_TIME}-\d+\.log": proofs.is_pipeline_log})
 RECIPES = Kind("recipes", "", {rf"{_ID}\.yaml": proofs.is_recipe})
 

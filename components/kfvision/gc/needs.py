@@ -2,6 +2,7 @@
 
 import sqlite3
 import tempfile
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from kfvision.data.source.index import source_id
 from kfvision.errors import InputError, KfvisionError
 from kfvision.gc.kinds import DAY_S, SNAPSHOTS, TRAININGS, Kind, training_ids
 from kfvision.gc.proofs import Folder
+from kfvision.identity import content_id
 from kfvision.registry.client import check_has_somewhere_to_track, connect_to, has_registry, outside_uri
 from kfvision.registry.database import DATABASE, sqlite_uri
 from kfvision.registry.versions import REGISTERED, as_version
@@ -28,6 +30,7 @@ class Needs:
     trainings: set[str] = field(default_factory=set)
     checkpoints: set[str] = field(default_factory=set)  # the trainings that keep theirs
     starting_weights: set[str] = field(default_factory=set)
+    versions: set[str] = field(default_factory=set)  # the trainings that are registered, from any workspace
     unregistered: list[Folder] = field(default_factory=list)  # finished trainings that stay until they are named
     unfinished: list[str] = field(default_factory=list)
     is_preparing: bool = False  # such a run may come to use any shard or dataset
@@ -49,6 +52,7 @@ def find_needs(
     needs.unfinished += [f"trainings/{name}" for name in sorted(running)]
     registered = registered_trainings(workspace)
     needs.datasets.update(registered.values())
+    needs.versions = registered.keys() | {folder.name for folder in trainings if _marks(folder)}
 
     unknown = named - {folder.name for folder in trainings}
     if unknown:
@@ -71,6 +75,26 @@ def find_needs(
         if _has_model(folder) and not has_version and not is_in_use and TRAININGS.is_in_place(folder):
             needs.unregistered.append(folder)
     return needs
+
+
+def features_in_use(trainings: list[Folder]) -> tuple[set[str], list[str]]:
+    """Those of the last training with each model's name and settings, since the next one will want them.
+
+    Earlier ones differ if the starting weights have changed, as a champion's do each night. Also gives the results
+    that cannot be read, and so may name any features.
+    """
+    by_settings, unreadable = defaultdict(list), []
+    for folder in trainings:
+        recipe = (folder.record("job.json", "training") or {}).get("recipe", {})
+        result = folder.record("result.json", "training")
+        if features := folder.text("result.json", "training", "probe", "features"):
+            assert result
+            settings = [*map(recipe.get, ("name", "task", "model", "data")), *map(result.get, ("loader", "precision"))]
+            by_settings[content_id(settings)].append((folder.age_s, features))
+        elif result is None and _has_model(folder) and recipe.get("model", {}).get("probe"):
+            unreadable.append(folder.store.uri_of("result.json"))
+    newest = ((min(uses)[0], uses) for uses in by_settings.values())
+    return {features for least, uses in newest for age_s, features in uses if age_s == least}, unreadable
 
 
 def registered_trainings(workspace: Workspace) -> dict[str, str]:

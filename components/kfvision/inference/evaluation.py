@@ -9,9 +9,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 from kfvision.data.duplicates.pictures import FingerprintedPicture, picture_of
-from kfvision.data.labels.validation import BadLabel, LabelValidator, SourceImage, check_class_names, describe_findings
+from kfvision.data.labels.validation import BadLabel, LabelValidator, SourceImage, describe_findings
 from kfvision.data.prepared.stored_form import StoredForm
-from kfvision.data.source.files import Found, Source, check_bad_share, list_source, read_file
+from kfvision.data.source.bad_share import check_bad_share, check_missing_share
+from kfvision.data.source.files import Found, Source, read_file
 from kfvision.errors import InputError, SourceChanged, printable
 from kfvision.identity import sample_key
 from kfvision.inference.bundle import Bundle
@@ -19,11 +20,17 @@ from kfvision.inference.leakage import home_of, leaked_among
 from kfvision.inference.model import ExtraSource
 from kfvision.inference.scoring import Scores, ToScore, figures_of, score_files
 from kfvision.media.images import Pixels, UnreadableImage, upright_header
+from kfvision.recipe.schema import LabelledData
 from kfvision.recipe.settings import Overrides, check_settings, override_settings, stored_settings
 from kfvision.storage import Entry, open_store
 from kfvision.tasks.protocol import Task
+from kfvision.tasks.reading import read_labels
 
 log = logging.getLogger(__name__)
+
+_READING_KEYS = ("max_bad", "text_encoding", "exclude", "drop_classes", "merge_classes")
+# They say how the training's files were saved, which tells nothing of other files. A wrong one would misread those.
+_NOT_INHERITED = ("text_encoding", "format", "root", "delimiter", "path_column", "split_column", "group_column")
 
 
 def evaluate_folder(
@@ -35,9 +42,10 @@ def evaluate_folder(
     """
     reader = _reader(bundle, overrides)
     with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-        source = list_source(data, open_store(scratch).child, reader.medium, reader.recipe.data.text_encoding)
+        own, trained = reader.recipe.data, bundle.task.recipe.data
+        are_the_models = (own.drop_classes, own.merge_classes) == (trained.drop_classes, trained.merge_classes)
+        source, found = read_labels(reader, data, open_store(scratch).child, are_the_models, bundle.classes)
         pictures = _SourcePictures(source, bundle.task.stored_form())
-        found = reader.find_files(source)
         scores = _score_source(bundle, source, found, reader, extra, pictures)
         home = home_of(bundle, open_store(workspace_uri) if workspace_uri else None)
         scores = replace(scores, leaked=leaked_among(bundle, _groups(found, scores), pictures.found, home))
@@ -52,16 +60,18 @@ def evaluate_folder(
 def _reader(bundle: Bundle, overrides: Overrides) -> Task:
     """The model's task, with the settings for this data."""
     settings = override_settings(overrides)
-    allowed = ["data.max_bad", *bundle.task.reading_keys, "data.text_encoding"]
+    has_formats = isinstance(bundle.task.recipe.data, LabelledData)
+    shared = [*_READING_KEYS, *(("format", "root") if has_formats else ())]
+    allowed = [*(f"data.{name}" for name in shared), *bundle.task.reading_keys]
     for setting in settings:
-        if ".".join(setting.path) not in allowed:
+        if ".".join(setting.path) not in allowed and setting.path[:2] != ("data", "merge_classes"):
             raise InputError(
                 f"{setting.origin}: a model is scored with its own recipe. "
                 f"Set only {', '.join(allowed[:-1])} or {allowed[-1]}."
             )
-    # The encoding of the training's label files says nothing of these, and a wrong one would misread them.
-    settings = [*stored_settings(bundle.recipe), *override_settings(["data.text_encoding=null"]), *settings]
-    return type(bundle.task)(check_settings(settings, bundle.task.recipe_type))
+    forgotten = [("data", name) for name in (_NOT_INHERITED if has_formats else ["text_encoding"])]
+    inherited = [one for one in stored_settings(bundle.recipe) if one.path not in forgotten]
+    return type(bundle.task)(check_settings([*inherited, *settings], bundle.task.recipe_type))
 
 
 def _groups(found: Found, scores: Scores) -> dict[bytes, str | bytes]:
@@ -104,13 +114,13 @@ def _score_source(
     extra: ExtraSource | None,
     pictures: _SourcePictures,
 ) -> Scores:
-    check_class_names(found, bundle.task.classes_in, printable(source.store.uri))
+    check_missing_share(source, found, reader.recipe.data)
     present = {name for file in found.files for name in bundle.task.classes_in(file.label)}
     unknown = sorted(present.difference(bundle.classes))
     if present and len(unknown) == len(present):
         raise InputError(
             f"The model knows none of the classes in {printable(source.store.uri)} ({', '.join(unknown[:5])}). "
-            f"Name them as the model does ({', '.join(bundle.classes[:5])})."
+            f"Give them the model's names ({', '.join(bundle.classes[:5])}): -o 'data.merge_classes={{OLD: NEW}}'"
         )
     if unknown:
         found.notes.append(
@@ -123,7 +133,8 @@ def _score_source(
     scores = score_files(bundle, files, len(found.files), "Evaluating", extra)
     scores.unreadable.extend({"path": path, "reason": reason} for path, reason in refused.items())
     total = len(found.files) + len(found.missing)
-    check_bad_share(scores.unreadable, total, reader.recipe.data.max_bad, source.store.uri)
+    paths = (file.entry.key for file in found.files)
+    check_bad_share(scores.unreadable, total, paths, reader.recipe.data, source.store.uri)
     for line in describe_findings(validator.findings):
         log.info("%s", line)
     if not len(scores.table):

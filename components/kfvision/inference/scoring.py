@@ -1,14 +1,17 @@
 """A model's per-sample scores on source files, and their stored form."""
 
 import json
+import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import tee
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kfvision import progress
 from kfvision.data.prepared.manifest import Dataset
@@ -18,11 +21,14 @@ from kfvision.identity import SCORES_REVISION, content_id
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.leakage import Leaked, leaked_in_test
 from kfvision.inference.model import ExtraSource
+from kfvision.inference.predictions import Answer, Question, StoredPredictions
 from kfvision.media.images import UnreadableImage
 from kfvision.storage import Store
 from kfvision.storage.records import Damaged, read_record, read_table, write_record, write_table
 from kfvision.tasks.protocol import Task, finite_figures
 from kfvision.workspace import mark_in_use
+
+log = logging.getLogger(__name__)
 
 ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label, path, content
 
@@ -31,7 +37,7 @@ ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label
 class Scores:
     table: pa.Table  # `key`, `path`, `prediction` as JSON, and the task's columns
     unreadable: list[dict[str, str]]
-    seconds: float
+    seconds: float  # without the time that reused predictions once took
     leaked: Leaked = Leaked(frozenset(), frozenset())  # noqa: RUF009 (immutable)
 
     @cached_property
@@ -63,7 +69,7 @@ def score_files(
     """A task's extra input comes from the labels, unless there is an `extra_source`."""
     from kfvision.inference.predictor import Predictor
 
-    started, rows, unreadable = time.monotonic(), [], []
+    rows = _Rows(bundle.task)
     for_labels, for_model, for_extras = tee(files, 3)
     extras = (
         extra_source.find(path, content) if extra_source else bundle.task.extra_of(label)
@@ -72,13 +78,11 @@ def score_files(
     with Predictor(bundle) as predictor, progress.Bar(title, total, bundle.task.medium.plural) as bar:
         predictions = predictor.predict((content for *_, content in for_model), extras)
         for (key, label, path, _), prediction in zip(for_labels, predictions, strict=True):
-            if isinstance(prediction, UnreadableImage):
-                unreadable.append({"path": path, "reason": str(prediction)})
-            else:
-                ours = {"key": key, "path": path, "prediction": json.dumps(prediction)}
-                rows.append(bundle.task.score(prediction, label) | ours)
+            rows.add(
+                key, label, path, prediction if isinstance(prediction, UnreadableImage) else json.dumps(prediction)
+            )
             bar.advance()
-    return Scores(pa.Table.from_pylist(rows), unreadable, time.monotonic() - started)
+    return rows.scores()
 
 
 def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
@@ -91,7 +95,7 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
     mark_in_use(store)
     if _holds_sound_scores(store):
         return store
-    scores = score_files(bundle, dataset.test_originals(), dataset.split_sizes["test"], title)
+    scores = _score_from_stored(bundle, dataset, title)
     if not len(scores.table):
         first = scores.unreadable[0]
         raise InputError(f"No test sample can be read, such as {first['path']}: {first['reason']}. Repair them.")
@@ -109,6 +113,48 @@ def read_scores(store: Store) -> Scores:
     record = read_record(store, "scores.json", "scores")
     leaked = Leaked(*(frozenset(map(bytes.fromhex, record.get(name, ()))) for name in Leaked._fields))
     return Scores(read_table(store, "scores.parquet", "scores"), record["unreadable"], record["seconds"], leaked)
+
+
+class _Rows:
+    def __init__(self, task: Task) -> None:
+        self._task, self._started_at = task, time.monotonic()
+        self._rows: list[dict[str, Any]] = []
+        self._unreadable: list[dict[str, str]] = []
+
+    def add(self, key: bytes | None, label: Label, path: str, answer: Answer) -> None:
+        if isinstance(answer, UnreadableImage):
+            self._unreadable.append({"path": path, "reason": str(answer)})
+        else:
+            ours = {"key": key, "path": path, "prediction": answer}
+            self._rows.append(self._task.score(json.loads(answer), label) | ours)
+
+    def scores(self) -> Scores:
+        return Scores(pa.Table.from_pylist(self._rows), self._unreadable, time.monotonic() - self._started_at)
+
+
+def _score_from_stored(bundle: Bundle, dataset: Dataset, title: str) -> Scores:
+    rows, tests = _Rows(bundle.task), dataset.labels().filter(pc.field("split") == "test")
+    keys, labels = tests["key"].to_pylist(), list(map(json.loads, tests["label"].to_pylist()))
+    questions = [Question.about(key, bundle.task.extra_of(label)) for key, label in zip(keys, labels, strict=True)]
+    answers = _answers_to(questions, bundle, dataset, title)
+    for question, label, path in zip(questions, labels, dataset.paths("test", range(len(keys))), strict=True):
+        rows.add(question.key, label, path, answers[question])
+    return rows.scores()
+
+
+def _answers_to(questions: Sequence[Question], bundle: Bundle, dataset: Dataset, title: str) -> dict[Question, Answer]:
+    """Only the test files without a stored prediction are read. If there are none, no model is loaded."""
+    stored, unit = StoredPredictions(dataset.workspace, bundle), bundle.task.medium.plural
+    answers = dict[Question, Answer](stored.read(set(questions)))
+    missing, reused = {one.key: one for one in questions if one not in answers}, len(answers)
+    if missing:
+        files = ((missing[one.key], one.content) for one in dataset.test_originals(missing if reused else None))
+        with progress.Bar(title, len(questions), unit, reused) as bar, closing(stored.predict(files)) as fresh:
+            for question, answer in fresh:
+                answers[question] = answer
+                bar.advance()
+    log.info(f"{title}: predicted {len(missing):,} test {unit}, and reused {reused:,} stored predictions.")
+    return answers
 
 
 def _store_of(bundle: Bundle, dataset: Dataset) -> Store:

@@ -107,8 +107,14 @@ class HeartbeatWriter:
         if run:
             run.metrics.flush()
         if self._rank == 0 and run:
-            notes = [*self._notes, run.metrics.wait_note] if run.metrics.wait_note else self._notes
-            more = {"resumed_from_step": run.resumed_from_step, "notes": notes, "warnings": self._warnings}
+            notes = [*self._notes, *filter(None, (run.forecast.note, run.metrics.wait_note))]
+            more: dict[str, Any] = {
+                "resumed_from_step": run.resumed_from_step,
+                "notes": notes,
+                "warnings": self._warnings,
+            }
+            if run.needs_probe:
+                more["features"] = (probing.done, probing.total) if (probing := run.probing) else (0, 0)
             self._folder.write_status(state, run.history.step, run.job.steps, **run.metrics.latest, **more)
         elif self._rank == 0:
             self._folder.set_state(state)

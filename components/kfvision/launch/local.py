@@ -10,7 +10,7 @@ from kfvision.launch.torchrun import Torchrun
 from kfvision.storage.store import Mirror
 from kfvision.training.training_folder import TrainingFolder
 
-_LOG = "workers.log"
+WORKERS_LOG = "workers.log"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -36,7 +36,7 @@ class LocalGroup:
         clear_heartbeats(self._folder)
         self._folder.set_state("starting")
         options, variables = self._rendezvous()
-        self._torchrun = Torchrun(self._folder, self._workers, options, variables, self._logs.folder / _LOG)
+        self._torchrun = Torchrun(self._folder, self._workers, options, variables, self._logs.folder / WORKERS_LOG)
         return self._workers
 
     def has_ended(self) -> bool:
@@ -63,7 +63,7 @@ class LocalGroup:
         return hang or cause_of_failure(read_heartbeats(self._folder), self._workers)
 
     def evidence(self) -> str:
-        return f"The workers' log is {self._folder.store.uri_of(_LOG)}"
+        return f"The workers' log is {self._folder.store.uri_of(WORKERS_LOG)}"
 
     def _rendezvous(self) -> tuple[list[str], dict[str, str]]:
         """torchrun's options, and the variables that the user's own replace."""

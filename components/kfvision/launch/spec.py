@@ -17,7 +17,8 @@ from kfvision.gate.policy import check_floors_are_metrics
 from kfvision.identity import TRAINING_REVISION, content_id
 from kfvision.inference.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, Bundle, read_trained_keys
 from kfvision.inference.leakage import leaked_in_val
-from kfvision.launch.preflight import check_determinism, resolve_once, resolved_model
+from kfvision.launch.balance import check_balance, with_balance_resolved
+from kfvision.launch.preflight import check_determinism, check_loss_weights, resolve_once, resolved_model
 from kfvision.launch.starting_weights import (
     champions_weights,
     copy_resumed,
@@ -54,19 +55,22 @@ def count_workers(task: Task, nodes: int, gpus_per_node: int) -> int:
 def check_early(task: Task, workspace: Workspace) -> None:
     """Whatever can be found wrong with a training before its data is prepared."""
     ModelSelection(task)
+    check_balance(task)
     check_determinism(task)
     check_floors_are_metrics(task)
+    if task.recipe.task not in task.recipe.import_paths():  # a subclass may have added losses
+        check_loss_weights(task, task.loss_names())
     resolved_model(task, workspace)
     if not is_moving(task.recipe.model.pretrained):
         pretrained_weights(task, workspace)
 
 
 def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
-    recipe, workspace = task.recipe, dataset.workspace
-    if dataset.task != recipe.task:
+    if dataset.task != task.recipe.task:
         raise InputError(f"{dataset.store.uri} was prepared for '{dataset.task}'. Prepare it with this recipe.")
-    items = task.count_items(dataset.labels_of("train"))
-    steps = Intervals(recipe, dataset.split_sizes["train"] if items is None else sum(items)).steps
+    task = with_balance_resolved(task, dataset)
+    recipe, workspace = task.recipe, dataset.workspace
+    steps = intervals_of(task, dataset).steps
     _check_against_data(task, dataset, steps)
     resolver = _StartResolver(task, dataset, steps)
     start = resolver.find()
@@ -84,6 +88,11 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
             "Add new samples, or change that key."
         )
     return Job(training_id, record, dataset.id, start, resolver.code_sha256, steps, leaked_val)
+
+
+def intervals_of(task: Task, dataset: Dataset) -> Intervals:
+    items = task.count_items(dataset.labels_of("train"))
+    return Intervals(task.recipe, dataset.split_sizes["train"] if items is None else sum(items))
 
 
 def reuse_or_reopen(folder: TrainingFolder, job: Job, dataset: Dataset) -> bool:

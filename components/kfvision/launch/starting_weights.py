@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?:hf-hub:|hf://|(?=timm/))([\w.-]+/[\w.-]+)")
 _RESUME_KEY = "train.resume_from"
+_ONLY_WEIGHTS = "To take only its weights, give it as model.pretrained."
 _BY_ID = re.compile(r"([0-9a-f]{20})(?:@(-?\w+))?")
 
 
@@ -74,24 +75,32 @@ def champions_weights(task: Task, workspace: Workspace) -> StartingWeights | Non
     return _copy_weights(f"models:/{task.recipe.name}/{champion.number}", workspace)
 
 
-def copy_resumed(reference: str, task: Task, dataset: Dataset, steps: int) -> StartingWeights:
-    """For train.resume_from, whose value is `ID@last`, `ID@best`, `ID@METRIC` or a checkpoint's file."""
+def find_resumed(reference: str, task: Task, workspace: Workspace) -> tuple[Store, str, dict[str, Any]]:
+    """Where the checkpoint of train.resume_from lies, and its record.
+
+    The reference is `ID@last`, `ID@best`, `ID@METRIC` or a checkpoint's file.
+    """
     if named := _BY_ID.fullmatch(reference):
-        store = TrainingFolder(dataset.workspace.training(named[1])).checkpoints
+        store = TrainingFolder(workspace.training(named[1])).checkpoints
         key = key_of(_find_step(store, named[2] or "last"))
     else:
         store, key = open_file(reference)
     record = _read_file_record(store, key, _RESUME_KEY)
-    remedy = "To take only its weights, give it as model.pretrained."
     if record is None:
-        raise InputError(f"{_RESUME_KEY}: {store.uri_of(key)} is not a checkpoint. {remedy}")
-    step, batch_size = record["history"]["step"], record["recipe"]["train"]["batch_size"]
-    if record["dataset_id"] != dataset.id:
-        raise InputError(f"{_RESUME_KEY}: {store.uri_of(key)} was trained on another dataset. {remedy}")
+        raise InputError(f"{_RESUME_KEY}: {store.uri_of(key)} is not a checkpoint. {_ONLY_WEIGHTS}")
+    batch_size = record["recipe"]["train"]["batch_size"]
     if batch_size != task.recipe.train.batch_size:
         raise InputError(
-            f"{_RESUME_KEY}: {store.uri_of(key)} counts its steps with train.batch_size {batch_size}. {remedy}"
+            f"{_RESUME_KEY}: {store.uri_of(key)} counts its steps with train.batch_size {batch_size}. {_ONLY_WEIGHTS}"
         )
+    return store, key, record
+
+
+def copy_resumed(reference: str, task: Task, dataset: Dataset, steps: int) -> StartingWeights:
+    store, key, record = find_resumed(reference, task, dataset.workspace)
+    if record["dataset_id"] != dataset.id:
+        raise InputError(f"{_RESUME_KEY}: {store.uri_of(key)} was trained on another dataset. {_ONLY_WEIGHTS}")
+    step = record["history"]["step"]
     if step > steps:
         raise InputError(f"{_RESUME_KEY} is at step {step}, and this training ends at {steps}. Raise train.epochs.")
     read_checkpoint(store, key)  # a damaged one must not be kept as the starting point

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Protocol
 
 from kfvision import progress
@@ -39,6 +39,9 @@ class Group(Protocol):
 
     def evidence(self) -> str:
         """The last lines of the workers' log, or where that is."""
+
+
+GroupFor = Callable[[TrainingFolder], AbstractContextManager[Group]]
 
 
 def run_workers(folder: TrainingFolder, group: Group, faults: FaultsSection, polls: Polls) -> int:
@@ -141,36 +144,56 @@ def _give_up(folder: TrainingFolder, group: Group, failure: Failure, saved_step:
     if failure.exit_status == InputError.exit_status:
         return InputError(failure.message)
     lines = [failure.message]
-    if saved_step:  # a remedy such as train.accumulate changes the training's id
+    if saved_step and not folder.read_job().recipe["train"].get("time_budget_minutes"):  # a trial's is of no use
+        # A remedy such as train.accumulate changes the training's id.
         setting = f"train.resume_from={folder.store.name}@last"
         lines.append(f"Step {saved_step:,} is saved. A changed recipe goes on from it with {setting}")
     return KfvisionError("\n".join([*lines, group.evidence()]))
 
 
 class StatusWatcher(ExitStack):
-    """Shows the progress, the notes and the warnings that the first worker puts into `status.json`."""
+    """Shows the progress, the notes and the warnings that the first worker puts into `status.json`.
 
-    def __init__(self, folder: TrainingFolder, main_metric: str) -> None:
+    Of a time budget's trial it shows only the features, since the training repeats the rest.
+    """
+
+    def __init__(self, folder: TrainingFolder, main_metric: str, is_trial: bool = False) -> None:
         super().__init__()
-        self._folder, self._main_metric = folder, main_metric
+        self._folder, self._main_metric, self._is_trial = folder, main_metric, is_trial
         self._bar: progress.Bar | None = None
+        self._work = "", 0
         self._shown: set[str] = set()
 
     def poll(self) -> None:
         status = self._folder.read_status()
         if status is None or "resumed_from_step" not in status:  # no worker has started yet
             return
+        if self._is_trial:
+            self._show(*(("Features", "samples", *status["features"]) if "features" in status else ("", "", 0, 0)))
+            return
         for level, key in ((logging.WARNING, "warnings"), (logging.INFO, "notes")):
             for line in status.get(key, ()):
                 if line not in self._shown:
                     self._shown.add(line)
                     log.log(level, "%s", line)
-        if self._bar is None:
-            self._bar = self.enter_context(progress.Bar("Training", status["steps"], "steps", done=status["step"]))
+        if "features" in status:
+            self._show("Features", "samples", *status["features"])
+            return
         figures = {
             "samples_per_second": "{:.0f} samples/s",
             "loss": "loss {:.3f}",
             f"val_{self._main_metric}": f"val {self._main_metric} {{:.3f}}",
         }
         remark = ", ".join(text.format(status[name]) for name, text in figures.items() if name in status)
-        self._bar.move_to(status["step"], remark)
+        self._show("Training", "steps", status["step"], status["steps"], remark)
+
+    def _show(self, title: str, unit: str, done: int, total: int, remark: str = "") -> None:
+        """A new kind of work ends the bar of the last."""
+        if (title, total) != self._work:
+            if self._bar and title != self._work[0]:
+                self._bar.move_to(self._work[1])
+            self.close()
+            self._work = title, total
+            self._bar = self.enter_context(progress.Bar(title, total, unit, done)) if total else None
+        if self._bar:
+            self._bar.move_to(done, remark)

@@ -26,6 +26,7 @@ from kfvision.training.loop import train
 from kfvision.training.out_of_memory import TooManySamples, is_out_of_memory
 from kfvision.training.outcome import count_parameters, write_outcome
 from kfvision.training.run import Run
+from kfvision.training.time_trial import time_training
 from kfvision.training.training_folder import TrainingFolder
 
 _STOPPED_EXIT_STATUS = 75  # not 0, after which torchrun would wait five minutes for the other nodes
@@ -68,10 +69,16 @@ def _work(folder: TrainingFolder, rank: int, heartbeat: HeartbeatWriter, activit
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: signals.append(received))
     heartbeat.follow(run, _notes(run), warnings)
-    finished = train(run, should_stop=lambda: bool(signals))
-    if finished and world.is_main:
-        activity.enter("writing the bundle")
-        folder.write_result(write_outcome(run))
+    if run.is_trial:
+        timings = time_training(run, should_stop=lambda: bool(signals))
+        finished = timings is not None
+        if timings and world.is_main:
+            folder.write_result(timings)
+    else:
+        finished = train(run, should_stop=lambda: bool(signals))
+        if finished and world.is_main:
+            activity.enter("writing the bundle")
+            folder.write_result(write_outcome(run))
     world.leave()
     return finished
 
@@ -84,6 +91,8 @@ def _notes(run: Run) -> list[str]:
         return [*notes, f"Resuming after step {run.resumed_from_step}."]
     counts = "Training {trained_parameters:,} of {parameters:,} parameters".format(**count_parameters(run))
     where = f"{run.world.size} x {run.world.device.type}"
+    if not run.job.steps:
+        counts = "Fitting only the last layer"
     return [*notes, *run.loaded.notes(), f"{counts} on {where}, in {run.settings.precision}."]
 
 

@@ -3,19 +3,25 @@
 import re
 from collections.abc import Callable
 
+from kfvision.media.containers import SHARED_SUFFIXES, VIDEO_SUFFIXES, starts_like_video
 from kfvision.media.images import IMAGE_SUFFIXES, starts_like_image
-from kfvision.media.videos import VIDEO_SUFFIXES, starts_like_video
 
 
 class Medium:
     """One of the two kinds of file that a sample can be, and how it is told from other files."""
 
-    def __init__(self, noun: str, suffixes: str, starts_like: Callable[[bytes], bool]) -> None:
+    def __init__(self, noun: str, suffixes: str, starts_like: Callable[[bytes], bool], shared: str = "") -> None:
+        """Other kinds of file have the `shared` suffixes too."""
         self.noun, self.plural, self.starts_like = noun, f"{noun}s", starts_like
-        self._suffix, self._in_line = (re.compile(rf"\.({suffixes}){end}", re.I) for end in ("$", r'"?(?=\s|$)'))
+        every = "|".join(filter(None, (suffixes, shared)))
+        self._suffix, self._in_line = (re.compile(rf"\.({every}){end}", re.I) for end in ("$", r'"?(?=\s|$)'))
+        self._own_suffix = re.compile(rf"\.({suffixes})$", re.I)
 
     def has_suffix(self, name: str) -> bool:
         return self._suffix.search(name) is not None
+
+    def is_told_by_name(self, name: str) -> bool:
+        return self._own_suffix.search(name) is not None
 
     def end_of_name(self, line: str) -> int | None:
         found = self._in_line.search(line)
@@ -25,4 +31,4 @@ class Medium:
 IMAGES = Medium("image", IMAGE_SUFFIXES, starts_like_image)
 
 
-VIDEOS = Medium("video", VIDEO_SUFFIXES, starts_like_video)
+VIDEOS = Medium("video", VIDEO_SUFFIXES, starts_like_video, SHARED_SUFFIXES)

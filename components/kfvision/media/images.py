@@ -18,7 +18,7 @@ IMAGE_SUFFIXES = "jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|avif|p[pg]m|hei[cf]|jxl"
 MAX_PIXELS = 120_000_000
 MAX_SIDE = 65_500  # JPEG's own. Decoders and filters also need memory for each row and column
 MAX_FILE_BYTES = 512 * 2**20
-SNIFF_BYTES = 16
+SNIFF_BYTES = 1024  # a transport stream shows itself only over several packets
 
 # A closed list: some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")

@@ -12,22 +12,25 @@ import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import dropwhile, pairwise
+from itertools import chain, dropwhile, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from kfvision.media import containers
 from kfvision.media.images import (
     IMAGE_SUFFIXES,
     MAX_PIXELS,
     MAX_SIDE,
+    SNIFF_BYTES,
     Pixels,
     UnreadableImage,
     check_file_size,
     pixels_in,
     read_image,
     room_for,
+    starts_like_image,
     turn_upright,
 )
 
@@ -35,21 +38,19 @@ _FRAME = re.compile(rf"(?!\.).*\d.*\.({IMAGE_SUFFIXES})", re.IGNORECASE)
 
 Size = tuple[int, int]
 
-# Those from MPEG on cannot be read, but count as videos so that they are reported rather than passed over.
-VIDEO_SUFFIXES = "mp4|m4v|mov|3gp|avi|mkv|webm|mpe?g|wmv|flv|m2?ts|ogv"
 MAX_SECONDS = 1800
 MAX_DECODING_CPU_S = 900
-# A closed list: FFmpeg's playlists would open other files and addresses.
-_OPTIONS = {"format_whitelist": "mov,avi,matroska", "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
 _OPENING = threading.Lock()  # FFmpeg decodes frames to learn their size, before there is room for them
 _FRAMES_HELD = 3  # the frames that a decoder refers to take about the memory of so many images
 _MAY_GROW_TO = 4096 * 4096  # pixels, where later frames are larger than the first
 _PADDING = 128  # a decoder's, on each side's length
 _MOST_EARLY_S = 1 / 60  # timestamps are rounded, and 29.97 frames a second drift against 30
 _SLACK_S = 0.2
+_LONGEST_PAUSE_S = 10  # in a broadcast stream, a longer one is a jump of its clock. FFmpeg's own rule
 _TOO_LONG = f"it is longer than the limit of {MAX_SECONDS // 60} minutes; cut it into clips"
 _TRUNCATED = "damaged video: it is truncated"
-_ZIP, _MATROSKA = b"PK\x03\x04", b"\x1aE\xdf\xa3"
+_STILL = "it is a still image, not a video"
+_ZIP = b"PK\x03\x04"
 _ORIENTATIONS = {  # EXIF's, by the signs of a display matrix
     (-1, 0, 0, 1): 2,
     (-1, 0, 0, -1): 3,
@@ -69,12 +70,6 @@ class Timeline(NamedTuple):
 class Frame(NamedTuple):
     pixels: Pixels  # upright and shrunk
     source_size: Size
-
-
-def starts_like_video(head: bytes) -> bool:
-    is_still = head[8:12] in (b"avif", b"heic", b"heix", b"mif1", b"M4A ")
-    is_mov = head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide") and not is_still
-    return is_mov or head[8:12] == b"AVI " or head.startswith(_MATROSKA)
 
 
 def read_frames(content: bytes, timeline: Timeline, size_for: Callable[[int, int], Size]) -> Iterator[Frame]:
@@ -116,17 +111,18 @@ def _from_container(
 ) -> Iterator[Frame]:
     import av
 
+    options = {
+        "format_whitelist": containers.readable(),
+        "protocol_whitelist": "none",  # whatever the content names, FFmpeg can open no file and no address
+        "max_pixels": str(MAX_PIXELS),
+    }
     try:
         with _OPENING:
-            container: Any = av.open(io.BytesIO(content), options=_OPTIONS, metadata_errors="ignore")
+            container: Any = av.open(io.BytesIO(content), options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
-        is_known = starts_like_video(content[:16])
-        reason = (
-            "damaged video: its index is missing or broken" if is_known else "not an MP4, MOV, AVI, MKV or WebM file"
-        )
-        raise UnreadableImage(reason) from None
+        raise UnreadableImage(_why_it_does_not_open(content[:SNIFF_BYTES])) from None
     with container:
-        if _stated_bytes(content[:128]) > len(content):
+        if containers.is_cut_short(container.format.name, content):
             raise UnreadableImage(_TRUNCATED)
         covers = av.stream.Disposition.attached_pic
         tracks = [one for one in (container.streams.best("video"), *container.streams.video) if one]
@@ -140,12 +136,23 @@ def _from_container(
             raise UnreadableImage(f"its frames have more than the limit of {MAX_PIXELS:,} pixels")
         if max(width, height) > MAX_SIDE:
             raise UnreadableImage(f"a side of its frames is longer than the limit of {MAX_SIDE:,} pixels")
-        if _stated_seconds(container, stream) > MAX_SECONDS:
+        if containers.stated_seconds(container, stream) > MAX_SECONDS:
             raise UnreadableImage(_TOO_LONG)
         stream.thread_count = 1  # files are decoded side by side
         stream.codec_context.options["max_pixels"] = str(max(_MAY_GROW_TO, (width + _PADDING) * (height + _PADDING)))
         with room_for(_FRAMES_HELD * width * height):
-            yield from _shrunk_frames(_timed(container, stream, check_time), stream, timeline, size_for)
+            decoded = _decoded(container, stream, containers.fewest_frames(container.format.name, content), check_time)
+            yield from _shrunk_frames(_timed(decoded, container, stream), stream, timeline, size_for)
+
+
+def _why_it_does_not_open(head: bytes) -> str:
+    if head[8:12] == b"WEBP":
+        return "it is a WebP image, which FFmpeg cannot read as a video; save an animated one as GIF or MP4"
+    if starts_like_image(head):
+        return _STILL
+    if containers.starts_like_video(head):
+        return "damaged video: its index is missing or broken"
+    return "not a video file"
 
 
 def _shrunk_frames(
@@ -169,53 +176,51 @@ def _shrunk_frames(
         raise UnreadableImage("the file holds no frame that can be decoded")
 
 
-def _stated_bytes(head: bytes) -> int:
-    """FFmpeg takes the end of a half-copied AVI or Matroska file for the video's. A recorder may state no size."""
-    if head.startswith(b"RIFF"):
-        return int.from_bytes(head[4:8], "little") % (2**32 - 1)
-    size = head.partition(b"\x18\x53\x80\x67")[2] if head.startswith(_MATROSKA) else b""
-    length = 9 - size[0].bit_length() if size else 0
-    unknown = (1 << 7 * length) - 1
-    return (int.from_bytes(size[:length]) & unknown) % (unknown or 1)
-
-
-def _stated_seconds(container: Any, stream: Any) -> float:
-    """Of the video track alone, since the sound may be longer. 0 if the file has none that can be believed."""
-    if container.format.name.startswith("mov"):
-        return float((stream.duration or 0) * stream.time_base)
-    if container.format.name == "avi":
-        return 0
-    whole = (container.duration or 0) / 1e6
-    own = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", ""))
-    if own:
-        whole = min(whole, 3600 * int(own[1]) + 60 * int(own[2]) + float(own[3]))
-    return whole - float((stream.start_time or 0) * stream.time_base) if own or len(container.streams) == 1 else 0
-
-
-def _timed(container: Any, stream: Any, check_time: Callable[[], None]) -> Iterator[tuple[float, Any]]:
-    """The frames that really decode, with seconds that rise from 0; then the end, with no frame."""
-    usual, start, last, lasts = 1 / float(stream.guessed_rate or 30), None, 0.0, 0.0
-    is_avi = container.format.name == "avi"  # it has no times of display: FFmpeg guesses them in the order of decoding
-    packets = container.demux(stream)
-    if stream.codec_context.name not in ("h264", "hevc"):  # the others make grey frames of a cut between key frames
+def _decoded(container: Any, stream: Any, fewest: int, check_time: Callable[[], None]) -> Iterator[Any]:
+    """The frames that really decode, in the order of display."""
+    name, count = container.format.name, 0
+    # PyAV ends with packets from no place in the file, and may fail among them if a stream has begun late.
+    packets: Iterator[Any] = takewhile(lambda packet: packet.size or packet.pos is not None, container.demux(stream))
+    packets = (packet for packet in packets if packet.size)  # Theora repeats a frame with an empty one
+    # A cut between key frames gives errors or grey frames, unless H.264 or HEVC has its parameters in a header.
+    starts_anywhere = stream.codec_context.name in ("h264", "hevc") and name not in containers.WITHOUT_HEADER
+    if not starts_anywhere and name != "swf":  # which marks no key frames
         packets = dropwhile(lambda packet: not packet.is_keyframe, packets)
-    for packet in packets:
+    for packet in chain(packets, [None]):
         check_time()
-        if packet.is_corrupt:
+        # A transport stream has such a packet wherever two recordings were joined.
+        if packet is not None and packet.is_corrupt and name != "mpegts":
             raise UnreadableImage(_TRUNCATED)
-        for frame in packet.decode():
-            stamp = frame.dts if is_avi else frame.pts
-            stated = float((stamp or 0) * stream.time_base)
-            if start is None:
-                start = stated
-            else:
-                last = stated - start if stated - start > last else last + usual
-            if frame.is_corrupt:
-                raise UnreadableImage(f"damaged video: its frame at {last:.2f} s cannot be decoded whole")
-            lasts = float((frame.duration or 0) * stream.time_base) or usual
-            yield last, frame
+        for frame in stream.decode(packet):
+            count += 1
+            yield frame
+    if 0 < count < fewest:
+        raise UnreadableImage(_STILL)
+
+
+def _timed(frames: Iterator[Any], container: Any, stream: Any) -> Iterator[tuple[float, Any]]:
+    """Each frame with seconds that rise from 0; then the end, with no frame."""
+    usual, last, lasts = 1 / float(stream.guessed_rate or 30), 0.0, 0.0
+    start: float | None = None  # the file's time at our 0
+    may_jump = container.format.name in containers.WITH_JUMPING_CLOCK
+    is_rough = container.format.name in containers.WITH_ROUGH_TIMES
+    for frame in frames:
+        stated, duration = containers.stated_times(container, stream, frame)
+        step = max(lasts, usual) if is_rough else usual
+        now = last + step if lasts else 0.0  # unless it has a time that can be believed
+        if stated is not None:
+            if start is None or (may_jump and stated - start > now + _LONGEST_PAUSE_S):
+                start = stated - now
+            elif stated - start > (now + _SLACK_S if is_rough else last):
+                now = stated - start
+        if frame.is_corrupt:
+            raise UnreadableImage(f"damaged video: its frame at {now:.2f} s cannot be decoded whole")
+        last, lasts = now, duration or usual
+        yield now, frame
+    if not lasts:
+        return
     lost = (start or 0) - float((stream.start_time or 0) * stream.time_base)
-    if start is not None and lost + last + lasts < 0.9 * _stated_seconds(container, stream) - _SLACK_S:
+    if lost + last + lasts < 0.9 * containers.stated_seconds(container, stream) - _SLACK_S:
         raise UnreadableImage(f"{_TRUNCATED} at {last:.1f} s")
     yield last + lasts, None
 

@@ -14,6 +14,8 @@ from kfvision import pipeline
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, KfvisionError
 from kfvision.launch.accelerators import own_device
+from kfvision.launch.budget import Budget
+from kfvision.launch.local import WORKERS_LOG
 from kfvision.launch.spec import count_workers, describe_job
 from kfvision.launch.starting_weights import needs_hub
 from kfvision.modelarts.nodes import Link, NodesGroup, Topology, dismiss_followers, follow, wait_for_followers
@@ -21,7 +23,7 @@ from kfvision.modelarts.outbox import Outbox
 from kfvision.models.hub import NotFetched
 from kfvision.registry.client import server_uri
 from kfvision.steps import StepResult
-from kfvision.steps.train import train
+from kfvision.steps.train import Outside, train
 from kfvision.storage import Store, open_store
 from kfvision.storage.sync import sync
 from kfvision.tasks.protocol import Task
@@ -91,8 +93,15 @@ def _lead(
     if link:
         wait_for_followers(link, topology, folder.store.name)
     group_for = (lambda folder: NodesGroup(folder, topology, link, task.recipe.faults.grace_s)) if link else None
-    with Outbox(folder, output.child(f"trainings/{folder.store.name}")):
-        return train(task, dataset_uri, topology.nodes, topology.workers_per_node, group_for=group_for)
+    trainings = output.child("trainings")
+    outside = Outside(output.child("budgets"), lambda folder: Outbox(folder, trainings.child(folder.store.name)))
+    try:
+        return train(task, dataset_uri, topology.nodes, topology.workers_per_node, group_for=group_for, outside=outside)
+    except KfvisionError:
+        if task.recipe.train.time_budget_minutes and folder.store.exists(WORKERS_LOG):  # of a trial that failed
+            with suppress(KfvisionError):
+                trainings.child(folder.store.name).write(WORKERS_LOG, folder.store.read(WORKERS_LOG))
+        raise
 
 
 def _follow(task: Task, topology: Topology, link: Link, data: str, workspace: str, weights: Store) -> dict[str, Any]:
@@ -126,12 +135,13 @@ def _publish(task: Task, prepared: pipeline.Prepared, model: StepResult, output:
 def _prepared(
     task: Task, topology: Topology, data: str, workspace: str, weights: Store
 ) -> Iterator[tuple[pipeline.Prepared, TrainingFolder]]:
-    """Results are named by their content, so all nodes arrive at one training."""
+    """Results are named by their content, so all nodes arrive at one training, or at one time budget's trial."""
     # Before the data, which may take hours.
     own_device(task.recipe.train.device, 0, topology.workers_per_node, topology.nodes * topology.workers_per_node)
     with _fetched_weights(task, weights, open_store(workspace)), pipeline.prepared(task, data, workspace) as prepared:
         dataset = Dataset.open(prepared.dataset.uri)
-        job = describe_job(task, dataset)
+        has_budget = task.recipe.train.time_budget_minutes
+        job = Budget(task, dataset).trial_job() if has_budget else describe_job(task, dataset)
         folder = TrainingFolder(dataset.workspace.training(job.id))
         folder.write_job(job)
         yield prepared, folder

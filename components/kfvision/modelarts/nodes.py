@@ -31,7 +31,7 @@ from kfvision.training.checkpoint_files import (
     read_checkpoint,
     saved_steps,
 )
-from kfvision.training.training_folder import TrainingFolder
+from kfvision.training.training_folder import Job, TrainingFolder
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,7 @@ class Link:
     def __init__(self, topology: Topology) -> None:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+        self.attempts = itertools.count(1)  # over a time budget's trial and the training together
         self._where, is_first = f"{topology.first_host}:{topology.port}", topology.node == 0
         if not is_first:
             _wait_for_port(topology.first_host, topology.port)
@@ -124,8 +125,9 @@ class NodesGroup(LocalGroup):
         self._heard: dict[int, tuple[int, float]] = {}
 
     def start(self) -> int:
-        self._attempt += 1
-        self._link.put("order", {"attempt": self._attempt, "checkpoint": self._send_checkpoint()})
+        self._attempt, job = next(self._link.attempts), self._folder.read_job()
+        self._link.put("job", asdict(job))
+        self._link.put("order", {"attempt": self._attempt, "training": job.id, "checkpoint": self._send_checkpoint()})
         self._heard = {}
         return super().start() * self._topology.nodes
 
@@ -227,6 +229,9 @@ def follow(folder: TrainingFolder, topology: Topology, link: Link, grace_s: floa
             if torchrun and order.get("attempt") != attempt:
                 torchrun.end(grace_s=0)
             if order and order["attempt"] != attempt:
+                if order["training"] != folder.store.name:  # only the first node knows what a time budget came to
+                    folder = TrainingFolder(folder.workspace.training(order["training"]))
+                    folder.write_job(Job.from_json(link.get("job")))
                 attempt, torchrun = order["attempt"], _start_attempt(folder, topology, link, order)
             time.sleep(_POLL_S)
     except Stopped:

@@ -7,7 +7,8 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import get_pretrained_cfg, group_parameters
+from timm.layers.patch_dropout import PatchDropout
+from timm.models import VisionTransformer, get_pretrained_cfg, group_parameters
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -77,6 +78,26 @@ def freeze_all_but(network: Any, stages: int) -> None:
             parameter.requires_grad_(False)
 
 
+def layer_depths(network: Any) -> dict[str, int]:
+    """By timm's fine layer groups. The head has 0."""
+    groups = group_parameters(network, network.group_matcher(coarse=False))
+    return {name: depth for depth, number in enumerate(sorted(groups, reverse=True)) for name in groups[number]}
+
+
+def drop_patches(network: Any, share: float) -> None:
+    """In training, a vision transformer leaves out this share of an image's patches. Others stay as they are."""
+    if isinstance(network, VisionTransformer):
+        network.patch_drop = PatchDropout(share, network.num_prefix_tokens)
+
+
+def pool_class_and_mean(network: Any) -> None:
+    """The head of a vision transformer with a class token gets the mean of the patches too. Others stay as they are."""
+    is_vit = type(network) is VisionTransformer  # its subclasses pool in their own ways
+    if is_vit and network.global_pool == "token" and isinstance(network.fc_norm, nn.Identity):
+        network.attn_pool, network.pool_include_prefix = _ClassAndMean(network.num_prefix_tokens), True
+        network.head = nn.Linear(2 * network.embed_dim, network.num_classes)
+
+
 def build_backbone(name: str, options: Mapping[str, Any], strides: Sequence[int], weights: Path | None = None) -> Any:
     """A module from images to a list of maps. Its `channels` are theirs."""
 
@@ -90,7 +111,7 @@ def build_backbone(name: str, options: Mapping[str, Any], strides: Sequence[int]
             raise ValueError(f"it has no feature map of stride {lacking[0]}")
         places = [len(offered) - 1 - offered[::-1].index(stride) for stride in strides]
         backbone = trunk(out_indices=places, **(from_file(weights) if weights else {}))
-    except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+    except (TypeError, ValueError, AssertionError, LookupError, RuntimeError) as error:
         raise InputError(f"{name} cannot be a backbone: {error}. Check model.name and model.options.") from error
     if getattr(backbone, "output_fmt", "NCHW") != "NCHW":
         raise InputError(f"{name} cannot be a backbone: its maps have channels last. Choose a convolutional model.")
@@ -120,6 +141,15 @@ def freeze_batch_norms(module: nn.Module) -> None:
 
 def _config(name: str) -> Any:
     return get_pretrained_cfg(full_name(name)) or timm.models.PretrainedCfg()
+
+
+class _ClassAndMean(nn.Module):
+    def __init__(self, prefix_tokens: int) -> None:
+        super().__init__()
+        self._prefix_tokens = prefix_tokens
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return torch.cat([tokens[:, 0], tokens[:, self._prefix_tokens :].mean(1)], 1)
 
 
 class _FrozenBatchNorm(nn.Module):

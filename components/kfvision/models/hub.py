@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import shlex
 import zlib
 from itertools import pairwise
@@ -16,6 +17,7 @@ from kfvision.storage.records import Damaged, read_sound_record, write_record
 
 log = logging.getLogger(__name__)
 
+_PUBLISHED = re.compile(r"[^/]+\.safetensors")
 _PIECES = 256  # so many that damage in some hundreds of places still leaves a quarter whole
 
 
@@ -67,8 +69,35 @@ def checked_sha256(weights: Store, key: str) -> str:
     _check_is_safetensors(weights, key)
     if first:
         log.info("%s has been replaced, so trainings start from the new file.", uri)
-    write_record(weights, _record_of(key), "starting-point", {"sha256": sha256, "pieces": pieces})
+    licence = None if first else _timms_licence(key)  # nothing is known of a file that has replaced the first
+    write_record(weights, _record_of(key), "starting-point", {"sha256": sha256, "pieces": pieces, "licence": licence})
     return sha256
+
+
+def licence_of(weights: Store, sha256: str) -> str | None:
+    """That of the published file with this checksum. It was noted at the first use, so that this needs no timm."""
+    for key in sorted(entry.key for entry in weights.walk(lambda *_: True) if _PUBLISHED.fullmatch(entry.key)):
+        first = _first_use(weights, key)
+        if first.get("sha256") == sha256:
+            if "licence" not in first:  # an earlier release noted none
+                first["licence"] = _timms_licence(key)
+                write_record(weights, _record_of(key), "starting-point", first)
+            licence: str | None = first["licence"]
+            return licence
+    return None
+
+
+def _timms_licence(key: str) -> str | None:
+    name = key.removesuffix(".safetensors")
+    if "--" in name:  # another owner's repository
+        return None
+    from timm.models import get_pretrained_cfg
+
+    try:
+        config = get_pretrained_cfg(name)
+    except RuntimeError:  # it has no weights with that tag
+        return None
+    return config.license if config and config.hf_hub_id == f"timm/{name}" else None
 
 
 def _record_of(key: str) -> str:

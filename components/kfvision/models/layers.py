@@ -1,6 +1,7 @@
 """What all models share: the normalisation of their input, and ways to find and mark kinds of layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +40,29 @@ def last_layer(model: nn.Module) -> nn.Module:
     """The last that has parameters: a classifier's head."""
     names = [name for name, _ in model.named_parameters()]
     return model.get_submodule(names[-1].rpartition(".")[0]) if names else model
+
+
+@contextmanager
+def recording_inputs(layer: nn.Module) -> Iterator[list[Tensor]]:
+    inputs: list[Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
+        yield inputs
+
+
+def ends_in_a_linear_layer(model: nn.Module, images: Tensor) -> bool:
+    """Whether its output is its last layer's, for one vector a sample. Some models pool after it, or have two heads."""
+    head = last_layer(model)
+    if not isinstance(head, nn.Linear | nn.Conv2d) or head.bias is None:
+        return False
+    outputs: list[Tensor] = []
+    with (
+        torch.no_grad(),
+        recording_inputs(head) as inputs,
+        head.register_forward_hook(lambda *call: outputs.append(call[2])),
+    ):
+        head.bias.copy_(torch.arange(1, 1 + len(head.bias)))  # so that a head of zeros cannot pass by chance
+        logits = model(images)
+    return len(inputs) == 1 and inputs[0][0].numel() == head.weight[0].numel() and outputs[0].flatten(1).equal(logits)
 
 
 def is_norm(module: nn.Module) -> bool:

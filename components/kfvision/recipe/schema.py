@@ -22,10 +22,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StringConstraints,
     ValidationError,
     WrapValidator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from kfvision.system.text import encoding_named
 from kfvision.system.user_code import is_import_path
@@ -35,6 +37,9 @@ _NOT_IN_ID = object()
 # Declares a key, or a whole section, that a training's id leaves out: it changes no weights, or the dataset's id
 # already holds its effect. Any other key enters the id.
 NotInId = Annotated[_T, _NOT_IN_ID]
+_ADDS_UP = object()
+# Declares a list that each layer of a recipe adds to, so that a second `-o` keeps the first. `null` empties it.
+AddsUp = Annotated[_T, _ADDS_UP]
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=8, le=8192)]
@@ -64,6 +69,10 @@ class Section(BaseModel):
             elif isinstance(field.annotation, type) and issubclass(field.annotation, Section):
                 keys[name] = field.annotation.keys_not_in_id()
         return keys
+
+
+def adds_up(field: FieldInfo) -> bool:
+    return _ADDS_UP in field.metadata
 
 
 def as_list(value: Any) -> Any:
@@ -102,6 +111,15 @@ def _check_text_encoding(name: str) -> str:
 
 TextEncoding = Annotated[str, AfterValidator(_check_text_encoding)]
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+
+
+def _as_class_name(value: Any) -> Any:
+    """A class may be a number, which Python's callers give as one."""
+    return str(value) if type(value) is int else value
+
+
+_ClassName = Annotated[str, BeforeValidator(_as_class_name), StringConstraints(min_length=1)]
+ByClass = dict[_ClassName, _ClassName]
 
 
 def _truth_or_text(value: Any) -> Any:
@@ -144,6 +162,9 @@ class ModelSection(Section):
     keep_bn_statistics: bool = Field(
         False, description="Of a pretrained model, keep every BatchNorm's statistics, but train its weights."
     )
+    probe: bool = Field(
+        False, description="Of a pretrained model, first fit the last layer to frozen features, which are stored."
+    )
 
 
 class DataSection(Section):
@@ -162,6 +183,13 @@ class DataSection(Section):
         None,
         description="Of all label files and class lists that have no byte-order mark, such as `cp1250`. Empty: UTF-8.",
     )
+    exclude: NotInId[AddsUp[Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(as_list)]]] = (
+        Field((), description="Patterns of files and folders that are not data, such as `[previews, '*_mask.png']`.")
+    )
+    drop_classes: NotInId[AddsUp[Annotated[tuple[_ClassName, ...], BeforeValidator(as_list)]]] = Field(
+        (), description="Classes whose labels are left out, such as `[unsure, other]`."
+    )
+    merge_classes: NotInId[ByClass] = Field({}, description="New names for classes, such as `{kitten: cat, Cat: cat}`.")
     max_bad: NotInId[Share] = Field(0.05, description="Stop when more than this share of the files cannot be read.")
     test_share: NotInId[Annotated[float, Field(gt=0, le=0.5)]] = Field(
         0.1, description="Carved for test, if none is given."
@@ -172,6 +200,17 @@ class DataSection(Section):
     example: NotInId[Literal["digits"] | None] = Field(None, description="Built-in data to use when no data is given.")
 
 
+class LabelledData(DataSection):
+    """For tasks that read their labels by a table of formats."""
+
+    format: NotInId[str] = Field(
+        "auto", description="The [format of the labels](data.md#formats). `auto`: it is found."
+    )
+    root: NotInId[str | None] = Field(
+        None, description="The folder or archive that holds a label file's images. Empty: they lie with the labels."
+    )
+
+
 def _number_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
     try:
         return check(value)
@@ -180,15 +219,24 @@ def _number_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
 
 
 class TrainSection(Section):
-    epochs: Annotated[PositiveFloat | Literal["auto"], WrapValidator(_number_or_auto)] = Field(
-        10, description="The training's length; may be a fraction. `auto`: one epoch, stretched to at least 50 steps."
+    epochs: Annotated[NonNegativeFloat | Literal["auto"], WrapValidator(_number_or_auto)] = Field(
+        10,
+        description="The training's length; may be a fraction. `auto`: one epoch, stretched to at least 50 steps. "
+        "0: only `model.probe` is fitted.",
     )
     epoch_share: Annotated[float, Field(gt=0, le=1)] = Field(
         1, description="The share of the training split that counts as an epoch, in every key."
     )
     max_steps: PositiveInt | None = Field(None, description="An upper bound on steps; a cosine shrinks to fit.")
+    time_budget_minutes: PositiveFloat | None = Field(
+        None, description="An upper bound on the training's time. A short trial turns it into `max_steps`, once."
+    )
     batch_size: PositiveInt = Field(64, description="Samples in a step, over all workers and micro-batches together.")
     accumulate: PositiveInt = Field(1, description="A worker takes its share of a batch in this many micro-batches.")
+    balance: Literal["none", "classes", "auto"] = Field(
+        "none",
+        description="`classes`: rare ones count more. `auto`: they do if one is three times as common as another.",
+    )
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Sets the order, the crops and new weights.")
     attempt: NonNegativeInt = Field(0, description="Changes only the training's id; `--fresh` sets it.")
     resume_from: NotInId[str] = Field(
@@ -236,6 +284,9 @@ class OptimizerSection(Section):
     )
     norm_lr_scale: PositiveFloat = Field(1, description="A factor on the rate of normalisation layers.")
     head_lr_scale: PositiveFloat = Field(1, description="A factor on the rate of the model's last layer.")
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = Field(
+        1, description="Of a pretrained model, the factor on the rate for each block further from the head."
+    )
     clip_norm: PositiveFloat | None = Field(None, description="The most that the norm of all gradients may be.")
 
 
@@ -292,9 +343,12 @@ class ValidationSection(Section):
 
 
 class SelectSection(Section):
-    metric: str | None = Field(None, description="The val metric that says what is best. Empty: the task's main one.")
+    metric: str | None = Field(
+        None, description="The val metric that says what is best. Empty: the task's main or balanced one."
+    )
     step: Literal["auto", "last", "best"] = Field(
-        "auto", description="The step that becomes the model. `auto`: the best with early stopping, else the last."
+        "auto",
+        description="The step that becomes the model. `auto`: the best with early stopping or a probe, else the last.",
     )
     weights: Literal["auto", "raw", "ema"] = Field(
         "auto", description="With an EMA, which weights count. `auto`: the better on val, or the EMA without val."
@@ -374,7 +428,8 @@ class GateSection(Section):
 
 class Recipe(Section):
     task: str = Field(
-        description="`classify`, `detect`, `keypoints`, `video`, `layout`, or `module:Class` for a task of your own."
+        description="`classify`, `multilabel`, `detect`, `keypoints`, `video`, `layout`, or `module:Class` for a task "
+        "of your own."
     )
     name: NotInId[ModelName] = Field(
         description="The registered model's name. The default is the recipe's own; `--name` sets it."
@@ -404,7 +459,22 @@ class Recipe(Section):
             raise ValueError("select.weights is 'ema', but there is no moving average. Set ema.decay")
         if self.train.compile_mode != "default" and self.train.compile != "inductor":
             raise ValueError("train.compile_mode is for Inductor. Set train.compile=inductor")
+        if not self.train.epochs and not self.has_probe():
+            raise ValueError(
+                "train.epochs is 0, which leaves only model.probe, and that needs a pretrained model that is not your "
+                "own code. Raise train.epochs"
+            )
         return self
+
+    def fine_tunes_a_known_model(self) -> bool:
+        """Only then are its layers known, for `model.probe` and `optimizer.layer_decay`."""
+        return bool(self.model.pretrained) and not is_import_path(self.model.name)
+
+    def has_probe(self) -> bool:
+        return self.model.probe and self.fine_tunes_a_known_model()
+
+    def with_train(self, **keys: Any) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update=keys)})
 
     def import_paths(self) -> list[str]:
         """The user's own code."""

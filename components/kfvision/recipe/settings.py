@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, TypeVar, get_origin
@@ -21,12 +21,14 @@ from pydantic.fields import FieldInfo
 
 from kfvision.errors import InputError
 from kfvision.identity import content_id
-from kfvision.recipe.schema import Recipe, is_mark
+from kfvision.recipe.hints import KeyPath, advice_on, meant_keys
+from kfvision.recipe.schema import ByClass, ParameterGroup, Recipe, adds_up, as_list, is_mark
+from kfvision.recipe.void_keys import value_of, void_keys
 from kfvision.recipe.yaml_text import MAX_DEPTH, MAX_RECIPE_BYTES, parse_document, parse_value
 from kfvision.storage import Store, open_file
 from kfvision.storage.records import Damaged
+from kfvision.system.text import encoding_named
 
-KeyPath = tuple[str, ...]
 Overrides = Sequence[str] | Mapping[str, Any]  # as `key=value` from a command, or as values by key from Python
 
 _BUILTIN = resources.files("kfvision.recipe") / "builtin"
@@ -96,8 +98,15 @@ def split_overrides(text: str) -> list[str]:
         raise InputError(f"overrides: {error}. Write items such as: train.epochs=3 'name=my model'") from error
 
 
-def check_settings(settings: Sequence[Setting], recipe_type: type[_RecipeT]) -> _RecipeT:
-    """Gives the typed recipe, or raises one error that lists everything that is wrong with the settings."""
+def check_settings(
+    settings: Sequence[Setting],
+    recipe_type: type[_RecipeT],
+    tasks_with: Callable[[KeyPath], Sequence[str]] = lambda _: (),
+) -> _RecipeT:
+    """Gives the typed recipe, or raises one error that lists everything that is wrong with the settings.
+
+    `tasks_with` gives the built-in tasks that have a key.
+    """
     fields = dict(schema_keys(recipe_type))
     keys = list(fields)
     sections = {path[:depth] for path in keys for depth in range(1, len(path))}
@@ -105,18 +114,22 @@ def check_settings(settings: Sequence[Setting], recipe_type: type[_RecipeT]) -> 
     known: dict[KeyPath, Setting] = {}
     unknown = []
     for setting in copy.deepcopy(settings):  # items are set in place
-        if setting.path in fields:
+        if setting.path in known and adds_up(fields[setting.path]) and setting.value:
+            earlier = as_list(known[setting.path].value)
+            added = [item for item in as_list(setting.value) if item not in earlier]
+            known[setting.path] = setting._replace(value=[*earlier, *added])
+        elif setting.path in fields:
             known[setting.path] = setting
         elif key := next((key for key in containers if setting.path[: len(key)] == key), None):
             is_mapping = get_origin(fields[key].annotation) is dict
             value = (known[key].value if key in known else None) or ({} if is_mapping else [])
-            if fields[key].annotation == dict[str, int]:  # by names of the user's, which may have dots
+            if fields[key].annotation in (dict[str, int], ByClass):  # by names of the user's, which may have dots
                 setting = setting._replace(path=(*key, ".".join(setting.path[len(key) :])))
             _set_inside(value, setting, len(key))
             known[key] = Setting(key, value, setting.origin)
         elif not (setting.path in sections and setting.value is None):  # a section with all lines commented out
             unknown.append(setting)
-    problems = [_unknown_key(setting, keys, sections) for setting in unknown[:_MOST_LISTED]]
+    problems = [_unknown_key(setting, keys, known, tasks_with) for setting in unknown[:_MOST_LISTED]]
 
     tree: dict[str, Any] = {section[0]: {} for section in sections}
     for path, setting in known.items():
@@ -129,6 +142,8 @@ def check_settings(settings: Sequence[Setting], recipe_type: type[_RecipeT]) -> 
         recipe = recipe_type.model_validate(tree)
     except ValidationError as error:
         problems += [_bad_value(details, known, settings[-1].origin) for details in error.errors()[:_MOST_LISTED]]
+    else:
+        problems += _void_settings(recipe, settings, known, fields)
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
     return recipe
@@ -140,14 +155,6 @@ def schema_keys(section: type[BaseModel], prefix: KeyPath = ()) -> Iterator[tupl
             yield from schema_keys(field.annotation, (*prefix, name))
         else:
             yield (*prefix, name), field
-
-
-def unknown_key_hint(path: KeyPath, keys: Sequence[KeyPath]) -> str | None:
-    """The right key nearest to a wrong one: the same name in another section, or else the closest spelling."""
-    same_name = [key for key in keys if key[-1] == path[-1].lower().replace("-", "_")]
-    candidates = [".".join(key) for key in same_name or keys]
-    close = difflib.get_close_matches(".".join(path).lower(), candidates, n=1, cutoff=0 if same_name else 0.6)
-    return close[0] if close else None
 
 
 def _check_if_stored(store: Store, key: str, content: bytes) -> None:
@@ -243,15 +250,46 @@ def _set_inside(value: Any, setting: Setting, depth: int) -> None:
         _set_inside(value[place] if is_item else value.setdefault(place, {}), setting, depth + 1)
 
 
-def _unknown_key(setting: Setting, keys: list[KeyPath], sections: set[KeyPath]) -> str:
-    path, dotted = setting.path, ".".join(setting.path)
-    siblings = [key for key in keys if key[0] == path[0]]
-    if path in sections:
-        example = ".".join(siblings[0])
-        return f"{setting.origin}: '{dotted}' is a section, not a value. Set a key in it, such as '{example}'."
-    hint = unknown_key_hint(path, [*keys, ("extends",)])
-    remedy = f"Did you mean '{hint}'?" if hint else "`kfvision recipes RECIPE` shows every key."
-    return f"{setting.origin}: '{dotted}' is not a recipe key. {remedy}"
+def _unknown_key(
+    setting: Setting,
+    keys: list[KeyPath],
+    known: Mapping[KeyPath, Setting],
+    tasks_with: Callable[[KeyPath], Sequence[str]],
+) -> str:
+    path, task = setting.path, known[("task",)].value if ("task",) in known else ""
+    siblings = [".".join(key[1:]) for key in keys if key[0] == path[0] and key[1:]]
+    cause = "is a section, not a value" if siblings and len(path) == 1 else "is not a recipe key"
+    if others := tasks_with(path):
+        cause += f" of the task '{task}', only of: {', '.join(others)}"
+    said = f"{setting.origin}: '{'.'.join(path)}' {cause}."
+    if advice := advice_on(path):
+        return f"{said} {advice}"
+    if meant := meant_keys(path, [*keys, ("extends",)]):
+        return f"{said} Did you mean {' or '.join(map(repr, meant))}?"
+    tops = ", ".join(dict.fromkeys(key[0] for key in keys))
+    listed = f"The keys of '{path[0]}' are: {', '.join(siblings)}." if siblings else f"A recipe has: {tops}."
+    # Not the user's own recipe, which may be the one that cannot be read. Each built-in task has one of its name.
+    return f"{said} {listed}" + (f" `kfvision recipes {task}` shows every key." if task in builtin_recipes() else "")
+
+
+def _void_settings(
+    recipe: Recipe, settings: Sequence[Setting], known: Mapping[KeyPath, Setting], fields: Mapping[KeyPath, FieldInfo]
+) -> Iterator[str]:
+    """Only what the user chose. A recipe holds keys for its own settings, which a later layer may switch off."""
+    counts = Counter(setting.origin for setting in settings)
+    layers = list(counts)
+    for key, others in void_keys(recipe):
+        path = tuple(key.split("."))
+        if path not in known or value_of(recipe, key) == fields[path].default:
+            continue
+        origin = known[path].origin
+        is_whole = 2 * counts[origin] > len(fields)  # as a stored recipe is, and what `kfvision recipes` prints
+        causes = [known[cause].origin for other in others if (cause := tuple(other.split("."))) in known]
+        is_switched_off = not origin.startswith("-o ") and any(
+            layers.index(one) > layers.index(origin) for one in causes
+        )
+        if not (is_whole or is_switched_off or origin.removeprefix("recipe ") in builtin_recipes()):
+            yield f"{origin}: '{key}' has no effect without {' or '.join(others)}. Set that too, or remove this key."
 
 
 def _bad_value(details: Any, known: dict[KeyPath, Setting], last_origin: str) -> str:
@@ -263,9 +301,21 @@ def _bad_value(details: Any, known: dict[KeyPath, Setting], last_origin: str) ->
     origin, dotted = setting.origin if setting else last_origin, ".".join(location)
     if details["type"] == "missing":
         return f"{origin}: '{dotted}' is missing. Set it{'' if setting else ', or extend a built-in recipe'}."
+    if details["type"] == "extra_forbidden" and location[:2] == ("optimizer", "groups"):
+        return f"{origin}: '{dotted}' is not a recipe key. A group has: {', '.join(ParameterGroup.model_fields)}."
     if details["type"] == "extra_forbidden":
         return f"{origin}: '{dotted}' is not a recipe key. The manual's page on recipes lists them."
+    if dotted == "data.encoding" and _is_text_encoding(details["input"]):
+        return f"{origin}: 'data.encoding' says how shards hold pixels. Did you mean 'data.text_encoding'?"
     if setting is not None:
         value = "empty" if details["input"] is None else f"{details['input']!r:.200}"
         return f"{origin}: '{dotted}' is {value}, but {cause}."
     return f"{last_origin}: {cause}."
+
+
+def _is_text_encoding(value: Any) -> bool:
+    try:
+        encoding_named(str(value))
+    except LookupError:
+        return False
+    return True

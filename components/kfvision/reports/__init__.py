@@ -1,1 +1,1 @@
-"""The page that tells a person what a run did."""
+"""The pages that tell a person what prepare understood, and what a run did."""

@@ -12,16 +12,15 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.prepared.snapshot import Snapshot
 from kfvision.gate.policy import HEADLINES
+from kfvision.reports.rendering import template
 from kfvision.storage.records import read_record
 from kfvision.tasks.protocol import Task, is_telling
 from kfvision.training.metrics import Point
 
-_LISTED_FILES, _OPEN_ROWS = 200, 20
 _MOST_POINTS, _MOST_CURVES = 300, 6
 _SHOWN_CLASSES = 20
 _THUMBNAILS, _THUMBNAIL_SIDE = 12, 512
@@ -42,16 +41,8 @@ def render_report(
     times: Mapping[str, float],
 ) -> str:
     """`summary` has the parts of `kfvision run --json`."""
-    environment = Environment(
-        loader=PackageLoader("kfvision.reports"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(listed_files=_LISTED_FILES, open_rows=_OPEN_ROWS)
     classes = len(summary["dataset"]["classes"])
-    return environment.get_template("report.html.j2").render(
+    return template("report.html.j2").render(
         summary,
         metrics={name: value for name, value in summary["metrics"].items() if is_telling(name, classes)},
         headline=HEADLINES[summary["gate"]["outcome"]],
@@ -92,7 +83,8 @@ def where_time_went(
     """In seconds. A result that was reused counts with the time that it took to make."""
     stepping = training["steps"] * batch_size / max(training["samples_per_second"], 0.05)
     waiting = stepping * fmean([one["data_wait_share"] for one in curves if "data_wait_share" in one] or [0])
-    times = {"Training steps": stepping - waiting, "Waiting for data in them": waiting, **later_steps}
+    probing = {"Features and probe": probe["seconds"]} if (probe := training.get("probe")) else {}
+    times = {**probing, "Training steps": stepping - waiting, "Waiting for data in them": waiting, **later_steps}
     if snapshot is None:
         return times
     prepared_at = read_record(snapshot.store, "run.json", "snapshot")["prepared_at"]

@@ -1,4 +1,4 @@
-"""Ends prepare: audits the files of a snapshot and writes the dataset's manifest."""
+"""Ends prepare: audits the files of a snapshot, and writes the dataset's manifest and its preview."""
 
 import logging
 import time
@@ -9,13 +9,17 @@ from kfvision.data.labels.validation import describe_findings
 from kfvision.data.prepared.audit import Audit, KnownCopies, select_samples
 from kfvision.data.prepared.manifest import Dataset, dataset_id, write_dataset
 from kfvision.data.prepared.snapshot import PoolContents, Snapshot
-from kfvision.data.source.files import check_bad_share
+from kfvision.data.source.bad_share import check_bad_share
+from kfvision.data.source.splits import SPLITS
 from kfvision.errors import InputError, printable
 from kfvision.gate.retraining import weigh_changes
+from kfvision.reports.preview import write_preview
 from kfvision.steps import StepResult
 from kfvision.storage.records import Damaged, read_record, write_record
 from kfvision.tasks import task_from_record
-from kfvision.tasks.split_statistics import describe_groups, describe_splits
+from kfvision.tasks.protocol import Task
+from kfvision.tasks.split_refusals import Selection, check_splits, note_lost_classes
+from kfvision.tasks.split_statistics import count_groups, count_negatives, describe_groups, describe_splits
 from kfvision.workspace import end_run
 
 log = logging.getLogger(__name__)
@@ -25,14 +29,15 @@ def commit(snapshot_uri: str) -> StepResult:
     snapshot = Snapshot.open(snapshot_uri)
     if not snapshot.store.exists("dataset.json"):
         try:
-            dataset = _commit(snapshot)
+            dataset, preview = _commit(snapshot)
         except InputError:
             end_run(snapshot_uri)
             raise
-        retrain = _weigh_changes(snapshot, dataset["id"])
-        write_record(snapshot.store, "run.json", "snapshot", {"retrain": retrain, "prepared_at": time.time()})
+        run = {"retrain": _weigh_changes(snapshot, dataset["id"]), "preview": preview, "prepared_at": time.time()}
+        write_record(snapshot.store, "run.json", "snapshot", run)
         write_record(snapshot.store, "dataset.json", "snapshot", dataset)
         snapshot.delete_file_lists()
+        log.info("Preview of the samples and their labels: %s", printable(preview))
     summary = snapshot.read_summary()
     retrain = summary.get("retrain")
     used = retrain["earlier_dataset"] if retrain and retrain["skipped"] else summary["dataset"]["id"]
@@ -51,8 +56,8 @@ def _weigh_changes(snapshot: Snapshot, dataset_id: str) -> dict[str, Any] | None
     return retrain
 
 
-def _commit(snapshot: Snapshot) -> dict[str, Any]:
-    """Gives the summary."""
+def _commit(snapshot: Snapshot) -> tuple[dict[str, Any], str]:
+    """Gives the summary, and the preview's URI."""
     task, workspace, parts = task_from_record(snapshot.recipe), snapshot.workspace, range(snapshot.parts)
     decoded = sum(read_record(snapshot.store, f"part-{part}.json", "snapshot")["decoded"] for part in parts)
     files = [file for name in ("unchanged", *(f"read-{part}" for part in parts)) for file in snapshot.read_files(name)]
@@ -62,10 +67,13 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
     pixels, originals = held.pixels.find(held.refusals.keys()), held.originals.find(held.copied)
     copies, rule = KnownCopies(snapshot, pixels), snapshot.split_rule
     samples, audit = select_samples(files, pixels, rule, task.merge_labels, task.settle_label, copies.sets_among)
-    check_bad_share(audit.quarantined, len(files), task.recipe.data.max_bad, snapshot.source_uri)
+    paths = (file.entry.key for file, *_ in files)
+    check_bad_share(audit.quarantined, len(files), paths, task.recipe.data, snapshot.source_uri)
     _report(audit)
-    facts = describe_splits(task, samples, audit.leaks, printable(snapshot.source_uri))
-    notes = describe_groups(samples, rule, task.recipe.gate.min_samples)
+    selection = Selection(task, rule, files, samples, audit, printable(snapshot.source_uri))
+    check_splits(selection)
+    facts = describe_splits(task, samples)
+    notes = [*note_lost_classes(selection), *describe_groups(task, samples, rule)]
     for note in notes:
         log.warning("%s", note)
     defined = snapshot.facts.get("defined", {})
@@ -73,7 +81,14 @@ def _commit(snapshot: Snapshot) -> dict[str, Any]:
     facts |= {"defined": defined}
     write_dataset(workspace.dataset(facts["id"]), facts, snapshot.form, samples, pixels, originals)
     summary = {**facts, "processed": decoded, **asdict(audit), **snapshot.facts}
-    return summary | {"notes": [*summary["notes"], *notes]}
+    summary |= {"notes": [*summary["notes"], *notes], "given_splits": [one for one in SPLITS if one in rule.given]}
+    summary |= {"groups": count_groups(samples), "negatives": count_negatives(task, samples)}
+    return summary, write_preview(snapshot, _with_defined(task, defined), summary, samples, pixels)
+
+
+def _with_defined(task: Task, defined: dict[str, Any]) -> Task:
+    """The task as training will have it, with the keys that the labels set, such as the limbs."""
+    return type(task)(task.recipe.model_copy(update={"data": task.recipe.data.model_copy(update=defined)}))
 
 
 def _report(audit: Audit) -> None:
@@ -95,5 +110,5 @@ def _report(audit: Audit) -> None:
         if pairs:
             log.warning("%s: %s, such as %s (%s).", what, f"{len(pairs):,}", pairs[0]["path"], pairs[0]["same_as"])
     if audit.conflicts:
-        paths = " and ".join(audit.conflicts[0]["paths"][:2])
-        log.warning("Left out files whose copies have different labels: %d, such as %s.", len(audit.conflicts), paths)
+        paths = " and ".join(dict.fromkeys(audit.conflicts[0]["paths"][:2]))
+        log.warning("Left out pictures that have different labels: %d, such as %s.", len(audit.conflicts), paths)

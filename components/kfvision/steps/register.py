@@ -19,6 +19,7 @@ from kfvision.identity import content_id
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.scoring import read_scores
 from kfvision.recipe.schema import Recipe
+from kfvision.registry.origin import starting_tags
 from kfvision.registry.packaging import check_package, save_model
 from kfvision.registry.promotion import THE_GATE, locked_registry, promote, rollback_hold
 from kfvision.registry.runs import TrainingRun
@@ -131,7 +132,7 @@ class _Registration:
             "dataset": lineage["dataset_id"],
             "source": self._snapshot and printable(self._snapshot.source_uri),
             "recipe": f"runs:/{run.id}/recipe.yaml",
-            "starting_weights": printable((lineage.get("starting_weights") or {}).get("source", "")),
+            **starting_tags(lineage, self.workspace.weights(), registry),
             "weights_sha256": self._bundle.weights_sha256,
             "version": lineage["kfvision_version"],
             "code_sha256": lineage.get("code_sha256"),

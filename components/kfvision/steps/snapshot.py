@@ -8,22 +8,24 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from kfvision.data.labels.validation import check_class_names
 from kfvision.data.prepared.snapshot import PoolContents, Snapshot, SnapshotFile
 from kfvision.data.prepared.stored_form import StoredForm
 from kfvision.data.source.archives import Archive
+from kfvision.data.source.bad_share import check_missing_share
 from kfvision.data.source.examples import EXAMPLES
-from kfvision.data.source.files import Found, LabelledFile, Source, check_bad_share, list_source
+from kfvision.data.source.files import Found, LabelledFile, Source
 from kfvision.data.source.index import SourceIndex
 from kfvision.data.source.splits import SplitRule
 from kfvision.errors import BucketGone, InputError, SourceChanged, Unavailable, printable
 from kfvision.identity import content_id
 from kfvision.launch.spec import check_early
+from kfvision.launch.trials import try_before_decoding
 from kfvision.registry.artifacts import check_artifacts
 from kfvision.registry.client import check_has_somewhere_to_track
 from kfvision.storage import Entry, Store, open_store
 from kfvision.system.machine import has_dali
 from kfvision.tasks.protocol import Task
+from kfvision.tasks.reading import read_labels
 from kfvision.workspace import Workspace, end_run
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,8 @@ def snapshot(
             check_early(task, claimed())
         taken = _describe(task, form, store, source, found)
         unchanged, pending = _sort_out(taken, source, found)
+        if pending and for_training:
+            try_before_decoding(task, claimed(), found, taken.split_rule)
         if pending:
             source.check_is_unchanged(found)
         return taken, found, unchanged, pending
@@ -159,14 +163,9 @@ def _write_example(task: Task, workspace_uri: str) -> str:
 
 
 def _find_files(task: Task, data: str, scratch: Callable[[str], Store]) -> tuple[Source, Found]:
-    source = list_source(data, scratch, task.medium, task.recipe.data.text_encoding)
-    found, where = task.find_files(source), printable(source.store.uri)
-    check_class_names(found, task.classes_in, where)
-    # A user's own task may give a number, or any other value, for a group.
-    found.files = [file if file.group is None else file._replace(group=str(file.group)) for file in found.files]
-    if found.missing:
-        missing = [{"path": path, "reason": reason} for path, reason in found.missing.items()]
-        check_bad_share(missing, len(missing) + len(found.files), task.recipe.data.max_bad, source.store.uri)
+    source, found = read_labels(task, data, scratch)
+    where = printable(source.store.uri)
+    check_missing_share(source, found, task.recipe.data)
     for_training = [file for file in found.files if file.given_split in (None, "train")]
     if not for_training:
         raise InputError(

@@ -177,7 +177,10 @@ class FolderStore:
         except Timeout:
             if on_wait:
                 on_wait()
-            lock.acquire()
+            while not lock.is_locked:
+                with suppress(FileNotFoundError):  # the holder has deleted the folder, as that of a budget's trial is
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    lock.acquire()
         except OSError as error:
             raise KfvisionError(f"{path} cannot be written: {error.strerror}.") from error
         try:

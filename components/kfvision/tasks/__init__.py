@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from kfvision.errors import InputError
+from kfvision.recipe.hints import KeyPath, meant_keys
 from kfvision.recipe.schema import Recipe
 from kfvision.recipe.settings import (
     Overrides,
@@ -16,13 +17,14 @@ from kfvision.recipe.settings import (
     check_settings,
     override_settings,
     recipe_settings,
-    unknown_key_hint,
+    schema_keys,
 )
 from kfvision.system import user_code
 from kfvision.tasks.protocol import Task
 
 TASKS = {
     "classify": "kfvision.tasks.classify.task:Classify",
+    "multilabel": "kfvision.tasks.multilabel.task:Multilabel",
     "detect": "kfvision.tasks.detect.task:Detect",
     "keypoints": "kfvision.tasks.keypoints.task:Keypoints",
     "video": "kfvision.tasks.video.task:Video",
@@ -38,12 +40,14 @@ def load_task(reference: str, overrides: Overrides = (), name: str = "") -> Task
     chosen = next((setting for setting in reversed(settings) if setting.path == ("task",)), None)
     if chosen is None:
         for setting in settings:
-            hint = unknown_key_hint(setting.path[:1], [("task",), ("extends",)])
-            if hint and setting.path != ("name",):
-                raise InputError(f"{setting.origin}: '{setting.path[0]}' is not a recipe key. Did you mean '{hint}'?")
+            meant = meant_keys(setting.path[:1], [("task",), ("extends",)])
+            if meant and setting.path != ("name",):
+                raise InputError(
+                    f"{setting.origin}: '{setting.path[0]}' is not a recipe key. Did you mean '{meant[0]}'?"
+                )
         raise InputError(f"{settings[0].origin}: 'task' is missing. Set it, or start with 'extends: classify'.")
     task_type = _task_type(chosen.value, chosen.origin)
-    return task_type(check_settings(settings, task_type.recipe_type))
+    return task_type(check_settings(settings, task_type.recipe_type, _tasks_with))
 
 
 def task_from_record(recipe: Mapping[str, Any]) -> Task:
@@ -54,6 +58,10 @@ def task_from_record(recipe: Mapping[str, Any]) -> Task:
         return task_type(recipe_type.model_validate(recipe))
     except ValueError as error:
         raise InputError(f"A stored recipe is from a later kfvision, or damaged. Upgrade kfvision.\n{error}") from error
+
+
+def _tasks_with(path: KeyPath) -> list[str]:
+    return [name for name in TASKS if path in dict(schema_keys(_task_type(name, "").recipe_type))]
 
 
 def _task_type(name: object, origin: str) -> type[Task]:

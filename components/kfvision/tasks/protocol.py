@@ -79,6 +79,22 @@ class ExtraInput(ABC):
         return 1
 
 
+class Probe(ABC):
+    """How a model's last layer, which must be linear, is fitted to its frozen inputs."""
+
+    @abstractmethod
+    def targets(self, labels: Iterable[Label]) -> Tensor:
+        """With a row for each label. There may be none."""
+
+    @abstractmethod
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The sum over the rows."""
+
+    @abstractmethod
+    def predict(self, model: nn.Module, logits: Tensor) -> list[Prediction]:
+        """What `Method.predict` gives if the last layer puts out these."""
+
+
 class Method(ABC):
     reads_whole_batch: ClassVar[bool] = False  # `fit_to_batch` is called
 
@@ -106,6 +122,20 @@ class Method(ABC):
     @abstractmethod
     def build_model(self) -> nn.Module:
         """With new weights. Its state holds every tensor that prediction needs."""
+
+    def probe(self) -> Probe:
+        """For `model.probe`."""
+        raise InputError(f"The task '{self.recipe.task}' has no probe. Set model.probe=false.")
+
+    def layer_depths(self, model: nn.Module) -> Mapping[str, int]:
+        """For `optimizer.layer_decay`: how many blocks each parameter lies from the head, by its name."""
+        raise InputError(f"The task '{self.recipe.task}' has no optimizer.layer_decay. Use optimizer.groups.")
+
+    def balance(self, labels: Iterable[Label]) -> None:  # noqa: B027 (optional)
+        """For `train.balance`: from now on, let the classes that are rare in these training labels count more."""
+
+    def calibrate(self, model: nn.Module, scores: pa.Table) -> None:  # noqa: B027 (optional)
+        """After each validation, with its scores: set buffers of the model, such as thresholds."""
 
     @abstractmethod
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
@@ -146,6 +176,7 @@ class Task(ABC):
     mean_metrics: ClassVar[tuple[str, ...]] = ()  # each is the mean of its column of scores, so it resamples quickly
     lower_is_better: ClassVar[tuple[str, ...]] = ()  # the metrics that are errors
     class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
+    balanced_metric: ClassVar[str | None] = None  # it picks the best step under `train.balance`; None: no balance
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
     extra_input: ClassVar[ExtraInput | None] = None  # what prediction can be told besides the file
     requirements: ClassVar[tuple[str, ...]] = ()  # the packages that serving needs for this task alone
@@ -158,6 +189,10 @@ class Task(ABC):
     def main_metric(self) -> str:
         return self.metric_names[0]
 
+    def loss_names(self) -> Sequence[str]:
+        """Those of `Method.counts`, so that a built-in task's `loss.weights` can be checked without data."""
+        return ()
+
     @abstractmethod
     def find_files(self, source: Source) -> Found:
         """Recognise the layout, and label each file."""
@@ -165,6 +200,16 @@ class Task(ABC):
     def classes_in(self, label: Label) -> Sequence[str]:
         """One class name for each thing that the label holds."""
         return ()
+
+    def rename_classes(self, found: Found, new_names: Mapping[str, str | None]) -> None:
+        """Change the labels for `data.merge_classes` and `data.drop_classes`. A dropped class has None for a name."""
+        if not all(isinstance(file.label, str) for file in found.files):
+            raise InputError(
+                f"The task '{self.recipe.task}' cannot drop or merge classes. Remove data.drop_classes and "
+                "data.merge_classes, or give a task of your own a rename_classes."
+            )
+        renamed = (file._replace(label=new_names.get(file.label, file.label)) for file in found.files)
+        found.files = [file for file in renamed if file.label is not None]
 
     def check_classes(self, classes: Sequence[str], where: str) -> None:  # noqa: B027 (optional)
         """Raise InputError if a model cannot be trained on these classes."""
@@ -257,6 +302,14 @@ class Task(ABC):
         """A source file as a person is shown it."""
         image = fromarray(read_image(content))
         self.draw(image, prediction, label)
+        return image
+
+    def describe_label(self, label: Label) -> str:
+        """One line for a person."""
+        return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+
+    def label_picture(self, image: Image, label: Label, scale: float) -> Image:
+        """For the preview: the label marked on an upright image or frame, which is `scale` times its source's size."""
         return image
 
     @abstractmethod

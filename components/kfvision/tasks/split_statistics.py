@@ -1,4 +1,4 @@
-"""Counts a dataset's classes and groups in each split, and refuses splits that allow no training."""
+"""Counts a dataset's classes, negatives and groups in each split."""
 
 import logging
 from collections import Counter
@@ -6,48 +6,23 @@ from typing import Any
 
 from kfvision.data.prepared.audit import KeptSample
 from kfvision.data.source.splits import SPLITS, SplitRule
-from kfvision.errors import InputError
+from kfvision.errors import printable
+from kfvision.recipe.schema import LabelledData
 from kfvision.tasks.protocol import Task
 
 log = logging.getLogger(__name__)
 
 _NOTABLE_IMBALANCE = 10
 _NOTABLE_SKEW = 1.4  # between a split's share and the one asked for
-_GIVE_A_SPLIT = (
-    "To choose the sides yourself, add a column 'split' to the label file, with train, val or test in each row, "
-    "or use folders of those names. Keep each group on one side"
-)
 
 
-def describe_splits(task: Task, samples: list[KeptSample], leaks: list[dict[str, Any]], where: str) -> dict[str, Any]:
+def describe_splits(task: Task, samples: list[KeptSample]) -> dict[str, Any]:
     sizes = Counter(sample.split for sample in samples)
-    if leaks and not sizes["train"]:
-        raise InputError(_all_leaked(leaks, where))
-    for split, remedy in (("train", "Add some"), ("test", "Add some or a test folder, or raise data.test_share")):
-        if not sizes[split]:
-            groups = {sample.group for sample in samples if sample.group}
-            if groups:
-                remedy = f"They are in {len(groups):,} groups, and a group is never parted. {_GIVE_A_SPLIT}"
-            raise InputError(f"Of the {len(samples)} usable files in {where}, none is left for {split}. {remedy}.")
     by_split = {
         split: Counter(name for sample in samples if sample.split == split for name in task.classes_in(sample.label))
         for split in SPLITS
     }
     counts, trained = sum(by_split.values(), Counter[str]()), by_split["train"].keys()
-    task.check_classes(sorted(trained), f"The training split of {where}")
-    for split in ("test", "val"):
-        present = by_split[split].keys()
-        if trained and not present and split == "test":
-            raise InputError(
-                f"In {where}, nothing is labelled in the {sizes[split]} test images, so no model can be scored. "
-                "Label them, move them away, or raise data.test_share."
-            )
-        if present and not present & trained:
-            raise InputError(
-                f"In {where}, the {split} split's classes ({', '.join(sorted(present)[:5])}) are none of those in "
-                f"train ({', '.join(sorted(trained)[:5])}). Name them alike, or move an unlabelled folder away. "
-                "If the split was carved from very few files, add more."
-            )
     if untrained := sorted(counts.keys() - trained):
         log.info("These classes have no training sample, and cannot be learnt: %s.", ", ".join(untrained[:10]))
     ranked = by_split["train"].most_common()
@@ -65,12 +40,26 @@ def describe_splits(task: Task, samples: list[KeptSample], leaks: list[dict[str,
     }
 
 
-def describe_groups(samples: list[KeptSample], rule: SplitRule, least_groups: int) -> list[str]:
+def count_negatives(task: Task, samples: list[KeptSample]) -> dict[str, int]:
+    """The samples without a class in each split. In a dataset that has no classes, none is a negative."""
+    counts = Counter(sample.split for sample in samples if not task.classes_in(sample.label))
+    return {split: counts[split] if counts.total() < len(samples) else 0 for split in SPLITS}
+
+
+def count_groups(samples: list[KeptSample]) -> dict[str, Any] | None:
+    sizes = Counter(sample.group for sample in samples if sample.group)
+    if not sizes:
+        return None
+    ((largest, size),) = sizes.most_common(1)
+    return {"count": len(sizes), "samples": sizes.total(), "largest": printable(largest), "largest_samples": size}
+
+
+def describe_groups(task: Task, samples: list[KeptSample], rule: SplitRule) -> list[str]:
     """Notes on groups that skew the splits, or leave too few in test to decide on."""
     if not any(sample.group for sample in samples):
         return []
     groups = {split: Counter(one.group or one.key for one in samples if one.split == split) for split in SPLITS}
-    notes = []
+    notes, least_groups = [], task.recipe.gate.min_samples
     if skewed := [note for split in ("val", "test") if (note := _skew(split, groups, rule))]:
         shares = "/".join(f"{100 * groups[split].total() / len(samples):.0f}" for split in SPLITS)
         notes.append(f"Groups skew the splits: train/val/test hold {shares}% of the samples. {' '.join(skewed)}")
@@ -80,7 +69,20 @@ def describe_groups(samples: list[KeptSample], rule: SplitRule, least_groups: in
             f"A group counts once, and with fewer than {least_groups} (gate.min_samples) the gate holds a model for a "
             "person. Put more groups into test."
         )
-    return [f"{note} {_GIVE_A_SPLIT}." for note in notes]
+    return [f"{note} {how_to_give_splits(task)}" for note in notes]
+
+
+def how_to_give_splits(task: Task) -> str:
+    if "data.split_column" in task.reading_keys:
+        way = (
+            "use folders named train, val and test, or give the label file a column 'split' with those words. "
+            "data.split_column names a column that is called otherwise"
+        )
+    elif isinstance(task.recipe.data, LabelledData):
+        way = "put the images with their labels into folders named train, val and test"
+    else:
+        way = "let the task's find_files give each file its split"
+    return f"To choose the sides yourself, {way}. Keep any group on one side."
 
 
 def _skew(split: str, groups: dict[str, Counter[str | bytes]], rule: SplitRule) -> str:
@@ -95,17 +97,3 @@ def _skew(split: str, groups: dict[str, Counter[str | bytes]], rule: SplitRule) 
         which = "One group makes" if len(largest) == 1 else "Two groups make"
         said.append(f"{which} {sum(largest) / size:.0%} of {split}.")
     return " ".join(said)
-
-
-def _all_leaked(leaks: list[dict[str, Any]], where: str) -> str:
-    by_group = [leak for leak in leaks if "group" in leak]
-    if by_group:
-        return (
-            f"In {where}, nothing is left for train, because its groups are also in val or test, such as "
-            f"'{by_group[0]['group']}'. Put each group on one side. If the groups say nothing of which files are "
-            "alike, remove them from the labels."
-        )
-    return (
-        f"In {where}, nothing is left for train, because its files are copies of those in val or test, such as "
-        f"{leaks[0]['path']} ({leaks[0]['same_as']}). Add other pictures to train on."
-    )

@@ -9,6 +9,7 @@ STARTING = "starting"
 WAITING = "waiting for the others"
 BACKWARD = "in the backward pass"
 VALIDATING = "validating"
+FEATURES = "computing features"
 SAVING = "saving a checkpoint"
 
 

@@ -17,7 +17,7 @@ class Intervals:
     @property
     def steps(self) -> int:
         epochs = self.recipe.train.epochs
-        steps = max(1, self.steps_in(1 if epochs == "auto" else epochs))
+        steps = max(1, self.steps_in(1 if epochs == "auto" else epochs)) if epochs else 0
         return min(steps, self.recipe.train.max_steps or steps)
 
     def steps_in(self, count: float, unit: str = "epochs") -> int:
@@ -36,6 +36,20 @@ class Intervals:
 
     def logs(self, step: int) -> bool:
         return self._is_due(step, self.recipe.log.every_steps, None)
+
+    def count_validations(self, after: int, last: int) -> int:
+        """Those after the step `after`, in a training that ends with `last`."""
+        section = self.recipe.validation
+        return self._count_due(after, last, section.every_steps, None if section.every_steps else section.every_epochs)
+
+    def count_saves(self, after: int, last: int) -> int:
+        """One that is due both by steps and by epochs counts twice."""
+        return self._count_due(after, last, self.recipe.checkpoint.every_steps, self.recipe.checkpoint.every_epochs)
+
+    def _count_due(self, after: int, last: int, steps: int | None, epochs: float | None) -> int:
+        by_steps = (last - 1) // steps - after // steps if steps else 0
+        by_epochs = self.whole_periods(last - 1, epochs) - self.whole_periods(after, epochs) if epochs else 0
+        return min(by_steps + by_epochs + 1, last - after)
 
     def _is_due(self, step: int, steps: int | None, epochs: float | None) -> bool:
         by_steps = steps is not None and step % steps == 0

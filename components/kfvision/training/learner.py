@@ -42,7 +42,7 @@ class Learner:
         self._ema = ModelEma(model, ema.decay, ema.warmup, self.infinite_constants) if ema.decay else None
         if settings.precision == "fp8":
             mixed_precision.convert_to_fp8(model)
-        self.optimizer = build_optimizer(self._recipe.optimizer, model, world.device)
+        self.optimizer = build_optimizer(method, model, world.device)
         self.scaler = mixed_precision.loss_scaler(settings.precision, world.device)
         self._ddp = self._wrap_in_ddp() if world.size > 1 else None
         self._needs_warm_up = world.size > 1

@@ -24,7 +24,8 @@ class LrSchedule:
         lengths = [length for length in (intervals.steps_in(section.warmup_epochs), section.warmup_steps) if length]
         self._warmup = min(*lengths, self._steps // 2) if lengths else 0
         self._milestones = [intervals.steps_in(milestone, section.unit) for milestone in section.milestones]
-        self._torch = None if section.name in OWN_SCHEDULES else _TorchSchedule(intervals, selection)
+        is_torchs = section.name not in OWN_SCHEDULES and self._steps > 0
+        self._torch = _TorchSchedule(intervals, selection) if is_torchs else None
 
     def lr(self, step: int, validations: Sequence[Validated] = ()) -> float:
         """Steps count from 1, and may not go back."""
@@ -48,13 +49,13 @@ class LrSchedule:
         raise NotImplementedError(f"The schedule '{self._section.name}' has no case here.")
 
 
-def check_whole_schedule(intervals: Intervals, selection: ModelSelection) -> None:
+def check_whole_schedule(intervals: Intervals, selection: ModelSelection, last_step: int | None = None) -> None:
     """torch's schedulers meet some of their faults only on the way."""
     name = intervals.recipe.schedule.name
     if name in OWN_SCHEDULES:
         return
     schedule = LrSchedule(intervals, selection)
-    for step in range(1, intervals.steps + 1):
+    for step in range(1, min(intervals.steps, last_step or intervals.steps) + 1):
         try:
             rate = schedule.lr(step)
             if not 0 <= rate < math.inf:

@@ -15,6 +15,7 @@ from kfvision.errors import InputError
 from kfvision.models.layers import is_norm, last_layer
 from kfvision.recipe.schema import OptimizerSection, ParameterGroup
 from kfvision.system.devices import has_fused_optimizers
+from kfvision.tasks.protocol import Method
 
 OPTION_ERRORS = (TypeError, ValueError, RuntimeError, AttributeError, LookupError, ArithmeticError)
 
@@ -22,15 +23,18 @@ _UNFIT = {"LBFGS": "evaluates each batch many times", "SparseAdam": "takes only 
 _SET_BY_KEYS = ("lr", "weight_decay", "momentum")
 
 
-def build_optimizer(section: OptimizerSection, model: nn.Module, device: torch.device) -> torch.optim.Optimizer:
+def build_optimizer(method: Method, model: nn.Module, device: torch.device) -> torch.optim.Optimizer:
     """Each group has an `lr_scale`, for whoever sets the rate."""
+    section = method.recipe.optimizer
+    decays = section.layer_decay != 1 and method.recipe.fine_tunes_a_known_model()
     kind = find_class(torch.optim, torch.optim.Optimizer, section.name, "optimizer.name")
     if kind.__name__ in _UNFIT:
         raise InputError(f"optimizer.name is {kind.__name__}, which {_UNFIT[kind.__name__]}. Choose another.")
     for name in _SET_BY_KEYS:
         if name in section.options:
             raise InputError(f"optimizer.options.{name} has a key of its own. Set optimizer.{name}.")
-    groups, accepted = parameter_groups(section, model), inspect.signature(kind).parameters
+    groups = parameter_groups(section, model, method.layer_depths(model) if decays else None)
+    accepted = inspect.signature(kind).parameters
     if "weight_decay" not in accepted and any(group["weight_decay"] for group in groups):
         raise InputError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
     offered: dict[str, Any] = {"lr": section.lr, "momentum": section.momentum}
@@ -47,7 +51,10 @@ def build_optimizer(section: OptimizerSection, model: nn.Module, device: torch.d
     return optimizer
 
 
-def parameter_groups(section: OptimizerSection, model: nn.Module) -> list[dict[str, Any]]:
+def parameter_groups(
+    section: OptimizerSection, model: nn.Module, depths: Mapping[str, int] | None = None
+) -> list[dict[str, Any]]:
+    """`depths` says how many blocks each parameter lies from the head."""
     parameters = dict(model.named_parameters())
     group_of: dict[str, ParameterGroup] = {}
     for number, group in enumerate(section.groups):
@@ -70,6 +77,8 @@ def parameter_groups(section: OptimizerSection, model: nn.Module) -> list[dict[s
             scale = section.head_lr_scale
         else:
             scale = 1
+        if depths:
+            scale *= section.layer_decay ** depths[name]
         members[scale * (own.lr_scale if own else 1), decay].append(parameter)
     return [{"params": found, "lr_scale": scale, "weight_decay": decay} for (scale, decay), found in members.items()]
 
@@ -111,7 +120,7 @@ def call_with_options(kind: Any, first: Any, offered: Mapping[str, Any], options
             raise InputError(f"{key}.{name} is no argument of {kind.__name__}. It takes: {', '.join(defaults)}.")
         if isinstance(defaults[name], bool) and not isinstance(value, bool):
             raise InputError(f"{key}.{name} is {value!r}, but it must be true or false.")
-        if isinstance(defaults[name], int | float) and isinstance(value, str):
+        if isinstance(defaults[name], int | float) and isinstance(value, str | None):
             raise InputError(f"{key}.{name} is {value!r}, but it must be a number.")
     try:
         return kind(first, **({name: value for name, value in offered.items() if name in defaults} | dict(options)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from kfvision.data.loading.feed import DaliFailed
-from kfvision.training.activity import SAVING, VALIDATING
+from kfvision.training.activity import FEATURES, SAVING, VALIDATING
 from kfvision.training.auto_settings import micro_batch_size
 from kfvision.training.training_folder import STEP, VALIDATION
 
@@ -49,9 +49,9 @@ def counting_samples_if_memory_runs_out(run: "Run") -> Iterator[None]:
         train, workers, phase = run.task.recipe.train, run.world.size, run.world.activity.phase
         if not is_out_of_memory(error) or phase == SAVING:
             raise
-        if phase == VALIDATING:
+        if phase in (VALIDATING, FEATURES):
             raise TooManySamples(VALIDATION, run.settings.val_batch_size, 1) from error
-        if isinstance(error, DaliFailed):  # smaller micro-batches would not leave it more room
+        if isinstance(error, DaliFailed) or run.needs_probe:  # smaller micro-batches would not leave more room
             raise
         fewest = micro_batch_size(train, workers, train.batch_size // workers)  # 2 where the shares are uneven
         raise TooManySamples(STEP, micro_batch_size(train, workers, run.settings.micro_batches), fewest) from error

@@ -42,9 +42,10 @@ def write_outcome(run: Run) -> dict[str, Any]:
         "resumed_from_step": run.resumed_from_step,
         "weights_sha256": weights_sha256(last["raw"] | averaged),
         "plan_sha256": history.plan_sha256,
-        "samples_per_second": round(history.step * run.task.recipe.train.batch_size / history.seconds, 1),
+        "samples_per_second": round(history.step * run.task.recipe.train.batch_size / (history.seconds or 1), 1),
         "data_wait_share": round(history.wait_share, 4),
         "data_wait_cause": run.metrics.wait_cause if history.wait_share > NOTEWORTHY_WAIT_SHARE else "",
+        "probe": history.probe,
         "selected": {"step": step, "weights": kind},
         "val_metrics": next(one["metrics"].get(kind, {}) for one in history.validations if one["step"] == step),
         **count_parameters(run),
@@ -87,16 +88,17 @@ def _select(run: Run, last: Mapping[Weights, dict[str, Tensor]]) -> tuple[int, W
 
 def _benchmark_log(run: Run, result: Mapping[str, Any]) -> dict[str, Any]:
     batch_size = run.task.recipe.train.batch_size
-    marks = [(0, 0.0), *((one["step"], one["seconds"]) for one in run.history.validations)]
+    validations = [one for one in run.history.validations if one["step"]]  # the probe's comes before any step
+    marks = [(0, 0.0), *((one["step"], one["seconds"]) for one in validations)]
     speeds = [(step - since) * batch_size / (seconds - then) for (since, then), (step, seconds) in pairwise(marks)]
     facts = ("steps", "workers", "device", "precision", "loader", "parameters", "samples_per_second", "val_metrics")
     return {
         "model": run.task.recipe.model.name,
         "batch_size": batch_size,
         **{name: result[name] for name in facts},
-        "best_samples_per_second": round(max(speeds), 1),
+        "best_samples_per_second": round(max(speeds, default=0), 1),
         "validations": [
             {"step": one["step"], "samples_per_second": round(speed, 1), "metrics": one["metrics"]}
-            for one, speed in zip(run.history.validations, speeds, strict=True)
+            for one, speed in zip(validations, speeds, strict=True)
         ],
     }

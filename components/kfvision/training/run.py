@@ -24,9 +24,11 @@ from kfvision.training.intervals import Intervals
 from kfvision.training.learner import Learner
 from kfvision.training.lr_schedule import LrSchedule, check_whole_schedule
 from kfvision.training.metrics_logger import MetricsLogger, NonFiniteLoss, ProfilerWindow
-from kfvision.training.selection import History, ModelSelection
+from kfvision.training.pace import Forecast
+from kfvision.training.probing import Probing
+from kfvision.training.selection import History, ModelSelection, Weights
 from kfvision.training.training_folder import TrainingFolder, check_is_whole
-from kfvision.training.validation import Validation, ValPlan
+from kfvision.training.validation import InferencePlan, Validation
 
 _NAMED_SAMPLES = 8
 _NON_FINITE_SAMPLES = "non-finite-samples.txt"
@@ -46,6 +48,8 @@ class Run:
         items = self.task.count_items(self.dataset.labels_of("train"))
         if items is not None:
             self.train_split.list_items(items)
+        if recipe.train.balance == "classes":
+            self.method.balance(self.dataset.labels_of("train"))
         self.intervals, self.selection = Intervals(recipe, len(self.train_split)), ModelSelection(self.task)
         self.lr_schedule = LrSchedule(self.intervals, self.selection)
         check_whole_schedule(self.intervals, self.selection)
@@ -64,17 +68,31 @@ class Run:
         self.loading = Loading.for_worker(
             self.settings.loader, recipe.data.interpolation, world.device, world.workers_on_node
         )
-        self._val_plan = ValPlan(
-            self.task, self.method, val_split, set(self.job.leaked_val), self.settings.val_batch_size, world
+        self.val_rows = sorted(set(range(len(val_split))).difference(self.job.leaked_val))
+        self.val_plan = InferencePlan(
+            self.task, self.method, val_split, self.val_rows, self.settings.val_batch_size, world
         )
+        self.forecast = Forecast(self.intervals, len(self.val_rows), _trained_share(self.learner.model))
+        self.probing: Probing | None = None
         self._feeds = ExitStack()
         if world.is_main:
             inherited = inherited_keys(self.job.start, folder.workspace.weights())
             write_trained_keys(folder.store, self.train_split.keys, inherited)
 
+    @property
+    def is_trial(self) -> bool:
+        """Of a time budget. The training itself has a number of steps in the budget's place."""
+        return self.task.recipe.train.time_budget_minutes is not None
+
+    @property
+    def needs_probe(self) -> bool:
+        return self.task.recipe.has_probe() and not self.history.step and not self.history.is_validated
+
     def start_loading(self) -> None:
         """All loading processes are forked here and now: later, another thread might hold a lock that they need."""
-        steps, val = range(self.history.step + 1, self.job.steps + 1), self._val_plan
+        if self.needs_probe:
+            self.probing = self._feeds.enter_context(Probing(self))
+        steps, val = range(self.history.step + 1, self.job.steps + 1), self.val_plan
         first_steps = range(1, self.task.recipe.train.precise_bn_batches + 1)
         feeds = (
             Feed(self.train_split, self.step_plan, steps, self.loading),
@@ -84,7 +102,15 @@ class Run:
         training, statistics, scoring = (self._feeds.enter_context(closing(feed)) for feed in feeds)
         self._inputs = self._feeds.enter_context(closing(iter(training)))
         share = len(self.step_plan.slots) / self.task.recipe.train.batch_size
-        self._validation = Validation(self.task, scoring, val.count, statistics, share, self.learner, self.world)
+        self.validation = Validation(
+            self.task, self.method, scoring, val.count, statistics, share, self.learner, self.world
+        )
+
+    def fit_probe(self, should_stop: Callable[[], bool]) -> None:
+        """It is the model of step 0, and is validated from the features."""
+        assert self.probing
+        metrics, self.history.probe = self.probing.fit(should_stop)
+        self._record_validation(dict.fromkeys(self.learner.models, metrics) if metrics else {})
 
     def next_inputs(self) -> tuple[StepInput, float]:
         """Also gives the seconds that it waited for them."""
@@ -123,7 +149,10 @@ class Run:
 
     def validate(self, should_stop: Callable[[], bool]) -> None:
         self.record_losses()
-        history, metrics = self.history, self._validation.run(should_stop)
+        self._record_validation(self.validation.run(should_stop))
+
+    def _record_validation(self, metrics: dict[Weights, dict[str, float]]) -> None:
+        history = self.history
         history.validations.append({"step": history.step, "seconds": history.seconds, "metrics": metrics})
         for kind, values in metrics.items():
             prefix = "val_" if kind == "raw" else f"val_{kind}_"
@@ -149,7 +178,7 @@ class Run:
 
     def _restore(self) -> History:
         start = self.job.start
-        if newest := self.checkpoints.read_newest():
+        if not self.is_trial and (newest := self.checkpoints.read_newest()):
             tensors, record = newest
             load_state(self.learner, tensors, record)
             return History(**record["history"])
@@ -185,3 +214,8 @@ class Run:
             f"{', '.join(paths[:_NAMED_SAMPLES])}. {self.folder.store.uri_of(_NON_FINITE_SAMPLES)} lists them all. "
             "These weights were not saved. Check the samples, lower optimizer.lr, or set optimizer.clip_norm."
         )
+
+
+def _trained_share(model: torch.nn.Module) -> float:
+    parameters = list(model.parameters())
+    return sum(one.numel() for one in parameters if one.requires_grad) / sum(one.numel() for one in parameters)

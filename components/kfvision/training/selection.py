@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from kfvision.errors import InputError
 from kfvision.tasks.protocol import Task
@@ -26,6 +26,7 @@ class History:
     seconds: float = 0.0  # spent in steps and waiting for their data, over all attempts
     waited_s: float = 0.0  # of those, for data: between each two points of the curves, on the worst worker
     validations: list[Validated] = field(default_factory=list)
+    probe: dict[str, Any] | None = None  # what the result says of it
 
     @property
     def wait_share(self) -> float:
@@ -51,17 +52,16 @@ class ModelSelection:
 
     def __init__(self, task: Task) -> None:
         self._recipe = recipe = task.recipe
-        self.metric = recipe.select.metric or task.main_metric
-        has_patience = recipe.early_stop.patience is not None
-        self.takes_best = recipe.select.step == "best" or (recipe.select.step == "auto" and has_patience)
+        balanced_metric = task.balanced_metric if recipe.train.balance == "classes" else None
+        self.metric = recipe.select.metric or balanced_metric or task.main_metric
+        may_peak_early = recipe.early_stop.patience is not None or recipe.has_probe()
+        self.takes_best = recipe.select.step == "best" or (recipe.select.step == "auto" and may_peak_early)
         for key, names in (("select.metric", [self.metric]), ("checkpoint.best_by", recipe.checkpoint.best_by)):
             for name in names:
                 if name.removeprefix("-") not in task.metric_names:
                     raise InputError(f"{key} names '{name}', but the metrics are: {', '.join(task.metric_names)}.")
-        if self.metric in task.lower_is_better:
-            raise InputError(
-                f"select.metric is '{self.metric}', an error, so the worst step would win. Write -{self.metric}."
-            )
+                if name in task.lower_is_better:
+                    raise InputError(f"{key} is '{name}', an error, so the worst step would win. Write -{name}.")
 
     def keys_that_need_val(self) -> list[str]:
         recipe = self._recipe

@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from kfvision.inference.bundle import FILES, TRAINED_KEYS, WEIGHTS
@@ -45,6 +45,10 @@ class Job:
     steps: int
     leaked_val: list[int] = field(default_factory=list)  # the rows of val that the starting weights have met
 
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Job":
+        return replace(cls(**record), start=record["start"] and StartingWeights(**record["start"]))
+
 
 class TrainingFolder:
     def __init__(self, store: Store) -> None:
@@ -65,8 +69,7 @@ class TrainingFolder:
     def read_job(self) -> Job:
         record = read_record(self.store, "job.json", "training")
         try:
-            start = record.pop("start")
-            return Job(**record, start=start and StartingWeights(**start))
+            return Job.from_json(record)
         except (KeyError, TypeError) as error:  # in a file from before checksums
             raise damaged(self.store.uri_of("job.json"), "training") from error
 

@@ -1,12 +1,13 @@
 """Scores the val split during training, each sample once, on any number of workers."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+from torch import nn
 
-from kfvision.data.loading.feed import Feed
+from kfvision.data.loading.feed import Feed, StepInput
 from kfvision.data.loading.plan import MicroBatchPlan, PlannedSample, evaluation_batches
 from kfvision.data.prepared.samples import Split
 from kfvision.errors import Stopped
@@ -20,21 +21,20 @@ from kfvision.training.selection import Weights
 _ESTIMATING = "estimating BatchNorm's statistics"
 
 
-class ValPlan:
-    """One worker's batches of the val split, by their number."""
+class InferencePlan:
+    """One worker's batches of these rows of a split, by their number."""
 
     def __init__(
-        self, task: Task, method: Method, split: Split, left_out: Set[int], batch_size: int, world: World
+        self, task: Task, method: Method, split: Split, rows: Sequence[int], batch_size: int, world: World
     ) -> None:
-        self._task, self._method, self.split = task, method, split
-        self._kept = [row for row in range(len(split)) if row not in left_out]
-        self.count = len(self._kept)  # on all workers
+        self._task, self._method, self.split, self._rows = task, method, split, rows
+        self.count = len(rows)  # on all workers
         self.batches = evaluation_batches(self.count, batch_size, world.rank, world.size)
 
     def __call__(self, number: int) -> list[MicroBatchPlan]:
         rows = [
             row._replace(sample=row.sample._replace(extra=self._task.extra_of(row.sample.label)))
-            for row in self.split.rows([self._kept[place] for place in self.batches[number]])
+            for row in self.split.rows([self._rows[place] for place in self.batches[number]])
         ]
         return [MicroBatchPlan([PlannedSample(row, self._method.plan_inference(row.sample)) for row in rows])]
 
@@ -42,7 +42,8 @@ class ValPlan:
 @dataclass(frozen=True)
 class Validation:
     task: Task
-    feed: Feed
+    method: Method
+    feed: Iterable[StepInput]
     count: int  # of the samples, on all workers
     statistics_feed: Feed  # training samples, for precise BatchNorm
     share_of_batch: float  # this worker's, of those
@@ -89,9 +90,16 @@ class Validation:
         shares, metrics = world.gather(rows), {}
         if not self.count:
             return {}
-        for kind in models:
+        for kind, model in models.items():
             scores = [row for _, row in sorted(item for share in shares for item in share[kind].items())]
             if len(scores) < self.count:  # a worker has left its loop to stop
                 raise Stopped
-            metrics[kind] = finite_figures(self.task.metrics(pa.Table.from_pylist(scores))) | {"samples": len(scores)}
+            metrics[kind] = metrics_of(self.task, self.method, model, scores)
         return metrics
+
+
+def metrics_of(task: Task, method: Method, model: nn.Module, scores: list[dict[str, Any]]) -> dict[str, float]:
+    """Of all of val, on which the model is then calibrated."""
+    table = pa.Table.from_pylist(scores)
+    method.calibrate(model, table)
+    return finite_figures(task.metrics(table)) | {"samples": len(scores)}

@@ -23,7 +23,7 @@ def evaluate(
     overrides: Annotated[
         list[str] | None,
         typer.Option(
-            "-o", "--override", metavar="KEY=VALUE", help="data.max_bad, data.label_column or data.text_encoding."
+            "-o", "--override", metavar="KEY=VALUE", help="A key that says how to read the data, such as data.format."
         ),
     ] = None,
     boxes: BoxFile = "",

@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +13,25 @@ if TYPE_CHECKING:
     from kfvision.gc.collect import Collected
     from kfvision.media import Medium
 
-_LISTED_CLASSES = 20
+_LISTED_CLASSES, _LONGEST_CLASS = 20, 50
 _LISTED_METRICS = 6
 
 
 def closing(result: dict[str, Any], next_commands: list[str], classes: Sequence[str] = ()) -> str:
     """`classes` are the model's, where the result has no dataset."""
     count = len(result["dataset"]["classes"] if "dataset" in result else classes)
-    lines = ["", *(f"{label:<10}{text}" for label, text in _rows(result, count))]
-    if next_commands:
-        lines += ["", "Next:", *(f"  {line}" for line in (*_activation(), *next_commands))]
-    return "\n".join(lines)
+    return _as_text(_rows(result, count), next_commands)
+
+
+def understood(result: dict[str, Any], next_commands: list[str]) -> str:
+    """The closing text of `prepare`, which says more of the data than those of later steps do."""
+    from kfvision.reports.account import describe_dataset
+
+    dataset = result["dataset"]
+    topics = [*describe_dataset(dataset), ("Classes", _class_counts(dataset))]
+    rows = [("" if at else title, line) for title, lines in topics for at, line in enumerate(lines)]
+    rows += [("Dataset", f"{dataset['id']}; {_work(dataset)}"), *_skipped(result), ("Preview", result["preview"])]
+    return _as_text(rows, next_commands)
 
 
 def class_table(per_class: dict[str, dict[str, float]]) -> str:
@@ -79,6 +87,40 @@ def commands_for_version(result: dict[str, Any], workspace: str, medium: "Medium
     return [predict, shlex.join(["kfvision", "ui", *option]), f"{setting} {serve}"]
 
 
+def _as_text(rows: Iterable[tuple[str, str]], next_commands: list[str]) -> str:
+    lines = ["", *(f"{label:<10}{text}" for label, text in rows)]
+    if next_commands:
+        lines += ["", "Next:", *(f"  {line}" for line in (*_activation(), *next_commands))]
+    return "\n".join(lines)
+
+
+def _class_counts(dataset: dict[str, Any]) -> list[str]:
+    from kfvision.reports.account import counts_objects, one_line, telling_classes
+
+    names, total = telling_classes(dataset, _LISTED_CLASSES), len(dataset["classes"])
+    if not names:
+        return []
+    table = [[f"{total:,}" + ", by objects" * counts_objects(dataset), *dataset["splits"]]]
+    for name in names:
+        table.append(
+            [one_line(name, _LONGEST_CLASS), *(f"{count:,}" for count in dataset["class_splits"][name].values())]
+        )
+    width = max(len(row[0]) for row in table)
+    lines = [f"{first:<{width}}" + "".join(f" {cell:>9}" for cell in cells) for first, *cells in table]
+    if total > len(names):
+        lines.append(f"These are the rarest and the commonest. --json lists the other {total - len(names):,}.")
+    return lines
+
+
+def _work(dataset: dict[str, Any]) -> str:
+    return f"decoded {dataset['processed']:,}" if dataset["processed"] else "nothing decoded"
+
+
+def _skipped(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if (retrain := result.get("retrain")) and retrain["skipped"]:
+        yield "Skipped", "{changed:,} samples changed, and retrain.min_changed is {min_changed:,}".format(**retrain)
+
+
 def _workspace_option(workspace: str) -> list[str]:
     return [] if workspace == DEFAULT_WORKSPACE else ["--workspace", workspace]
 
@@ -89,22 +131,28 @@ def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]
 
     if dataset := result.get("dataset"):
         splits = ", ".join(f"{count:,} {split}" for split, count in dataset["splits"].items())
-        work = f"decoded {dataset['processed']:,}" if dataset["processed"] else "nothing decoded"
         bad = f", quarantined {len(dataset['quarantined']):,}" if dataset["quarantined"] else ""
-        yield "Dataset", f"{splits}; {work}{bad}"
+        yield "Dataset", f"{splits}; {_work(dataset)}{bad}"
         if classes := dataset["classes"]:
             yield "Classes", f"{len(classes):,}: {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}"
-    if (retrain := result.get("retrain")) and retrain["skipped"]:
-        yield "Skipped", "{changed:,} samples changed, and retrain.min_changed is {min_changed:,}".format(**retrain)
+    yield from _skipped(result)
     if training := result.get("training"):
         speed = f"at {training['samples_per_second']:,.0f} samples/s on {training['workers']} x {training['device']}"
-        yield "Training", f"{training['steps']:,} steps " + ("reused; nothing trained" if training["reused"] else speed)
-        if (share := training.get("data_wait_share")) is not None and not training["reused"]:
+        if budget := training.get("budget"):
+            yield "Budget", budget["note"]
+        if (probe := training.get("probe")) and not training["reused"]:
+            yield "Probe", f"computed the features of {probe['computed']:,} samples; reused {probe['reused']:,}"
+        if training["reused"]:
+            yield "Training", f"{training['steps']:,} steps reused; nothing trained"
+        elif training["steps"]:
+            yield "Training", f"{training['steps']:,} steps {speed}"
+        if (share := training.get("data_wait_share")) is not None and not training["reused"] and training["steps"]:
             yield "Waiting", describe_wait(share, training["data_wait_cause"])
         selected, last = training["selected"], {"step": training["steps"], "weights": "raw"}
         if selected != last or training["stopped_early"]:
             early = "; stopped early" if training["stopped_early"] else ""
-            yield "Selected", f"the {selected['weights']} weights of step {selected['step']:,}{early}"
+            weights = f"the {selected['weights']} weights of step {selected['step']:,}"
+            yield "Selected", (weights if selected["step"] else "the probe, which val preferred") + early
         if "model" not in result:
             if val := dict(training["val_metrics"]):
                 samples = val.pop("samples")

@@ -64,12 +64,12 @@ def prepare(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Check the data and write it into shards."""
+    """Check the data, write it into shards, and show what was understood."""
     with working(), _task(recipe, overrides, name, fresh=False) as (task, overrides):
         from kfvision import pipeline
 
         result = pipeline.prepare(task, data, workspace)
-    show(result, summary.closing(result, [summary.run_command(recipe, data, workspace, name, overrides)]), as_json)
+    show(result, summary.understood(result, [summary.run_command(recipe, data, workspace, name, overrides)]), as_json)
 
 
 @commands.command()

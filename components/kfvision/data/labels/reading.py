@@ -1,14 +1,12 @@
-"""Label files as bytes, text and numbers, and the text files that list the images of a split."""
+"""Label files as bytes, text and numbers."""
 
+import json
 import math
-import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from kfvision.data.labels.paths import ListedNames, closest_to
 from kfvision.data.source.files import Found, Source
-from kfvision.data.source.splits import SPLITS, split_named
 from kfvision.errors import InputError, SourceChanged, printable
 from kfvision.storage import Entry
 from kfvision.storage.parallel import read_each
@@ -16,8 +14,7 @@ from kfvision.system.text import Undecodable, ascii_in, decode
 
 MAX_SMALL_FILE_BYTES = 16 * 2**20  # one image's labels, or settings
 MAX_LIST_BYTES = 256 * 2**20  # a line for each sample
-
-_SPLIT_LIST = re.compile(r"(train|trainval|training|val|valid|validation|test|testing)(\d{4})?\.txt", re.IGNORECASE)
+_HEAD_BYTES = 2**16
 
 
 class Malformed(Exception):
@@ -26,6 +23,18 @@ class Malformed(Exception):
 
 def with_suffix(source: Source, *suffixes: str) -> list[Entry]:
     return [entry for entry in source.entries if entry.key.lower().endswith(suffixes)]
+
+
+def small_files(source: Source, suffix: str) -> list[Entry]:
+    """Those that may hold one image's labels."""
+    return [entry for entry in with_suffix(source, suffix) if entry.size <= MAX_SMALL_FILE_BYTES]
+
+
+def files_that_start(source: Source, is_right: Callable[[str], object], *suffixes: str) -> list[Entry]:
+    """The label files whose first bytes pass the test. If the user has named a label file, no other counts."""
+    entries = [entry for entry in with_suffix(source, *suffixes) if source.label_file in (None, entry)]
+    fits = read_each(source.store, lambda entry: bool(is_right(ascii_head(source, entry, _HEAD_BYTES))), entries)
+    return [entry for entry, fit in zip(entries, fits, strict=True) if fit]
 
 
 def read_bytes(source: Source, entry: Entry, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
@@ -76,6 +85,21 @@ def lines_of(text: str) -> list[str]:
     return [line.strip(" \t\xa0\ufeff\u200b\x1a\0") for line in text.splitlines()]
 
 
+def values_in(line: str, fewest: int) -> list[str]:
+    """Commas part the values only where nothing else gives the `fewest` that a line has."""
+    words = [word.strip(',"') for word in line.replace(";", " ").split()]
+    if len(list(filter(None, words))) < fewest:
+        words = re.split(r'[\s,"]+', line)
+    return list(filter(None, words))
+
+
+def parse_json(text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    try:
+        return json.loads(text.strip("\x1a\0\ufeff"), object_hook=object_hook)
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"the JSON is not whole ({error})") from None
+
+
 def number(value: Any, what: str) -> float:
     """A decimal comma comes from tools that follow the machine's language."""
     try:
@@ -87,47 +111,9 @@ def number(value: Any, what: str) -> float:
     return result
 
 
-def find_lists(source: Source) -> dict[Entry, str]:
-    """Each file that lists a split, as VOC's ImageSets and Darknet's train.txt do, with that split."""
-    lists = {entry: posixpath.basename(entry.key) for entry in with_suffix(source, ".txt")}
-    lists = {entry: name for entry, name in lists.items() if _SPLIT_LIST.fullmatch(name)}
-    main = {entry: name for entry, name in lists.items() if "/main/" in f"/{entry.key.lower()}"}  # VOC has other tasks'
-    return {entry: split_named(name.removesuffix(".txt")) or "train" for entry, name in (main or lists).items()}
-
-
-def read_lists(source: Source, lists: Mapping[Entry, str], names: ListedNames, notes: list[str]) -> dict[Entry, str]:
-    """An image in several lists is on the side furthest from training, which also takes val out of trainval."""
-    splits: dict[Entry, str] = {}
-    for entry, split in sorted(lists.items(), key=lambda item: SPLITS.index(item[1])):
-        lost, base = [], posixpath.dirname(entry.key)
-        lines = list(_listed(read_text(source, entry, MAX_LIST_BYTES)))
-        for line in lines:
-            words = [word.strip('"') for word in re.split(r"[\s,;]+", line)]  # MatterportLayout has a house and a room
-            found = names.find(line, base) or names.find("_".join(words), base) or names.find(words[0], "")
-            if len(found) > 1:
-                found = closest_to(entry.key, names.find(line, base, split) or found)
-            splits |= dict.fromkeys(found, split)
-            if not found:
-                lost.append(line)
-        if lost:
-            notes.append(f"{printable(entry.key)} lists {len(lost):,} images that are not there, such as {lost[0]}.")
-        elif not lines:
-            notes.append(f"{printable(entry.key)} lists no image.")
-    return splits
-
-
-def give_splits(found: Found, splits: Mapping[Entry, str]) -> None:
-    """A list overrules a folder."""
-    found.files = [one._replace(given_split=splits.get(one.entry, one.given_split)) for one in found.files]
-
-
 def note_unsplit(found: Found) -> None:
     others = [file.entry.key for file in found.files if not file.given_split]
     if others and any(file.given_split == "train" for file in found.files):
         found.notes.append(
             f"Images in none of the splits count as train: {len(others):,}, such as {printable(others[0])}."
         )
-
-
-def _listed(text: str) -> Iterable[str]:
-    return (line.strip('"') for line in lines_of(text) if line.strip('" ') and not line.startswith("#"))

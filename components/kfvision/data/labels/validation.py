@@ -57,6 +57,10 @@ def describe_findings(findings: dict[str, dict[str, Any]]) -> list[str]:
     ]
 
 
+def class_name(text: str) -> str:
+    return unicodedata.normalize("NFC", text.replace("\xa0", " "))
+
+
 def check_class_names(found: Found, classes_in: Callable[[Label], Iterable[str]], where: str) -> None:
     """A class's name must be text. A folder's name need not be, and an export of such a name is no better."""
     for file in found.files:

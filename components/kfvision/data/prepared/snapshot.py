@@ -121,8 +121,8 @@ class Snapshot:
     def read_summary(self) -> dict[str, Any]:
         """The parts of the JSON output that its commit stored."""
         summary = {"dataset": read_record(self.store, "dataset.json", "snapshot")}
-        retrain = read_record(self.store, "run.json", "snapshot")["retrain"]
-        return summary | {"retrain": retrain} if retrain else summary
+        run = read_record(self.store, "run.json", "snapshot")
+        return summary | {part: run[part] for part in ("preview", "retrain") if run.get(part)}
 
     def delete_file_lists(self) -> None:
         """They have a row for each file, so a nightly run must not leave them behind."""

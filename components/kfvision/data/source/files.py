@@ -10,10 +10,12 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 from kfvision.data.source.archives import Archive, is_archive
+from kfvision.data.source.gifs import are_animated, is_gif, video_gifs
 from kfvision.errors import InputError, ShortListing, SourceChanged, printable
 from kfvision.identity import content_id
 from kfvision.media import IMAGES, VIDEOS, Medium
@@ -69,6 +71,7 @@ class Found:
     notes: list[str] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)  # labelled paths that name no one file, with the reason
     defined: dict[str, Any] = field(default_factory=dict)  # keys of the recipe's `data` that the labels give a value
+    noted: set[str] = field(default_factory=set)  # the keys of files that were left out, and that a note has counted
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,29 @@ class Source:
     medium: Medium = IMAGES
     passed_over: frozenset[str] = frozenset()  # folders that are hidden, or are workspaces
     text_encoding: str | None = None  # the recipe's
+    format: str = "auto"  # the recipe's
+    root: str = ""  # the folder that the names in label files start at, if the recipe gives one
+    known_classes: frozenset[str] = frozenset()  # a folder with such a name is a class, even as the only one
+    lists_gifs: bool = False  # a label file names GIFs that would else be taken for previews of the videos
+
+    @cached_property
+    def media(self) -> list[Entry]:
+        """The images or the videos among the files: by their names, or else by their first bytes."""
+        others = [one for one in self.entries if not (self.medium.is_told_by_name(one.key) or is_frame_folder(one))]
+        gifs = [one for one in others if is_gif(one.key)]  # of videos only, since a GIF is an image by its name
+        unknown = [one for one in others if not (one.key.endswith(LABEL_SUFFIXES) or is_gif(one.key))]
+        not_media = set(others).difference(_starting_like(self.medium, self.store, unknown))
+        if gifs:
+            videos = [entry.key for entry in self.entries if entry not in not_media]
+            not_media.difference_update(gifs if self.lists_gifs else video_gifs(gifs, videos, self.store.read_range))
+        return [entry for entry in self.entries if entry not in not_media]
+
+    def less(self, entries: Collection[Entry]) -> "Source":
+        """Without these files, and without the folders that held them."""
+        gone = set(entries)
+        emptied = {folder for entry in gone for folder in folders_above(entry.key)}
+        kept = [entry for entry in self.entries if entry not in gone]
+        return replace(self, entries=kept, folders=[one for one in self.folders if one not in emptied])
 
     def check_are_gone(self, paths: Collection[str]) -> None:
         """An earlier listing or a label file names these paths. Any that this listing lacks must really be gone."""
@@ -128,33 +154,14 @@ def list_source(
 
 
 def media_files(source: Source) -> list[Entry]:
-    """The images or the videos among the files: by their names, or else by their first bytes."""
+    """Refuses data that has none."""
+    if source.media:
+        return source.media
     medium = source.medium
-
-    def is_named(entry: Entry) -> bool:
-        return medium.has_suffix(entry.key) or is_frame_folder(entry)
-
-    def starts_right(entry: Entry) -> bool:
-        try:
-            return medium.starts_like(bytes(source.store.read_range(entry.key, 0, SNIFF_BYTES)))
-        except OSError:
-            return False
-
-    unknown = [one for one in source.entries if not is_named(one) and not one.key.endswith(LABEL_SUFFIXES)]
-    sniffed = {one for one, found in zip(unknown, read_each(source.store, starts_right, unknown), strict=True) if found}
-    media = [entry for entry in source.entries if is_named(entry) or entry in sniffed]
-    if media:
-        return media
-    remedy = f"Give the folder that holds the {medium.plural}, and any label file too."
-    raise InputError(f"{printable(source.store.uri)} holds {len(source.entries)} files, but no {medium.noun}. {remedy}")
-
-
-def note_unlabelled(found: Found, images: Sequence[Entry]) -> Found:
-    listed = {file.entry.key for file in found.files}
-    unlisted = [one.key for one in images if one.key not in listed and printable(one.key) not in found.missing]
-    if unlisted:
-        found.notes.append(f"Ignored files that have no label: {len(unlisted):,}, such as {printable(unlisted[0])}.")
-    return found
+    raise InputError(
+        f"{printable(source.store.uri)} holds {len(source.entries)} files, but no {medium.noun}. Give a folder that "
+        f"holds both the {medium.plural} and their labels, or say where the {medium.plural} lie: -o data.root=FOLDER"
+    )
 
 
 def read_file(store: Files, entry: Entry) -> bytes | UnreadableImage:
@@ -173,18 +180,6 @@ def read_file(store: Files, entry: Entry) -> bytes | UnreadableImage:
     return content
 
 
-def check_bad_share(quarantined: list[dict[str, str]], total: int, max_bad: float, source_uri: str) -> None:
-    if len(quarantined) / total <= max_bad and len(quarantined) < total:
-        return
-    examples = "".join(f"\n  {bad['path']}: {bad['reason']}" for bad in quarantined[:5])
-    more = f"\n  and {len(quarantined) - 5} more" if len(quarantined) > 5 else ""
-    remedy = "Repair or remove them" + (", or raise data.max_bad" if len(quarantined) < total else "")
-    raise InputError(
-        f"{len(quarantined)} of the {total} files in {printable(source_uri)} cannot be read "
-        f"({len(quarantined) / total:.1%}; data.max_bad is {max_bad:g}). {remedy}.{examples}{more}"
-    )
-
-
 def is_frame_folder(entry: Entry) -> bool:
     return entry.signature.startswith(_FRAME_FOLDER)
 
@@ -201,8 +196,18 @@ def frames_in(store: Files, folder: str) -> list[Entry]:
     return [one._replace(key=f"{folder}/{one.key}") for one in listed if "/" not in one.key and is_frame(one.key)]
 
 
+def _starting_like(medium: Medium, store: Files, entries: Sequence[Entry]) -> list[Entry]:
+    def starts_right(entry: Entry) -> bool:
+        try:
+            return medium.starts_like(bytes(store.read_range(entry.key, 0, SNIFF_BYTES)))
+        except OSError:
+            return False
+
+    return list(compress(entries, read_each(store, starts_right, entries)))
+
+
 def _as_medium(source: Source, medium: Medium) -> Source:
-    return replace(source, medium=medium, entries=_gather_frames(source.entries)) if medium is VIDEOS else source
+    return replace(source, medium=medium, entries=_gather_frames(source)) if medium is VIDEOS else source
 
 
 def _list(uri: str, scratch: Callable[[str], Store], medium: Medium) -> Source:
@@ -228,7 +233,7 @@ def _list(uri: str, scratch: Callable[[str], Store], medium: Medium) -> Source:
     if is_archive(head) or entry.key.lower().endswith((".zip", ".tar", ".gz", ".tgz")):
         return _list_archive(Archive.index(parent, entry, scratch(content_id(store.uri, entry.signature))))
     source = _list_folder(parent, entry)
-    if entry.key.lower().endswith(".json") and not any(medium.has_suffix(one.key) for one in source.entries):
+    if entry.key.lower().endswith((".json", ".xml")) and not any(medium.has_suffix(one.key) for one in source.entries):
         # COCO keeps its annotations in a folder beside the images.
         return _list_folder(parent.parent(), parent.parent().entry(f"{parent.name}/{entry.key}"))
     return source
@@ -280,17 +285,26 @@ def _is_hidden(key: str) -> bool:
     return name.startswith(".") or name.lower() in _JUNK_NAMES
 
 
-def _gather_frames(entries: list[Entry]) -> list[Entry]:
+def _gather_frames(source: Source) -> list[Entry]:
     """Beside video files, images are posters or thumbnails, and are left as they are."""
-    if any(VIDEOS.has_suffix(entry.key) for entry in entries):
+    entries, store = source.entries, source.store
+    named = [entry for entry in entries if VIDEOS.has_suffix(entry.key) and not is_gif(entry.key)]
+    if any(VIDEOS.is_told_by_name(one.key) for one in named) or any(
+        _starting_like(VIDEOS, store, [one]) for one in named
+    ):
         return entries
-    folders, others = defaultdict[str, list[Entry]](list), list[Entry]()
+    folders = defaultdict[str, list[Entry]](list)
     for entry in entries:
-        folder = posixpath.dirname(entry.key)
-        if folder and is_frame(entry.key):
-            folders[folder].append(entry)
-        else:
-            others.append(entry)
+        if "/" in entry.key and is_frame(entry.key):
+            folders[posixpath.dirname(entry.key)].append(entry)
+    of_gifs = [folder for folder, frames in folders.items() if all(is_gif(frame.key) for frame in frames)]
+    if are_animated([frame for folder in of_gifs for frame in folders[folder]], store.read_range):
+        for folder in of_gifs:
+            del folders[folder]
+    gifs = [entry for entry in entries if is_gif(entry.key)]
+    if len(gifs) > 2 * len(folders) and are_animated(gifs, store.read_range):
+        return entries
+    others = (entry for entry in entries if not (posixpath.dirname(entry.key) in folders and is_frame(entry.key)))
     return sorted([*others, *(folder_entry(folder, frames) for folder, frames in folders.items())])
 
 

@@ -18,6 +18,8 @@ _WORDS = {
 def split_named(folder: str) -> str | None:
     """The split that a word in a folder's name stands for: `Validation`, `test_dir`, `seg_train`, `val2017`..."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", folder)]
+    if "test" in words:  # COCO's and VisDrone's test-dev
+        words = [word for word in words if word != "dev"]
     named = [
         split
         for split, names in _WORDS.items()

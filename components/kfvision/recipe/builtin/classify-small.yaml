@@ -1,25 +1,21 @@
-# Fine-tunes the last two stages of a pretrained ResNet-18 on your photos, on two CPU cores.
+# Fits a head to DINOv2-S's features of your photos, and then fine-tunes its last blocks, on two CPU cores.
 extends: classify
 model:
-  name: resnet18.a1_in1k
-  trained_stages: 2
-  keep_bn_statistics: true
-  zero_head: true
+  name: vit_small_patch14_dinov2.lvd142m
+  trained_stages: 3
 data:
-  size: 160
+  size: 154
   decoder: draft
 augment:
-  size_share: 0.8  # a random crop enlarges objects, so the model also suits the larger size of prediction
+  drop_patches: 0.5  # for the same time, this learns more than smaller crops do
 train:
-  epochs: auto
+  epochs: 2.5
   batch_size: 32
 optimizer:
-  lr: 0.001
-  momentum: 0.7  # so few steps cannot wait for more
-  norm_lr_scale: 10
-  head_lr_scale: 10
+  lr: 0.0002
 schedule:
-  name: linear
-  warmup_epochs: 0.14
+  warmup_epochs: 0.25
+validation:
+  every_epochs: 2.5
 checkpoint:
   every_steps: 100

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -18,12 +19,12 @@ from kfvision.data.loading.plan import Region, SamplePlan, View
 from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
 from kfvision.models import backbone
-from kfvision.models.layers import IMAGENET_STATISTICS, Normalisation, last_layer
+from kfvision.models.layers import IMAGENET_STATISTICS, Normalisation, constant, ends_in_a_linear_layer, last_layer
 from kfvision.recipe.schema import Recipe
 from kfvision.storage import Store
 from kfvision.system import user_code
-from kfvision.tasks.classify.task import Augment, ClassifyLoss, ClassifyRecipe
-from kfvision.tasks.protocol import Exportable, Method, Prediction
+from kfvision.tasks.classify.task import Augment, ClassifyLoss, ClassifyRecipe, WholeImageRecipe
+from kfvision.tasks.protocol import Exportable, Method, Prediction, Probe
 
 _ATTEMPTS = 10
 _STRIDE = 32
@@ -36,12 +37,24 @@ class SingleLabelMethod(Method):
     def __init__(self, recipe: Recipe, classes: Sequence[str], loss: ClassifyLoss) -> None:
         super().__init__(recipe, classes)
         self._loss, self._class_numbers = loss, {name: number for number, name in enumerate(classes)}
+        self._log_shares: list[float] = []
 
     @abstractmethod
     def training_logits(self, model: nn.Module, batch: Batch) -> Tensor: ...
 
     def class_target(self, label: str) -> dict[str, NDArray[Any]]:
         return {"class": np.array([self._class_numbers[label]], np.int64)}
+
+    def class_targets(self, labels: Iterable[str]) -> Tensor:
+        return torch.tensor([self._class_numbers[label] for label in labels], dtype=torch.int64)
+
+    def balance(self, labels: Iterable[str]) -> None:
+        counts = Counter(labels)
+        self._log_shares = [math.log(max(1, counts[name]) * len(counts) / counts.total()) for name in self.classes]
+
+    def adjusted(self, logits: Tensor) -> Tensor:
+        """Logit adjustment (Menon et al., 2021): the loss explains the classes' shares, so the model need not."""
+        return logits + constant(self._log_shares, logits.device) if self._log_shares else logits
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {self._loss.name: len(batch.plans)}
@@ -67,14 +80,30 @@ class SingleLabelMethod(Method):
         name, smoothing = self._loss.name, self._loss.label_smoothing
         targets = targets * (1 - smoothing) + smoothing / len(self.classes)
         loss = cross_entropy if name == "cross_entropy" else binary_cross_entropy_with_logits
-        return {name: loss(self.training_logits(model, batch).float(), targets, reduction="sum")}
+        return {name: loss(self.adjusted(self.training_logits(model, batch).float()), targets, reduction="sum")}
 
 
-class ClassifyMethod(SingleLabelMethod):
-    recipe: ClassifyRecipe
+class _SingleLabelProbe(Probe):
+    def __init__(self, method: SingleLabelMethod) -> None:
+        self._method = method
 
-    def __init__(self, recipe: ClassifyRecipe, classes: Sequence[str]) -> None:
-        super().__init__(recipe, classes, recipe.loss)
+    def targets(self, labels: Iterable[str]) -> Tensor:
+        return self._method.class_targets(labels)
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(self._method.adjusted(logits), targets, reduction="sum")
+
+    def predict(self, model: nn.Module, logits: Tensor) -> list[Prediction]:
+        return self._method.top_classes(logits.softmax(1))
+
+
+class WholeImageMethod(Method):
+    """The members of `Method` for a model, timm's or the user's, that turns a square image into a logit a class."""
+
+    recipe: WholeImageRecipe
+
+    def __init__(self, recipe: WholeImageRecipe, classes: Sequence[str]) -> None:
+        super().__init__(recipe, classes)
         model = recipe.model
         self._is_timm = not user_code.is_import_path(model.name)
         self._name = backbone.full_name(model.name) if self._is_timm else model.name
@@ -88,7 +117,15 @@ class ClassifyMethod(SingleLabelMethod):
         self._try(model, side, f"data.size {side}", "Choose another size")
         if self._training_side != side:
             self._try(model, self._training_side, f"crops of {self._training_side} px", "Set augment.size_share=1")
-        return {"name": self._name, "mean": list(self._normalised.mean), "std": list(self._normalised.std)}
+        resolved = {"name": self._name, "mean": list(self._normalised.mean), "std": list(self._normalised.std)}
+        if not self.recipe.has_probe() or ends_in_a_linear_layer(model, torch.zeros(1, 3, side, side)):
+            return resolved
+        if not self.recipe.train.epochs:
+            raise InputError(f"{self._name} does not end in one linear layer, so it has no probe. Raise train.epochs.")
+        return resolved | {"probe": False}
+
+    def layer_depths(self, model: nn.Module) -> Mapping[str, int]:
+        return backbone.layer_depths(model) if hasattr(model, "group_matcher") else {}
 
     def _try(self, model: nn.Module, side: int, what: str, remedy: str) -> None:
         try:
@@ -112,16 +149,30 @@ class ClassifyMethod(SingleLabelMethod):
                 model = backbone.create(self._name, self.recipe.data.size, section.options, num_classes=classes)
             else:
                 model = user_code.resolve(self._name, "model.name")(num_classes=classes, **section.options)
-        except (TypeError, ValueError, AssertionError) as error:
+        except (TypeError, ValueError, AssertionError, LookupError, RuntimeError) as error:
             raise InputError(f"{self._name} cannot be built: {error}. Check model.options.") from error
         if not isinstance(model, nn.Module):
             raise InputError(f"model.name is '{self._name}', which gives no torch module. Name one that does.")
+        if self._is_timm and section.mean_of_patches:
+            backbone.pool_class_and_mean(model)
+        if self._is_timm and self.recipe.augment.drop_patches:
+            backbone.drop_patches(model, self.recipe.augment.drop_patches)
         if section.pretrained and section.trained_stages is not None:
             backbone.freeze_all_but(model, section.trained_stages)
         if section.pretrained and section.zero_head:
             for parameter in last_layer(model).parameters(recurse=False):
                 nn.init.zeros_(parameter)
         return model
+
+
+class ClassifyMethod(SingleLabelMethod, WholeImageMethod):
+    recipe: ClassifyRecipe
+
+    def __init__(self, recipe: ClassifyRecipe, classes: Sequence[str]) -> None:
+        super().__init__(recipe, classes, recipe.loss)
+
+    def probe(self) -> Probe:
+        return _SingleLabelProbe(self)
 
     def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
         view = random_view(sample.size, self._training_side, self.recipe.augment, random)

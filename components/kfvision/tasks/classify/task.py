@@ -8,16 +8,23 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, Source
 from kfvision.errors import InputError
-from kfvision.recipe.schema import DataSection, LossSection, ModelSection, NotInId, Recipe, Section, Share, Side
+from kfvision.recipe.schema import LabelledData, LossSection, ModelSection, NotInId, Recipe, Section, Share, Side
 from kfvision.tasks.classify import formats
 from kfvision.tasks.protocol import Method, Prediction, Task, mean_of_known
 
 _Spread = Annotated[float, Field(gt=0, le=1)]
+
+
+def as_delimiter(text: str) -> str:
+    character = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}.get(text.lower(), text)
+    if len(character) != 1 or character.isalnum() or character in '"\r\n\0{':
+        raise ValueError("it must be one character that is no letter, digit or quote, or tab, or space")
+    return character
 
 
 class ClassifyModel(ModelSection):
@@ -26,18 +33,33 @@ class ClassifyModel(ModelSection):
         None, description="Of a pretrained model, train only the head and this many last stages. Empty: all."
     )
     zero_head: bool = Field(False, description="Of a pretrained model, start a new last layer at zero, not at random.")
+    mean_of_patches: bool = Field(
+        False, description="Of a ViT with a class token, give the head the mean of the patch tokens too."
+    )
     mean: tuple[Share, Share, Share] | None = Field(None, description="RGB mean, from 0 to 1. Empty: timm's.")
     std: tuple[_Spread, _Spread, _Spread] | None = Field(
         None, description="RGB standard deviation, on that scale. Empty: timm's."
     )
 
 
-class ClassifyData(DataSection):
+class ClassifyData(LabelledData):
     crop_share: Annotated[float, Field(ge=0.25, le=1)] = Field(
         0.875, description="The share of the short side that the centre crop of evaluation and prediction covers."
     )
     label_column: NotInId[str | int | None] = Field(
         None, description="The name or number of a label file's column of classes. Empty: found by its usual names."
+    )
+    path_column: NotInId[str | int | None] = Field(
+        None, description="That of its column of files. Empty: the column whose cells name them."
+    )
+    split_column: NotInId[str | int | None] = Field(
+        None, description="That of its column of splits, or `none`. Empty: found by its usual names, or its values."
+    )
+    group_column: NotInId[str | int | None] = Field(
+        None, description="That of its column of groups, or `none`. Empty: the column `group`, if there is one."
+    )
+    delimiter: NotInId[Annotated[str, AfterValidator(as_delimiter)] | None] = Field(
+        None, description="Between a label file's cells: one character, `tab` or `space`. Empty: it is found."
     )
     stored_size: Side | None = Field(None, description="The short side in shards. Empty: size / crop_share.")
 
@@ -53,6 +75,9 @@ class Augment(Section):
     size_share: Annotated[float, Field(ge=0.25, le=1)] = Field(
         1, description="The side of training crops, as a share of `data.size`, for timm models that take any size."
     )
+    drop_patches: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0, description="The share of a crop's patches that a ViT leaves out in training, which saves as much time."
+    )
 
 
 class ClassifyLoss(LossSection):
@@ -62,11 +87,14 @@ class ClassifyLoss(LossSection):
     )
 
 
-class ClassifyRecipe(Recipe):
+class WholeImageRecipe(Recipe):
     model: ClassifyModel
     data: ClassifyData = ClassifyData()
-    loss: ClassifyLoss = ClassifyLoss()
     augment: Augment = Augment()
+
+
+class ClassifyRecipe(WholeImageRecipe):
+    loss: ClassifyLoss = ClassifyLoss()
 
 
 class SingleLabelTask(Task):
@@ -74,7 +102,11 @@ class SingleLabelTask(Task):
 
     mean_metrics = ("top1", "top5")
     metric_names = (*mean_metrics, "macro_recall", "macro_f1")
-    class_metric = "recall"
+    class_metric, balanced_metric = "recall", "macro_recall"
+    reading_keys = ("data.label_column", "data.path_column", "data.split_column", "data.group_column", "data.delimiter")
+
+    def loss_names(self) -> Sequence[str]:
+        return (self.recipe.loss.name,) if isinstance(self.recipe.loss, ClassifyLoss) else ()
 
     def score(self, prediction: Prediction, label: str) -> dict[str, Any]:
         """Classes are matched by name, so a class that the model does not know counts as a miss."""
@@ -138,11 +170,14 @@ class SingleLabelTask(Task):
         return (label,)
 
     def check_classes(self, classes: Sequence[str], where: str) -> None:
-        if len(classes) < 2:
-            raise InputError(
-                f"{where} has only one class, '{classes[0]}', and a classifier needs at least two. "
-                f"Add a folder for each other class. If the class folders lie in '{classes[0]}', give that folder."
-            )
+        if len(classes) >= 2:
+            return
+        keys, message = self.recipe.data, f"{where} has only one class, '{classes[0]}', and a classifier needs two."
+        if keys.drop_classes or keys.merge_classes:
+            raise InputError(f"{message} Name fewer classes in data.drop_classes and data.merge_classes.")
+        raise InputError(
+            f"{message} Add files of another class. If the class folders lie in '{classes[0]}', give that folder."
+        )
 
     def describe(self, prediction: Prediction) -> str:
         return f"{prediction['label']}\t{prediction['score']:.4f}"
@@ -151,11 +186,10 @@ class SingleLabelTask(Task):
 class Classify(SingleLabelTask):
     recipe: ClassifyRecipe
     recipe_type = ClassifyRecipe
-    reading_keys = ("data.label_column",)
     nominal_classes = 1000
 
     def find_files(self, source: Source) -> Found:
-        return formats.find_files(source, self.recipe.data.label_column)
+        return formats.find_files(source, self.recipe.data)
 
     def stored_short_side(self) -> int:
         return self.recipe.data.stored_size or self.recipe.data.size_before_crop

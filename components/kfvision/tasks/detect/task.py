@@ -13,10 +13,10 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, Label, Source
 from kfvision.errors import InputError
-from kfvision.recipe.schema import DataSection, LossSection, ModelSection, Section, Share, Side, UnmixedRecipe, as_list
+from kfvision.recipe.schema import LossSection, ModelSection, Section, Share, Side, UnmixedRecipe, as_list
 from kfvision.tasks.objects.average_precision import CONFIDENT, Detections, Rules, Truths, match
 from kfvision.tasks.objects.formats import find_annotations
-from kfvision.tasks.objects.task import LABEL_COLOUR, Canvas, ObjectTask, colour_of
+from kfvision.tasks.objects.task import LABEL_COLOUR, Canvas, ObjectData, ObjectTask, colour_of
 from kfvision.tasks.protocol import Method, Prediction
 
 _Fraction = Annotated[float, Field(gt=0, le=1)]
@@ -63,7 +63,7 @@ class DetectModel(ModelSection):
         return self
 
 
-class DetectData(DataSection):
+class DetectData(ObjectData):
     size: Annotated[int, Field(ge=64, le=8192)] = Field(800, description="The short side of the model's input.")
     max_size: Side | None = Field(None, description="The most that its long side may be. Empty: 1333/800 of size.")
     stored_size: Side | None = Field(None, description="The short side in shards. Empty: 1.5 times size.")
@@ -112,6 +112,10 @@ class Detect(ObjectTask):
     nominal_classes = 91  # COCO's ids, with their gaps
     not_deterministic_on_cuda = "the backward pass of grid_sample"
 
+    def loss_names(self) -> Sequence[str]:
+        kinds = ("", "denoising_") if self.recipe.loss.denoising else ("",)
+        return (*(kind + name for kind in kinds for name in ("class", "l1", "giou")), "salience")
+
     def score(self, prediction: Prediction, label: Label) -> dict[str, Any]:
         found, objects = prediction["boxes"], label["objects"]
         boxes, true_boxes, is_crowd = _corners(found), _corners(objects), ["crowd" in one for one in objects]
@@ -139,7 +143,7 @@ class Detect(ObjectTask):
         return len(ours["boxes"]) == len(others) and 2 * sum(found_again) >= len(best)
 
     def find_files(self, source: Source) -> Found:
-        found = find_annotations(source, wants_joints=False)
+        found = find_annotations(source, wants_joints=False, missing_labels=self.recipe.data.missing_labels)
         found.defined = {"category_ids": found.used_category_ids()}
         return found
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kfvision.data.source.files import Label
 from kfvision.errors import InputError
-from kfvision.tasks.objects.annotations import Annotations, Object
+from kfvision.tasks.objects.annotations import Annotations, Object, clean_name
 
 if TYPE_CHECKING:
     from kfvision.tasks.keypoints.task import KeypointsData
@@ -45,12 +45,14 @@ def model_sigmas(data: KeypointsData) -> dict[str, float]:
 
 def define_skeleton(found: Annotations, data: KeypointsData, where: str) -> dict[str, Any]:
     """Gives the keys of `data` that the labels define. In the labels, it names the joints and adds their sigmas."""
+    _forget_joints_of_dropped_classes(found, data)
     joints = _names(found, data, where)
     renamed = dict(zip(found.joints, joints, strict=True))
     sigmas = _sigmas(joints, {renamed[name]: sigma for name, sigma in found.sigmas.items()}, data, found.notes)
     for file in found.files:
         for one in file.label["objects"]:
-            one["joints"] = {renamed[name]: [*place, sigmas[renamed[name]]] for name, place in one["joints"].items()}
+            if one["joints"].keys() <= renamed.keys():  # any other is about to be dropped
+                one["joints"] = {renamed[name]: [*at, sigmas[renamed[name]]] for name, at in one["joints"].items()}
 
     pairs: Sequence[tuple[str, str]] | None = data.flip_pairs
     if pairs is None:
@@ -71,6 +73,24 @@ def define_skeleton(found: Annotations, data: KeypointsData, where: str) -> dict
         "limbs": [list(limb) for limb in limbs],
         "sigmas": [sigmas[name] for name in joints],
     }
+
+
+def _forget_joints_of_dropped_classes(found: Annotations, data: KeypointsData) -> None:
+    """Before the classes themselves go, since data.joints and data.sigmas are for the joints that stay."""
+    dropped = set(map(clean_name, data.drop_classes))
+    dropped |= {clean_name(old) for old, new in data.merge_classes.items() if clean_name(new) in dropped}
+    if not dropped:
+        return
+    had: dict[bool, set[str]] = {False: set(), True: set()}
+    for one in (one for file in found.files for one in file.label["objects"]):
+        had[one["label"] in dropped].update(one["joints"], found.joints_of.get(one["label"], ()))
+    gone = had[True] - had[False]
+    # Numbered joints are one skeleton that all classes share.
+    if had[False] and not all(map(str.isdecimal, found.joints)):
+        found.joints = [name for name in found.joints if name not in gone]
+        found.limbs = [limb for limb in found.limbs if gone.isdisjoint(limb)]
+        found.flip_pairs = found.flip_pairs and [pair for pair in found.flip_pairs if gone.isdisjoint(pair)]
+        found.sigmas = {name: sigma for name, sigma in found.sigmas.items() if name not in gone}
 
 
 def _names(found: Annotations, data: KeypointsData, where: str) -> list[str]:

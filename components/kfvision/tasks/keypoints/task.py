@@ -14,7 +14,6 @@ from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, Label, Source
 from kfvision.errors import printable
 from kfvision.recipe.schema import (
-    DataSection,
     LossSection,
     ModelSection,
     Names,
@@ -29,7 +28,7 @@ from kfvision.tasks.keypoints.skeleton import define_skeleton, model_sigmas, pos
 from kfvision.tasks.objects.annotations import Object
 from kfvision.tasks.objects.average_precision import AT_50, AT_75, CONFIDENT, Detections, Rules, Truths, match
 from kfvision.tasks.objects.formats import find_annotations
-from kfvision.tasks.objects.task import LABEL_COLOUR, Canvas, ObjectTask
+from kfvision.tasks.objects.task import LABEL_COLOUR, Canvas, ObjectData, ObjectTask
 from kfvision.tasks.protocol import Method, Prediction
 
 _CropSide = Annotated[int, Field(ge=32, le=8192, multiple_of=32)]
@@ -38,6 +37,8 @@ _Pairs = tuple[tuple[str, str], ...]
 _RULES = Rules({"all": (0, 1e10), "medium": (32**2, 96**2), "large": (96**2, 1e10)}, 20)
 
 _AREA_OF_BOX = 0.53  # where a label has no area, the share of its box that COCO's persons fill
+
+_MOST_DRAWN_POSES = 100
 
 _MIDDLE = 0.5, 0.5  # of a box, for a joint that the baseline has never seen
 
@@ -50,7 +51,7 @@ class KeypointsModel(ModelSection):
     )
 
 
-class KeypointsData(DataSection):
+class KeypointsData(ObjectData):
     size: _CropSide = Field(256, description="The height of a crop.")
     width: _CropSide = Field(192, description="The width of a crop.")
     stored_size: Side | None = Field(None, description="The whole image's short side in shards. Empty: 4 times size.")
@@ -99,6 +100,9 @@ class Keypoints(ObjectTask):
     recall_names = ("ar", None, slice(None)), ("ar50", None, AT_50), ("ar75", None, AT_75)
     extra_input = Boxes()
 
+    def loss_names(self) -> Sequence[str]:
+        return ("heatmaps",)
+
     def agree(self, ours: Prediction, theirs: Prediction) -> bool:
         """Rounding can move a flat map's peak far, or drop one of two like poses, but not change a peak's height."""
         others = {tuple(one["box"]): one["joints"] for one in theirs["persons"]}
@@ -113,8 +117,9 @@ class Keypoints(ObjectTask):
         return are_as_high and 2 * stayed >= len(pairs) and bool(pairs) == bool(ours["persons"] or others)
 
     def find_files(self, source: Source) -> Found:
-        found = find_annotations(source, wants_joints=True)
-        skeleton = define_skeleton(found, self.recipe.data, printable(source.store.uri))
+        data = self.recipe.data
+        found = find_annotations(source, wants_joints=True, missing_labels=data.missing_labels)
+        skeleton = define_skeleton(found, data, printable(source.store.uri))
         found.defined = skeleton | {"category_ids": found.used_category_ids()}
         return found
 
@@ -173,6 +178,13 @@ class Keypoints(ObjectTask):
         for one in prediction["persons"]:
             if label or one["score"] >= CONFIDENT:
                 canvas.skeleton({name: at for name, at in one["joints"].items() if at[2] > CONFIDENT / 2}, limbs, None)
+
+    def label_picture(self, image: Image, label: Label, scale: float) -> Image:
+        canvas = Canvas(super().label_picture(image, label, scale))
+        for one in posed(label)[:_MOST_DRAWN_POSES]:
+            joints = {name: (x * scale, y * scale) for name, (x, y, *_) in one["joints"].items()}
+            canvas.skeleton(joints, self.recipe.data.limbs, None)
+        return image
 
     def method(self, classes: Sequence[str]) -> Method:
         from kfvision.tasks.keypoints.method import KeypointsMethod

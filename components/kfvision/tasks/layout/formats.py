@@ -1,194 +1,131 @@
 """Layout's label formats: MatterportLayout's JSON, and the corner text files of PanoContext and Stanford 2D-3D.
 
-To add a format, write a function like `_from_json`, and list it among the readers in `find_layouts`.
+To add a format, write its test and a function like `_from_json`, and give it a row in `_FORMATS`.
 """
 
 import json
-import posixpath
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-import shapely
-
-from kfvision.data.labels.paths import ImagesByStem, ListedNames, split_of_folder
+from kfvision.data.labels.formats import Format, read_format
+from kfvision.data.labels.joining import join
+from kfvision.data.labels.nearby import excluding
+from kfvision.data.labels.pairs import (
+    images_in,
+    in_label_folders,
+    pair,
+    read_pairs,
+    without_rivals,
+    without_stray_pairs,
+)
 from kfvision.data.labels.reading import (
-    MAX_SMALL_FILE_BYTES,
     Malformed,
-    find_lists,
-    give_splits,
     lines_of,
     note_unsplit,
     number,
+    parse_json,
     read_all,
-    read_bytes,
-    read_lists,
-    text_unless_unrelated,
-    with_suffix,
+    small_files,
+    text_of,
+    values_in,
 )
-from kfvision.data.labels.validation import BadLabel, SourceImage
-from kfvision.data.source.files import Found, Label, LabelledFile, Source, media_files, note_unlabelled
-from kfvision.data.source.splits import split_named
+from kfvision.data.labels.split_lists import Declared, is_named_like_a_list, settle_lone_split
+from kfvision.data.labels.stems import ImagesByStem
+from kfvision.data.source.files import Found, Label, Source, media_files
 from kfvision.errors import InputError, printable
-from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.system.text import ascii_in
-from kfvision.tasks.layout.geometry import Floats, aspect_fault, left_to_right, room_of
-
-_USUAL_SIZE = 1024, 512  # the published text files are for this size, whatever their images have
-_MOST_LEAN = 0.005  # of the width
-_NOTABLE_SPREAD, _MOST_SPREAD = 1.1, 1.5  # of the highest ceiling that a corner gives, over the lowest
-_FURTHEST, _HIGHEST = 1000, 50  # camera heights
 
 _MAX_CORNERS = 1000
-_IMAGE_FOLDER = re.compile(r"(^|/)(imgs?|images?|rgb|panos?|panoramas?)/[^/]+$", re.IGNORECASE)
 _LABEL_ENDING = re.compile(r"_label(?=\.\w+$)", re.IGNORECASE)
+_OWN_KEY = re.compile(r'"layout(Points|Walls|Height)"')
 _STARTS_LIKE_CORNERS = re.compile(r"^\W*\d[\d.,e+-]*[ \t\xa0,;\"]+-?\d[\d.,e+-]*\W*$", re.MULTILINE | re.IGNORECASE)
 
 
 def find_layouts(source: Source) -> Found:
-    """A panorama that has both is read from its JSON, which is not rounded to pixels."""
-    images = media_files(source)
-    by_stem, found, kinds = ImagesByStem(images), Found([], ""), dict[str, None]()
-    lists = _find_lists(source, by_stem)
-    labelled_by: dict[Entry, Entry] = {}
-    readers = (".json", "MatterportLayout JSON", _from_json), (".txt", "corner text files", _from_text)
-    for suffix, kind, read in readers:
-        entries = [one for one in with_suffix(source, suffix) if one not in lists and one.size <= MAX_SMALL_FILE_BYTES]
-        for entry, content in zip(entries, read_all(source, entries), strict=True):
-            paired, shown = _panoramas_of(entry, by_stem), printable(entry.key)
-            earlier = labelled_by.get(paired[0]) if len(paired) == 1 else None
-            if earlier and not earlier.key.lower().endswith(suffix):
-                continue
-            text = text_unless_unrelated(source, entry, content, partial(_is_label, read, bool(paired)))
-            try:
-                label = None if text is None else read(text, bool(paired))
-                if label is None:
-                    continue
-                if len(paired) != 1 or earlier:
-                    raise Malformed("its name fits several images or labels" if paired else "its image is not there")
-                found.files.append(LabelledFile(paired[0], label, split_of_folder(paired[0]) or split_of_folder(entry)))
-            except Malformed as error:
-                lost = printable(paired[0].key) if len(paired) == 1 and not earlier else shown
-                found.missing[lost] = f"in {shown}, {error}"
-            kinds[kind] = None
-            if len(paired) == 1:
-                labelled_by[paired[0]] = entry
-    if not kinds:
+    found = read_format(source, _FORMATS, lambda label: ())
+    if not found:
         raise InputError(
-            f"{printable(source.store.uri)} has no layout for its {len(images):,} images. Give each a file of the same "
-            "name: MatterportLayout's JSON, or text with x and y of each corner at the ceiling and at the floor."
+            f"{printable(source.store.uri)} has no layout for its {len(media_files(source)):,} images. Give each a "
+            "file of the same name: MatterportLayout's JSON, or text with x and y of each corner at the ceiling and at "
+            "the floor."
         )
-    found.layout = " and ".join(kinds)
-    _apply_lists(source, lists, found)
     note_unsplit(found)
-    return note_unlabelled(found, images)
+    return found
 
 
-def validate_label(label: Label, image: SourceImage, findings: Counter[str]) -> Label:
-    """Turns a label into a floor and a ratio, now that the panorama's size is known, and checks that it is a room."""
-    if fault := aspect_fault(image.height, image.width):
-        raise BadLabel(fault, "images_that_are_no_panoramas")
-    has_floor = "floor" in label  # else it has two `points` for each corner, in pixels
-    if (len(label["floor"]) if has_floor else len(label["points"]) // 2) < 3:
-        raise BadLabel("its room has fewer than three corners")
-    floor, ratio = (label["floor"], label["ratio"]) if has_floor else _from_points(label["points"], image, findings)
-    floor = np.array(floor).round(6)
-    floor = floor[(floor != np.roll(floor, 1, 0)).any(1)]  # some tools repeat the first corner at the end
-    if len(floor) < 3 or abs(floor).max() > _FURTHEST:
-        raise BadLabel(f"its room has no area, or reaches past the limit of {_FURTHEST:,} camera heights")
-    if ratio > _HIGHEST:
-        raise BadLabel(f"its ceiling is {ratio:.0f} camera heights up, and the limit is {_HIGHEST}; check the units")
-    room = shapely.Polygon(floor)
-    if not room.is_valid:
-        raise BadLabel(
-            "its floor polygon crosses itself; list the corners wall by wall", "polygons_that_cross_themselves"
-        )
-    if not room.contains(shapely.Point(0, 0)):
-        raise BadLabel("the camera is not inside its floor polygon", "cameras_outside_their_room")
-    findings["rooms_that_are_not_convex"] += room.area < 0.999 * room.convex_hull.area
-    return {"floor": left_to_right(floor).tolist(), "ratio": round(float(ratio), 6)}
+def _read_matterport(source: Source, entries: Sequence[Entry]) -> Found | None:
+    """Unless data.format says otherwise, a panorama with no JSON is read from its text file."""
+    return _read(source, [*entries, *(small_files(source, ".txt") if source.format == "auto" else ())])
 
 
-def _from_points(points: list[list[float]], image: SourceImage, findings: Counter[str]) -> tuple[Floats, float]:
-    """Of two sizes that the pixels could be for, the one in which the corners agree best on the ceiling's height."""
-    pairs, rooms, faults = np.reshape(points, (-1, 2, 2)), [], []
-    for size in dict.fromkeys([(image.width, image.height), _USUAL_SIZE]):
-        try:
-            floor, ratios = room_of(_corners(pairs, size))
-            rooms.append((ratios.std() / ratios.mean(), size != (image.width, image.height), floor, np.sort(ratios)))
-        except BadLabel as fault:
-            faults.append(fault)
-    if not rooms:
-        raise faults[0]
-    _, is_scaled, floor, ratios = min(rooms, key=lambda room: room[:2])
-    findings["corners_scaled_from_1024x512"] += is_scaled
-    if ratios[-1] > _MOST_SPREAD * ratios[0]:
-        raise BadLabel(
-            f"its corners put the ceiling anywhere from {ratios[0]:.2f} to {ratios[-1]:.2f} camera heights up; "
-            "check each y, and that they are for an image of this size"
-        )
-    findings["corners_that_disagree_on_the_ceiling"] += bool(ratios[-1] > _NOTABLE_SPREAD * ratios[0])
-    return floor, ratios[len(ratios) // 4 : len(ratios) - len(ratios) // 4].mean()
-
-
-def _corners(pairs: Floats, size: tuple[int, int]) -> Floats:
-    shares = (pairs + 0.5) / size
-    rows, lean = np.sort(shares[..., 1], 1), (shares[:, 1, 0] - shares[:, 0, 0] + 0.5) % 1 - 0.5
-    is_leaning = abs(lean) > _MOST_LEAN
-    if is_leaning.any():
-        corner = is_leaning.argmax()
-        raise BadLabel(
-            f"the ceiling and floor points of corner {corner + 1} are {abs(lean[corner]) * size[0]:.0f} px apart in x; "
-            "level the panorama, and list each corner's two points together"
-        )
-    is_placed = (abs(rows - (0.25, 0.75)) < 0.25).all(1) & (abs(shares[:, 0, 0] - 0.5) < 0.51)
-    if not is_placed.all():
-        corner = is_placed.argmin()
-        raise BadLabel(
-            f"corner {corner + 1} must have, in pixels of the image, one point above the horizon and one below"
-        )
-    return np.column_stack([shares[:, 0, 0] + lean / 2, rows])
-
-
-def _is_label(read: Callable[[str, bool], Label | None], has_image: bool, text: str) -> bool:
-    try:
-        return read(text, has_image) is not None
-    except Malformed:
-        return True
-
-
-def _find_lists(source: Source, by_stem: ImagesByStem) -> dict[Entry, str]:
-    """Such as mp3d_train.txt. The corners of test_1.png are no list."""
-    plain, lists = find_lists(source), dict[Entry, str]()
-    for entry in with_suffix(source, ".txt"):
-        if split := plain.get(entry) or split_named(posixpath.basename(entry.key)):
-            is_paired = bool(by_stem.nearest(entry.key))
-            head = ascii_in(read_bytes(source, entry))[:200]
-            signs = entry in plain, not is_paired, not _STARTS_LIKE_CORNERS.search(head)
-            if sum(signs) >= 2:
-                lists[entry] = split
-    return lists
-
-
-def _panoramas_of(label_file: Entry, by_stem: ImagesByStem) -> Sequence[Entry]:
-    """Depth maps and unlevelled copies often have the same name, in other folders."""
-    paired = by_stem.nearest(label_file.key) or by_stem.nearest(_LABEL_ENDING.sub("", label_file.key))
-    return [image for image in paired if _IMAGE_FOLDER.search(image.key)] or paired
-
-
-def _from_json(text: str, has_image: bool) -> Label | None:
-    try:
-        content = json.loads(text.strip("\x1a\0"))
-    except (ValueError, RecursionError) as error:
-        if has_image or "layoutPoints" in text:
-            raise Malformed(f"the JSON is not whole ({error})") from None
+def _read(source: Source, entries: Sequence[Entry]) -> Found | None:
+    contents, by_stem = dict(zip(entries, read_all(source, entries), strict=True)), ImagesByStem(source.media)
+    sound = {entry for entry in entries if _is_label(entry, ascii_in(contents[entry]))}
+    texts = in_label_folders((one for one in entries if not _is_json(one)), sound.__contains__)
+    jsons = in_label_folders(filter(_is_json, entries), sound.__contains__)
+    pairs = pair(
+        [*jsons, *texts], lambda one: by_stem.nearest(one.key) or by_stem.nearest(_LABEL_ENDING.sub("", one.key))
+    )
+    # Among label files, one that is named after a panorama must be readable too, unless it is whole JSON or a list.
+    others = {one for one in jsons if one not in sound and contents[one].rstrip().endswith((b"}", b"]"))}
+    others |= {one for one in texts if one not in sound and is_named_like_a_list(one)}
+    pairs = {one: own for one, own in pairs.items() if one in sound or (own and one not in others)}
+    if not pairs:
         return None
-    if not isinstance(content, dict) or not content.keys() & {"layoutPoints", "layoutWalls", "layoutHeight"}:
-        return None
+    found = Found([], "")
+    pairs = without_stray_pairs(pairs, found.notes)
+    with_json = images_in({one: own for one, own in pairs.items() if _is_json(one)})  # it is not rounded to pixels
+    pairs = {one: own for one, own in pairs.items() if _is_json(one) or with_json.isdisjoint(own)}
+    pairs = without_rivals(pairs, found.notes)
+    declared = Declared(source, images_in(pairs), found.notes)
+    declared.add_lists(sound)
+    _check_lists(source, declared)
+
+    def read(entry: Entry) -> Label:
+        return (_from_json if _is_json(entry) else _from_text)(text_of(source, entry.key, contents[entry]))
+
+    found.files = join(read_pairs(pairs, declared, read, found), printable(source.store.uri), _difference)
+    found.files = settle_lone_split(source, found.files)
+    kinds = {"MatterportLayout JSON" if _is_json(entry) else "corner text files" for entry in pairs}
+    found.layout = " and ".join(sorted(kinds))
+    return found
+
+
+_FORMATS = [
+    Format("matterport", partial(small_files, suffix=".json"), _read_matterport),
+    Format("corners", partial(small_files, suffix=".txt"), _read, is_last_resort=True),
+]
+
+
+def _is_json(entry: Entry) -> bool:
+    return entry.key.lower().endswith(".json")
+
+
+def _is_label(entry: Entry, text: str) -> bool:
+    if _is_json(entry):
+        return _OWN_KEY.search(text) is not None
+    return _STARTS_LIKE_CORNERS.search("\n".join(line for _, line in _corner_lines(text[:4096])[:5])) is not None
+
+
+def _check_lists(source: Source, declared: Declared) -> None:
+    for place in declared.lost_lists:
+        if place.split != "train" and place.split not in declared.splits.values():
+            raise InputError(
+                f"{printable(source.store.uri_of(place.name))} names none of the panoramas, so its split is lost. "
+                f"Write a file's name in each line, or do without it: {excluding([place.name])}"
+            )
+
+
+def _difference(first: Label, second: Label) -> tuple[str, str] | None:
+    return None if first == second else (f"{json.dumps(first):.60}...", f"{json.dumps(second):.60}...")
+
+
+def _from_json(text: str) -> Label:
+    content = parse_json(text)
+    content = content if isinstance(content, dict) else {}
     camera, height = (number(content.get(key), key) for key in ("cameraHeight", "layoutHeight"))
     if not 0 < camera < height:
         raise Malformed("cameraHeight must lie between 0 and layoutHeight")
@@ -204,17 +141,15 @@ def _from_json(text: str, has_image: bool) -> Label | None:
     return {"floor": _at_most(floor, _MAX_CORNERS), "ratio": height / camera - 1}
 
 
-def _from_text(text: str, has_image: bool) -> Label | None:
+def _corner_lines(text: str) -> list[tuple[int, str]]:
     lines = [(place, line.partition("#")[0].strip()) for place, line in enumerate(lines_of(text), 1)]
-    lines = [
-        (place, line) for place, line in lines if line.strip(',;"') and not re.fullmatch(r"\W*x\W+y\W*", line, re.I)
-    ]
-    if not _STARTS_LIKE_CORNERS.search("\n".join(line for _, line in lines[:5])) and (lines or not has_image):
-        return None
+    return [(at, line) for at, line in lines if line.strip(',;"') and not re.fullmatch(r"\W*x\W+y\W*", line, re.I)]
+
+
+def _from_text(text: str) -> Label:
     points = []
-    for place, line in _at_most(lines, 2 * _MAX_CORNERS):
-        words = [word for word in (word.strip(',"') for word in line.replace(";", " ").split()) if word]
-        words = words if len(words) > 1 else [word.strip('"') for word in line.split(",") if word]
+    for place, line in _at_most(_corner_lines(text), 2 * _MAX_CORNERS):
+        words = values_in(line, fewest=2)
         if len(words) != 2:
             raise Malformed(f"line {place} must hold x and y, and nothing else")
         points.append([number(word, f"a value in line {place}") for word in words])
@@ -227,15 +162,3 @@ def _at_most(corners: list[Any], limit: int) -> list[Any]:
     if len(corners) > limit:
         raise Malformed(f"there are more than the limit of {_MAX_CORNERS:,} corners")
     return corners
-
-
-def _apply_lists(source: Source, lists: dict[Entry, str], found: Found) -> None:
-    names = ListedNames([file.entry for file in found.files], IMAGES.has_suffix)
-    splits = read_lists(source, lists, names, found.notes)
-    for entry, split in lists.items():
-        if entry.size and found.files and split != "train" and not read_lists(source, {entry: split}, names, []):
-            raise InputError(
-                f"{printable(source.store.uri_of(entry.key))} names none of the panoramas, so its split is lost. "
-                "Write a file's name in each line, or move the list away."
-            )
-    give_splits(found, splits)

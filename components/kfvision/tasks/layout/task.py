@@ -13,8 +13,8 @@ from pydantic import Field, PositiveInt
 from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Label
 from kfvision.media.images import read_image
-from kfvision.recipe.schema import DataSection, ModelSection, Section, UnmixedRecipe
-from kfvision.tasks.layout import formats
+from kfvision.recipe.schema import LabelledData, ModelSection, Section, UnmixedRecipe
+from kfvision.tasks.layout import formats, validation
 from kfvision.tasks.layout.geometry import (
     Floats,
     Walls,
@@ -53,7 +53,7 @@ class LayoutModel(ModelSection):
     walls: Walls = Field("raw", description="What is fitted to the predicted depths. `raw`: a corner for each.")
 
 
-class LayoutData(DataSection):
+class LayoutData(LabelledData):
     size: Annotated[int, Field(ge=32, le=4096, multiple_of=32)] = Field(512, description="The panorama's height.")
 
 
@@ -81,7 +81,10 @@ class Layout(Task):
     requirements = ("shapely",)
 
     find_files = staticmethod(formats.find_layouts)
-    settle_label = staticmethod(formats.validate_label)
+    settle_label = staticmethod(validation.validate_label)
+
+    def loss_names(self) -> tuple[str, ...]:
+        return ("depth", "ratio", "normal", "gradient")
 
     def score(self, prediction: Room, label: Room) -> dict[str, float]:
         seen = label | {"floor": floor_of(depths_of(label["floor"], 2 * _DEPTH_ROWS))}
@@ -126,6 +129,12 @@ class Layout(Task):
 
     def picture(self, content: bytes, prediction: Prediction, label: Label) -> Image.Image:
         return _layout_picture(Image.fromarray(read_image(content)), prediction, label)
+
+    def describe_label(self, label: Room) -> str:
+        return f"{len(label['floor'])} corners"
+
+    def label_picture(self, image: Image.Image, label: Room, scale: float) -> Image.Image:
+        return _layout_picture(image, label, None)  # in colour, since white would be lost on most walls
 
     def method(self, classes: Sequence[str]) -> Method:
         from kfvision.tasks.layout.method import LayoutMethod

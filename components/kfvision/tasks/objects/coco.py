@@ -1,94 +1,139 @@
 """COCO's JSON, for instances and for keypoints."""
 
-import json
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import compress
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from kfvision.data.labels.paths import ListedNames, closest_to, split_of_path
-from kfvision.data.labels.reading import Malformed, ascii_head, number, read_bytes, text_unless_unrelated, with_suffix
+from kfvision.data.labels.exports import unreadable
+from kfvision.data.labels.names import NearestNames
+from kfvision.data.labels.nearby import no_one_image
+from kfvision.data.labels.paths import split_of_path
+from kfvision.data.labels.reading import (
+    Malformed,
+    files_that_start,
+    number,
+    parse_json,
+    read_bytes,
+    text_unless_unrelated,
+)
+from kfvision.data.labels.shapes import around
+from kfvision.data.labels.strays import is_second_best, stray_words
 from kfvision.data.source.files import LabelledFile, Source
+from kfvision.data.source.splits import split_named
 from kfvision.errors import InputError, printable
-from kfvision.media import IMAGES
 from kfvision.storage import Entry
-from kfvision.storage.parallel import read_each
-from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, extent, flag, unturned
+from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, flag, unturned
+from kfvision.tasks.objects.joining import join_by_class
 
 _MAX_BYTES = 2 * 2**30
-_HEAD_BYTES = 2**16
-_KEYS = ('"images"', '"annotations"', '"categories"', '"licenses"')
-
-_ELSEWHERE = re.compile(r"^(/|\w+:)|(^|/)(upload|images)/\d+/[^/]+$")  # an absolute path, or Label Studio's own
+_OWN_KEY = re.compile(r'"(images|annotations|categories|licenses)"\s*:\s*\[\s*[{\]]')
 
 _Categories = dict[str, tuple[str, list[str]]]  # by id: the name, and the names of the joints
 
 
-def read_coco(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
-    files, notes = _choose_files(source, wants_joints)
+def coco_files(source: Source) -> list[Entry]:
+    return files_that_start(source, _starts_like_coco, ".json")
+
+
+def read_coco(source: Source, entries: Sequence[Entry], wants_joints: bool) -> Annotations | None:
+    names, notes = NearestNames(source), list[str]()
+    least = min(stray_words(entry.key) for entry in entries)
+    files: list[_CocoFile] = []
+    for entry in sorted(entries, key=lambda entry: stray_words(entry.key)):
+        if files and stray_words(entry.key) > least:
+            notes.append(f"Ignored {printable(entry.key)}: it is named like predictions or a backup.")
+        elif content := _parse(source, entry):
+            split = split_of_path(posixpath.splitext(entry.key)[0])
+            images = names.find_each([(str(_stated_name(image)), split) for image in content["images"]], entry)
+            files.append(_CocoFile(entry, content, None if source.label_file else split, images))
+    files = _choose(files, wants_joints, notes)
     if not files:
         return None
     found = Annotations([], "COCO JSON: " + ", ".join(printable(file.entry.key) for file in files[:4]), notes)
-    names, labelled_by = ListedNames(images, IMAGES.has_suffix), dict[tuple[Entry, str | None], Entry]()
-    for file in sorted(files, key=lambda file: not file.names_joints):
-        for one in _read_file(file, names, found, wants_joints, printable(source.store.uri_of(file.entry.key))):
-            other = labelled_by.setdefault((one.entry, one.given_split), file.entry)
-            if other != file.entry:
-                raise InputError(
-                    f"In {printable(source.store.uri)}, both {printable(other.key)} and {printable(file.entry.key)} "
-                    f"label {printable(one.entry.key)}. Give one as the data, or move one."
-                )
-            found.files.append(one)
+    found.is_stray = all(stray_words(file.entry.key) or file.has_scores for file in files)
+    parts = [
+        (file.entry.key, one)
+        for file in sorted(files, key=lambda file: not file.names_joints)
+        for one in _read_file(file, found, wants_joints, printable(source.store.uri_of(file.entry.key)))
+    ]
+    found.files = join_by_class(parts, printable(source.store.uri), notes)
     return found
 
 
-class _CocoFile(NamedTuple):
+@dataclass(eq=False)
+class _CocoFile:
     entry: Entry
     content: dict[str, Any]
     split: str | None
+    candidates: list[Sequence[Entry]]  # for each of its images, the files that the name fits
+
+    @cached_property
+    def images(self) -> set[Entry]:
+        return {one for entries in self.candidates for one in entries}
+
+    @property
+    def categories(self) -> list[dict[str, Any]]:
+        listed = self.content.get("categories")
+        return [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+
+    @cached_property
+    def classes(self) -> set[str]:
+        """Those that it uses."""
+        used = {_id(one.get("category_id")) for one in self.content["annotations"]}
+        return {str(one.get("name")) for one in self.categories if _id(one.get("id")) in used}
 
     @property
     def names_joints(self) -> bool:
-        listed = self.content.get("categories")
-        return isinstance(listed, list) and any(isinstance(one, dict) and one.get("keypoints") for one in listed)
+        return any(one.get("keypoints") for one in self.categories)
 
-    @property
-    def image_names(self) -> set[str]:
-        return {str(image.get("file_name")) for image in self.content["images"]}
-
-    @property
+    @cached_property
     def has_keypoints(self) -> bool:
         return any(one.get("keypoints") for one in self.content["annotations"])
 
+    @cached_property
+    def has_scores(self) -> bool:
+        return {"score" in one for one in self.content["annotations"]} == {True}
 
-def _choose_files(source: Source, wants_joints: bool) -> tuple[list[_CocoFile], list[str]]:
-    """The JSON files to read, and notes on those that are left out for being empty."""
-    entries = [source.label_file] if source.label_file else with_suffix(source, ".json")
-    likely = read_each(source.store, lambda entry: _starts_like_coco(source, entry), entries)
-    files = [file for entry in compress(entries, likely) if (file := _parse(source, entry))]
-    empty = [file for file in files if not file.content["annotations"]]
-    files = _of_the_right_kind([file for file in files if file.content["annotations"]], wants_joints) or files
-    if any(file.split == "train" for file in files):  # a file beside them for all images holds nothing more
-        folders = {posixpath.dirname(file.entry.key) for file in files if file.split}
-        files = [file for file in files if file.split or posixpath.dirname(file.entry.key) not in folders]
-    return files, [f"Ignored {printable(one.entry.key)}: it has no annotations." for one in empty if one not in files]
+    @property
+    def is_second_best(self) -> bool:
+        return self.has_scores or is_second_best(self.entry.key.removesuffix("result.json"))  # Label Studio's name
 
 
-def _of_the_right_kind(files: list[_CocoFile], wants_joints: bool) -> list[_CocoFile]:
-    """COCO labels each image twice: once with all objects, and once with the persons' keypoints."""
-    right = [file for file in files if file.has_keypoints == wants_joints]
-    if wants_joints:
-        return right or files
-    taken = {(file.split, name) for file in right for name in file.image_names}
-    return [one for one in files if not one.has_keypoints or taken.isdisjoint((one.split, n) for n in one.image_names)]
+def _choose(files: list[_CocoFile], wants_joints: bool, notes: list[str]) -> list[_CocoFile]:
+    """Leaves out each kind of file that is not the data, unless there is no other."""
+
+    def without(unwanted: Sequence[_CocoFile], why: str) -> list[_CocoFile]:
+        if len(unwanted) == len(files):
+            return files
+        notes.extend(f"Ignored {printable(file.entry.key)}: {why}." for file in unwanted if why)
+        return sorted(set(files).difference(unwanted), key=lambda file: file.entry)
+
+    def repeating(others: list[_CocoFile], among: list[_CocoFile]) -> list[_CocoFile]:
+        images = {one for file in among for one in file.images}
+        return [file for file in others if not images.isdisjoint(file.images)]
+
+    files = without([one for one in files if not one.content["annotations"]], "it has no annotations")
+    files = without([one for one in files if not one.images and not one.split], "none of its images is there")
+    # COCO labels each image twice: once with all objects, and once with the persons' keypoints.
+    boxed, posed = ([one for one in files if one.has_keypoints == has] for has in (False, True))
+    files = without(boxed if wants_joints else repeating(posed, boxed), "")
+    best, others = ([one for one in files if one.is_second_best == is_it] for is_it in (False, True))
+    classes = {name for one in best for name in one.classes}
+    copies = repeating([one for one in others if one.has_scores or one.classes & classes], best)
+    files = without(copies, "it looks like predictions or an old copy of another file")
+    trains = [one for one in files if one.split == "train"]
+    classes, trained = {name for one in trains for name in one.classes}, {one for file in trains for one in file.images}
+    unsplit = (one for one in files if not one.split and one.classes & classes)
+    wholes = [one for one in unsplit if 2 * len(one.images & trained) > len(trained)]
+    return without(wholes, "the files of the splits label its images")
 
 
-def _starts_like_coco(source: Source, entry: Entry) -> bool:
-    head = ascii_head(source, entry, _HEAD_BYTES)
-    return not head.lstrip().startswith("[") and any(key in head for key in _KEYS)
+def _starts_like_coco(head: str) -> bool:
+    return not head.lstrip().startswith("[") and _OWN_KEY.search(head) is not None
 
 
 def _has_objects(text: str) -> bool:
@@ -96,22 +141,23 @@ def _has_objects(text: str) -> bool:
     return has_shapes and '"annotations"' in text
 
 
-def _parse(source: Source, entry: Entry) -> _CocoFile | None:
+def _parse(source: Source, entry: Entry) -> dict[str, Any] | None:
     """None for other kinds of JSON, such as captions."""
     text = text_unless_unrelated(source, entry, read_bytes(source, entry, _MAX_BYTES), _has_objects)
     if text is None:
         return None
     try:
-        content = json.loads(text.strip("\x1a\0"), object_hook=_without_mask)
-    except (ValueError, RecursionError) as error:
-        where = printable(source.store.uri_of(entry.key))
-        raise InputError(f"{where} is not whole JSON ({error}). Export it again, or move it away.") from None
+        content = parse_json(text, _without_mask)
+    except Malformed as error:
+        if not any(key in text for key in ('"images"', '"bbox"', '"licenses"')):
+            return None
+        raise unreadable(source, entry, error) from None
     parts = [content.get(key) if isinstance(content, dict) else None for key in ("images", "annotations")]
     if not all(isinstance(part, list) and all(isinstance(one, dict) for one in part) for part in parts):
         return None
     if parts[1] and not any("bbox" in one or "keypoints" in one for one in parts[1]):
         return None
-    return _CocoFile(entry, content, None if source.label_file else split_of_path(posixpath.splitext(entry.key)[0]))
+    return dict(content)
 
 
 def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +166,7 @@ def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
     if polygons and not record.get("bbox") and isinstance(polygons, list):
         try:
             points = [float(value) for polygon in polygons for value in polygon]
-            left, top, right, bottom = extent(points[::2], points[1::2])
+            left, top, right, bottom = around(zip(points[::2], points[1::2], strict=False))
             record["bbox"] = [left, top, right - left, bottom - top]
         except (TypeError, ValueError, OverflowError):
             pass
@@ -131,32 +177,29 @@ def _id(value: Any) -> str:
     return str(value).removesuffix(".0")
 
 
-def _read_file(
-    file: _CocoFile, names: ListedNames, found: Annotations, wants_joints: bool, where: str
-) -> list[LabelledFile]:
+def _read_file(file: _CocoFile, found: Annotations, wants_joints: bool, where: str) -> list[LabelledFile]:
     annotations, images, shown = file.content["annotations"], file.content["images"], printable(file.entry.key)
-    categories = _read_categories(file.content.get("categories"), found, wants_joints, where)
+    categories = _read_categories(file.content.get("categories"), found, wants_joints, where) if file.images else {}
     if wants_joints and any(joints for _, joints in categories.values()):
         with_boxes_alone = {key for key, (_, joints) in categories.items() if not joints}
         annotations = [one for one in annotations if _id(one.get("category_id")) not in with_boxes_alone]
     elif wants_joints and file.has_keypoints:
         categories = _with_numbered_joints(categories, annotations, found, where)
-    _check_is_in_pixels(file, where)
+    if file.images:
+        _check_is_in_pixels(file, where)
     by_image = defaultdict(list)
     for annotation in annotations:
         by_image[_id(annotation.get("image_id"))].append(annotation)
 
     seen, twice, labelled = set(), [], dict[Entry, LabelledFile]()
-    namesakes = Counter(posixpath.basename(str(_stated_name(image)).replace("\\", "/")) for image in images)
-    for image in images:
+    for image, entries in zip(images, file.candidates, strict=True):
         key, name = _id(image.get("id")), _stated_name(image)
         if not isinstance(name, str) or key in seen or image.get("id") is None:
             raise InputError(f"{where}: the image with id {key} lacks a file_name or an id of its own. Correct it.")
         seen.add(key)
-        entries = _find_image(name, file, names, namesakes)
         try:
             if len(entries) != 1:
-                raise Malformed("several files have this name" if entries else "the file is not there")
+                raise Malformed(printable(no_one_image(entries)))
             objects = [_read_object(one, categories, wants_joints) for one in by_image.get(key, ())]
             size = [number(image.get(side) or 0, f"its {side}") for side in ("width", "height")]
         except Malformed as error:
@@ -165,7 +208,8 @@ def _read_file(
         if earlier := labelled.get(entries[0]):
             twice.append(printable(entries[0].key))
             objects = max(earlier.label["objects"], objects, key=len)
-        labelled[entries[0]] = LabelledFile(entries[0], {"size": size, "objects": objects}, file.split)
+        split = file.split or split_named(str(image.get("split", "")))
+        labelled[entries[0]] = LabelledFile(entries[0], {"size": size, "objects": objects}, split)
     if twice:
         found.notes.append(f"Kept the larger set of boxes for images listed twice: {len(twice):,}, such as {twice[0]}.")
     if orphans := sum(len(by_image[key]) for key in by_image.keys() - seen):
@@ -182,16 +226,6 @@ def _check_is_in_pixels(file: _CocoFile, where: str) -> None:
 
 def _stated_name(image: dict[str, Any]) -> Any:
     return image.get("file_name") or image.get("coco_url")
-
-
-def _find_image(name: str, file: _CocoFile, names: ListedNames, namesakes: Counter[str]) -> Sequence[Entry]:
-    """All that fit equally well. Another machine's path is matched by its last part, if no other image has that."""
-    base, path = posixpath.dirname(file.entry.key), name.replace("\\", "/")
-    split = file.split or split_of_path(posixpath.splitext(file.entry.key)[0])
-    entries = names.find(name, base, split) or names.find(unquote(name.partition("?d=")[2] or name), base, split)
-    if not entries and _ELSEWHERE.search(path) and namesakes[posixpath.basename(path)] == 1:
-        entries = names.find(posixpath.basename(path), base, split)
-    return closest_to(file.entry.key, entries)
 
 
 def _read_categories(listed: Any, found: Annotations, wants_joints: bool, where: str) -> _Categories:
@@ -212,6 +246,7 @@ def _read_categories(listed: Any, found: Annotations, wants_joints: bool, where:
         categories[key] = name, joints
         if key.removeprefix("-").isdecimal():
             found.category_ids[name] = int(key)  # Roboflow lists an unused parent first, perhaps under the same name
+        found.joints_of.setdefault(name, set()).update(joints)
         found.joints += [joint for joint in joints if joint not in found.joints]
         found.limbs += [limb for limb in _limbs(category.get("skeleton"), joints) if limb not in found.limbs]
         sigmas = category.get("sigmas")

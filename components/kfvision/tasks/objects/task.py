@@ -2,6 +2,7 @@
 
 import colorsys
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -9,11 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
+from pydantic import Field
 
-from kfvision.data.source.files import Label
+from kfvision.data.source.files import Found, Label
 from kfvision.errors import InputError
+from kfvision.recipe.schema import LabelledData, NotInId
 from kfvision.tasks.objects import annotations, average_precision
 from kfvision.tasks.objects.average_precision import AT_50, AT_75, THRESHOLDS, Rules
+from kfvision.tasks.objects.negatives import MissingLabels
 from kfvision.tasks.protocol import Task, mean_of_known
 
 Colour = str | tuple[int, ...]
@@ -21,11 +25,21 @@ Colour = str | tuple[int, ...]
 LABEL_COLOUR = "white"
 
 _MOST_ASPECT = 4
+_ALL_NAMED_UP_TO, _MOST_NAMED = 12, 40  # boxes in a picture of a label
+_LONGEST_NAME = 30
 
 _AP_THRESHOLDS = {"ap": list(range(len(THRESHOLDS))), "ap50": [AT_50], "ap75": [AT_75]}
 
 
+class ObjectData(LabelledData):
+    missing_labels: NotInId[MissingLabels] = Field(
+        "auto",
+        description="What [images with no label file](detection.md#images-with-no-label-file), or blank in CVAT, are.",
+    )
+
+
 class ObjectTask(Task):
+    reading_keys = ("data.missing_labels",)
     rules: ClassVar[Rules]
     recall_names: ClassVar[tuple[tuple[str, int | None, int | slice], ...]]  # with its own cap, and its thresholds
     class_metric = "ap50"
@@ -35,6 +49,17 @@ class ObjectTask(Task):
     def check_classes(self, classes: Sequence[str], where: str) -> None:
         if not classes:
             raise InputError(f"{where} has no object to train on. Check that the annotations belong to these images.")
+
+    def rename_classes(self, found: Found, new_names: Mapping[str, str | None]) -> None:
+        """An image whose objects are all dropped stays, as one that shows none."""
+        for file in found.files:
+            objects = (one | {"label": new_names.get(one["label"], one["label"])} for one in file.label["objects"])
+            file.label["objects"] = [one for one in objects if one["label"] is not None]
+        ids: dict[str, int] = {}
+        for name, number in sorted(found.defined["category_ids"].items(), key=lambda item: item[0] in new_names):
+            if new_name := new_names.get(name, name):
+                ids.setdefault(new_name, number)
+        found.defined["category_ids"] = dict(sorted(ids.items()))
 
     def merge_labels(self, labels: Sequence[Label]) -> Label:
         return max(labels, key=lambda label: len(label["objects"]))
@@ -70,6 +95,24 @@ class ObjectTask(Task):
             figures[one.name] = {**counts, "ap": float(curve.mean()), "ap50": float(curve[AT_50])}
         return figures
 
+    def describe_label(self, label: Label) -> str:
+        tags, counts = _tags(label), Counter(self.classes_in(label))
+        named = {name: name if tag == name else f"{name} ({tag})" for name, tag in tags.items()}
+        return ", ".join(f"{count} {named[name]}" for name, count in counts.most_common()) or "nothing"
+
+    def label_picture(self, image: Image.Image, label: Label, scale: float) -> Image.Image:
+        """What is not trained on, such as a crowd, is white. Of many boxes, only the first of each class is named."""
+        canvas, tags = Canvas(image), _tags(label)
+        named: dict[int | str, tuple[annotations.Object, list[float]]] = {}
+        for at, one in enumerate(label["objects"]):
+            corners, is_trained_on = [value * scale for value in one["box"]], self.classes_in({"objects": [one]})
+            canvas.box(corners, colour_of(one["label"]) if is_trained_on else LABEL_COLOUR)
+            if is_trained_on:
+                named.setdefault(at if len(label["objects"]) <= _ALL_NAMED_UP_TO else one["label"], (one, corners))
+        for one, corners in list(named.values())[:_MOST_NAMED]:  # last, so that no box crosses a name
+            canvas.name_above(corners, tags[one["label"]])
+        return image
+
 
 class Canvas:
     """Draws boxes and skeletons. Labels are thin and white, and predictions have their class's colour.
@@ -80,6 +123,7 @@ class Canvas:
     def __init__(self, image: Image.Image) -> None:
         side = min(max(image.size), _MOST_ASPECT * min(image.size))  # else a caption would dwarf a thin strip
         self._draw, self._unit = ImageDraw.Draw(image), max(1, round(side / 400))
+        self._image_width = image.width
         self._font = ImageFont.load_default(max(9, round(side / 40)))
 
     def box(self, corners: Sequence[float], colour: Colour, caption: str = "") -> None:
@@ -87,6 +131,13 @@ class Canvas:
         if caption:
             self._draw.rectangle(self._draw.textbbox((corners[0], corners[1]), caption, self._font), fill=colour)
             self._draw.text((corners[0], corners[1]), caption, "black", self._font)
+
+    def name_above(self, corners: Sequence[float], name: str) -> None:
+        """Outside the box where there is room, so that it hides no small object."""
+        _, _, width, height = self._draw.textbbox((0, 0), name, self._font)
+        left, top = max(0, min(corners[0], self._image_width - width)), max(0, corners[1] - height - 1)
+        self._draw.rectangle((left, top, left + width, top + height), fill="black")
+        self._draw.text((left, top), name, "white", self._font)
 
     def skeleton(
         self, joints: Mapping[str, Sequence[float]], limbs: Iterable[Sequence[str]], colour: Colour | None
@@ -101,6 +152,15 @@ class Canvas:
 
     def _width(self, colour: Colour | None) -> int:
         return self._unit if colour == LABEL_COLOUR else self._unit + max(1, self._unit // 2)
+
+
+def _tags(label: Label) -> dict[str, str]:
+    """What each class is called on a box: a number, if its name is too long or Pillow's font lacks its letters."""
+    names = sorted({one["label"] for one in label["objects"]})
+    return {
+        name: name if name.isascii() and name.isprintable() and len(name) <= _LONGEST_NAME else f"#{number}"
+        for number, name in enumerate(names, 1)
+    }
 
 
 def colour_of(name: str) -> Colour:

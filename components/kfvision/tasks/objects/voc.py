@@ -1,131 +1,95 @@
 """Pascal VOC: one XML file for each image."""
 
-import posixpath
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element
 
-from kfvision.data.labels.paths import ImagesByStem, ListedNames, split_of_folder
-from kfvision.data.labels.reading import (
-    MAX_SMALL_FILE_BYTES,
-    Malformed,
-    find_lists,
-    give_splits,
-    number,
-    read_all,
-    read_lists,
-    text_of,
-    with_suffix,
+from kfvision.data.labels.names import NearestNames
+from kfvision.data.labels.pairs import (
+    by_stated_name,
+    images_in,
+    in_label_folders,
+    pair,
+    read_pairs,
+    with_images,
+    without_rivals,
+    without_stray_pairs,
 )
-from kfvision.data.source.files import LabelledFile, Source
+from kfvision.data.labels.reading import Malformed, number, read_all, small_files
+from kfvision.data.labels.shapes import around
+from kfvision.data.labels.split_lists import Declared
+from kfvision.data.labels.stems import ImagesByStem
+from kfvision.data.labels.strays import are_strays
+from kfvision.data.labels.xml_files import parse_xml, text_at
+from kfvision.data.source.files import Label, Source
 from kfvision.errors import printable
-from kfvision.media import IMAGES
 from kfvision.storage import Entry
-from kfvision.system.text import ascii_in, encoding_named
+from kfvision.system.text import ascii_in
 from kfvision.tasks.objects.annotations import Annotations, Object, clean_name, flag, unturned
+from kfvision.tasks.objects.joining import join_by_class
+from kfvision.tasks.objects.negatives import MissingLabels, add_negatives
 
 _ROOT = re.compile(r"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
-_DECLARATION = re.compile(r"<\?xml[^>]*>")
 
 
-def read_voc(source: Source, images: Sequence[Entry], wants_joints: bool) -> Annotations | None:
-    entries = [entry for entry in with_suffix(source, ".xml") if entry.size <= MAX_SMALL_FILE_BYTES]
-    found = Annotations([], "Pascal VOC XML")
-    by_stem, names = ImagesByStem(images), ListedNames(images, IMAGES.has_suffix)
-    labelled_by: dict[Entry, Entry] = {}
+def voc_files(source: Source) -> list[Entry]:
+    if source.label_file and not source.label_file.key.lower().endswith(".xml"):
+        return []
+    return small_files(source, ".xml")
+
+
+def read_voc(source: Source, entries: Sequence[Entry], missing_labels: MissingLabels) -> Annotations | None:
     contents = dict(zip(entries, read_all(source, entries), strict=True))
     sound = {entry for entry, content in contents.items() if _ROOT.search(ascii_in(content[:4096]))}
     if not sound:
         return None
-    pairs = {entry: by_stem.nearest(entry.key) for entry in entries}
-    for entry, paired in sorted(pairs.items(), key=lambda pair: len(pair[1]) != 1):  # a file's own name comes first
-        content, shown = contents[entry], printable(entry.key)
-        if entry not in sound and not paired:
-            continue
-        try:
-            root = _parse(text_of(source, entry.key, content, _declared_encoding(content)))
-            if len(paired) != 1 and (name := _text(root, "filename")):  # a renamed pair keeps the old name inside
-                stated = names.find(name, posixpath.dirname(entry.key), split_of_folder(entry))
-                paired = [one for one in paired if one in stated] or paired or stated
-            if len(paired) != 1:
-                raise Malformed("several images have its name" if paired else "its image is not there")
-            size = [number(_text(root, f"size/{side}") or 0, side) for side in ("width", "height")]
-            offsets = _offsets(root)
-            objects = [_read_object(one, offsets) for one in root.iterfind(".//object")]
-        except Malformed as error:
-            found.missing[printable(paired[0].key) if len(paired) == 1 else shown] = f"in {shown}, {error}"
-            continue
-        other = labelled_by.setdefault(paired[0], entry)
-        if other != entry:
-            found.missing[shown] = f"{printable(other.key)} labels {printable(paired[0].key)} too"
-        else:
-            split = split_of_folder(paired[0]) or split_of_folder(entry)
-            found.files.append(LabelledFile(paired[0], {"size": size, "objects": objects}, split))
-    if found.files:
-        give_splits(found, read_lists(source, find_lists(source), names, found.notes))
-    return found if found.files or found.missing else None
+    by_stem, names = ImagesByStem(source.media), NearestNames(source)
+    by_name = {entry: by_stem.nearest(entry.key) for entry in in_label_folders(entries, sound.__contains__)}
 
+    def images_of(entry: Entry) -> Sequence[Entry]:
+        if len(by_name[entry]) != 1:
+            with suppress(Malformed):
+                if name := text_at(parse_xml(source, entry.key, contents[entry], "annotation"), "filename"):
+                    return by_stated_name(by_name[entry], name, entry, names)
+        return by_name[entry]
 
-def _declared_encoding(content: bytes) -> str | None:
-    """As the parser reads it. Real UTF-16 has a byte-order mark, and some tools declare it for any file."""
-    names: list[str | None] = []
-    parser = expat.ParserCreate()
-    parser.XmlDeclHandler = lambda version, encoding, standalone: names.append(encoding)
-    with suppress(expat.ExpatError, ValueError, LookupError):  # expat decodes few encodings itself
-        parser.Parse(content[:200].lstrip())
-    with suppress(LookupError):
-        if names and names[0] and not encoding_named(names[0]).name.startswith("utf-16"):
-            return names[0]
-    return None
+    def read(entry: Entry) -> Label:
+        root = parse_xml(source, entry.key, contents[entry], "annotation")
+        size, offsets = (
+            [number(text_at(root, f"size/{side}") or 0, side) for side in ("width", "height")],
+            _offsets(root),
+        )
+        return {"size": size, "objects": [_read_object(one, offsets) for one in root.iterfind(".//object")]}
 
-
-def _parse(text: str) -> Element:
-    """Entities, default attributes and namespaces can each blow a small file up, so none is expanded."""
-
-    def refuse(*_: object) -> None:
-        raise Malformed("there are entities or default attributes, which are not read")
-
-    def plain(tag: str) -> str:
-        return tag.rpartition(":")[2].lower()
-
-    parser, tree = expat.ParserCreate(), TreeBuilder()
-    parser.EntityDeclHandler = parser.AttlistDeclHandler = parser.SkippedEntityHandler = refuse
-    parser.StartElementHandler = lambda tag, attributes: tree.start(plain(tag), {})
-    parser.EndElementHandler = lambda tag: tree.end(plain(tag))
-    parser.CharacterDataHandler = tree.data
-    parser.buffer_text = True
-    try:
-        parser.Parse(_DECLARATION.sub("", text, 1).strip(" \r\n\t\x1a\0\ufeff"), True)
-    except expat.ExpatError as error:
-        raise Malformed(f"the XML is not whole ({error})") from None
-    root = tree.close()
-    if root.tag != "annotation":
-        raise Malformed("there is no <annotation>")
-    return root
-
-
-def _text(element: Element, path: str) -> str | None:
-    return (element.findtext(path) or "").strip() or None
+    found = Annotations([], "Pascal VOC XML")
+    entries = sorted((one for one in by_name if one in sound or by_name[one]), key=lambda one: not by_name[one])
+    pairs = without_stray_pairs(pair(entries, images_of), found.notes)
+    pairs = without_rivals(pairs, found.notes, lambda entry: bool(by_name[entry]))
+    found.is_stray = are_strays(with_images(pairs))
+    declared = Declared(source, images_in(pairs), found.notes)
+    declared.add_lists()
+    found.files = join_by_class(read_pairs(pairs, declared, read, found), printable(source.store.uri), found.notes)
+    add_negatives(source, found, declared, missing_labels)
+    return found
 
 
 def _offsets(root: Element) -> tuple[int, int]:
     """Of the near and the far corner. PASCAL counts pixels from 1, Roboflow adds 1 to both, and other tools neither."""
-    database = (_text(root, "source/database") or "").lower()
+    database = (text_at(root, "source/database") or "").lower()
     return (1, 1) if "roboflow" in database else (1, 0) if re.search(r"voc20\d\d", database) else (0, 0)
 
 
 def _read_object(element: Element, offsets: tuple[int, int]) -> Object:
-    name = clean_name(_text(element, "name") or "")
+    name = clean_name(text_at(element, "name") or "")
     if not name:
         raise Malformed("an object has no name")
     box = [
-        number(_text(element, f"bndbox/{corner}"), f"{corner} of a '{name}'") - offsets[corner.endswith("max")]
+        number(text_at(element, f"bndbox/{corner}"), f"{corner} of a '{name}'") - offsets[corner.endswith("max")]
         for corner in ("xmin", "ymin", "xmax", "ymax")
     ]
     # A box that was drawn from right to left has its corners swapped.
-    box = [min(box[::2]), min(box[1::2]), max(box[::2]), max(box[1::2])]
-    attributes = {_text(one, "name"): _text(one, "value") for one in element.iterfind("attributes/attribute")}
+    box = around([box[:2], box[2:]])
+    attributes = {text_at(one, "name"): text_at(one, "value") for one in element.iterfind("attributes/attribute")}
     box = unturned(box, attributes.get("rotation"))
-    return {"label": name, "box": box} | ({"difficult": True} if flag(_text(element, "difficult")) else {})
+    return {"label": name, "box": box} | ({"difficult": True} if flag(text_at(element, "difficult")) else {})

@@ -62,7 +62,7 @@ class VideoMethod(SingleLabelMethod):
                 trunk = inflated_trunk(self._resnet(), section.flat_stages)
             else:
                 trunk = published_trunk(self._name, section.flat_stages, **section.options)  # type: ignore[arg-type]
-        except (TypeError, ValueError, AssertionError) as error:
+        except (TypeError, ValueError, AssertionError, LookupError, RuntimeError) as error:
             raise InputError(f"{self._name} cannot be built: {error}. Check model.options.") from error
         model = GloRe(trunk, len(self.classes), section.dropout, section.average_places)
         model.freeze(section.frozen_stages if section.pretrained else 0)

@@ -39,7 +39,7 @@ class VideoData(ClassifyData):
     test_clips: Annotated[int, Field(ge=1, le=32)] = Field(1, description="A prediction averages so many clips.")
     test_crops: Annotated[int, Field(ge=1, le=5)] = Field(1, description="And so many crops along their long side.")
     motion_only: bool = Field(False, description="The model sees where frames change, and not what they show.")
-    fold: Annotated[int, Field(ge=1, le=99)] = Field(1, description="Which of UCF101's pairs of lists is read.")
+    fold: Annotated[int, Field(ge=1, le=99)] = Field(1, description="Which of the splits of UCF101 or HMDB51 is read.")
 
     @property
     def stored_step(self) -> int:
@@ -77,12 +77,11 @@ class VideoRecipe(Recipe):
 class Video(SingleLabelTask):
     recipe: VideoRecipe
     recipe_type = VideoRecipe
-    reading_keys = ("data.label_column",)
     nominal_classes = 400
     requirements = ("av",)
 
     def find_files(self, source: Source) -> Found:
-        return find_videos(source, self.recipe.data.label_column, self.recipe.data.fold)
+        return find_videos(source, self.recipe.data)
 
     def timeline(self) -> Timeline:
         return Timeline(self.recipe.data.frame_rate, self.recipe.data.stored_step)

@@ -1,0 +1,5 @@
+# As classify, for photos that each have any number of labels, on a GPU.
+extends: classify
+task: multilabel
+augment:
+  min_area: 0.8  # a label holds for the whole photo, so a crop must keep nearly all of it
