@@ -15,6 +15,7 @@ from kfvision.inference.predictions import Question, StoredPredictions
 from kfvision.inference.predictor import Predictor
 from kfvision.inference.scoring import read_scores, score_files, score_test_split
 from kfvision.media.images import UnreadableImage
+from kfvision.storage import growing_table
 from kfvision.workspace import Workspace
 
 
@@ -76,7 +77,7 @@ def test_a_killed_evaluation_goes_on_and_a_damaged_file_is_predicted_again(bundl
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(predictions, "_SAVE_EVERY_S", 0)
+        patch.setattr(growing_table, "_ADD_EVERY_S", 0)
         patch.setattr(predictions._Writer, "close", lambda _: None)  # a kill leaves no time to save
         patch.setattr(Predictor, "predict", dying)
         scored(bundle, dataset)

@@ -4,11 +4,12 @@ import os
 import signal
 from pathlib import Path
 
+from kfvision.storage import growing_table
 from kfvision.tasks.classify.task import Classify
-from kfvision.training import features, probing
+from kfvision.training import probing
 
 if "RANK" in os.environ:
-    features._SAVE_EVERY_S = 0  # so that a kill finds some stored
+    growing_table._ADD_EVERY_S = 0  # so that a kill finds some stored
     probing._MEET_EVERY_S = 0  # so that the workers meet during the fit, as they do in a long one
 
 

@@ -1,11 +1,9 @@
-"""A model's predictions on source files, stored by sample key. Their files are only ever added to.
+"""A model's predictions on source files, stored by sample key.
 
 The device is no part of their name: all devices predict in fp32, and agree but for rounding.
 """
 
 import json
-import re
-import time
 from collections.abc import Generator, Iterable, Set
 from contextlib import closing
 from itertools import tee
@@ -16,19 +14,15 @@ import pyarrow as pa
 from kfvision.identity import SCORES_REVISION, content_id
 from kfvision.inference.bundle import Bundle
 from kfvision.media.images import Content, UnreadableImage
-from kfvision.storage import Store
-from kfvision.storage.parallel import in_order
-from kfvision.storage.records import Damaged, read_sound_record, read_table, write_record, write_table
+from kfvision.storage.growing_table import GrowingTable
+from kfvision.storage.records import read_sound_record, write_record
 from kfvision.workspace import Workspace, mark_in_use
 
 OWNER = "model.json"  # says whose they are, for gc
 Answer = str | UnreadableImage
 
 _KIND = "predictions"
-_FILE = re.compile(r"[0-9a-f]{20}\.parquet")
 _SCHEMA = pa.schema([("key", pa.binary(32)), ("extra", pa.large_string()), ("prediction", pa.large_string())])
-_SAVE_EVERY_S, _SAVE_FROM_CHARACTERS = 15, 32 * 2**20
-_FILES_AT_ONCE = 8
 
 
 class Question(NamedTuple):
@@ -49,16 +43,16 @@ class StoredPredictions:
         self._bundle = bundle
         # The bundle's own id lacks the keys that are in a dataset's id, such as how a picture is resized.
         name = content_id(SCORES_REVISION, bundle.id, bundle.recipe)
-        self._store = workspace.predictions(name)
-        mark_in_use(self._store)
-        if read_sound_record(self._store, OWNER, _KIND) is None:
-            write_record(self._store, OWNER, _KIND, {"id": name, "training_id": bundle.lineage.get("training_id")})
+        store = workspace.predictions(name)
+        mark_in_use(store)
+        if read_sound_record(store, OWNER, _KIND) is None:
+            write_record(store, OWNER, _KIND, {"id": name, "training_id": bundle.lineage.get("training_id")})
+        self._table = GrowingTable(store, _KIND)
 
     def read(self, wanted: Set[Question]) -> dict[Question, str]:
-        """Those that are stored. A damaged file counts as missing."""
-        names = sorted(entry.key for entry in self._store.walk() if _FILE.fullmatch(entry.key))
+        """Those that are stored."""
         found: dict[Question, str] = {}
-        for table in filter(None, in_order(self._read_file, names, _FILES_AT_ONCE)):
+        for table in self._table.parts():
             for key, extra, prediction in zip(*(table[name].to_pylist() for name in _SCHEMA.names), strict=True):
                 if (question := Question(key, extra)) in wanted:
                     found.setdefault(question, prediction)
@@ -70,7 +64,7 @@ class StoredPredictions:
 
         for_questions, for_model, for_extras = tee(files, 3)
         extras = (json.loads(question.extra) for question, _ in for_extras)
-        with Predictor(self._bundle) as predictor, closing(_Writer(self._store)) as writer:
+        with Predictor(self._bundle) as predictor, closing(_Writer(self._table)) as writer:
             predictions = predictor.predict((content for _, content in for_model), extras)
             for (question, _), prediction in zip(for_questions, predictions, strict=True):
                 if isinstance(prediction, UnreadableImage):
@@ -79,32 +73,23 @@ class StoredPredictions:
                     writer.add(question, text := json.dumps(prediction))
                     yield question, text
 
-    def _read_file(self, name: str) -> pa.Table | None:
-        try:
-            return read_table(self._store, name, _KIND)
-        except Damaged:
-            return None
-
 
 class _Writer:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, table: GrowingTable) -> None:
+        self._table, self._characters = table, 0
         self._rows: list[tuple[bytes, str, str]] = []
-        self._characters, self._saved_at = 0, time.monotonic()
 
     def add(self, question: Question, prediction: str) -> None:
         self._rows.append((*question, prediction))
         self._characters += len(prediction)
-        if self._characters >= _SAVE_FROM_CHARACTERS or time.monotonic() - self._saved_at >= _SAVE_EVERY_S:
+        if self._table.is_due(self._characters):
             self._save()
 
     def close(self) -> None:
         self._save()
 
     def _save(self) -> None:
-        """A file is named by its questions, so two runs that write the same name have the same to say."""
-        rows, self._rows = self._rows, []
+        rows, self._rows, self._characters = self._rows, [], 0
         if rows:
-            name = content_id([(key.hex(), extra) for key, extra, _ in rows])
-            write_table(self._store, f"{name}.parquet", _KIND, pa.table(list(zip(*rows, strict=True)), schema=_SCHEMA))
-        self._characters, self._saved_at = 0, time.monotonic()
+            part = pa.table(list(zip(*rows, strict=True)), schema=_SCHEMA)
+            self._table.add(part, content_id([(key.hex(), extra) for key, extra, _ in rows]))

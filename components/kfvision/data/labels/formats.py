@@ -29,7 +29,8 @@ def read_format(source: Source, formats: Sequence[Format[FoundT]], classes_in: C
     source, notes = set_aside(source)
     media = media_files(source)
     readings: dict[str, FoundT] = {}
-    for one in _wanted(formats, source.format):
+    check_format_name(source.format, [one.name for one in formats])
+    for one in (one for one in formats if source.format in ("auto", one.name)):
         label_files = () if readings and one.is_last_resort else one.recognise(source)
         try:
             found = one.read(source, label_files) if label_files else None
@@ -65,12 +66,9 @@ def read_format(source: Source, formats: Sequence[Format[FoundT]], classes_in: C
     return found
 
 
-def _wanted(formats: Sequence[Format[FoundT]], name: str) -> list[Format[FoundT]]:
-    wanted = [one for one in formats if name in ("auto", one.name)]
-    if not wanted:
-        names = ", ".join(["auto", *(one.name for one in formats)])
-        raise InputError(f"data.format is '{name}', but for this task it must be one of: {names}.")
-    return wanted
+def check_format_name(name: str, names: Sequence[str]) -> None:
+    if name not in ("auto", *names):
+        raise InputError(f"data.format is '{name}', but for this task it must be one of: auto, {', '.join(names)}.")
 
 
 def _adopt_splits(found: Found, other: Found) -> None:

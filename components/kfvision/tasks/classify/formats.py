@@ -11,6 +11,7 @@ from kfvision.data.labels.formats import Format, read_format
 from kfvision.data.labels.tools import TOOLS
 from kfvision.data.source.files import Found, Source
 from kfvision.errors import InputError, option, printable
+from kfvision.media import IMAGES
 from kfvision.storage import Entry
 from kfvision.tasks.classify.cub import cub_files, read_cub
 from kfvision.tasks.classify.folders import read_folders
@@ -21,7 +22,7 @@ from kfvision.tasks.classify.tools import format_of
 if TYPE_CHECKING:
     from kfvision.tasks.classify.task import ClassifyData
 
-_TABLE_KEYS = ("label_column", "path_column", "split_column", "group_column", "delimiter")
+TABLE_KEYS = ("label_column", "path_column", "split_column", "group_column", "delimiter")
 _SEPARATORS = ";|, "
 
 
@@ -33,12 +34,24 @@ def find_files(source: Source, keys: ClassifyData, first: Sequence[Format[Found]
         Format("cub", cub_files, read_cub),
         Format("table", table_files, partial(_read_tables, keys=keys, unused=unused), is_last_resort=True),
         *(format_of(tool, keys, unused) for tool in TOOLS),
-        Format("folders", _media, partial(_read_folders, keys=keys, unused=unused), is_last_resort=True),
-        Format("subfolders", _media, partial(_read_folders, keys=keys, unused=unused), is_last_resort=True),
+        *folder_formats(given_key(keys, TABLE_KEYS), unused),
     ]
-    found = read_format(source, formats, lambda label: (label,))
+    remedy = "Put each class's files in a folder of its own, such as cat/1.jpg, or add a CSV of paths and labels."
+    return found_or_refused(read_format(source, formats, lambda label: (label,)), source, unused, remedy)
+
+
+def folder_formats(table_key: str | None, unused: list[str], may_be_one_class: bool = True) -> list[Format[Found]]:
+    """`table_key` is one that is set and that only a table obeys."""
+    read = partial(_read_folders, table_key=table_key, unused=unused, may_be_one_class=may_be_one_class)
+    return [Format(name, _media, read, is_last_resort=True) for name in ("folders", "subfolders")]
+
+
+def given_key(keys: ClassifyData, names: Sequence[str]) -> str | None:
+    return next((f"data.{name}" for name in names if getattr(keys, name) not in (None, (), "none")), None)
+
+
+def found_or_refused(found: Found | None, source: Source, unused: list[str], remedy: str) -> Found:
     if found is None:
-        remedy = "Put each class's files in a folder of its own, such as cat/1.jpg, or add a CSV of paths and labels."
         raise InputError(
             f"{printable(source.store.uri)} holds {source.medium.plural} such as {printable(source.media[0].key)}, but "
             f"no class folder, and no usable label file. {unused[-1] if unused else remedy}"
@@ -49,7 +62,7 @@ def find_files(source: Source, keys: ClassifyData, first: Sequence[Format[Found]
 
 def _read_tables(source: Source, entries: Sequence[Entry], keys: ClassifyData, unused: list[str]) -> Found | None:
     found = read_tables(source, entries, keys, unused)
-    if found and source.medium.plural == "images":  # no task gives a video several classes
+    if found and source.medium is IMAGES:  # no task gives a video several classes
         found.notes += _note_joined_classes(found, keys)
     return found
 
@@ -75,14 +88,18 @@ def _media(source: Source) -> list[Entry]:
     return [] if source.label_file and source.format == "auto" else source.media
 
 
-def _read_folders(source: Source, entries: Sequence[Entry], keys: ClassifyData, unused: list[str]) -> Found | None:
+def _read_folders(
+    source: Source, entries: Sequence[Entry], table_key: str | None, unused: list[str], may_be_one_class: bool
+) -> Found | None:
     found = read_folders(source, entries)
-    if found and unused and len({file.label for file in found.files}) < 2:
-        return None  # the table was meant to give the classes
-    given = next((f"data.{name}" for name in _TABLE_KEYS if getattr(keys, name) not in (None, "none")), None)
-    if given and source.format == "auto":
+    if not found:
+        return None
+    classes = {file.label for file in found.files}
+    if (unused and len(classes) < 2) or (not may_be_one_class and len(classes | source.known_classes) < 2):
+        return None  # such as images/, beside a table that was meant to give the classes
+    if table_key and source.format == "auto":
         raise InputError(
-            f"{given} is set, but no table in {printable(source.store.uri)} is read by it. {' '.join(unused[:1])}\n"
+            f"{table_key} is set, but no table in {printable(source.store.uri)} is read by it. {' '.join(unused[:1])}\n"
             f"If the folders are the classes, give {option('data.format', 'folders')}"
         )
     return found

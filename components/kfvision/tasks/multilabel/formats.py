@@ -9,14 +9,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kfvision.data.labels.exports import Answer
-from kfvision.data.labels.formats import Format, read_format
+from kfvision.data.labels.formats import Format, check_format_name, read_format
 from kfvision.data.labels.paths import stem_of
 from kfvision.data.labels.tools import TOOLS
 from kfvision.data.labels.validation import class_name
 from kfvision.data.source.files import Found, Source
 from kfvision.errors import InputError, option, printable
 from kfvision.storage import Entry
-from kfvision.tasks.classify.folders import folders_if_classes, read_folders
+from kfvision.tasks.classify.folders import folders_if_classes
+from kfvision.tasks.classify.formats import TABLE_KEYS, folder_formats, found_or_refused, given_key
 from kfvision.tasks.classify.table_files import Tables, table_files
 from kfvision.tasks.classify.tools import classes_in_exports, format_of
 from kfvision.tasks.multilabel.tables import NO_CLASS, read_multilabel_tables
@@ -30,13 +31,13 @@ if TYPE_CHECKING:
     from kfvision.tasks.multilabel.task import MultilabelData
 
 _OF_BOXES_ALONE = {"coco": coco_files, "voc": voc_files, "yolo": yolo_files}
-_TABLE_KEYS = ("label_column", "label_columns", "label_separator", "path_column", "split_column", "group_column")
+_TABLE_KEYS = (*TABLE_KEYS, "label_columns", "label_separator")
 
 
 def find_files(source: Source, keys: MultilabelData) -> Found:
     if source.format in _OF_BOXES_ALONE:
         return _from_boxes(source, keys)
-    if _table_key(keys) or not _may_have_boxes(source):
+    if given_key(keys, _TABLE_KEYS) or not _may_have_boxes(source):
         return _from_classes(source, keys)
     try:
         return _from_boxes(source, keys)
@@ -89,24 +90,16 @@ def _from_boxes(source: Source, keys: MultilabelData) -> Found:
 
 def _from_classes(source: Source, keys: MultilabelData, with_folders: bool = True) -> Found:
     unused: list[str] = []  # notes on the tables that were not read
-    folders = partial(_read_folders, keys=keys, unused=unused)
+    folders = folder_formats(given_key(keys, _TABLE_KEYS), unused, may_be_one_class=False)
     formats = [
         Format("table", table_files, partial(read_multilabel_tables, keys=keys, notes=unused), is_last_resort=True),
         *(format_of(tool, keys, unused, _chosen) for tool in TOOLS),
-        *(Format(name, _media, folders, is_last_resort=True) for name in ("folders", "subfolders") if with_folders),
+        *(folders if with_folders else ()),
     ]
-    names = ["auto", *(one.name for one in formats), *_OF_BOXES_ALONE]
-    if source.format not in names:
-        raise InputError(f"data.format is '{source.format}', but for this task it must be one of: {', '.join(names)}.")
+    check_format_name(source.format, [*(one.name for one in formats), *_OF_BOXES_ALONE])
     found = read_format(source, [one._replace(read=partial(_gathered, one)) for one in formats], lambda label: label)
-    if found is None:
-        remedy = "Add a CSV with the columns file and labels, and rows such as 1.jpg,cat;dog."
-        raise InputError(
-            f"{printable(source.store.uri)} holds images such as {printable(source.media[0].key)}, but no class "
-            f"folder, and no usable label file. {unused[-1] if unused else remedy}"
-        )
-    found.notes[:0] = unused
-    return found
+    remedy = "Add a CSV with the columns file and labels, and rows such as 1.jpg,cat;dog."
+    return found_or_refused(found, source, unused, remedy)
 
 
 def _gathered(format: Format[Found], source: Source, entries: Sequence[Entry]) -> Found | None:
@@ -126,23 +119,3 @@ def _chosen(answer: Answer) -> list[str] | None:
     (chosen,) = answer.choices.values()
     names = sorted({class_name(name).strip() for name in chosen} - {""})
     return names or (None if answer.may_be_unseen else [NO_CLASS])
-
-
-def _media(source: Source) -> list[Entry]:
-    return [] if source.label_file and source.format == "auto" else source.media
-
-
-def _read_folders(source: Source, entries: Sequence[Entry], keys: MultilabelData, unused: list[str]) -> Found | None:
-    found = read_folders(source, entries)
-    if not found or len({file.label for file in found.files} | source.known_classes) < 2:
-        return None  # such as images/, beside a table that could not be used
-    if (key := _table_key(keys)) and source.format == "auto":
-        raise InputError(
-            f"{key} is set, but no table in {printable(source.store.uri)} is read by it. {' '.join(unused[:1])}\n"
-            f"If the folders are the classes, give {option('data.format', 'folders')}"
-        )
-    return found
-
-
-def _table_key(keys: MultilabelData) -> str | None:
-    return next((f"data.{name}" for name in _TABLE_KEYS if getattr(keys, name) not in (None, (), "none")), None)
