@@ -12,7 +12,7 @@ train:
   epochs: 2.5
   batch_size: 32
 optimizer:
-  lr: 0.0002
+  lr: 0.00007  # a higher rate undoes what the probe knows of rare classes
 schedule:
   warmup_epochs: 0.25
 validation:
