@@ -4,12 +4,14 @@
 
 A picture is a mosaic of 2 x 2 real photos, and its labels are their classes. No photo is in two splits. Each side is a
 whole command with the same starting weights. Ours starts in an empty workspace, prepares all files and validates. The
-peer has no seed, so it runs once. Scoring comes after the clock has stopped, and is scikit-learn's for both sides.
+peer has no seed, so it runs once for each view. Scoring comes after the clock has stopped, and is scikit-learn's for
+both sides.
 """
 
 import csv
 import hashlib
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -23,13 +25,11 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from commands import KFVISION, Measured, class_folders, measure
 from kfvision.api import load_model
-from kfvision.launch.starting_weights import pretrained_weights
+from kfvision.launch.starting_weights import fetch_for_later
 from kfvision.media import IMAGES
-from kfvision.tasks import load_task
-from kfvision.workspace import Workspace
 from measuring import processor
 
-MOSAICS, SEEDS = 800, 3
+RECIPE, MOSAICS, SEEDS = "multilabel-small", 800, 3
 SHARES = {"train": 0.625, "val": 0.125, "test": 0.25}  # of the photos, and of the mosaics
 TILE = 224
 PEER = Path(__file__).with_name("plain_one_against_rest.py")
@@ -75,19 +75,19 @@ def scored(done: Measured, table: Path, classes: list[str], scores: np.ndarray, 
     return Scored(done, average_precision_score(truths, scores), f1_score(truths, said, average="macro"))
 
 
-def by_peer(table: Path, scratch: Path) -> Scored:
-    workspace = Workspace.create(str(scratch / "weights"))
-    weights = workspace.weights().local_path(pretrained_weights(load_task("multilabel-small"), workspace).key)
-    done = measure(sys.executable, PEER, weights, table, "train", scratch / "head.npz")
-    measure(sys.executable, PEER, weights, table, "test", scratch / "test.npz")
+def by_peer(table: Path, weights: str, view: str, scratch: Path) -> Scored:
+    done = measure(sys.executable, PEER, weights, table, "train", view, scratch / "head.npz")
+    measure(sys.executable, PEER, weights, table, "test", view, scratch / "test.npz")
     head = np.load(scratch / "head.npz")
     logits = np.load(scratch / "test.npz")["features"] @ head["weight"].T + head["bias"]
     return scored(done, table, head["classes"].tolist(), logits, logits > 0)
 
 
-def by_us(table: Path, workspace: Path, seed: int) -> Scored:
-    words = "train", "multilabel-small", "--data", table.parent, "--workspace", workspace, f"-otrain.seed={seed}"
-    done = measure(KFVISION, *words, "--json")
+def by_us(table: Path, fetched: Path, override: str) -> Scored:
+    workspace = shutil.copytree(fetched, fetched.with_name(override), ignore=shutil.ignore_patterns("resolved"))
+    done = measure(
+        KFVISION, "train", RECIPE, "--data", table.parent, "--workspace", workspace, "-o", override, "--json"
+    )
     with load_model(json.loads(done.output)["training"]["bundle"]) as model:
         predictions = model.predict([table.parent / row["file"] for row in rows_of_test(table)])
     classes = list(predictions[0]["scores"])
@@ -103,9 +103,12 @@ def shown(values: list[float], digits: int) -> str:
 
 def main(photos: Path, scratch: Path, mosaics: int = MOSAICS, seeds: int = SEEDS) -> None:
     table = write_mosaics(photos, scratch / "mosaics", mosaics)
+    weights = str(fetch_for_later([RECIPE], [], str(fetched := scratch / "fetched"))[0]["path"])
     runs = {
-        "plain script": [by_peer(table, scratch)],
-        "kfvision": [by_us(table, scratch / f"workspace-{seed}", seed) for seed in range(seeds)],
+        "the script": [by_peer(table, weights, "centre", scratch)],
+        "the script, on the whole picture": [by_peer(table, weights, "whole", scratch)],
+        f"`{RECIPE}`, only its probe": [by_us(table, fetched, "train.epochs=0")],
+        f"`{RECIPE}`": [by_us(table, fetched, f"train.seed={seed}") for seed in range(seeds)],
     }
     print(f"{processor()}; {mosaics} mosaics of {photos.name}; means, and each seed's figure\n")
     print("| | test mAP | test macro F1 | CPU seconds |\n|---|---:|---:|---:|")

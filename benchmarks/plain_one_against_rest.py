@@ -1,8 +1,9 @@
 """The peer of multilabel.py: a logistic regression for each label, on DINOv2-S's frozen features.
 
-    python benchmarks/plain_one_against_rest.py WEIGHTS LABELS.csv SPLIT RESULT.npz
+    python benchmarks/plain_one_against_rest.py WEIGHTS LABELS.csv SPLIT VIEW RESULT.npz
 
-With the split `train`, it fits the regressions. With `test`, it only writes that split's features.
+With the split `train`, it fits the regressions to all files that are not in test. With `test`, it only writes that
+split's features. The view is `centre`, as in plain_probe.py, or `whole`.
 """
 
 import csv
@@ -18,15 +19,15 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import MultiLabelBinarizer
 from torchvision import transforms
 
-weights, table, split, result = sys.argv[1:]
-rows = [row for row in csv.DictReader(Path(table).read_text().splitlines()) if row["split"] == split]
+weights, table, split, view, result = sys.argv[1:]
+rows = list(csv.DictReader(Path(table).read_text().splitlines()))
+rows = [row for row in rows if (row["split"] == "test") == (split == "test")]
 model = timm.create_model(
     "vit_small_patch14_dinov2.lvd142m", pretrained=True, pretrained_cfg_overlay={"file": weights}, img_size=154
 ).eval()
 statistics = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
-cut = transforms.Compose(
-    [transforms.Resize(176), transforms.CenterCrop(154), transforms.ToTensor(), transforms.Normalize(*statistics)]
-)
+cutting = [transforms.Resize(176), transforms.CenterCrop(154)] if view == "centre" else [transforms.Resize((154, 154))]
+cut = transforms.Compose([*cutting, transforms.ToTensor(), transforms.Normalize(*statistics)])
 
 parts = []
 with torch.inference_mode():
