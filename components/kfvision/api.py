@@ -21,7 +21,7 @@ from kfvision.errors import InputError, KfvisionError, NotPromoted, Stopped, say
 from kfvision.inference.model import FilePath, Model, open_extra_source
 from kfvision.media.videos import Timeline
 from kfvision.recipe.schema import DataSection, LossSection, ModelSection, NotInId, Recipe, Section, UnmixedRecipe
-from kfvision.results import EvaluateResult, PrepareResult, RunResult, TrainResult
+from kfvision.results import EvaluateResult, ImportResult, PrepareResult, RunResult, TrainResult
 from kfvision.storage.sync import copy_parallel, sync
 from kfvision.system.user_code import restoring_search_path
 from kfvision.tasks import load_task
@@ -48,6 +48,7 @@ __all__ = [
     "Exportable",
     "ExtraInput",
     "Found",
+    "ImportResult",
     "InputError",
     "KfvisionError",
     "LabelledFile",
@@ -77,6 +78,7 @@ __all__ = [
     "Warp",
     "copy_parallel",
     "evaluate",
+    "import_model",
     "load_model",
     "prepare",
     "run",
@@ -170,6 +172,23 @@ def evaluate(
         return EvaluateResult(
             **evaluate_folder(bundle, os.fspath(data), _by_key(overrides), extra, os.fspath(workspace))
         )
+
+
+def import_model(
+    recipe: FilePath,
+    file: FilePath,
+    *,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    name: str = "",
+    overrides: Mapping[str, Any] | None = None,
+    classes: FilePath | None = None,
+) -> ImportResult:
+    """Make an original author's checkpoint a bundle and a version, as `kfvision import` does. It promotes nothing."""
+    from kfvision.steps import import_model as step
+
+    recipe, file, workspace = os.fspath(recipe), os.fspath(file), os.fspath(workspace)
+    with restoring_search_path():
+        return ImportResult(**step.import_model(recipe, file, workspace, name, _by_key(overrides), _uri(classes) or ""))
 
 
 def load_model(model: FilePath, *, workspace: FilePath = DEFAULT_WORKSPACE) -> Model:

@@ -133,6 +133,22 @@ class RunResult(TrainResult):
     report: str
 
 
+class ImportSummary(Part):
+    original: str
+    source: str
+    sha256: str
+    licence: str
+    allows_commerce: bool
+    classes: list[str]
+    start_with: dict[str, Any]  # the overrides that start a training from it
+
+
+class ImportResult(Part):
+    model: VersionSummary | None  # neither for weights that only start a training
+    bundle: str | None
+    imported: ImportSummary
+
+
 class EvaluateResult(Part):
     metrics: Metrics
     per_class: PerClass

@@ -87,6 +87,9 @@ class Workspace:
     def training(self, training_id: str) -> Store:
         return self.store.child(f"trainings/{training_id}")
 
+    def imported(self, import_id: str) -> Store:
+        return self.store.child(f"imports/{import_id}")
+
     def predictions(self, predictions_id: str) -> Store:
         return self.store.child(f"predictions/{predictions_id}")
 

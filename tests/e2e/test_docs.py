@@ -35,8 +35,8 @@ PLACEHOLDERS = {
     "IMAGE": "kfvision:mine",
 }
 FOR_A_CLUSTER = "submit", "schedule", "doctor", "modelarts"
-# These need a bucket, a cluster or a published data set, so they are only parsed.
-NOT_LOCAL = re.compile(rf"s3://|obs://|-(imagenet|coco|kinetics|mp3d)\b|^kfvision ({'|'.join(FOR_A_CLUSTER)})")
+# These need a bucket, a cluster, or a published data set or checkpoint, so they are only parsed.
+NOT_LOCAL = re.compile(rf"s3://|obs://|-(imagenet|coco|kinetics|mp3d)\b|^kfvision (import|{'|'.join(FOR_A_CLUSTER)})")
 # The other pages go on with the README's model, these first.
 STORY = ["README", "recipes", "faults", "gate"]
 WITH_MODELS_OF_THEIR_OWN = ["multilabel", "detection", "keypoints", "layout", "video", "own-code", "images"]
@@ -186,7 +186,7 @@ def run_all(home, commands, training_options):
 @pytest.mark.pretrained
 def test_the_local_commands_run(home):
     commands = local_commands([*STORY, *(page for page in PAGES if page not in WITH_MODELS_OF_THEIR_OWN)])
-    assert {*commands.values(), *FOR_A_CLUSTER} == typer.main.get_command(app).commands.keys()
+    assert {*commands.values(), *FOR_A_CLUSTER, "import"} == typer.main.get_command(app).commands.keys()
     write_data(home)
     run_all(home, commands, options("data.size=64"))
     assert all((home / name).stat().st_size for name in ("pets.onnx", "mine.yaml", "pipeline.yaml", "copy/red/0.png"))

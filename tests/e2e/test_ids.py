@@ -14,7 +14,7 @@ BUILTIN = {
     "detect": ("11c2ca74dab41c754656", "64bfeeda7150396fb7d1"),
     "detect-small": ("aea5a38d2e3876426acb", "b6e8b74d5ee28b274818"),
     "digits": ("9932848bfcd0fbfbf4bd", "3f3ef6ffc98acfc6e94a"),
-    "fastpose-coco": ("dd98b8233339c1868caf", "83728cdb0e0a1280af2f"),
+    "fastpose-coco": ("e8b78b865a1cd97715dd", "83728cdb0e0a1280af2f"),
     "glore-kinetics": ("29009f54e53370e32065", "4cfeef496a23b978f377"),
     "keypoints": ("851d63da5c7be6fb679a", "83728cdb0e0a1280af2f"),
     "keypoints-small": ("85e4cb0c7d274a812e69", "11e5e5991fd8194478ab"),
@@ -23,7 +23,7 @@ BUILTIN = {
     "lgt-net-mp3d": ("2585385f233e56a3d425", "11e5e5991fd8194478ab"),
     "resnet50-imagenet": ("4498c15596986d040426", "11e5e5991fd8194478ab"),
     "resnet50vd-imagenet": ("13f078dd53c0f2923991", "11e5e5991fd8194478ab"),
-    "salience-detr-coco": ("2ccc600b6058d2d3b329", "64bfeeda7150396fb7d1"),
+    "salience-detr-coco": ("63787a9ebe5f0df22d4f", "64bfeeda7150396fb7d1"),
     "video": ("7e286d7f0881b6546f0c", "1b7e4bd542a5a192fe4a"),
     "video-small": ("8ce512bf8aa1fba2fb72", "4fca300c8203370faa59"),
 }
@@ -39,6 +39,17 @@ IDLE_KEYS = {("train", "device"), ("train", "resume_from")} | {("data", name) fo
 def test_a_builtin_recipe_keeps_its_ids(name):
     task = load_task(name)
     assert (content_id(task.recipe.result_keys()), task.stored_form().id) == BUILTIN[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "released"),
+    [
+        ("fastpose-coco", ["data.pixel_indices=false"], "dd98b8233339c1868caf"),
+        ("salience-detr-coco", ["train.batch_size=16", "data.pool_size=null"], "2ccc600b6058d2d3b329"),
+    ],
+)
+def test_the_changelogs_step_gives_a_changed_recipe_its_released_id(name, step, released):
+    assert content_id(load_task(name, step).recipe.result_keys()) == released
 
 
 def with_another_value(section, path):

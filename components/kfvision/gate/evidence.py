@@ -103,6 +103,7 @@ class DataChanges(NamedTuple):
     counts: ChangeCounts
     shared: int  # in any split
     classes: dict[str, ClassChanges]
+    had_data: bool = True  # an imported version had none, so no label can have changed
 
 
 class _Sample(NamedTuple):
@@ -254,6 +255,8 @@ def _baseline_scores(task: Task, dataset: Dataset, fitted_on: str) -> pa.Table |
 
 def _changes_since(earlier: Bundle, dataset: Dataset) -> DataChanges | None:
     """None if the earlier labels are not to be had. A file that was saved again is the sample that it was."""
+    if "imported" in earlier.lineage:
+        return DataChanges(ChangeCounts(), 0, {}, had_data=False)
     kept = read_samples(earlier, dataset)
     if kept is None:
         return None

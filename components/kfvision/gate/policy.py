@@ -150,7 +150,7 @@ def _not_compared(changes: DataChanges) -> str | None:
         for name, one in changes.classes.items()
         if one.shared < min(one.gone, FEWEST_OF_A_CLASS) and one.before.total() >= FEWEST_OF_A_CLASS
     ]
-    if changes.shared and not strangers:
+    if not changes.had_data or (changes.shared and not strangers):
         return None
     which = f" of {_names(strangers)}" if strangers else ""
     return f"Too few of the champion's samples{which} are found in this data to compare the labels. Check them."

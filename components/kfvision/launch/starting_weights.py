@@ -174,7 +174,8 @@ def _read_file_record(store: Store, key: str, recipe_key: str) -> dict[str, Any]
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{recipe_key}: {store.uri_of(key)} is not a whole safetensors file. Pickles such as .pt and .pth are "
-            "never loaded; convert one that you trust with safetensors.torch.save_file."
+            "not loaded here. If the authors of a published model released it, run `kfvision import` on it first. "
+            "Convert any other that you trust with safetensors.torch.save_file."
         ) from error
 
 

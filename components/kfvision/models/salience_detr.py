@@ -1,8 +1,9 @@
 """Salience-DETR. Boxes are (cx, cy, w, h), as shares of the unpadded image."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -44,13 +45,15 @@ class Dimensions:
     fusion_blocks: int
     decoder_layers: int
     queries: int
+    spare_classes: int
 
 
 class NoisyQueries(NamedTuple):
     """Groups of slots that go before the real queries in training."""
 
-    classes: Tensor  # (images, groups, slots); -1 in an unused slot
-    boxes: Tensor  # (images, groups, slots, 4)
+    classes: Tensor  # (images, slots); -1 in an unused slot
+    boxes: Tensor  # (images, slots, 4)
+    groups: Tensor  # (images, slots); the number of each slot's group
 
 
 class Outputs(NamedTuple):
@@ -111,6 +114,12 @@ class _Grid:
         return [part.unflatten(1, shape).permute(0, 3, 1, 2) for part, shape in parts]
 
 
+class _Ranking(NamedTuple):
+    places: Tensor  # (images, count), with the most salient first
+    own_counts: Tensor  # (images,): so many are the image's own, and a larger image's share fills the rest
+    pool_counts: Sequence[int]  # so many count at all, for each image; empty if all do
+
+
 class SalienceDetr(nn.Module):
     def __init__(self, backbone: Any, classes: int, dimensions: Dimensions) -> None:
         super().__init__()
@@ -127,11 +136,21 @@ class SalienceDetr(nn.Module):
         self.queries = nn.Parameter(torch.randn(dimensions.queries, width))
         self.class_codes = nn.Parameter(torch.randn(classes, width))
         self.decoder = _QueryDecoder(width, heads, hidden, dimensions.decoder_layers, classes)
+        spare = dimensions.spare_classes  # no loss reaches them
+        self.spare_classes = _class_head(width, spare).requires_grad_(False) if spare else None
 
     def forward(
-        self, images: Tensor, sizes: Sequence[Size], whole_batch: Sequence[Size] = (), noisy: NoisyQueries | None = None
+        self,
+        images: Tensor,
+        sizes: Sequence[Size],
+        whole_batch: Sequence[Size] = (),
+        noisy: NoisyQueries | None = None,
+        pools: Sequence[Sequence[Size]] = (),
     ) -> Outputs:
-        """`images` are padded to a multiple of 32. `whole_batch` are the sizes on all workers, if there are more."""
+        """`images` are padded to a multiple of 32. `whole_batch` are the sizes on all workers, if there are more.
+
+        The largest images of the batch set how many tokens are kept, or with `pools`, those of each image's own pool.
+        """
         canvas = images.shape[2], images.shape[3]
         grid, maps = _Grid.of(sizes, canvas, images.device), self.backbone(images)
         features = _to_tokens(
@@ -142,31 +161,40 @@ class SalienceDetr(nn.Module):
         )
 
         salience = self.salience(self._project(features + positions, grid), grid)
-        kept = [_kept_counts(size, canvas, self.dimensions.level_shares) for size in (*sizes, *whole_batch)]
-        ranked = _rank_tokens(salience.detach(), grid, [max(counts) for counts in zip(*kept, strict=True)])
-        own_counts = constant([sum(counts) for counts in kept[: len(sizes)]], images.device)
-        tokens = self.encoder(features, positions, grid, salience.detach(), ranked, own_counts, self.proposal_classes)
+        kept = partial(_kept_counts, canvas=canvas, level_shares=self.dimensions.level_shares)
+        pooled = [kept(pool) for pool in pools]
+        ranked = _Ranking(
+            _rank_tokens(salience.detach(), grid, kept([*sizes, *whole_batch]), pooled),
+            constant([sum(kept([size])) for size in sizes], images.device),
+            [sum(counts) for counts in pooled],
+        )
+        tokens = self.encoder(features, positions, grid, salience.detach(), ranked, self._best_logits)
         tokens = _to_tokens(self.fusion(grid.to_maps(tokens)))
 
         proposal_logits, proposal_boxes = self._propose(tokens, grid)
         queries = self.queries[: proposal_boxes.shape[1]].expand(images.shape[0], -1, -1)
         references, may_attend = proposal_boxes.detach(), None
         if noisy:
-            classes, may_attend = noisy.classes.flatten(1), _attention_mask(noisy, queries.shape[1])
+            classes, may_attend = noisy.classes, _attention_mask(noisy, queries.shape[1])
             queries = torch.cat(
                 [embedding(classes.clamp(min=0), self.class_codes) * (classes >= 0)[..., None], queries], 1
             )
-            references = torch.cat([_logit(noisy.boxes.flatten(1, 2)).sigmoid(), references], 1)
+            references = torch.cat([_logit(noisy.boxes).sigmoid(), references], 1)
         logits, boxes = self.decoder(queries, references, tokens, grid, may_attend)
         return Outputs(logits, boxes, proposal_logits, proposal_boxes, salience)
 
     def _project(self, tokens: Tensor, grid: _Grid) -> Tensor:
         return self.projection(tokens * grid.has_anchor[..., None])  # type: ignore[no-any-return]
 
+    def _best_logits(self, tokens: Tensor, logits: Tensor | None = None) -> Tensor:
+        """`logits` are those of `proposal_classes`, if they are at hand."""
+        best: Tensor = (self.proposal_classes(tokens) if logits is None else logits).amax(-1)
+        return best if self.spare_classes is None else best.maximum(self.spare_classes(tokens).amax(-1))
+
     def _propose(self, tokens: Tensor, grid: _Grid) -> tuple[Tensor, Tensor]:
         projected = self._project(tokens, grid)
         logits = self.proposal_classes(projected)
-        places = _choose_cells(logits.detach().amax(-1), grid, self.dimensions.queries)
+        places = _choose_cells(self._best_logits(projected.detach(), logits.detach()), grid, self.dimensions.queries)
         # Only the chosen cells' boxes are ever used.
         boxes = (self.proposal_boxes(_take(projected, places)) + _logit(_take(grid.anchors, places))).sigmoid()
         return _take(logits, places), boxes.masked_fill(~_take(grid.has_anchor, places)[..., None], 1)
@@ -195,19 +223,30 @@ class _SalienceScorer(nn.Module):
         return torch.cat(logits, 1)
 
 
-def _kept_counts(size: Size, canvas: Size, level_shares: Sequence[float]) -> list[int]:
-    shapes = zip(_valid_shapes(size, canvas), level_shares, strict=True)
-    return [math.floor(round(rows * columns * share, 6)) for (rows, columns), share in shapes]
+def _kept_counts(sizes: Sequence[Size], canvas: Size, level_shares: Sequence[float]) -> list[int]:
+    """On each level, the most that any of these images keeps."""
+    levels = zip(*(_valid_shapes(size, canvas) for size in sizes), strict=True)
+    cells = (max(rows * columns for rows, columns in shapes) for shapes in levels)
+    return [_share_of(count, share) for count, share in zip(cells, level_shares, strict=True)]
 
 
-def _rank_tokens(logits: Tensor, grid: _Grid, kept: Sequence[int]) -> Tensor:
-    """The places of each level's best, joined, with the most salient first."""
+def _share_of(count: int, share: float) -> int:
+    return math.floor(round(count * share, 6))
+
+
+def _rank_tokens(logits: Tensor, grid: _Grid, kept: Sequence[int], pooled: Sequence[Sequence[int]]) -> Tensor:
+    """The places of each level's best, joined, with the most salient first. Those beyond a pool's counts come last."""
     # No two cells of padding may tie, or their order would depend on the other images of the batch.
     logits = torch.where(grid.is_padding, -(torch.arange(logits.shape[1], device=logits.device) + 1e4), logits)
     starts = [sum(grid.counts[:level]) for level in range(len(kept))]
     levels = zip(logits.split(grid.counts, 1), kept, starts, strict=True)
     places = torch.cat([_best(level, count) + start for level, count, start in levels], 1)
-    return places.gather(1, _best(logits.gather(1, places), places.shape[1]))
+    logits = logits.gather(1, places)
+    if pooled:
+        order, counts = torch.arange(places.shape[1], device=logits.device), constant(pooled, logits.device)
+        is_kept = torch.cat([order[:count] < counts[:, level, None] for level, count in enumerate(kept)], 1)
+        logits = torch.where(is_kept, logits, -(order + 1e6))
+    return places.gather(1, _best(logits, places.shape[1]))
 
 
 class _TokenEncoder(nn.Module):
@@ -225,28 +264,32 @@ class _TokenEncoder(nn.Module):
         positions: Tensor,
         grid: _Grid,
         salience: Tensor,
-        ranked: Tensor,
-        own_counts: Tensor,
-        class_head: nn.Module,
+        ranked: _Ranking,
+        best_logits: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        """Of the `ranked` places, an image's first `own_counts` are its own. A larger image's share fills the rest."""
         tokens = features
         for layer, share in zip(self.layers, self.layer_shares, strict=True):
             assert isinstance(layer, _Layer)
-            places = ranked[:, : max(1, math.floor(round(ranked.shape[1] * share, 6)))]
+            places = ranked.places[:, : max(1, _share_of(ranked.places.shape[1], share))]
+            order = torch.arange(places.shape[1], device=places.device)
+            counts = [max(1, _share_of(count, share)) for count in ranked.pool_counts] or [places.shape[1]]
+            is_updated = order < constant(counts, places.device)[:, None]
             before, own_positions = _take(tokens, places), _take(positions, places)
             with torch.no_grad():
-                priorities = class_head(before).amax(-1) * _take(salience, places)
-            chosen = _best(priorities.masked_fill(_take(grid.is_padding, places), -torch.inf), self.attending)
+                priorities = best_logits(before) * _take(salience, places)
+            chosen = _best(
+                priorities.masked_fill(_take(grid.is_padding, places) | ~is_updated, -torch.inf), self.attending
+            )
             queries = _put(before, chosen, layer.attend_among(_take(before, chosen), _take(own_positions, chosen)))
             # The values are the first features in every layer, as in the published model.
             queries = layer.attend_into(queries, own_positions, _take(grid.centres, places), features, grid)
-            is_own = torch.arange(places.shape[1], device=places.device) < own_counts[:, None]
+            is_own = is_updated & (order < ranked.own_counts[:, None])
             tokens = _put(tokens, places, torch.where(is_own[..., None], queries, before))
 
         columns, rows = grid.cells.clamp(max=_BACKGROUND_CELLS - 1).unbind(1)
         background = torch.cat([embedding(columns, self.background[0]), embedding(rows, self.background[1])], -1)
-        is_background = torch.ones_like(salience).scatter(1, places, 0) * ~grid.is_padding
+        is_left = (~is_updated).to(salience.dtype).expand_as(places)
+        is_background = torch.ones_like(salience).scatter(1, places, is_left) * ~grid.is_padding
         return tokens + is_background[..., None] * background
 
 
@@ -515,9 +558,8 @@ def _mapping(inputs: int, width: int, kernel: int, stride: int) -> nn.Module:
 
 def _attention_mask(noisy: NoisyQueries, queries: int) -> Tensor:
     """A noisy slot is seen only from its own group, and a real query from everywhere."""
-    _, groups, slots = noisy.classes.shape
-    group = (torch.arange(groups * slots + queries, device=noisy.classes.device) // slots).clamp(max=groups)
-    return (group[:, None] == group) | (group == groups)
+    group = functional.pad(noisy.groups, (0, queries), value=-1)[:, None, None]
+    return (group.mT == group) | (group == -1)
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:

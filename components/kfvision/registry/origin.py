@@ -19,9 +19,16 @@ def starting_tags(lineage: Mapping[str, Any], weights: Store, registry: Registry
     return {"starting_weights": printable(start["source"]), **_origin_of(start, weights, registry)} if start else {}
 
 
+def imported_tags(lineage: Mapping[str, Any]) -> dict[str, str]:
+    """A line of trainings starts at an imported model."""
+    return {_ORIGIN: lineage["imported"]["source"], _LICENCE: lineage["imported"]["licence"]}
+
+
 def _origin_of(start: Mapping[str, str], weights: Store, registry: Registry) -> dict[str, str]:
     """A parent that is a version has the answer in its tags, even if it was trained in another workspace."""
     while parent := read_sound_record(weights, f"copies/{start['sha256']}/{RECORD}", "bundle"):
+        if "imported" in parent["lineage"]:
+            return imported_tags(parent["lineage"])
         version = registry.version_of(parent["lineage"].get("training_id", ""))
         if version and {_ORIGIN, _LICENCE} <= version.tags.keys():
             return {name: version.tags[name] for name in (_ORIGIN, _LICENCE)}

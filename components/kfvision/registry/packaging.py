@@ -46,8 +46,8 @@ _TOLERANCE = 2e-3  # evaluation may have run on another kind of device
 _PATIENCE_S = 1800
 
 
-def save_model(bundle: Bundle, dataset: Dataset, scratch: Path) -> Path:
-    """Write the model somewhere in the empty folder `scratch`, and give its path."""
+def save_model(bundle: Bundle, dataset: Dataset | None, scratch: Path) -> Path:
+    """Write the model somewhere in the empty folder `scratch`, and give its path. An import has no dataset."""
     from mlflow.models import ModelSignature
     from mlflow.pyfunc import save_model
     from mlflow.types import ColSpec, Schema
@@ -57,7 +57,8 @@ def save_model(bundle: Bundle, dataset: Dataset, scratch: Path) -> Path:
     data.mkdir()
     for key in FILES:
         (data / key).write_bytes(bundle.store.read(key))
-    write_samples(open_store(str(data)), bundle, dataset)
+    if dataset is not None:
+        write_samples(open_store(str(data)), bundle, dataset)
     own_code, own_requirements = _user_code(bundle, scratch / "own")
     extra = [ColSpec("string", bundle.task.extra_input.name, required=False)] if bundle.task.extra_input else []
     with warnings.catch_warnings():

@@ -58,7 +58,7 @@ class Registry:
     def get(self, alias: str | None = None, number: str | None = None) -> Version:
         if version := self.find(alias, number):
             return version
-        if alias == CHAMPION and (waiting := self.find(alias=CHALLENGER)):
+        if alias == CHAMPION and (waiting := self.find(alias=CHALLENGER) or self._last_import()):
             raise InputError(
                 f"'{self.name}' has no champion, since the gate has promoted none of its versions. Name a version, "
                 f"or make one the champion, with the same --workspace: {promote_command(self.name, waiting.number)}"
@@ -66,6 +66,9 @@ class Registry:
         names = ", ".join(model.name for model in self.client.search_registered_models(max_results=20)) or "none"
         reference = f"models:/{self.name}" + (f"@{alias}" if alias else f"/{number}")
         raise InputError(f"{reference} is not in the registry (its models: {names}). `kfvision ui` shows versions.")
+
+    def _last_import(self) -> Version | None:
+        return max((version for version in self.versions() if "imported" in version.tags), default=None)
 
     def champion(self) -> Version | None:
         from mlflow.exceptions import MlflowException
@@ -162,9 +165,11 @@ class Registry:
 
     def _damaged(self, version: Version, fault: str) -> DamagedVersion:
         source = without_secrets(self.client.get_model_version_download_uri(self.name, str(version.number)))
+        own_id = version.tags["training"]
+        folder = f"imports/{own_id}" if "imported" in version.tags else f"trainings/{own_id}/bundle"
         return DamagedVersion(
             f"Version {version.number} of '{self.name}' is not whole in MLflow: {fault}. Copy the files of "
-            f"trainings/{version.tags['training']}/bundle in its workspace to {source}/{BUNDLE_IN_MODEL}, "
+            f"{folder} in its workspace to {source}/{BUNDLE_IN_MODEL}, "
             "or use another version."
         )
 

@@ -47,18 +47,18 @@ def register(verdict_uri: str, snapshot_uri: str = "", run_id: str = "") -> Step
         except RequestException:  # an OSError too, but of the server and not of a disk
             raise
         except OSError as error:
-            raise _not_written(error, registration.workspace.store.uri) from error
+            raise not_written(error, registration.workspace.store.uri) from error
     if snapshot_uri:
         remember_dataset(registration.recipe_as_written(), registration.dataset)
         end_run(snapshot_uri)
     return StepResult("models:/{name}/{version}".format(**outcome["model"]), outcome)
 
 
-def _not_written(error: OSError, workspace_uri: str) -> KfvisionError:
+def not_written(error: OSError, workspace_uri: str, kept: str = "training") -> KfvisionError:
     cause = error.args[0][0][-1] if isinstance(error, shutil.Error) else error  # the first of those that it lists
     return KfvisionError(
         f"The model could not be registered: {without_secrets(str(cause))}. Make room in {workspace_uri} and in "
-        f"{tempfile.gettempdir()}, or set TMPDIR to another folder, and run again: the training is kept."
+        f"{tempfile.gettempdir()}, or set TMPDIR to another folder, and run again: the {kept} is kept."
     )
 
 

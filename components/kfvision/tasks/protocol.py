@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from kfvision.data.source.files import Found, Label, Source
     from kfvision.media.videos import Timeline
     from kfvision.storage import Store
+    from kfvision.tasks.original import Original
 
 Prediction = dict[str, Any]  # JSON, with classes by name and positions in the source file's pixels
 
@@ -180,6 +181,7 @@ class Task(ABC):
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
     extra_input: ClassVar[ExtraInput | None] = None  # what prediction can be told besides the file
     requirements: ClassVar[tuple[str, ...]] = ()  # the packages that serving needs for this task alone
+    original: ClassVar[Original | None] = None  # the published model whose checkpoints `import` reads
     not_deterministic_on_cuda: ClassVar[str] = ""  # what its training needs that CUDA cannot do deterministically
 
     def __init__(self, recipe: Recipe) -> None:

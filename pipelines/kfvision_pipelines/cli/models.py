@@ -9,7 +9,18 @@ import typer
 from kfvision import DEFAULT_WORKSPACE
 from kfvision.errors import InputError
 from kfvision_pipelines.cli import summary
-from kfvision_pipelines.cli.options import BoxFile, By, Detector, Json, ModelArgument, Reason, WorkspaceUri
+from kfvision_pipelines.cli.options import (
+    BoxFile,
+    By,
+    Detector,
+    Json,
+    ModelArgument,
+    Name,
+    Overrides,
+    Reason,
+    RecipeArgument,
+    WorkspaceUri,
+)
 from kfvision_pipelines.cli.output import show, working
 
 commands = typer.Typer()
@@ -67,6 +78,26 @@ def predict(
         with loaded:
             answers = loaded.predict(files, boxes=boxes, detector=detector, draw=draw)
     show({"predictions": answers}, "\n".join(f"{one['path']}\t{loaded.describe(one)}" for one in answers), as_json)
+
+
+@commands.command("import")
+def import_model(
+    recipe: RecipeArgument,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The authors' .pth or .pkl: local, or in a bucket.")],
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    name: Name = "",
+    overrides: Overrides = None,
+    classes: Annotated[
+        str, typer.Option("--classes", metavar="FILE", help="The class of each row of its head, one in a line.")
+    ] = "",
+    as_json: Json = False,
+) -> None:
+    """Make a checkpoint of Salience-DETR, GloRe, LGT-Net or FastPose a version."""
+    with working():
+        from kfvision.steps import import_model as step
+
+        result = step.import_model(recipe, file, workspace, name, overrides or [], classes)
+    show(result, summary.imported(result, workspace), as_json)
 
 
 @commands.command()

@@ -1,5 +1,6 @@
 """Results as text for a person, with the next command to type."""
 
+import json
 import shlex
 import shutil
 import sys
@@ -203,3 +204,21 @@ def _activation() -> list[str]:
     if (found and Path(found).parent == scripts) or not (scripts / "activate").exists():
         return []
     return [shlex.join(["source", str(scripts / "activate")])]
+
+
+def imported(result: dict[str, Any], workspace: str) -> str:
+    facts, model = result["imported"], result["model"]
+    start = [
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in facts["start_with"].items()
+    ]
+    rows = {
+        "Imported": facts["original"] + ("" if model else "'s 2D weights, which can only start a training"),
+        "Licence": facts["licence"] + ("" if facts["allows_commerce"] else ". It bars commercial use."),
+        "Train": shlex.join(word for override in start for word in ("-o", override)),
+    }
+    if model:
+        reference = "models:/{name}/{version}".format(**model)
+        rows["Model"] = reference + (", which was there already" if model["reused"] else "")
+        rows["Bundle"] = result["bundle"]
+        rows["Promote"] = shlex.join(["kfvision", "promote", reference, "--workspace", workspace])
+    return "\n".join(f"{title:<10}{text}" for title, text in rows.items())

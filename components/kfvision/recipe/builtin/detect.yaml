@@ -2,6 +2,7 @@
 extends: salience-detr-coco
 data:
   train_on_empty: true
+  pool_size: null
   val_share: 0.1
 train:
   epochs: 36

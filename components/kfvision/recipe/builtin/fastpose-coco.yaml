@@ -4,6 +4,7 @@ model:
   name: resnet50.tv_in1k
   pretrained: true
 data:
+  pixel_indices: true
   val_share: 0  # nothing is selected, and COCO's val acts as test
 train:
   epochs: 270

@@ -1,7 +1,7 @@
-# GloRe with a ResNet-50 on Kinetics-400, as it was published (clip top-1 68.0).
+# GloRe with a ResNet-50 on Kinetics-400, as it was published (clip top-1 68.0) if you give it the 2D start.
 task: video
 model:
-  name: glore-resnet50  # the published run starts from 2D weights of this layout: give them as model.pretrained
+  name: glore-resnet50  # `kfvision import` turns the authors' resnet50-lite.pth into a file for model.pretrained
 data:
   stored_size: 288
   val_share: 0  # nothing is selected, and Kinetics' val acts as test

@@ -5,10 +5,11 @@ model:
   pretrained: true
 data:
   train_on_empty: false
+  pool_size: 5  # one GPU's share of the published batch
   val_share: 0  # nothing is selected, and COCO's val acts as test
 train:
   epochs: 12
-  batch_size: 16  # two for each of eight GPUs
+  batch_size: 10  # five on each of two GPUs; the author gives 1.6e-4 as the rate for 16
   sync_bn: true
   cudnn_autotune: false  # the size changes with each batch
 optimizer:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -51,12 +51,22 @@ def salience_targets(boxes: NDArray[np.float32], size: Size, canvas: Size, short
     return np.concatenate(levels).astype(np.float32)
 
 
+def noisy_layout(most_boxes: int, budget: int) -> tuple[int, int]:
+    """The groups, and the slots in each: `most_boxes` for near copies, and as many for far ones."""
+    return (max(1, budget // most_boxes), 2 * most_boxes) if most_boxes else (1, 2)
+
+
 def noisy_queries(
-    boxes: NDArray[np.float32], classes: NDArray[np.int64], class_count: int, most_boxes: int, budget: int, seed: int
-) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """Classes and boxes by group and slot. A group has `most_boxes` slots for near copies, and as many for far ones."""
-    random, slots = np.random.RandomState(seed), max(1, most_boxes)
-    shape = max(1, budget // slots) if most_boxes else 1, 2, len(boxes)
+    boxes: NDArray[np.float32],
+    classes: NDArray[np.int64],
+    class_count: int,
+    layout: tuple[int, int],
+    length: int,
+    seed: int,
+) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.int64]]:
+    """Each slot's class, box and group. A last group of unused slots fills them up to `length`."""
+    random, slots = np.random.RandomState(seed), layout[1] // 2
+    shape = layout[0], 2, len(boxes)
     moves = (random.rand(*shape, 4) + np.arange(2)[:, None, None]) * random.choice((-1, 1), (*shape, 4))
     centres, halves = np.tile(boxes[:, :2], 2), np.tile(boxes[:, 2:], 2) / 2
     corners = (centres + (moves + np.array([-1, -1, 1, 1])) * halves).clip(0, 1)
@@ -67,7 +77,12 @@ def noisy_queries(
     noisy_boxes[:, :, : len(boxes), :2] = (corners[..., :2] + corners[..., 2:]) / 2
     noisy_boxes[:, :, : len(boxes), 2:] = corners[..., 2:] - corners[..., :2]
     noisy_boxes[:, :, len(boxes) :] = 0.5  # whose logit is zero
-    return noisy_classes.reshape(shape[0], -1), noisy_boxes.reshape(shape[0], -1, 4)
+    filling = 0, length - noisy_classes.size
+    return (
+        np.pad(noisy_classes.ravel(), filling, constant_values=-1),
+        np.pad(noisy_boxes.reshape(-1, 4), (filling, (0, 0)), constant_values=0.5),
+        np.minimum(np.arange(length) // layout[1], layout[0]),
+    )
 
 
 def to_corners(boxes: Tensor) -> Tensor:
@@ -109,6 +124,21 @@ def denoising_pairs(outputs: int, groups: int, slots: int, truth: Truth) -> Pair
     queries = np.arange(groups)[:, None] * slots + own
     parts = np.broadcast_arrays(np.arange(outputs)[:, None, None], images, queries, np.arange(len(own)))
     return np.stack(parts).reshape(4, -1).astype(np.int64)
+
+
+def denoising_losses(
+    logits: Tensor, boxes: Tensor, truth: Truth, layouts: Sequence[tuple[int, int]]
+) -> dict[str, Tensor]:
+    """`layouts` has each image's. The sums are over one group, so a box counts the same in any number of groups."""
+    sums, first = [], 0
+    for (groups, slots), alike in groupby(layouts):
+        last = first + len(list(alike))
+        rows, part = slice(sum(truth.counts[:first]), sum(truth.counts[:last])), np.s_[:, first:last, : groups * slots]
+        own = Truth(truth.classes[rows], truth.boxes[rows], truth.counts[first:last])
+        totals = set_losses(logits[part], boxes[part], own, denoising_pairs(len(logits), groups, slots, own))
+        sums.append({name: total / groups for name, total in totals.items()})
+        first = last
+    return {name: torch.stack([one[name] for one in sums]).sum() for name in sums[0]}
 
 
 def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Pairs) -> dict[str, Tensor]:

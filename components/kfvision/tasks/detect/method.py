@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import fields
+from itertools import compress
 from random import Random
 
 import numpy as np
@@ -31,6 +32,7 @@ from kfvision.tasks.detect.task import Augment, DetectData, DetectRecipe, fitted
 from kfvision.tasks.protocol import Exportable, Prediction
 
 _SET_LOSSES = ("class", "l1", "giou")
+_NOISY_TARGETS = ("noisy_classes", "noisy_boxes", "noisy_groups")
 
 _SCALE_STEPS = 25  # 32 pixels each at a short side of 800
 _SIDES_BEFORE_CROP, _CROP_SIDES = (400, 500, 600), (384, 600)
@@ -64,14 +66,21 @@ class DetectMethod(BackboneMethod):
         return SamplePlan((view,), {"boxes": boxes, "classes": classes[is_in_view]})
 
     def fit_to_batch(self, plan: SamplePlan, whole: Sequence[SamplePlan], random: Random) -> SamplePlan:
-        """Padding and the number of noisy queries follow from the whole batch, so they are the same on any workers."""
+        """Padding follows from the whole batch, and the noisy queries from a pool in it, so any workers agree."""
         sizes, boxes = [one.views[0].size for one in whole], plan.targets["boxes"]
         salience = losses.salience_targets(boxes, plan.views[0].size, canvas_for(sizes), self.recipe.data.size)
-        added = {"salience": salience, "whole_batch": np.array(sizes)}
+        pool_size = self.recipe.data.pool_size or len(whole)
+        pools = np.arange(len(whole)) // pool_size
+        own_pool = next(pool for pool, one in zip(pools, whole, strict=True) if one is plan)
+        added = {"salience": salience, "whole_batch": np.array(sizes), "is_in_pool": pools == own_pool}
         if budget := self.recipe.loss.denoising:
-            most, seed = max(len(one.targets["boxes"]) for one in whole), random.getrandbits(32)
-            noisy = losses.noisy_queries(boxes, plan.targets["classes"], len(self.classes), most, budget, seed)
-            added["noisy_classes"], added["noisy_boxes"] = noisy
+            counts = [len(one.targets["boxes"]) for one in whole]
+            layouts = [
+                losses.noisy_layout(max(counts[at : at + pool_size]), budget) for at in range(0, len(whole), pool_size)
+            ]
+            layout, length, seed = layouts[own_pool], max(map(math.prod, layouts)), random.getrandbits(32)
+            noisy = losses.noisy_queries(boxes, plan.targets["classes"], len(self.classes), layout, length, seed)
+            added |= dict(zip(_NOISY_TARGETS, noisy, strict=True), noisy_layout=np.array(layout))
         return SamplePlan(plan.views, {**plan.targets, **{name: values[None] for name, values in added.items()}})
 
     def plan_inference(self, sample: Sample) -> SamplePlan:
@@ -83,23 +92,25 @@ class DetectMethod(BackboneMethod):
         boxes = sum(len(one["boxes"]) for one in own)
         counts = dict.fromkeys(_SET_LOSSES, boxes)
         if self.recipe.loss.denoising:
-            counts |= {f"denoising_{name}": boxes * own[0]["noisy_classes"].shape[1] for name in _SET_LOSSES}
+            counts |= {f"denoising_{name}": boxes for name in _SET_LOSSES}
         return {**counts, "salience": sum(int(np.count_nonzero(one["salience"])) for one in own)}
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         given, sizes = batch.targets, [plan.views[0].size for plan in batch.plans]
         whole = [(height, width) for height, width in batch.plans[0].targets["whole_batch"][0].tolist()]
-        noisy = NoisyQueries(given["noisy_classes"], given["noisy_boxes"]) if self.recipe.loss.denoising else None
-        outputs: Outputs = model(_padded(self.normalised(batch.images), sizes, canvas_for(whole)), sizes, whole, noisy)
+        pools = [list(compress(whole, plan.targets["is_in_pool"][0])) for plan in batch.plans]
+        noisy = NoisyQueries(*(given[name] for name in _NOISY_TARGETS)) if self.recipe.loss.denoising else None
+        images = _padded(self.normalised(batch.images), sizes, canvas_for(whole))
+        outputs: Outputs = model(images, sizes, whole, noisy, pools if self.recipe.data.pool_size else ())
 
         truth = losses.Truth(given["classes"], given["boxes"], [len(plan.targets["boxes"]) for plan in batch.plans])
-        groups, slots = noisy.classes.shape[1:] if noisy else (0, 0)
-        logits = torch.cat([outputs.logits[:, :, groups * slots :], outputs.proposal_logits[None]])
-        boxes = torch.cat([outputs.boxes[:, :, groups * slots :], outputs.proposal_boxes[None]])
+        slots = noisy.classes.shape[1] if noisy else 0
+        logits = torch.cat([outputs.logits[:, :, slots:], outputs.proposal_logits[None]])
+        boxes = torch.cat([outputs.boxes[:, :, slots:], outputs.proposal_boxes[None]])
         sums = losses.set_losses(logits, boxes, truth, losses.hungarian_pairs(logits, boxes, truth))
         if noisy:
-            pairs = losses.denoising_pairs(len(outputs.logits), groups, slots, truth)
-            denoising = losses.set_losses(outputs.logits[:, :, : groups * slots], outputs.boxes, truth, pairs)
+            layouts = [tuple(plan.targets["noisy_layout"][0].tolist()) for plan in batch.plans]
+            denoising = losses.denoising_losses(outputs.logits, outputs.boxes, truth, layouts)
             sums |= {f"denoising_{name}": total for name, total in denoising.items()}
         return sums | {"salience": losses.salience_loss(outputs.salience, given["salience"])}
 

@@ -14,6 +14,7 @@ from kfvision.data.prepared.samples import Sample
 from kfvision.data.source.files import Found, Label, Source
 from kfvision.errors import InputError
 from kfvision.recipe.schema import LossSection, ModelSection, Section, Share, Side, UnmixedRecipe, as_list
+from kfvision.tasks.detect.original import SALIENCE_DETR
 from kfvision.tasks.objects.average_precision import CONFIDENT, Detections, Rules, Truths, match
 from kfvision.tasks.objects.formats import find_annotations
 from kfvision.tasks.objects.task import LABEL_COLOUR, Canvas, ObjectData, ObjectTask, colour_of
@@ -54,6 +55,9 @@ class DetectModel(ModelSection):
     fusion_blocks: NonNegativeInt = Field(3, description="The gated blocks in each fusion of two levels.")
     decoder_layers: PositiveInt = Field(6, description="Each refines the boxes.")
     queries: PositiveInt = Field(900, description="At least the objects in any image; fewer are refused.")
+    spare_classes: NonNegativeInt = Field(
+        0, description="Set by `import`: the original's rows without a class, which still help to rank the tokens."
+    )
     detections: PositiveInt = Field(300, description="The boxes in a prediction. At least the objects in any image.")
 
     @model_validator(mode="after")
@@ -70,6 +74,9 @@ class DetectData(ObjectData):
     train_on_empty: bool = Field(True, description="Train on images without objects too.")
     group_by_aspect: bool = Field(
         True, description="Fill a batch with images of like shape, so that little is padding."
+    )
+    pool_size: PositiveInt | None = Field(
+        None, description="Each run of so many images has its own numbers of tokens and noisy queries. Empty: a batch."
     )
     category_ids: dict[str, int] = Field({}, description="Set from the annotations: each class's id there.")
 
@@ -103,6 +110,7 @@ class DetectRecipe(UnmixedRecipe):
 class Detect(ObjectTask):
     recipe: DetectRecipe
     recipe_type = DetectRecipe
+    original = SALIENCE_DETR
     metric_names = (
         *("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large"),
         *("ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large"),

@@ -28,6 +28,8 @@ from kfvision.tasks.protocol import Exportable, Prediction
 _MARGIN = 1.25
 _RIM = 2  # pixels around what is needed, for the filters
 
+_ALPHAPOSE_STATISTICS = (0.406, 0.457, 0.480), (1, 1, 1)
+
 _CROPS_AT_ONCE = 32
 _SURE_JOINT = 0.2  # the score from which a joint counts in its person's
 _SAME_POSE = 0.9  # the OKS past which two persons are one
@@ -94,6 +96,9 @@ class KeypointsMethod(BackboneMethod):
         data = recipe.data
         self._size, self._sigmas = (data.size, data.width), model_sigmas(data)
         self._joints = list(self._sigmas)
+        self._label_shift = 0.5 if data.pixel_indices else 0  # crops are cut where a pixel's centre is at 0.5
+        if recipe.model.normalisation == "alphapose":
+            self.normalised = Normalisation(*_ALPHAPOSE_STATISTICS)
         swaps = {one: other for pair in data.flip_pairs or () for one, other in (pair, pair[::-1])}
         knows_pairs = data.flip_pairs is not None and swaps.keys() <= self._sigmas.keys()
         self._partners = [self._joints.index(swaps.get(name, name)) for name in self._joints] if knows_pairs else None
@@ -107,7 +112,8 @@ class KeypointsMethod(BackboneMethod):
         joints = np.array([person["joints"].get(name, (0, 0, 0))[:3] for name in self._joints], float)
         if crop.is_mirrored:
             joints = joints[self._partners]
-        targets = {"points": crop.in_crop(joints[:, :2]).astype(np.float32), "is_labelled": joints[:, 2] > 0}
+        points = crop.in_crop(joints[:, :2] + self._label_shift)
+        targets = {"points": points.astype(np.float32), "is_labelled": joints[:, 2] > 0}
         return SamplePlan((crop.view(sample),), {name: values[None] for name, values in targets.items()})
 
     def plan_inference(self, sample: Sample) -> SamplePlan:
@@ -144,7 +150,7 @@ class KeypointsMethod(BackboneMethod):
         return [(box, Crop.around(box["box"], sample, self._size)) for box in boxes]
 
     def _person(self, box: Box, crop: Crop, joints: NDArray[np.float64]) -> Prediction:
-        scores, points = joints[:, 2], crop.in_source(joints[:, :2])
+        scores, points = joints[:, 2], crop.in_source(joints[:, :2]) - self._label_shift
         sure, said = scores[scores > _SURE_JOINT], str(box.get("label", self.classes[0]))
         alike = (name for name in self.classes if name.casefold() == said.casefold())
         name, ids = said if said in self.classes else next(alike, said), self.recipe.data.category_ids

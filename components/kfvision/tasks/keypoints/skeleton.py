@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from kfvision.data.source.files import Label
@@ -26,8 +27,19 @@ _COCO_PAIRS = {
 COCO_SIGMAS = {"nose": 0.026} | {
     f"{side}_{part}": sigma for part, sigma in _COCO_PAIRS.items() for side in ("left", "right")
 }
+_COCO_CHAINS = ("eye", "ear", "shoulder", "elbow", "wrist"), ("shoulder", "hip", "knee", "ankle")
+COCO_LIMBS = [
+    *(("nose", f"{side}_eye") for side in ("left", "right")),
+    *((f"left_{part}", f"right_{part}") for part in ("eye", "shoulder", "hip")),
+    *(
+        (f"{side}_{one}", f"{side}_{other}")
+        for side in ("left", "right")
+        for chain in _COCO_CHAINS
+        for one, other in pairwise(chain)
+    ),
+]
 
-_DEFAULT_SIGMA = 0.05
+DEFAULT_SIGMA = 0.05
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_A-Za-z]+")
 _SIDES = {"left": "left", "l": "left", "right": "right", "r": "right"}
 
@@ -39,7 +51,7 @@ def posed(label: Label) -> list[Object]:
 
 def model_sigmas(data: KeypointsData) -> dict[str, float]:
     """By joint, in the model's order. Until a dataset has defined the joints, they are COCO's."""
-    sigmas = data.sigmas if len(data.sigmas) == len(data.joints) else [_DEFAULT_SIGMA] * len(data.joints)
+    sigmas = data.sigmas if len(data.sigmas) == len(data.joints) else [DEFAULT_SIGMA] * len(data.joints)
     return dict(zip(data.joints, sigmas, strict=True)) or COCO_SIGMAS
 
 
@@ -56,7 +68,7 @@ def define_skeleton(found: Annotations, data: KeypointsData, where: str) -> dict
 
     pairs: Sequence[tuple[str, str]] | None = data.flip_pairs
     if pairs is None:
-        pairs = [(renamed[one], renamed[other]) for one, other in found.flip_pairs or ()] or _pairs_by_name(joints)
+        pairs = [(renamed[one], renamed[other]) for one, other in found.flip_pairs or ()] or pairs_by_name(joints)
     if pairs is None:
         found.notes.append(
             "It is not known which joints swap in a mirror, so nothing is mirrored. Set data.flip_pairs."
@@ -120,10 +132,10 @@ def _sigmas(joints: list[str], annotated: dict[str, float], data: KeypointsData,
     known = {name: sigma for name in joints if (sigma := annotated.get(name) or COCO_SIGMAS.get(_plain(name)))}
     if lacking := [name for name in joints if name not in known]:
         notes.append(
-            f"OKS uses a sigma of {_DEFAULT_SIGMA} for {len(lacking)} joints, such as '{lacking[0]}'. "
+            f"OKS uses a sigma of {DEFAULT_SIGMA} for {len(lacking)} joints, such as '{lacking[0]}'. "
             "data.sigmas sets others."
         )
-    return known | dict.fromkeys(lacking, _DEFAULT_SIGMA)
+    return known | dict.fromkeys(lacking, DEFAULT_SIGMA)
 
 
 def _parts(name: str) -> tuple[str | None, str]:
@@ -138,7 +150,7 @@ def _plain(name: str) -> str:
     return "_".join(filter(None, _parts(name)))
 
 
-def _pairs_by_name(joints: list[str]) -> list[tuple[str, str]] | None:
+def pairs_by_name(joints: list[str]) -> list[tuple[str, str]] | None:
     parts = {name: _parts(name) for name in joints}
     lefts = {rest: name for name, (side, rest) in parts.items() if side == "left"}
     rights = {rest: name for name, (side, rest) in parts.items() if side == "right"}

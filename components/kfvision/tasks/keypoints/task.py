@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from kfvision.recipe.schema import (
     as_list,
 )
 from kfvision.tasks.keypoints.boxes import Box, Boxes
+from kfvision.tasks.keypoints.original import FASTPOSE
 from kfvision.tasks.keypoints.skeleton import define_skeleton, model_sigmas, posed
 from kfvision.tasks.objects.annotations import Object
 from kfvision.tasks.objects.average_precision import AT_50, AT_75, CONFIDENT, Detections, Rules, Truths, match
@@ -46,6 +47,9 @@ _MIDDLE = 0.5, 0.5  # of a box, for a joint that the baseline has never seen
 class KeypointsModel(ModelSection):
     name: str = Field(description="The backbone: a convolutional timm model.")
     squeeze_excite: bool = Field(False, description="Add a gate to the first block of each stage of a ResNet.")
+    normalisation: Literal["backbone", "alphapose"] = Field(
+        "backbone", description="Of the colours: timm's for the backbone, or that of AlphaPose's checkpoints."
+    )
     flip_test: bool = Field(
         True, description="Average each prediction with the mirrored crop's, if the pairs are known."
     )
@@ -56,6 +60,9 @@ class KeypointsData(ObjectData):
     width: _CropSide = Field(192, description="The width of a crop.")
     stored_size: Side | None = Field(None, description="The whole image's short side in shards. Empty: 4 times size.")
     joints: Names = Field((), description="The joints' names, in order. Empty: those of the annotations.")
+    pixel_indices: bool = Field(
+        False, description="In labels and predictions, a pixel's centre is at its index, and not half a pixel further."
+    )
     flip_pairs: _Pairs | None = Field(
         None,
         description="The joints that swap in a mirror; `[]` if none do. Empty: by `flip_idx`, or by their names.",
@@ -95,6 +102,7 @@ class KeypointsRecipe(UnmixedRecipe):
 class Keypoints(ObjectTask):
     recipe: KeypointsRecipe
     recipe_type = KeypointsRecipe
+    original = FASTPOSE
     metric_names = ("ap", "ap50", "ap75", "ap_medium", "ap_large", "ar", "ar50", "ar75", "ar_medium", "ar_large")
     rules = _RULES
     recall_names = ("ar", None, slice(None)), ("ar50", None, AT_50), ("ar75", None, AT_75)

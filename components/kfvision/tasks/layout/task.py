@@ -25,6 +25,7 @@ from kfvision.tasks.layout.geometry import (
     left_to_right,
     rows_of,
 )
+from kfvision.tasks.layout.original import LGT_NET
 from kfvision.tasks.objects.task import LABEL_COLOUR
 from kfvision.tasks.protocol import Method, Prediction, Task, mean_of_known
 
@@ -75,6 +76,7 @@ class LayoutRecipe(UnmixedRecipe):
 class Layout(Task):
     recipe: LayoutRecipe
     recipe_type = LayoutRecipe
+    original = LGT_NET
     mean_metrics = ("iou3d", "iou2d", "visible_iou3d", "visible_iou2d", "rmse", "delta1", "pixel_error", "same_corners")
     metric_names = (*mean_metrics, "corner_error")
     lower_is_better = ("rmse", "pixel_error", "corner_error")

@@ -15,6 +15,7 @@ from kfvision.recipe.schema import ModelSection, Recipe, Section
 from kfvision.tasks.classify.task import ClassifyData, ClassifyLoss, SingleLabelTask
 from kfvision.tasks.protocol import Method, Prediction
 from kfvision.tasks.video.formats import find_videos
+from kfvision.tasks.video.original import GLORE
 
 _Stages = Annotated[int, Field(ge=0, le=5)]
 
@@ -77,6 +78,7 @@ class VideoRecipe(Recipe):
 class Video(SingleLabelTask):
     recipe: VideoRecipe
     recipe_type = VideoRecipe
+    original = GLORE
     nominal_classes = 400
     requirements = ("av",)
 

@@ -1,0 +1,1 @@
+"""An original author's checkpoint as a bundle, for `kfvision import`."""
