@@ -133,6 +133,18 @@ def test_salience_detr(home, stores_names):
         assert [rows[place % 91] for place in places] == recorded["top 10 labels"]
 
 
+def test_a_salience_detr_may_have_more_rows_than_its_trainer_named(home):
+    """Its authors advise any num_classes that is large enough."""
+    file = saved(with_class_names(golden_state("salience-detr-resnet50"), ["none", "dog", "cat"]), home)
+    result, method, _ = imported("salience-detr-coco", file)
+    assert result.imported.classes == ["cat", "dog"] and method.recipe.model.spare_classes == 89
+    assert method.recipe.data.category_ids == {"dog": 1, "cat": 2}
+
+    (home / "names.txt").write_text("none\n" * 91)
+    with pytest.raises(InputError, match=r"weights\.pth would have no class"):
+        imported("salience-detr-coco", file, classes=home / "names.txt")
+
+
 def test_glores_2d_weights_start_the_published_recipe(home):
     whole = golden_state("glore-resnet50")
     flat = {key: one[:, :, 0] if one.ndim == 5 else one for key, one in whole.items() if "_extra" not in key}

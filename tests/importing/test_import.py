@@ -1,5 +1,6 @@
 """`kfvision import` on a tiny FastPose: its version, and the files that it refuses."""
 
+import errno
 import json
 import shlex
 import sys
@@ -133,6 +134,7 @@ def test_a_version_is_served_evaluated_trained_from_and_compared_with(home, stat
     gate = run_steps(task, data, home / "kfvision-workspace")["gate"]
     assert gate["champion"] == 1 and gate["comparison"]["samples"] > 2 and "the champion" in gate["reason"]
     assert "compare the labels" not in gate["reason"] and "cannot be compared" not in gate["reason"]
+    assert gate["changes"] is None  # the champion had no dataset, so the report must not say "0 added"
     for version in versions()[0]:
         assert version.tags["starting_weights.licence"] == "alphapose-non-commercial"
         assert version.tags["starting_weights.origin"] == str(home / "net.pth")
@@ -163,6 +165,15 @@ def test_a_file_that_is_no_whole_checkpoint_is_named(state):
     for content in (b"", b"<!DOCTYPE html><title>Quota exceeded</title>", Path("whole.pth").read_bytes()[:-200]):
         Path("net.pth").write_bytes(content)
         assert "net.pth is not a whole checkpoint of PyTorch. Download" in refusal(*TINY)
+
+
+def test_a_file_that_cannot_be_read_is_named(state, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    torch.save(state, "net.pth")
+    monkeypatch.setattr("hashlib.file_digest", fail)
+    assert "net.pth cannot be read: Input/output error" in refusal(*TINY)
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def _against_champion(gate: GateSection, evidence: Evidence, registry: Registry,
     except DamagedVersion as error:
         return Verdict("held", f"It cannot be compared with the champion. {error}", champion.number)
     outcome, reason = policy.against_champion(gate, comparison, changes, champion.number)
-    counts = changes.counts._asdict() if changes else None
+    counts = changes.counts._asdict() if changes and changes.had_data else None
     verdict = Verdict(outcome, reason, champion.number, comparison=comparison.to_json(), changes=counts)
     if not verdict.promoted:
         return verdict

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from requests import RequestException
 from safetensors.torch import save
 
 from kfvision import __version__
@@ -27,7 +26,7 @@ from kfvision.registry.packaging import save_model
 from kfvision.registry.promotion import locked_registry
 from kfvision.registry.runs import TrainingRun
 from kfvision.registry.versions import Registry, Version
-from kfvision.steps.register import not_written
+from kfvision.steps.register import explaining_full_disks
 from kfvision.storage import Store, open_file
 from kfvision.storage.records import Damaged
 from kfvision.system import user_code
@@ -55,8 +54,8 @@ def import_model(
     source = printable(store.uri_of(key))
     if not store.exists(key):
         raise InputError(f"{source} is not a file. Download the authors' checkpoint, and give its path.")
-    with store.reading(key) as path, path.open("rb") as content:
-        sha256 = hashlib.file_digest(content, "sha256").hexdigest()
+    with store.reading(key) as path:
+        sha256 = _sha256_of(path, source)
         fitted = fit(read_tensors(path, source), source, task_with, names)
     original, workspace = fitted.original, Workspace.create(workspace_uri)
     facts = {"original": original.title, "source": source, "sha256": sha256, "licence": original.licence}
@@ -78,6 +77,14 @@ def import_model(
         "start_with": {"model.pretrained": start, **fitted.network_keys},
     }
     return result | {"imported": facts | uses}
+
+
+def _sha256_of(path: Path, shown_as: str) -> str:
+    try:
+        with path.open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{shown_as} cannot be read: {error.strerror}. Check the file.") from error
 
 
 def _as_overrides(keys: Mapping[str, Any]) -> list[str]:
@@ -124,12 +131,8 @@ def _whole_bundle(store: Store) -> Bundle | None:
 def _register(bundle: Bundle, name: str, workspace: Workspace) -> dict[str, Any]:
     with locked_registry(workspace, name) as registry:
         earlier = registry.version_of(bundle.lineage["training_id"])
-        try:
+        with explaining_full_disks(workspace, kept="bundle"):
             version = earlier or _add_version(bundle, registry, workspace)
-        except RequestException:  # an OSError too, but of the server and not of a disk
-            raise
-        except OSError as error:
-            raise not_written(error, workspace.store.uri, kept="bundle") from error
         with registry.bundle(version):  # which checks the stored files
             return {"name": name, "version": version.number, "reused": earlier is not None}
 

@@ -3,6 +3,8 @@
 import logging
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -31,35 +33,37 @@ from kfvision.system import webhook
 from kfvision.tasks import task_from_record
 from kfvision.training.metrics import Point, read_curves
 from kfvision.training.training_folder import TrainingFolder
-from kfvision.workspace import end_run, mark_in_use
+from kfvision.workspace import Workspace, end_run, mark_in_use
 
 log = logging.getLogger(__name__)
 
 
 def register(verdict_uri: str, snapshot_uri: str = "", run_id: str = "") -> StepResult:
     """The snapshot, if it is given, adds its audit to the report. `run_id` is the pipeline engine's."""
-    from requests import RequestException
-
     registration = _Registration(verdict_uri, snapshot_uri, run_id)
-    with locked_registry(registration.workspace, registration.candidate.name) as registry:
-        try:
-            outcome = registration.run(registry)
-        except RequestException:  # an OSError too, but of the server and not of a disk
-            raise
-        except OSError as error:
-            raise not_written(error, registration.workspace.store.uri) from error
+    workspace = registration.workspace
+    with locked_registry(workspace, registration.candidate.name) as registry, explaining_full_disks(workspace):
+        outcome = registration.run(registry)
     if snapshot_uri:
         remember_dataset(registration.recipe_as_written(), registration.dataset)
         end_run(snapshot_uri)
     return StepResult("models:/{name}/{version}".format(**outcome["model"]), outcome)
 
 
-def not_written(error: OSError, workspace_uri: str, kept: str = "training") -> KfvisionError:
-    cause = error.args[0][0][-1] if isinstance(error, shutil.Error) else error  # the first of those that it lists
-    return KfvisionError(
-        f"The model could not be registered: {without_secrets(str(cause))}. Make room in {workspace_uri} and in "
-        f"{tempfile.gettempdir()}, or set TMPDIR to another folder, and run again: the {kept} is kept."
-    )
+@contextmanager
+def explaining_full_disks(workspace: Workspace, kept: str = "training") -> Iterator[None]:
+    from requests import RequestException
+
+    try:
+        yield
+    except RequestException:  # an OSError too, but of the server and not of a disk
+        raise
+    except OSError as error:
+        cause = error.args[0][0][-1] if isinstance(error, shutil.Error) else error  # the first of those that it lists
+        raise KfvisionError(
+            f"The model could not be registered: {without_secrets(str(cause))}. Make room in {workspace.store.uri} "
+            f"and in {tempfile.gettempdir()}, or set TMPDIR to another folder, and run again: the {kept} is kept."
+        ) from error
 
 
 class _Registration:

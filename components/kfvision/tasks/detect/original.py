@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from kfvision.recipe.schema import Recipe
 from kfvision.tasks.objects.annotations import clean_name
-from kfvision.tasks.original import NO_CLASS, Converted, Original, Renamings, names_of_rows, renamed
+from kfvision.tasks.original import NO_CLASS, Converted, Misfit, Original, Renamings, names_of_rows, renamed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,8 +70,11 @@ _RENAMINGS: Renamings = (
 def _convert(tensors: Mapping[str, Tensor], recipe: Recipe, names: Sequence[str] | None) -> Converted:
     used = {name: tensor for name, tensor in tensors.items() if not _UNUSED.fullmatch(name)}
     ours = _reshaped(renamed(used, _RENAMINGS))
-    by_row = names_of_rows(len(ours["class_codes"]), names, _stored_names(tensors) or _coco_names())
+    count = len(ours["class_codes"])
+    by_row = names_of_rows(count, names, _stored_names(tensors, count) or _coco_names())
     ids = {clean_name(name): row for row, name in enumerate(by_row) if name != NO_CLASS}
+    if not ids:
+        raise Misfit(f"would have no class, since each row is named '{NO_CLASS}'. Name some with --classes.")
     classes, spare = sorted(ids), sorted(set(range(len(by_row))).difference(ids.values()))
     if spare:  # a token's rank follows from its best row, with a class or without
         for part in ("weight", "bias"):
@@ -97,10 +100,11 @@ def _reshaped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return ours
 
 
-def _stored_names(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Their trainer stores the code points, with -1 after each name."""
+def _stored_names(tensors: Mapping[str, Tensor], rows: int) -> list[str]:
+    """Their trainer stores the code points, with -1 after each name. It names no row past the data's last id."""
     points = tensors[_NAMES].tolist() if _NAMES in tensors else []
-    return "".join(chr(max(point, 0)) for point in points).split("\0")[:-1]
+    names = "".join(chr(max(point, 0)) for point in points).split("\0")[:-1]
+    return names and names + [NO_CLASS] * (rows - len(names))
 
 
 def _coco_names() -> list[str]:
