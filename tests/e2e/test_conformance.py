@@ -156,6 +156,14 @@ def test_all_of_a_folder_is_scored_and_predictions_are_drawn(case):
 
 
 @pytest.mark.long
+def test_a_training_after_a_budgets_trial_has_the_weights_of_one_without(case, tmp_path):
+    timed = kfvision_json("train", *case.words(tmp_path / "timed", "train.max_steps=4", "train.time_budget_minutes=30"))
+    plain = kfvision_json("train", *case.words(tmp_path / "plain", "train.max_steps=4"))
+    assert timed["training"]["budget"]["limited_by"] == "max_steps"
+    assert timed["training"]["weights_sha256"] == plain["training"]["weights_sha256"]
+
+
+@pytest.mark.long
 def test_the_command_runs_end_to_end(case, tmp_path):
     result = kfvision_json("run", *case.words(tmp_path / "ws", "gate.policy=always"))
     assert (result["dataset"]["id"], result["model"]["version"]) == (case.result["dataset"]["id"], 1)

@@ -99,6 +99,7 @@ def test_the_same_file_is_one_version_and_other_weights_leave_the_champion_alone
 
     torch.save({key: one.half() if one.is_floating_point() else one for key, one in state.items()}, "net.pth")
     assert json.loads(command(*words, "--json"))["model"]["version"] == 2 and versions()[1].number == 1
+    assert json.loads(command(*words, "-o", "data.decoder=draft", "--json"))["model"]["version"] == 3
 
 
 def test_other_joints_than_cocos_need_names():

@@ -153,7 +153,7 @@ class Budget:
             note = (
                 f"{subject} leaves no time for steps: the features, the probe and starting the workers take "
                 f"{describe_duration(overhead_s)}. So only the probe is fitted, as with train.epochs=0. {remedy}. "
-                "The features are stored, so the next training is spared them."
+                "The features are stored now, so steps may fit if you time it again with --fresh."
             )
             return Answer(minutes, 0, "overhead", note)
         least_s = overhead_s + (pace.seconds(intervals, first, first + 1) if pace else 0)

@@ -105,7 +105,8 @@ def _store_bundle(fitted: Fitted, facts: Mapping[str, Any], workspace: Workspace
     record, classes = fitted.task.recipe.model_dump(mode="json"), list(fitted.classes)
     record["model"] |= fitted.task.method(classes).resolve_model()
     recipe = task_from_record(record).recipe
-    import_id = content_id("import", weights_sha256(fitted.tensors), classes, recipe.result_keys())
+    data_keys = recipe.data.model_dump(mode="json", exclude_defaults=True)  # a training has these in its dataset's id
+    import_id = content_id("import", weights_sha256(fitted.tensors), classes, recipe.result_keys(), data_keys)
     store = workspace.imported(import_id)
     if bundle := _whole_bundle(store):
         return bundle

@@ -11,6 +11,7 @@ data:
 train:
   epochs: 40
   batch_size: 16
+  balance: auto
 optimizer:
   lr: 0.0004
   weight_decay: 0.05

@@ -32,12 +32,13 @@ if TYPE_CHECKING:
 
 _OF_BOXES_ALONE = {"coco": coco_files, "voc": voc_files, "yolo": yolo_files}
 _TABLE_KEYS = (*TABLE_KEYS, "label_columns", "label_separator")
+_CLASS_TABLE_KEYS = tuple(name for name in _TABLE_KEYS if name != "delimiter")  # a table of boxes has one too
 
 
 def find_files(source: Source, keys: MultilabelData) -> Found:
     if source.format in _OF_BOXES_ALONE:
         return _from_boxes(source, keys)
-    if given_key(keys, _TABLE_KEYS) or not _may_have_boxes(source):
+    if given_key(keys, _CLASS_TABLE_KEYS) or not _may_have_boxes(source):
         return _from_classes(source, keys)
     try:
         return _from_boxes(source, keys)
