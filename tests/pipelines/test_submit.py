@@ -54,7 +54,7 @@ def test_the_documented_kfp_lines_work_as_typed(api, tmp_path):
         "recipe": "classify-small",
         "workspace": "s3://bucket/kfvision",
         "name": "2024",
-        "overrides": "train.epochs=30 optimizer.lr=1e-3",
+        "overrides": "train.epochs=30 optimizer.lr=1e-4",
         "nodes": 2,
         "gpus_per_node": 8,
     }
