@@ -25,10 +25,11 @@ import sys, tomllib
 
 with open("pyproject.toml", "rb") as file:
     project = tomllib.load(file)["project"]
+wanted = project["dependencies"] + project["optional-dependencies"]["hub"]
 if sys.argv[1] == "cuda":
-    wanted = project["dependencies"] + project["optional-dependencies"]["fp8"]
+    wanted += project["optional-dependencies"]["fp8"]
 else:
-    wanted = [line for line in project["dependencies"] if not line.startswith("nvidia-dali")]
+    wanted = [line for line in wanted if not line.startswith("nvidia-dali")]
 print(*wanted, sep="\n")
 EOF
 }

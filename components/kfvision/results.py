@@ -138,7 +138,7 @@ class ImportSummary(Part):
     source: str
     sha256: str
     licence: str
-    allows_commerce: bool
+    allows_commerce: bool | None  # None: only the licence's own text can say
     classes: list[str]
     start_with: dict[str, Any]  # the overrides that start a training from it
 

@@ -16,6 +16,7 @@ from kfvision.launch.kubernetes.api_server import Api
 from kfvision.launch.kubernetes.doctor import Diagnosis, be_impatient, diagnose, run_checks
 from kfvision.launch.kubernetes.site import Site, default_workspace
 from kfvision.launch.spec import count_workers
+from kfvision.models.hub_checkpoint import folder_of
 from kfvision.recipe.settings import builtin_recipes
 from kfvision.registry.client import connect, server_uri
 from kfvision.registry.versions import Registry, Version, promote_command
@@ -159,7 +160,8 @@ def _checked_parameters(request: RunRequest) -> tuple[str, dict[str, Any]]:
     count_workers(task, request.nodes, request.procs)
     parameters = _parameters(request, task)
     check_floors_are_metrics(task)
-    check_parts(task)
+    if task.is_pinned:  # else the run's first step looks the model up, with the cluster's workspace
+        check_parts(task)
     return task.recipe.name, parameters
 
 
@@ -168,7 +170,8 @@ def _parameters(request: RunRequest, task: Task) -> dict[str, Any]:
         raise InputError("No data is given, and this recipe brings none. Name it: --data s3://BUCKET/FOLDER")
     pretrained = task.recipe.model.pretrained
     weights = pretrained if isinstance(pretrained, str) and pretrained.endswith(".safetensors") else ""
-    for option, uri in (("--data", request.data), ("--workspace", request.workspace), ("model.pretrained", weights)):
+    places = {"--data": request.data, "--workspace": request.workspace, "model.pretrained": weights}
+    for option, uri in (places | {"model.name": folder_of(task.recipe.model.name)}).items():
         if uri and not uri.startswith((*BUCKET_SCHEMES, "/")):
             raise InputError(f"{option} is '{uri}', which pods cannot read. Give s3://…, or a path on a chart's claim.")
     is_in_reach = request.recipe in builtin_recipes() or request.recipe.startswith(BUCKET_SCHEMES)

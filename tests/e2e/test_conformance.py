@@ -41,6 +41,7 @@ from kfvision.inference.weights import read_weights
 from kfvision.steps.register import register
 from kfvision.storage import open_store
 from release_steps import run_steps
+from tiny_detectors import tiny_detector
 from tiny_tasks import TINY_TASKS, Tiny
 
 
@@ -77,9 +78,13 @@ class Case(NamedTuple):
         return train_here(task, prepared(task, self.data, workspace)[0], **keywords)
 
 
-@pytest.fixture(scope="module", params=list(TINY_TASKS))
+HUB_DETECTORS = "detr", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("d_fine", "rt_detr", "rf_detr"))
+
+
+@pytest.fixture(scope="module", params=[*TINY_TASKS, *HUB_DETECTORS])
 def case(request, tmp_path_factory):
-    tiny, folder = TINY_TASKS[request.param], tmp_path_factory.mktemp(request.param)
+    folder = tmp_path_factory.mktemp(request.param)
+    tiny = TINY_TASKS.get(request.param) or tiny_detector(request.param, folder / "checkpoint")
     data, task = tiny.write(folder / "data"), tiny.task("gate.policy=always")
     return Case(tiny, data, folder / "ws", run_steps(task, data, folder / "ws", register=register))
 
@@ -207,6 +212,7 @@ def test_three_uneven_workers_match_one(case, tmp_path):
         "optimizer.lr=0.002",
         "train.max_steps=3",
         "train.batch_size=7",
+        *case.tiny.without_noise,
     )
     alone = case.train(tmp_path / "alone", *settings).folder
     three, expected = (

@@ -39,7 +39,16 @@ FOR_A_CLUSTER = "submit", "schedule", "doctor", "modelarts"
 NOT_LOCAL = re.compile(rf"s3://|obs://|-(imagenet|coco|kinetics|mp3d)\b|^kfvision (import|{'|'.join(FOR_A_CLUSTER)})")
 # The other pages go on with the README's model, these first.
 STORY = ["README", "recipes", "faults", "gate"]
-WITH_MODELS_OF_THEIR_OWN = ["multilabel", "detection", "keypoints", "layout", "video", "own-code", "images"]
+WITH_MODELS_OF_THEIR_OWN = [
+    "multilabel",
+    "detection",
+    "pretrained-detectors",
+    "keypoints",
+    "layout",
+    "video",
+    "own-code",
+    "images",
+]
 BRIEFLY = options("train.max_steps=2", "train.batch_size=2", "gate.policy=always")
 
 
@@ -154,6 +163,7 @@ def write_data(home):
     write_files(home, {"shop/products.csv": "\n".join(["product_id,photo,category,price", *rows]).encode()})
     write_tagged(home / "tagged", 30)
     write_scenes(home / "cells", 30)
+    write_scenes(home / "street", 30)
     write_figures(home / "poses", 30)
     write_rooms(home / "rooms", 30, 96)
     write_motions(home / "clips", 7, count=24, side=48)

@@ -78,6 +78,8 @@ WRONG = {
     "detect": {
         "model.name=test_vit": "cannot be a backbone",
         "model.options.in_chans=1": "fails on its first batch",
+        "model.revision=main": "unless model.name is a detector from the hub",
+        "model.checkpoint=detr": "model.checkpoint",
         "loss.denoising=0 loss.weights.denoising_l1=2": "the losses are: class, l1, giou, salience",
     },
     "keypoints": {

@@ -28,6 +28,7 @@ class Tiny(NamedTuple):
     own_settings: tuple[str, ...]
     write: Callable
     prediction_key: str
+    without_noise: tuple[str, ...] = ()  # turns off what each worker draws for itself
 
     @property
     def settings(self):

@@ -19,7 +19,9 @@ _COUNTER = "num_batches_tracked"  # old files lack them, and so does a frozen Ba
 
 class Fitted(NamedTuple):
     task: Task
-    original: Original
+    title: str
+    licence: str
+    allows_commerce: bool | None  # None: only the licence's own text can say
     tensors: dict[str, Tensor]
     classes: Sequence[str]
     network_keys: dict[str, Any]  # with the values that the model was built with
@@ -42,10 +44,15 @@ def fit(
     except Misfit as error:
         raise InputError(f"{shown_as} {error}") from error
     network_keys = {key: value_of(task.recipe, key) for key in converted.network_keys}
-    return Fitted(task, original, weights, converted.classes, network_keys, not converted.trunk)
+    facts = original.title, original.licence, original.allows_commerce
+    return Fitted(task, *facts, weights, converted.classes, network_keys, not converted.trunk)
 
 
 def _original_of(tensors: Mapping[str, Tensor], task: Task) -> Original:
+    if not task.is_pinned:
+        raise Misfit(
+            f"cannot be imported with {task.recipe.model.name} as model.name. Use the recipe of the file's own model."
+        )
     if task.original and task.original.mark in tensors:
         return task.original
     known: list[Original] = [one for path in TASKS.values() if (one := resolve_name(path).original)]

@@ -26,6 +26,8 @@ class _Skipped:
 
 def read_tensors(path: Path, shown_as: str) -> dict[str, Tensor]:
     """The model's tensors, without a trainer's container or the prefix of DDP."""
+    if shown_as.endswith(".safetensors"):
+        raise InputError(f"{shown_as} needs no import. To start a training from it, give it as model.pretrained.")
     content = _load(path, shown_as)
     if isinstance(content, Mapping):
         content = next((content[key] for key in _CONTAINERS if isinstance(content.get(key), Mapping)), content)
@@ -51,7 +53,8 @@ def _load(path: Path, shown_as: str) -> object:
                     "torch.save(model.state_dict(), 'weights.pth')"
                 ) from None
             raise InputError(
-                f"{shown_as} is not a whole checkpoint of PyTorch. Download the authors' .pth or .pkl file again."
+                f"{shown_as} is not a whole checkpoint of PyTorch, as torch.save writes one. Download the authors' "
+                ".pth or .pkl file again."
             ) from error
 
 

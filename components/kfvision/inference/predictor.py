@@ -19,6 +19,7 @@ from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.weights import read_weights
 from kfvision.media.images import Content, Pixels, UnreadableImage, pixels_in, read_image, room_for
+from kfvision.models.hub_checkpoint import is_hub_detector
 from kfvision.system.devices import choose_device
 from kfvision.system.machine import usable_cores
 from kfvision.tasks.protocol import Method, Prediction
@@ -49,6 +50,7 @@ class Predictor:
     def __init__(self, bundle: Bundle) -> None:
         self._device = choose_device()
         self._form, self._extra_input = bundle.task.stored_form(), bundle.task.extra_input
+        self._most_files = bundle.task.files_at_once or (_VIDEOS_AT_ONCE if self._form.is_video else _IMAGES_AT_ONCE)
         self._method = bundle.task.method(bundle.classes)
         self._model = load_module(bundle, self._method).to(self._device)
         self._turns = Semaphore(usable_cores())  # of batches that are being decoded, or wait for the model
@@ -80,13 +82,12 @@ class Predictor:
 
     def _batches(self, requests: Iterable[_Request]) -> Iterator[list[_Request]]:
         """An extra input can ask for many views of a file, so such files come in smaller batches."""
-        most_files = _VIDEOS_AT_ONCE if self._form.is_video else _IMAGES_AT_ONCE
         batch, views = [], 0
         for request in requests:
             batch.append(request)
             if self._extra_input and request.extra is not None:
                 views += self._extra_input.count_views(request.extra)
-            if len(batch) == most_files or views >= _VIEWS_AT_ONCE:
+            if len(batch) == self._most_files or views >= _VIEWS_AT_ONCE:
                 yield batch
                 batch, views = [], 0
         if batch:
@@ -139,12 +140,13 @@ def load_module(bundle: Bundle, method: Method) -> torch.nn.Module:
     with _RANDOM_STATE, torch.random.fork_rng(devices=[]):  # new weights are drawn from the caller's generator
         model = method.build_model()
     own_code = " and ".join(bundle.task.recipe.import_paths())
+    library = "transformers" if is_hub_detector(bundle.task.recipe.model.name) else "timm"
     try:
         model.load_state_dict(read_weights(bundle))
     except RuntimeError as error:
         raise InputError(
             f"The weights of training {bundle.lineage.get('training_id')} do not fit the model that "
-            f"{own_code or 'timm'} builds now. Restore the code that trained it, or use another --name."
+            f"{own_code or library} builds now. Restore the code that trained it, or use another --name."
         ) from error
     if bundle.code_sha256 != bundle.lineage.get("code_sha256"):
         log.info("The code of %s has changed since this model was trained. It runs with the new code.", own_code)

@@ -58,6 +58,7 @@ def check_early(task: Task, workspace: Workspace) -> None:
     check_balance(task)
     check_determinism(task)
     check_floors_are_metrics(task)
+    task = task.pinned(workspace.weights())
     if task.recipe.task not in task.recipe.import_paths():  # a subclass may have added losses
         check_loss_weights(task, task.loss_names())
     resolved_model(task, workspace)
@@ -68,7 +69,7 @@ def check_early(task: Task, workspace: Workspace) -> None:
 def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
     if dataset.task != task.recipe.task:
         raise InputError(f"{dataset.store.uri} was prepared for '{dataset.task}'. Prepare it with this recipe.")
-    task = with_balance_resolved(task, dataset)
+    task = with_balance_resolved(task.pinned(dataset.workspace.weights()), dataset)
     recipe, workspace = task.recipe, dataset.workspace
     steps = intervals_of(task, dataset).steps
     _check_against_data(task, dataset, steps)
@@ -91,7 +92,7 @@ def describe_job(task: Task, dataset: Dataset, cpu_only: bool = False) -> Job:
 
 
 def intervals_of(task: Task, dataset: Dataset) -> Intervals:
-    items = task.count_items(dataset.labels_of("train"))
+    items = task.training_items(dataset)
     return Intervals(task.recipe, dataset.split_sizes["train"] if items is None else sum(items))
 
 

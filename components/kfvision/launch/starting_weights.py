@@ -43,13 +43,16 @@ def pretrained_weights(task: Task, workspace: Workspace) -> StartingWeights | No
     if not pretrained:
         return None
 
-    name = resolved_model(task, workspace)["name"]
+    task = task.pinned(store)
+    model = resolved_model(task, workspace)
+    name = model["name"]
 
     def fetch() -> dict[str, Any]:
         with isolated_torch():
             return {"key": task.method(SOME_CLASSES).fetch_published(store)}
 
-    key = resolve_once(store, ("published", task.recipe.task, name), fetch)["key"]
+    revision = [model["revision"]] if model.get("revision") else []
+    key = resolve_once(store, ("published", task.recipe.task, name, *revision), fetch)["key"]
     try:
         sha256 = checked_sha256(store, key)
     except Damaged:
@@ -113,6 +116,7 @@ def fetch_for_later(names: Sequence[str], overrides: Sequence[str], workspace_ur
     workspace, fetched = Workspace.create(workspace_uri), []
     for name in dict.fromkeys(names):
         if name in tasks:
+            tasks[name] = tasks[name].pinned(workspace.weights())
             start = pretrained_weights(tasks[name], workspace) if needs_hub(tasks[name]) else None
         else:
             start = _copy_weights(name, workspace)

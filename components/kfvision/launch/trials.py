@@ -26,6 +26,7 @@ from kfvision.workspace import Workspace
 
 def try_before_decoding(task: Task, workspace: Workspace, found: Found, rule: SplitRule) -> None:
     """With the labels alone. Data that needs no decoding skips this, since `try_job` follows at once."""
+    task = task.pinned(workspace.weights())
     recipe = task.recipe
     keys = ModelSelection(task).keys_that_need_val()
     if keys and not rule.carved_share("val") and not rule.given >= {"val", "test"}:
@@ -59,7 +60,7 @@ def try_job(task: Task, job: Job, dataset: Dataset) -> None:
     if task.recipe.schedule.name not in OWN_SCHEDULES:
         from kfvision.training.lr_schedule import check_whole_schedule
 
-        items = task.count_items(dataset.labels_of("train"))
+        items = task.training_items(dataset)
         samples = dataset.split_sizes["train"] if items is None else sum(items)
         with isolated_torch():
             check_whole_schedule(Intervals(task.recipe, samples), ModelSelection(task))
@@ -109,7 +110,7 @@ def _counted_losses(task: Task, dataset: Dataset) -> list[str]:
 
     from kfvision.data.loading.batch import assemble
 
-    split, items = dataset.split("train"), task.count_items(dataset.labels_of("train"))
+    split, items = dataset.split("train"), task.training_items(dataset)
     if items is not None:
         split.list_items(items)
     (row,) = split.rows([0])

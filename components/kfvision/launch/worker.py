@@ -93,9 +93,7 @@ def _notes(run: Run) -> list[str]:
     where = f"{run.world.size} x {run.world.device.type}"
     if not run.job.steps:
         counts = "Fitting only the last layer"
-    # A probe replaces all of the head's rows.
-    loaded = run.loaded._replace(kept_classes=None) if run.task.recipe.has_probe() else run.loaded
-    return [*notes, *loaded.notes(), f"{counts} on {where}, in {run.settings.precision}."]
+    return [*notes, *run.loaded.notes(), f"{counts} on {where}, in {run.settings.precision}."]
 
 
 def _note_on_micro_batches(run: Run) -> str:

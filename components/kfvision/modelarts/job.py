@@ -161,7 +161,7 @@ def _fetched_weights(task: Task, source: Store, workspace: Store) -> Iterator[No
     except NotFetched as error:
         folder = f"{source.uri} is a folder of this job, so give `fetch` the OBS folder that ModelArts copies to it."
         hint = f" {folder} For an output, also set Predownload to Yes." if source.is_local else ""
-        raise NotFetched(error.repository, error.cause, source.uri, hint) from error
+        raise NotFetched(error.repository, error.cause, source.uri, hint, error.what) from error
 
 
 def _check_has_keys(*stores: Store) -> None:

@@ -5,6 +5,8 @@ import logging
 import re
 import shlex
 import zlib
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,37 +19,48 @@ from kfvision.storage.records import Damaged, read_sound_record, write_record
 
 log = logging.getLogger(__name__)
 
+WEIGHTS_FILE = "model.safetensors"
+
 _PUBLISHED = re.compile(r"[^/]+\.safetensors")
 _PIECES = 256  # so many that damage in some hundreds of places still leaves a quarter whole
 
 
 class NotFetched(InputError):
-    def __init__(self, repository: str, cause: str, workspace: str, hint: str = "") -> None:
-        self.repository, self.cause = repository, cause
-        command = shlex.join(["kfvision", "fetch", f"hf-hub:{repository}", "--workspace", workspace])
+    """`what` are the arguments of `kfvision fetch` that bring it."""
+
+    def __init__(self, repository: str, cause: str, workspace: str, hint: str = "", what: str = "") -> None:
+        self.repository, self.cause, self.what = repository, cause, what
+        command = f"kfvision fetch {what or shlex.quote(f'hf-hub:{repository}')} --workspace {shlex.quote(workspace)}"
         super().__init__(
             f"The weights of {repository} are not in {workspace}, and cannot be fetched from huggingface.co ({cause}). "
             f"On a closed site, run `{command}` on a machine that reaches both.{hint} "
-            "Otherwise check the name and the connection, or set model.pretrained=false."
+            f"Otherwise check the name and the connection{'' if what else ', or set model.pretrained=false'}."
         )
 
 
-def fetch_weights(repository: str, weights: Store) -> str:
+def fetch_weights(repository: str, weights: Store, revision: str | None = None, licence: str | None = None) -> str:
     """The key of the repository's weights in `weights`, fetched unless they have been put there."""
-    key = repository.removeprefix("timm/").replace("/", "--") + ".safetensors"
+    name = repository.removeprefix("timm/").replace("/", "--")
+    key = f"{name}--{revision}.safetensors" if revision else f"{name}.safetensors"
+    download = partial(_download, repository, revision, weights)
     if not weights.exists(key):
-        content = _download(repository, weights).read_bytes()
-        weights.delete(_record_of(key))
-        weights.write(key, content)
+        keep_weights(weights, key, download().read_bytes(), licence)
+        return key
     try:
-        checked_sha256(weights, key)
+        checked_sha256(weights, key, licence)
     except Damaged:
-        if not _restore(repository, weights, key):
+        if not _restore(download, weights, key):
             raise
     return key
 
 
-def checked_sha256(weights: Store, key: str) -> str:
+def keep_weights(weights: Store, key: str, content: bytes, licence: str | None) -> None:
+    weights.delete(_record_of(key))
+    weights.write(key, content)
+    checked_sha256(weights, key, licence)
+
+
+def checked_sha256(weights: Store, key: str, licence: str | None = None) -> str:
     """A published file has no checksum of its own, so the one of its first use is kept beside it.
 
     A whole file that differs from the first nearly everywhere is not a damaged one: a person has put it there.
@@ -69,7 +82,7 @@ def checked_sha256(weights: Store, key: str) -> str:
     _check_is_safetensors(weights, key)
     if first:
         log.info("%s has been replaced, so trainings start from the new file.", uri)
-    licence = None if first else _timms_licence(key)  # nothing is known of a file that has replaced the first
+    licence = None if first else licence or _timms_licence(key)  # nothing is known of one that has replaced the first
     write_record(weights, _record_of(key), "starting-point", {"sha256": sha256, "pieces": pieces, "licence": licence})
     return sha256
 
@@ -121,13 +134,13 @@ def _check_is_safetensors(weights: Store, key: str) -> None:
         raise Damaged(f"{weights.uri_of(key)} is not a safetensors file. Replace or delete it.") from error
 
 
-def _restore(repository: str, weights: Store, key: str) -> bool:
+def _restore(download: Callable[[], Path], weights: Store, key: str) -> bool:
     """Whether the hub still has the very same file. The changed one is kept, since a person may have put it there."""
     first = _first_use(weights, key)
     if not first:
         return False
     try:
-        content, changed = _download(repository, weights).read_bytes(), weights.read(key)
+        content, changed = download().read_bytes(), weights.read(key)
     except (InputError, OSError):
         return False
     if hashlib.sha256(content).hexdigest() != first["sha256"]:
@@ -139,13 +152,13 @@ def _restore(repository: str, weights: Store, key: str) -> bool:
     return True
 
 
-def _download(repository: str, weights: Store) -> Path:
+def _download(repository: str, revision: str | None, weights: Store) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     log.info("Fetching the weights of %s from huggingface.co.", repository)
     try:
         with disable_progress_bars():
-            return Path(hf_hub_download(repository, "model.safetensors"))
+            return Path(hf_hub_download(repository, WEIGHTS_FILE, revision=revision))
     except Exception as error:  # the client's errors share no base class
         raise NotFetched(repository, type(error).__name__, weights.parent().uri) from error

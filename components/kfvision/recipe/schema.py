@@ -466,6 +466,10 @@ class Recipe(Section):
             )
         return self
 
+    def unused_keys(self) -> dict[str, str]:
+        """The keys that its model does not read. Each has words that follow "has no effect"."""
+        return {}
+
     def fine_tunes_a_known_model(self) -> bool:
         """Only then are its layers known, for `model.probe` and `optimizer.layer_decay`."""
         return bool(self.model.pretrained) and not is_import_path(self.model.name)

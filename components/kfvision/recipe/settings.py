@@ -278,7 +278,8 @@ def _void_settings(
     """Only what the user chose. A recipe holds keys for its own settings, which a later layer may switch off."""
     counts = Counter(setting.origin for setting in settings)
     layers = list(counts)
-    for key, others in void_keys(recipe):
+    unused = recipe.unused_keys()
+    for key, others in {**dict(void_keys(recipe)), **dict.fromkeys(unused, ("model.name",))}.items():
         path = tuple(key.split("."))
         if path not in known or value_of(recipe, key) == fields[path].default:
             continue
@@ -288,7 +289,11 @@ def _void_settings(
         is_switched_off = not origin.startswith("-o ") and any(
             layers.index(one) > layers.index(origin) for one in causes
         )
-        if not (is_whole or is_switched_off or origin.removeprefix("recipe ") in builtin_recipes()):
+        if is_whole or is_switched_off or origin.removeprefix("recipe ") in builtin_recipes():
+            continue
+        if key in unused:
+            yield f"{origin}: '{key}' has no effect {unused[key]}. Remove this key."
+        else:
             yield f"{origin}: '{key}' has no effect without {' or '.join(others)}. Set that too, or remove this key."
 
 

@@ -21,6 +21,7 @@ _OF_BUILT_IN_TASKS = {
     "model.trained_stages": ("model.pretrained",),
     "model.frozen_stages": ("model.pretrained",),
     "model.zero_head": ("model.pretrained",),
+    "data.tile_overlap": ("data.tile",),
     "augment.rotation": ("augment.rotated",),
 }
 

@@ -2,14 +2,17 @@
 
 import logging
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from kfvision.data.labels.validation import describe_findings
-from kfvision.data.prepared.audit import Audit, KnownCopies, select_samples
+from kfvision.data.prepared.audit import Audit, KeptSample, KnownCopies, select_samples
 from kfvision.data.prepared.manifest import Dataset, dataset_id, write_dataset
+from kfvision.data.prepared.shards import Stored
 from kfvision.data.prepared.snapshot import PoolContents, Snapshot
 from kfvision.data.source.bad_share import check_bad_share
+from kfvision.data.source.files import Label
 from kfvision.data.source.splits import SPLITS
 from kfvision.errors import InputError, printable
 from kfvision.gate.retraining import weigh_changes
@@ -23,6 +26,8 @@ from kfvision.tasks.split_statistics import count_groups, count_negatives, descr
 from kfvision.workspace import end_run
 
 log = logging.getLogger(__name__)
+
+_ADVISED_ON = 2000  # samples at most
 
 
 def commit(snapshot_uri: str) -> StepResult:
@@ -74,6 +79,7 @@ def _commit(snapshot: Snapshot) -> tuple[dict[str, Any], str]:
     check_splits(selection)
     facts = describe_splits(task, samples)
     notes = [*note_lost_classes(selection), *describe_groups(task, samples, rule)]
+    notes += task.advise(_some_labels(samples, pixels))
     for note in notes:
         log.warning("%s", note)
     defined = snapshot.facts.get("defined", {})
@@ -84,6 +90,15 @@ def _commit(snapshot: Snapshot) -> tuple[dict[str, Any], str]:
     summary |= {"notes": [*summary["notes"], *notes], "given_splits": [one for one in SPLITS if one in rule.given]}
     summary |= {"groups": count_groups(samples), "negatives": count_negatives(task, samples)}
     return summary, write_preview(snapshot, _with_defined(task, defined), summary, samples, pixels)
+
+
+def _some_labels(
+    samples: Sequence[KeptSample], pixels: Mapping[bytes, Stored | str]
+) -> Iterator[tuple[Label, tuple[int, int]]]:
+    for sample in samples[:: 1 + len(samples) // _ADVISED_ON]:
+        stored = pixels[sample.key]
+        assert isinstance(stored, Stored)
+        yield sample.label, (stored.sizes.source_height, stored.sizes.source_width)
 
 
 def _with_defined(task: Task, defined: dict[str, Any]) -> Task:

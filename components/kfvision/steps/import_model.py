@@ -17,9 +17,11 @@ from kfvision import __version__
 from kfvision.errors import InputError, printable
 from kfvision.identity import content_id
 from kfvision.importing.conversion import Fitted, fit
+from kfvision.importing.from_hub import fit_from_hub
 from kfvision.importing.pickled import read_tensors
 from kfvision.inference.bundle import RECORD, WEIGHTS, Bundle
 from kfvision.inference.weights import weights_sha256, write_bundle
+from kfvision.models.hub_checkpoint import is_hub_detector
 from kfvision.recipe.settings import Overrides
 from kfvision.registry.origin import imported_tags
 from kfvision.registry.packaging import save_model
@@ -50,17 +52,22 @@ def import_model(
         return load_task(recipe, [*_as_overrides(keys), *overrides], name)
 
     task_with({})  # a wrong recipe is named before a large file is read
-    names, (store, key) = _read_names(classes) if classes else None, open_file(file)
-    source = printable(store.uri_of(key))
-    if not store.exists(key):
-        raise InputError(f"{source} is not a file. Download the authors' checkpoint, and give its path.")
-    with store.reading(key) as path:
-        sha256 = _sha256_of(path, source)
-        fitted = fit(read_tensors(path, source), source, task_with, names)
-    original, workspace = fitted.original, Workspace.create(workspace_uri)
-    facts = {"original": original.title, "source": source, "sha256": sha256, "licence": original.licence}
-    if not original.allows_commerce:
-        log.warning("The licence of %s bars commercial use, also of models that are trained from it.", original.title)
+    names = _read_names(classes) if classes else None
+    if is_hub_detector(file):
+        source, workspace = file, Workspace.create(workspace_uri)
+        fitted, sha256 = fit_from_hub(file, task_with, names, workspace.weights())
+    else:
+        store, key = open_file(file)
+        source = printable(store.uri_of(key))
+        if not store.exists(key):
+            raise InputError(f"{source} is not a file. Download the authors' checkpoint, and give its path.")
+        with store.reading(key) as path:
+            sha256 = _sha256_of(path, source)
+            fitted = fit(read_tensors(path, source), source, task_with, names)
+        workspace = Workspace.create(workspace_uri)
+    facts = {"original": fitted.title, "source": source, "sha256": sha256, "licence": fitted.licence}
+    if fitted.allows_commerce is False:
+        log.warning("The licence of %s bars commercial use, also of models that are trained from it.", fitted.title)
 
     result: dict[str, Any] = {"model": None, "bundle": None}
     if fitted.is_whole:
@@ -72,7 +79,7 @@ def import_model(
         folder.write(WEIGHTS, save(fitted.tensors))
         start = folder.uri_of(WEIGHTS)
     uses = {
-        "allows_commerce": original.allows_commerce,
+        "allows_commerce": fitted.allows_commerce,
         "classes": list(fitted.classes) if fitted.is_whole else [],
         "start_with": {"model.pretrained": start, **fitted.network_keys},
     }
@@ -112,7 +119,7 @@ def _store_bundle(fitted: Fitted, facts: Mapping[str, Any], workspace: Workspace
         return bundle
     lineage = {
         "training_id": import_id,  # the registry knows a version by it
-        "imported": dict(facts),
+        "imported": {**facts, "network_keys": fitted.network_keys},
         "code_sha256": user_code.source_sha256(recipe.import_paths()),
         "kfvision_version": __version__,
     }

@@ -10,7 +10,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from PIL.Image import Image, fromarray
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from kfvision.data.labels.validation import SourceImage
     from kfvision.data.loading.batch import Batch, Mix
     from kfvision.data.loading.plan import SamplePlan
+    from kfvision.data.prepared.manifest import Dataset
     from kfvision.data.prepared.samples import Sample
     from kfvision.data.source.files import Found, Label, Source
     from kfvision.media.videos import Timeline
@@ -98,6 +99,7 @@ class Probe(ABC):
 
 class Method(ABC):
     reads_whole_batch: ClassVar[bool] = False  # `fit_to_batch` is called
+    skips_parameters: ClassVar[bool] = False  # a step may leave some parameters without a gradient
 
     def __init__(self, recipe: Recipe, classes: Sequence[str]) -> None:
         self.recipe, self.classes = recipe, classes
@@ -115,6 +117,10 @@ class Method(ABC):
         from safetensors.torch import load_file
 
         return load_file(path)
+
+    def published_classes(self) -> Sequence[str] | None:
+        """The names of the rows of those weights' head, if classes that it knows are to keep their rows."""
+        return None
 
     def fit_weights(self, source: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Any starting weights, reshaped where that makes them fit the model's `state`."""
@@ -180,7 +186,8 @@ class Task(ABC):
     balanced_metric: ClassVar[str | None] = None  # it picks the best step under `train.balance`; None: no balance
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
     extra_input: ClassVar[ExtraInput | None] = None  # what prediction can be told besides the file
-    requirements: ClassVar[tuple[str, ...]] = ()  # the packages that serving needs for this task alone
+    requirements: tuple[str, ...] = ()  # the packages that serving needs for this task alone
+    files_at_once: int | None = None  # the most in a batch of predictions, where a file has very many views
     original: ClassVar[Original | None] = None  # the published model whose checkpoints `import` reads
     not_deterministic_on_cuda: ClassVar[str] = ""  # what its training needs that CUDA cannot do deterministically
 
@@ -190,6 +197,15 @@ class Task(ABC):
     @property
     def main_metric(self) -> str:
         return self.metric_names[0]
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the recipe alone says how the model is built. If not, `pinned` must come before `method`."""
+        return True
+
+    def pinned(self, weights: Store) -> Self:
+        """With a recipe that holds what the model's name stands for elsewhere. `weights` keeps the answer."""
+        return self
 
     def loss_names(self) -> Sequence[str]:
         """Those of `Method.counts`, so that a built-in task's `loss.weights` can be checked without data."""
@@ -218,6 +234,10 @@ class Task(ABC):
 
     def check_samples(self, samples: Iterable[tuple[str, Sample]]) -> None:  # noqa: B027 (optional)
         """Before training, with each sample's path: raise InputError if this recipe's model could not answer them."""
+
+    def advise(self, samples: Iterable[tuple[Label, tuple[int, int]]]) -> Sequence[str]:
+        """Notes for prepare to give, from some labels with their source's height and width."""
+        return ()
 
     def settle_label(self, label: Label, image: SourceImage, findings: Counter[str]) -> Label:
         """What `find_files` gave, now that the image is known. Count what the audit should list, or raise BadLabel."""
@@ -254,6 +274,10 @@ class Task(ABC):
     def count_items(self, labels: Iterable[Label]) -> Sequence[int] | None:
         """How often each training image comes in an epoch, as `Sample.item` 0, 1 and so on. None: once."""
         return None
+
+    def training_items(self, dataset: Dataset) -> Sequence[int] | None:
+        """`count_items`, for a task that needs more of the dataset than its labels."""
+        return self.count_items(dataset.labels_of("train"))
 
     def batch_groups(self, source_sizes: Callable[[], NDArray[Any]]) -> NDArray[np.int64] | None:
         """A number for each training sample, from their heights and widths. Batches keep to one where they can."""

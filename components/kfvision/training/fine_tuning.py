@@ -1,5 +1,6 @@
 """A new model with its starting weights loaded, and its layers reset and frozen."""
 
+import json
 from collections.abc import Mapping, Sequence, Sized
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle, read_trained_keys
 from kfvision.inference.weights import read_weights
 from kfvision.recipe.schema import ModelSection
+from kfvision.recipe.void_keys import value_of
 from kfvision.storage import Store
 from kfvision.tasks.protocol import Method, Task
 from kfvision.training.batch_norm import batch_norms
@@ -27,10 +29,14 @@ class LoadedWeights(NamedTuple):
     not_loaded: list[str]  # the model's tensors that keep their new values, the reset ones aside
     unused: list[str]  # the source's tensors that fit nowhere
     kept_classes: list[str] | None  # if the class list changed
+    missed_keys: Sequence[str] = ()  # the overrides that an imported model's weights expect, and the recipe lacks
 
     def notes(self) -> list[str]:
         lists = {"Not loaded, so new": self.not_loaded, "Not used from the starting weights": self.unused}
         notes = [f"{title}: {_some(names)}." for title, names in lists.items() if names]
+        if self.missed_keys:
+            overrides = " ".join(f"-o {key}" for key in self.missed_keys)
+            notes.append(f"The starting weights were trained in another network. To get theirs, give {overrides}")
         if self.kept_classes is not None:
             notes.append(f"The classes changed. The head keeps its rows for: {_some(self.kept_classes) or 'none'}.")
         return notes
@@ -61,6 +67,8 @@ def load_starting_weights(
     has_other_classes = source_classes is not None and list(source_classes) != list(method.classes)
     class_axes = _class_axes(task, method.classes, state) if has_other_classes else {}
     kept = sorted(set(method.classes) & set(source_classes or ())) if has_other_classes else None
+    if task.recipe.has_probe():  # it replaces all of the head's rows
+        kept = None
 
     fitting = {}
     for name in state.keys() & source.keys():
@@ -76,7 +84,18 @@ def load_starting_weights(
         )
     model.load_state_dict({name: tensor for name, tensor in fitting.items() if name not in reset}, strict=False)
     not_loaded = [name for name in state if name not in fitting and name not in reset and _is_learnt(name)]
-    return LoadedWeights(not_loaded, sorted(name for name in source if name not in state and _is_learnt(name)), kept)
+    unused = sorted(name for name in source if name not in state and _is_learnt(name))
+    return LoadedWeights(not_loaded, unused, kept, _missed_keys(task, start, store))
+
+
+def _missed_keys(task: Task, start: StartingWeights, store: Store) -> list[str]:
+    """Some keys change what a network computes, but not its tensors' shapes."""
+    lineage = Bundle(store.child(start.key).parent()).lineage if start.kind == "bundle" else {}
+    return [
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in lineage.get("imported", {}).get("network_keys", {}).items()
+        if value_of(task.recipe, key) not in (value, None)
+    ]
 
 
 def inherited_keys(start: StartingWeights | None, store: Store) -> np.ndarray:
@@ -91,7 +110,7 @@ def _read(method: Method, start: StartingWeights, store: Store) -> tuple[Mapping
     match start.kind:
         case "published":
             with store.reading(start.key) as path:
-                return method.read_published(path), None
+                return method.read_published(path), method.published_classes()
         case "bundle":
             bundle = Bundle(store.child(start.key).parent())
             return read_weights(bundle), bundle.classes
@@ -131,24 +150,33 @@ def _is_enough(fitting: Sized, source: Sized, state: Sized) -> bool:
     return 2 * len(fitting) >= min(len(state), len(source))
 
 
-def _class_axes(task: Task, classes: Sequence[str], state: Mapping[str, Tensor]) -> dict[str, int]:
+class _ClassAxis(NamedTuple):
+    axis: int
+    rows_per_class: int
+
+
+def _class_axes(task: Task, classes: Sequence[str], state: Mapping[str, Tensor]) -> dict[str, _ClassAxis]:
     """The tensors that grow with the class list, found by building the model for one class more."""
     larger = task.method([*classes, "\0"]).build_model().state_dict()
     return {
-        name: next(axis for axis, side in enumerate(tensor.shape) if side != larger[name].shape[axis])
+        name: _ClassAxis(axis, other - side)
         for name, tensor in state.items()
-        if tensor.shape != larger[name].shape
+        for axis, (side, other) in reversed(list(enumerate(zip(tensor.shape, larger[name].shape, strict=True))))
+        if side != other
     }
 
 
 def _with_known_rows(
-    new: Tensor, old: Tensor, axis: int, classes: Sequence[str], old_classes: Sequence[str]
+    new: Tensor, old: Tensor, growth: _ClassAxis, classes: Sequence[str], old_classes: Sequence[str]
 ) -> Tensor | None:
-    """None unless both tensors have one row for each class, and a class is in both."""
-    if new.shape[axis] != len(classes) or old.shape != (*new.shape[:axis], len(old_classes), *new.shape[axis + 1 :]):
+    """None unless both have one row for each class, and share a row. Any after those, such as "no object", are kept."""
+    axis, others = growth.axis, new.shape[growth.axis] - len(classes)
+    expected = (*new.shape[:axis], len(old_classes) + others, *new.shape[axis + 1 :])
+    if growth.rows_per_class != 1 or others < 0 or old.shape != expected:
         return None
     old_rows = {name: row for row, name in enumerate(old_classes)}
     pairs = [(row, old_rows[name]) for row, name in enumerate(classes) if name in old_rows]
+    pairs += [(len(classes) + row, len(old_classes) + row) for row in range(others)]
     if not pairs:
         return None
     targets, sources = torch.tensor(pairs).T

@@ -114,7 +114,7 @@ class Learner:
             forward_sync_buffers=False,  # they play no part in a step, and are shared before a validation
             gradient_as_bucket_view=True,
             bucket_cap_mb=section.bucket_mb,
-            find_unused_parameters=section.find_unused_parameters,
+            find_unused_parameters=section.find_unused_parameters or self._method.skips_parameters,
         )
 
     def _gradients(self, micro_batches: Sequence[Batch], counts: Mapping[str, float]) -> dict[str, Tensor]:

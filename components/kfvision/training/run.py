@@ -45,7 +45,7 @@ class Run:
         set_kernel_rules(recipe.train)
 
         self.train_split, val_split = self.dataset.splits("train", "val")
-        items = self.task.count_items(self.dataset.labels_of("train"))
+        items = self.task.training_items(self.dataset)
         if items is not None:
             self.train_split.list_items(items)
         if recipe.train.balance == "classes":

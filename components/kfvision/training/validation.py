@@ -29,6 +29,7 @@ class InferencePlan:
     ) -> None:
         self._task, self._method, self.split, self._rows = task, method, split, rows
         self.count = len(rows)  # on all workers
+        batch_size = min(batch_size, task.files_at_once or batch_size)
         self.batches = evaluation_batches(self.count, batch_size, world.rank, world.size)
 
     def __call__(self, number: int) -> list[MicroBatchPlan]:

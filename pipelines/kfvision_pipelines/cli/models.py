@@ -83,7 +83,7 @@ def predict(
 @commands.command("import")
 def import_model(
     recipe: RecipeArgument,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="The authors' .pth or .pkl: local, or in a bucket.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The authors' .pth or .pkl, or hf-hub:OWNER/NAME.")],
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
     name: Name = "",
     overrides: Overrides = None,
@@ -92,7 +92,7 @@ def import_model(
     ] = "",
     as_json: Json = False,
 ) -> None:
-    """Make a checkpoint of Salience-DETR, GloRe, LGT-Net or FastPose a version."""
+    """Make a checkpoint of Salience-DETR, GloRe, LGT-Net or FastPose, or a hub's detector, a version."""
     with working():
         from kfvision.steps import import_model as step
 

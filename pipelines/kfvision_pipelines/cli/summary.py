@@ -211,9 +211,10 @@ def imported(result: dict[str, Any], workspace: str) -> str:
     start = [
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in facts["start_with"].items()
     ]
+    commerce = {True: "", False: ". It bars commercial use.", None: ". Check whether it allows your use."}
     rows = {
         "Imported": facts["original"] + ("" if model else "'s 2D weights, which can only start a training"),
-        "Licence": facts["licence"] + ("" if facts["allows_commerce"] else ". It bars commercial use."),
+        "Licence": facts["licence"] + commerce[facts["allows_commerce"]],
         "Train": shlex.join(word for override in start for word in ("-o", override)),
     }
     if model:

@@ -111,9 +111,11 @@ def recipes(
         from kfvision.tasks import load_task
 
         task = load_task(recipe, overrides or [])
-        model = task.method([str(number) for number in range(task.nominal_classes)]).build_model()
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    text = f"# {parameters:,} parameters with {task.nominal_classes:,} classes\n{task.recipe.to_yaml().rstrip()}"
+        text, parameters = task.recipe.to_yaml().rstrip(), None
+        if task.is_pinned:  # else only the hub knows
+            model = task.method([str(number) for number in range(task.nominal_classes)]).build_model()
+            parameters = sum(parameter.numel() for parameter in model.parameters())
+            text = f"# {parameters:,} parameters with {task.nominal_classes:,} classes\n{text}"
     return show({"recipe": task.recipe.model_dump(mode="json"), "parameters": parameters}, text, as_json)
 
 

@@ -1,4 +1,4 @@
-"""Detection's `Method`: its model and views, and how a batch reaches the losses."""
+"""Detection's `Method` for Salience-DETR: its model, and how a batch reaches the losses."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,11 @@ from random import Random
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from kfvision.data.loading.batch import Batch
-from kfvision.data.loading.plan import Region, SamplePlan, View
-from kfvision.data.prepared.samples import Sample
+from kfvision.data.loading.plan import SamplePlan
 from kfvision.models.backbone import freeze_batch_norms, freeze_stages
 from kfvision.models.layers import Normalisation
 from kfvision.models.salience_detr import (
@@ -28,24 +26,16 @@ from kfvision.models.salience_detr import (
 )
 from kfvision.tasks.backbone_method import BackboneMethod
 from kfvision.tasks.detect import losses
-from kfvision.tasks.detect.task import Augment, DetectData, DetectRecipe, fitted
-from kfvision.tasks.protocol import Exportable, Prediction
+from kfvision.tasks.detect.box_method import BoxMethod
+from kfvision.tasks.detect.keys import DetectRecipe
 
 _SET_LOSSES = ("class", "l1", "giou")
 _NOISY_TARGETS = ("noisy_classes", "noisy_boxes", "noisy_groups")
 
-_SCALE_STEPS = 25  # 32 pixels each at a short side of 800
-_SIDES_BEFORE_CROP, _CROP_SIDES = (400, 500, 600), (384, 600)
 
-
-class DetectMethod(BackboneMethod):
+class DetectMethod(BoxMethod, BackboneMethod):
     recipe: DetectRecipe
     strides = BACKBONE_STRIDES
-    reads_whole_batch = True
-
-    def __init__(self, recipe: DetectRecipe, classes: Sequence[str]) -> None:
-        super().__init__(recipe, classes)
-        self._class_numbers = {name: number for number, name in enumerate(classes)}
 
     def build_model(self) -> nn.Module:
         section, backbone = self.recipe.model, self.backbone()
@@ -57,13 +47,6 @@ class DetectMethod(BackboneMethod):
         model = SalienceDetr(backbone, len(self.classes), dimensions)
         model.class_codes.requires_grad_(bool(self.recipe.loss.denoising))
         return model
-
-    def plan_training(self, sample: Sample, random: Random) -> SamplePlan:
-        view = _random_view(sample, self.recipe.data, self.recipe.augment, random)
-        objects = [one for one in sample.label["objects"] if "crowd" not in one]
-        boxes, is_in_view = _boxes_in_view(np.array([one["box"] for one in objects]), sample, view)
-        classes = np.array([self._class_numbers[one["label"]] for one in objects], np.int64)
-        return SamplePlan((view,), {"boxes": boxes, "classes": classes[is_in_view]})
 
     def fit_to_batch(self, plan: SamplePlan, whole: Sequence[SamplePlan], random: Random) -> SamplePlan:
         """Padding follows from the whole batch, and the noisy queries from a pool in it, so any workers agree."""
@@ -82,10 +65,6 @@ class DetectMethod(BackboneMethod):
             noisy = losses.noisy_queries(boxes, plan.targets["classes"], len(self.classes), layout, length, seed)
             added |= dict(zip(_NOISY_TARGETS, noisy, strict=True), noisy_layout=np.array(layout))
         return SamplePlan(plan.views, {**plan.targets, **{name: values[None] for name, values in added.items()}})
-
-    def plan_inference(self, sample: Sample) -> SamplePlan:
-        size = fitted(sample.source_size, self.recipe.data.size, self.recipe.data.long_side)
-        return SamplePlan((View(Region(0, 0, *sample.size), size),), {})
 
     def counts(self, batch: Batch) -> dict[str, float]:
         own = [plan.targets for plan in batch.plans]
@@ -114,31 +93,8 @@ class DetectMethod(BackboneMethod):
             sums |= {f"denoising_{name}": total for name, total in denoising.items()}
         return sums | {"salience": losses.salience_loss(outputs.salience, given["salience"])}
 
-    def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]:
-        """One image at a time: the padding of a batch would make each prediction depend on the others."""
-        predictions = []
-        for image, sample, plan in zip(batch.images, batch.samples, batch.plans, strict=True):
-            height, width = plan.views[0].size
-            scores, corners = _Detector(model, self.normalised)(image[None, :, :height, :width])
-            scores, places = scores.flatten().topk(min(self.recipe.model.detections, scores.numel()))
-            pixels = corners[0, places // len(self.classes)].cpu().double() * torch.tensor(sample.source_size[::-1] * 2)
-            found = zip(
-                (places % len(self.classes)).tolist(), scores.tolist(), pixels.round(decimals=2).tolist(), strict=True
-            )
-            predictions.append({"boxes": [self._named(*one) for one in found]})
-        return predictions
-
-    def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
-        data = self.recipe.data
-        size = fitted(source_size, data.size, data.long_side)
-        steps = {"resize": list(size), "interpolation": data.interpolation, "category_ids": data.category_ids}
-        return Exportable(_Detector(model, self.normalised), (3, *size), ("scores", "boxes"), steps, may_differ=0.25)
-
-    def _named(self, number: int, score: float, box: list[float]) -> Prediction:
-        name, ids = self.classes[number], self.recipe.data.category_ids
-        return {"label": name, "score": round(score, 7), "box": box} | (
-            {"category_id": ids[name]} if name in ids else {}
-        )
+    def detector(self, model: nn.Module) -> nn.Module:
+        return _Detector(model, self.normalised)
 
 
 def _padded(images: Tensor, sizes: Sequence[Size], canvas: Size) -> Tensor:
@@ -150,8 +106,6 @@ def _padded(images: Tensor, sizes: Sequence[Size], canvas: Size) -> Tensor:
 
 
 class _Detector(nn.Module):
-    """From images of one size to each query's class scores, and its corners as shares of the image."""
-
     def __init__(self, model: nn.Module, normalised: Normalisation) -> None:
         super().__init__()
         self.model, self._normalised = model, normalised
@@ -163,36 +117,3 @@ class _Detector(nn.Module):
             pad(self._normalised(images), (0, canvas[1] - width, 0, canvas[0] - height)), [(height, width)]
         )
         return outputs.logits[-1].sigmoid(), losses.to_corners(outputs.boxes[-1]).clamp(0, 1)
-
-
-def _random_view(sample: Sample, data: DetectData, augment: Augment, random: Random) -> View:
-    """The published recipe resizes, crops and resizes again. This takes the same crop, and resizes once."""
-    flip, crop = random.random() < 0.5 and augment.flip, Region(0, 0, *sample.size)
-    if random.random() < augment.crop:
-        scale = random.choice(_SIDES_BEFORE_CROP) / min(sample.size)
-        wholes = [side * scale for side in sample.size]
-        shares = [random.uniform(_CROP_SIDES[0], min(_CROP_SIDES[1], whole)) / whole for whole in wholes]
-        if augment.keep_aspect:
-            shares = [math.sqrt(shares[0] * shares[1])] * 2
-        height, width = (max(1, round(side * share)) for side, share in zip(sample.size, shares, strict=True))
-        crop = Region(random.randint(0, crop.height - height), random.randint(0, crop.width - width), height, width)
-    short_side = (
-        data.size * random.randint(math.ceil(augment.min_scale * _SCALE_STEPS - 1e-9), _SCALE_STEPS) / _SCALE_STEPS
-    )
-    # In the source's pixels, as in inference: the stored size has been rounded.
-    shape = crop.height / sample.size[0] * sample.source_size[0], crop.width / sample.size[1] * sample.source_size[1]
-    return View(crop, fitted(shape, short_side, data.long_side), flip=flip)
-
-
-def _boxes_in_view(
-    corners: NDArray[np.float64], sample: Sample, view: View
-) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-    """From corners in the source's pixels to (cx, cy, w, h) as shares of the view; and which are still in it."""
-    top, left, height, width = view.crop
-    stored = corners.reshape(-1, 2, 2) * np.divide(sample.size, sample.source_size)[::-1]
-    shares = ((stored - (left, top)) / (width, height)).clip(0, 1)
-    centres, sides = shares.mean(1), shares[:, 1] - shares[:, 0]
-    if view.flip:
-        centres[:, 0] = 1 - centres[:, 0]
-    is_in_view = (sides * view.size[::-1] > 0.01).all(1)
-    return np.concatenate([centres, sides], 1)[is_in_view].astype(np.float32), is_in_view
