@@ -98,8 +98,8 @@ def test_an_imported_detector_gives_the_boxes_of_transformers_pipeline(kind, tin
     bundle = imported(tiny(kind).task().recipe.model.name, tmp_path, monkeypatch)
     detect = pipeline("object-detection", str(folder_of(tiny(kind))), device="cpu")
     images = [texture(1, 160, 120), texture(2, 100, 131)]
-    if kind == "rf_detr":  # its processor shrinks with no antialiasing
-        images = [texture(1, 96, 72), texture(2, 60, 80)]
+    if kind == "rf_detr":  # its processor resizes in another way
+        images = [texture(1, 96, 96), texture(2, 96, 96)]
     assert bundle.classes == list(LABELS)
     for image, prediction in zip(images, Predictor(bundle).predict(map(encoded, images)), strict=True):
         assert_are_found(by_the_pipeline(detect, image)[:5], prediction, 2e-3, 1.01)
@@ -134,12 +134,16 @@ def test_known_classes_keep_their_rows_and_all_else_is_loaded(kind, tiny, datase
         assert torch.equal(ours[name][3:], theirs[name][4:])  # such as the row for no object
 
 
-def test_more_queries_keep_the_codes_of_those_that_there_are(tiny, dataset):
+@pytest.mark.parametrize(
+    ("kind", "key"), [("detr", "num_queries"), pytest.param("yolos", "num_detection_tokens", marks=pytest.mark.long)]
+)
+def test_more_queries_keep_the_codes_of_those_that_there_are(kind, key, tiny, dataset):
     before, after = (
-        start_run(tiny("detr").task(*more), dataset).learner.model.model.query_position_embeddings.weight
-        for more in ((), ["model.options.num_queries=20"])
+        start_run(tiny(kind).task(*more), dataset).learner.model.state_dict()
+        for more in ((), [f"model.options.{key}=20"])
     )
-    assert len(after) == 20 and torch.equal(after[:12], before)
+    grown = [name for name in before if before[name].shape != after[name].shape]
+    assert grown and all(torch.equal(after[name][..., :-8, :], before[name]) for name in grown)
 
 
 @pytest.mark.parametrize("kind", EVERY_KIND)
@@ -169,11 +173,22 @@ def test_the_loss_of_a_batch_in_any_parts_is_transformers_loss_of_the_whole(kind
     )
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("kind", KINDS)
-def test_it_trains_and_validates_in_bf16(kind, tiny, dataset):
+@pytest.mark.parametrize(
+    "kind", [kind if kind == "detr" else pytest.param(kind, marks=pytest.mark.long) for kind in KINDS]
+)
+def test_in_bf16_it_trains_and_its_boxes_lie_on_no_grid(kind, tiny, dataset):
     run = train_here(tiny(kind).task("train.precision=bf16", "train.max_steps=1"), dataset)
-    assert 0 <= run.folder.read_result()["val_metrics"]["ap"] <= 1
+    assert run.folder.read_result()["steps"] == 1
+    with torch.autocast("cpu"), torch.no_grad():
+        boxes = run.learner.model.eval()(pixel_values=torch.randn(1, 3, 96, 96)).pred_boxes
+    assert (boxes.bfloat16().float() != boxes).float().mean() > 0.5
+
+
+def test_an_older_config_that_only_names_its_backbone_needs_no_hub(tiny, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.HfApi, "repo_exists", lambda *_: pytest.fail("it asked the hub"))
+    edit_config(folder, backbone_config=None, backbone="test_resnet", backbone_kwargs={"out_indices": [3, 4]})
+    task = tiny("detr").task(f"model.name=hf-hub:{folder}").pinned(open_store(str(tmp_path / "weights")))
+    assert task.method(["a"]).build_model().model.backbone.intermediate_channel_sizes[-1] == 96
 
 
 def test_the_rate_falls_from_the_class_rows_to_the_backbone(tiny, dataset):
@@ -281,6 +296,7 @@ FAULTS = {
     "backbone is in another place": lambda at: edit_config(
         at, backbone_config={"model_type": "timm_backbone", "backbone": f"local-dir:{at}"}
     ),
+    "described in another repository": lambda at: edit_config(at, backbone_config=None, backbone="acme/trunk"),
     "is not a safetensors file": lambda at: (at / "model.safetensors").write_bytes(b"version https://git-lfs"),
 }
 

@@ -154,7 +154,7 @@ def _fetched_weights(task: Task, source: Store, workspace: Store) -> Iterator[No
     If the block fails for want of them, its error says to put them into `source`, and not on this node.
     """
     theirs, ours = Workspace(source).weights(), Workspace(workspace).weights()
-    if needs_hub(task) and theirs.is_folder():
+    if (needs_hub(task) or not task.is_pinned) and theirs.is_folder():
         sync(theirs.uri, ours.uri, exclude=("/copies", "/resolved"))  # those belong to that workspace's trainings
     try:
         yield

@@ -19,6 +19,7 @@ from transformers.utils import logging as their_logging
 
 from kfvision.errors import InputError
 from kfvision.models.hub_checkpoint import CARD, CONFIG, PROCESSOR, HubCheckpoint
+from kfvision.models.layers import keep_in_fp32
 from kfvision.system.text import decode
 
 _LABEL_KEYS = ("id2label", "label2id", "num_labels")
@@ -32,7 +33,7 @@ _MARKED_CLASSES = 4999  # a number of classes that no other side of a layer has
 
 
 def describe(name: str, revision: str, files: Mapping[str, bytes]) -> HubCheckpoint:
-    settings = _harmless(_parsed(files, CONFIG, name))
+    settings = _harmless(_with_own_backbone(_parsed(files, CONFIG, name), name))
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         raise InputError(
@@ -91,7 +92,19 @@ def build_detector(settings: Mapping[str, Any], classes: int) -> nn.Module:
     """With new weights."""
     with _quietly():
         model: nn.Module = AutoDetector.from_config(_config(settings, classes), trust_remote_code=False)
+    for name, layer in model.named_modules():
+        if "bbox" in name and isinstance(layer, nn.Linear):
+            keep_in_fp32(layer)
+            layer.register_forward_hook(_again_in_fp32)
     return model
+
+
+def _again_in_fp32(layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """In bf16, a box would lie on a grid of 256 steps. These layers are small, and transformers calls them itself."""
+    if output.dtype == torch.float32:
+        return output
+    with torch.autocast(output.device.type, enabled=False):
+        return nn.functional.linear(inputs[0].float(), layer.weight, layer.bias)
 
 
 def read_detector(settings: Mapping[str, Any], classes: int, path: Path) -> dict[str, Tensor]:
@@ -127,6 +140,21 @@ def _marked_model(settings: Mapping[str, Any]) -> nn.Module:
 def _config(settings: Mapping[str, Any], classes: int) -> Any:
     settings = _harmless(settings) | {key: None for key in _FIXED_SIZE_KEYS if key in settings}
     return CONFIG_MAPPING[settings["model_type"]].from_dict(settings | {"num_labels": classes})
+
+
+def _with_own_backbone(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """An older config only names its backbone, and transformers would then ask the hub about that name."""
+    backbone, arguments = settings.get("backbone"), settings.get("backbone_kwargs")
+    if not backbone or settings.get("backbone_config"):
+        return settings
+    if "/" in str(backbone):
+        raise InputError(
+            f"The backbone of {name} is described in another repository, {backbone}. Load the detector with "
+            "transformers, write it to a folder with save_pretrained, and name that as hf-hub:./FOLDER."
+        )
+    if not isinstance(arguments, dict) or not arguments:
+        return settings
+    return settings | {"backbone_config": {**arguments, "model_type": "timm_backbone", "backbone": backbone}}
 
 
 def _harmless(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-import simplejpeg
 import torch
 from PIL import Image
 from torch import Tensor
@@ -23,6 +22,9 @@ class TorchLoader:
     depth = 1
 
     def __init__(self, is_raw: bool, interpolation: Interpolation, device: torch.device) -> None:
+        from simplejpeg import decode_jpeg  # a served model has this module, but not that library
+
+        self._decode_jpeg = decode_jpeg
         self._is_raw, self._interpolation, self._device = is_raw, interpolation, device
 
     def pack(self, images: Sequence[StoredImage], carrier: Carrier) -> Carried:
@@ -31,7 +33,7 @@ class TorchLoader:
             if self._is_raw:
                 pixels = raw_pixels(file, size)
             elif file.startswith(b"\xff\xd8"):
-                pixels = simplejpeg.decode_jpeg(file)  # Pillow's pixels, in three fifths of its time
+                pixels = self._decode_jpeg(file)  # Pillow's pixels, in three fifths of its time
             else:
                 pixels = np.array(Image.open(io.BytesIO(file), formats=["PNG"]))  # prepare wrote it as upright RGB
             cut += [cut_view(pixels, view, self._interpolation) for view in views]

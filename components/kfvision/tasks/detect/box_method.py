@@ -72,7 +72,9 @@ class BoxMethod(Method):
                 for one in zip(*detector(some), strict=True)
             )
             regions = self._regions(sample.source_size)
-            found = [self._boxes(*one, region) for one, region in zip(outputs, regions, strict=True)]
+            found = [
+                self._boxes(scores, shares, region) for (scores, shares), region in zip(outputs, regions, strict=True)
+            ]
             corners, scores, classes = tiling.merge(found, sample.source_size) if tiling else found[0]
             boxes = list(zip(classes.tolist(), scores.tolist(), corners.round(2).tolist(), strict=True))
             predictions.append({"boxes": [self._named(*one) for one in (boxes[:_MOST_BOXES] if tiling else boxes)]})

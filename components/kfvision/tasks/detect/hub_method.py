@@ -23,7 +23,8 @@ from kfvision.tasks.detect.keys import DetectRecipe, queries_of
 from kfvision.tasks.detect.losses import to_corners
 
 _LEAST_SIDE = 32
-_QUERY_CODES = re.compile(r"query_(position|refpoint)_embeddings")
+_QUERY_CODES = re.compile(r"query_(position|refpoint)_embeddings|^vit\..*(detection_tokens|position_embeddings)$")
+_BACKBONE = re.compile(r"backbone|^vit\.")
 _DIVIDE_BY_ALL_WORKERS_BOXES = ("lw_detr", "rf_detr")
 
 
@@ -64,8 +65,10 @@ class HubMethod(BoxMethod):
         fitted = dict(source)
         for name in filter(_QUERY_CODES.search, source.keys() & state.keys()):
             old, new = source[name], state[name]
-            if old.shape != new.shape and old.shape[1:] == new.shape[1:]:
-                fitted[name] = torch.cat([old[: len(new)], new[len(old) :]])
+            axes = [axis for axis, sides in enumerate(zip(old.shape, new.shape, strict=False)) if sides[0] != sides[1]]
+            if len(axes) == 1 and old.ndim == new.ndim:  # the queries come last along it
+                kept = min(old.shape[axes[0]], new.shape[axes[0]])
+                fitted[name] = new.slice_scatter(old.narrow(axes[0], 0, kept).to(new.dtype), axes[0], end=kept)
         return fitted
 
     def published_classes(self) -> Sequence[str]:
@@ -81,7 +84,7 @@ class HubMethod(BoxMethod):
         """Three depths, which every detector has: the layers with a row for each class, the rest, and the backbone."""
         heads = hub_detector.class_layers(self._settings)
         return {
-            name: 0 if name.rpartition(".")[0] in heads else 2 if "backbone" in name else 1
+            name: 0 if name.rpartition(".")[0] in heads else 2 if _BACKBONE.search(name) else 1
             for name, _ in model.named_parameters()
         }
 

@@ -1,6 +1,6 @@
 """Detection's recipe keys."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -126,6 +126,6 @@ def queries_of(model: DetectModel) -> tuple[str, int]:
     """The key that says how many objects the model can find at once, and its value."""
     if not (is_hub_detector(model.name) and model.checkpoint):
         return "model.queries", model.queries
-    settings = model.checkpoint.settings | model.options
+    settings: dict[str, Any] = model.checkpoint.settings | model.options
     name = "num_detection_tokens" if "num_detection_tokens" in settings else "num_queries"
     return f"model.options.{name}", int(settings[name])

@@ -140,7 +140,7 @@ class Detect(ObjectTask):
         data = self.recipe.data
         if not data.group_by_aspect:
             return None
-        heights, widths = source_sizes().clip(max=data.tile).T
+        heights, widths = (np.minimum(source_sizes(), data.tile) if data.tile else source_sizes()).T
         return np.asarray(np.searchsorted(_ASPECT_EDGES, widths / heights, "right"))
 
     def baseline(self, training: Sequence[Sample]) -> Callable[[Sample], Prediction]:

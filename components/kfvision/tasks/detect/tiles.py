@@ -96,7 +96,7 @@ def _corners(regions: Sequence[Region]) -> NDArray[np.float64]:
 
 def _links(found: Sequence[Boxes], tiles: NDArray[np.float64]) -> list[tuple[int, int]]:
     """Pairs of boxes from two tiles that seem to be one object, the surest first. Boxes count through all tiles."""
-    firsts, links = np.cumsum([0, *(len(one.scores) for one in found)]), []
+    firsts, links = np.cumsum([0, *(len(one.scores) for one in found)]), list[tuple[float, int, int]]()
     low, high = np.maximum(tiles[:, None, :2], tiles[:, :2]), np.minimum(tiles[:, None, 2:], tiles[:, 2:])
     for one, other in np.argwhere(np.triu((low < high).all(2), 1)):
         bounds = np.tile(low[one, other], 2), np.tile(high[one, other], 2)
