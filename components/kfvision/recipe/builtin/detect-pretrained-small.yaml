@@ -10,10 +10,13 @@ augment:
   keep_aspect: true
 train:
   epochs: 200
-  max_steps: 260
+  max_steps: 160
+optimizer:
+  layer_decay: 0.02  # a transformer that learns faster soon overfits a few hundred photos
 schedule:
-  warmup_steps: 20
+  warmup_epochs: 0
+  warmup_steps: 8
 validation:
-  every_steps: 130
+  every_steps: 80
 checkpoint:
-  every_steps: 130
+  every_steps: 80
