@@ -32,7 +32,8 @@ IDLE_DATA = {"decoder", "encoding", "max_bad", "test_share", "val_share", "examp
 IDLE_DATA |= {"format", "root", "exclude", "drop_classes", "merge_classes", "missing_labels"}
 IDLE_DATA |= {f"{role}_column" for role in ("label", "path", "split", "group")}
 IDLE_DATA |= {"label_columns", "label_separator"}
-IDLE_KEYS = {("train", "device"), ("train", "resume_from")} | {("data", name) for name in IDLE_DATA}
+IDLE_KEYS = {("train", "device"), ("train", "resume_from"), ("model", "checkpoint")}
+IDLE_KEYS |= {("data", name) for name in IDLE_DATA}
 
 
 @pytest.mark.parametrize("name", BUILTIN)

@@ -165,7 +165,7 @@ def test_a_file_that_is_no_whole_checkpoint_is_named(state):
     torch.save(state, "whole.pth")
     for content in (b"", b"<!DOCTYPE html><title>Quota exceeded</title>", Path("whole.pth").read_bytes()[:-200]):
         Path("net.pth").write_bytes(content)
-        assert "net.pth is not a whole checkpoint of PyTorch. Download" in refusal(*TINY)
+        assert "net.pth is not a whole checkpoint of PyTorch, as torch.save writes one" in refusal(*TINY)
 
 
 def test_a_file_that_cannot_be_read_is_named(state, monkeypatch):

@@ -12,6 +12,7 @@ from real_workers import Training
 from small_vit import probing_keys
 
 
+@pytest.mark.long
 @pytest.mark.faults
 def test_uneven_workers_fit_the_head_of_one_and_a_kill_among_the_features_changes_nothing(shapes, tmp_path):
     keys = *probing_keys(tmp_path), "task=faulty_classify:FaultyClassify", "train.batch_size=13", "train.max_steps=3"

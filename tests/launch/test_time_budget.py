@@ -168,6 +168,7 @@ def test_gc_frees_a_trial_that_was_stopped_and_the_next_one_starts_anew(shapes, 
     assert (answer.steps, answer.limited_by) == (1, "overhead") and "Raise train.time_budget_minutes" in answer.note
 
 
+@pytest.mark.long
 @pytest.mark.faults
 def test_after_a_kill_in_the_trial_two_commands_share_one_trial_and_end_as_a_run_with_max_steps(shapes, tmp_path):
     keys = "train.epochs=8", "model.options.room=8"

@@ -39,6 +39,7 @@ def test_three_uneven_workers_match_one_and_score_each_sample_once(shapes, tmp_p
     assert len(set(own_losses)) == 3 and sum(own_losses) / 3 == pytest.approx(scalars(boards / "all", "loss")[30])
 
 
+@pytest.mark.faults
 def test_with_sync_bn_three_workers_match_one_with_batchnorm(shapes, tmp_path):
     overrides = *SGD, "train.max_steps=30", "train.sync_bn=true", "train.precise_bn_batches=3"
     three, _ = Training(shapes, tmp_path, *overrides).run(procs=3)

@@ -105,6 +105,7 @@ def test_an_imported_detector_gives_the_boxes_of_transformers_pipeline(kind, tin
         assert_are_found(by_the_pipeline(detect, image)[:5], prediction, 2e-3, 1.01)
 
 
+@pytest.mark.long
 @pytest.mark.pretrained
 @pytest.mark.shared_data
 def test_the_published_detr_gives_the_boxes_of_transformers_pipeline(tmp_path):
