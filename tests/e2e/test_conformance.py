@@ -140,9 +140,9 @@ def test_a_stopped_training_resumes_to_the_same_bits(case, tmp_path):
 
 @pytest.mark.parametrize("loader", [DALI])
 def test_the_other_loader_gives_the_same_first_loss(case, tmp_path, loader):
-    ours, other = (
-        curve(case.train(tmp_path, "train.max_steps=1", f"data.loader={name}"), "loss") for name in ("torch", loader)
-    )
+    # Rounding changes which queries a random detector chooses and matches, so its loss needs more images.
+    settings = "train.max_steps=1", *["train.batch_size=16"] * (case.tiny.recipe == "detect-pretrained")
+    ours, other = (curve(case.train(tmp_path, *settings, f"data.loader={name}"), "loss") for name in ("torch", loader))
     assert other == pytest.approx(ours, rel=0.02)
 
 

@@ -109,6 +109,12 @@ def write_detector(kind, folder, labels=LABELS, seed=0, **own_settings):
         for parameter in model.parameters():
             if parameter.ndim > 1:
                 parameter.normal_(std=parameter[0].numel() ** -0.5)
+        # Without statistics that fit, the features fade away in the encoder, and all places tie.
+        if norms := [layer for layer in model.eval().modules() if isinstance(layer, torch.nn.BatchNorm2d)]:
+            for layer in norms:
+                layer.reset_parameters()
+                layer.train().momentum = None
+            model(pixel_values=torch.nn.functional.interpolate(torch.rand(8, 3, 6, 6), (96, 96)))
     model.save_pretrained(folder)
     getattr(transformers, f"{processor}ImageProcessor")(size=size).save_pretrained(folder)
     return folder
@@ -118,6 +124,7 @@ def tiny_detector(kind, folder):
     settings = f"model.name=hf-hub:{write_detector(kind, folder)}", "data.size=96", "data.max_size=128"
     learning = "optimizer.layer_decay=1", "optimizer.clip_norm=10"
     without_noise = ("model.options.num_denoising=0",) * ("num_denoising" in KINDS[kind][0])
+    without_noise += ("model.options.weight_loss_ddf=0",) * (kind == "d_fine")  # a mean over a worker's images
     return Tiny(
         "detect-pretrained", (*settings, *learning), lambda data: write_scenes(data, 30), "boxes", without_noise
     )

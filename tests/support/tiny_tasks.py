@@ -28,7 +28,7 @@ class Tiny(NamedTuple):
     own_settings: tuple[str, ...]
     write: Callable
     prediction_key: str
-    without_noise: tuple[str, ...] = ()  # turns off what each worker draws for itself
+    without_noise: tuple[str, ...] = ()  # turns off what depends on how a batch is divided
 
     @property
     def settings(self):

@@ -27,6 +27,7 @@ from kfvision.steps import import_model
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from kfvision.workspace import Workspace
+from kfvision_pipelines import client
 from synthetic_boxes import write_scenes
 from tiny_detectors import KINDS, LABELS, tiny_detector, write_detector
 
@@ -149,9 +150,7 @@ def test_more_queries_keep_the_codes_of_those_that_there_are(kind, key, tiny, da
 
 @pytest.mark.parametrize("kind", EVERY_KIND)
 def test_the_loss_of_a_batch_in_any_parts_is_transformers_loss_of_the_whole(kind, tiny, dataset):
-    # D-FINE's distillation is a mean of means, which has no sum.
-    settings = *tiny(kind).without_noise, *["model.options.weight_loss_ddf=0"] * (kind == "d_fine")
-    run = start_run(tiny(kind).task("train.batch_size=12", *settings), dataset)
+    run = start_run(tiny(kind).task("train.batch_size=12", *tiny(kind).without_noise), dataset)
     (((batch,), _),) = step_inputs(run, [1])
     model, checkpoint = run.learner.model, run.task.recipe.model.checkpoint
     labels = [
@@ -328,6 +327,13 @@ def test_a_wrong_key_is_refused_before_any_work(override, message, tiny, tmp_pat
 def test_too_few_queries_are_refused_with_the_key_that_raises_them(tiny, dataset):
     with pytest.raises(InputError, match=r"has 3 objects.*Set -o model\.options\.num_queries=10, or"):
         describe_job(tiny("detr").task("model.options.num_queries=2"), dataset)
+
+
+def test_submit_refuses_a_folder_that_pods_cannot_read():
+    task = load_task("detect-pretrained", ["model.name=hf-hub:./mine"])
+    request = SimpleNamespace(data="s3://bucket/photos", workspace="")
+    with pytest.raises(InputError, match=r"model\.name is '\./mine', which pods cannot read"):
+        client._parameters(request, task)
 
 
 def test_without_transformers_the_extra_is_named(tiny, tmp_path, monkeypatch):

@@ -4,7 +4,10 @@ import inspect
 import json
 import logging
 import math
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +21,7 @@ from kfvision.tasks.protocol import Exportable, Method
 
 _INPUT = "images"
 _TOLERANCE = 1e-3
+_NO_CHECKS = "TRANSFORMERS_DISABLE_TORCH_CHECK"
 
 
 def to_onnx(bundle: Bundle, source_size: tuple[int, int] = (480, 640)) -> tuple[bytes, dict[str, Any]]:
@@ -60,7 +64,7 @@ def _trace(exportable: Exportable, example: torch.Tensor, name: str) -> Any:
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _without_transformers_checks():
             program = torch.onnx.export(
                 exportable.module,
                 (example,),
@@ -76,6 +80,18 @@ def _trace(exportable: Exportable, example: torch.Tensor, name: str) -> Any:
         exporter_log.setLevel(level)
     assert program
     return program.model_proto
+
+
+@contextmanager
+def _without_transformers_checks() -> Iterator[None]:
+    """ONNX has no operator for its assertions on shapes. They have just held for the original's outputs."""
+    is_unset = _NO_CHECKS not in os.environ
+    os.environ.setdefault(_NO_CHECKS, "1")
+    try:
+        yield
+    finally:
+        if is_unset:
+            del os.environ[_NO_CHECKS]
 
 
 def _largest_difference(content: bytes, batches: list[torch.Tensor], expected: list[Any], may_differ: float) -> float:
