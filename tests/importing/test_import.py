@@ -134,7 +134,7 @@ def test_a_version_is_served_evaluated_trained_from_and_compared_with(home, stat
     assert not run.loaded.not_loaded and torch.equal(run.learner.model.head.bias, state["conv_out.bias"])
     alone = TINY_TASKS["keypoints"].task("model.pretrained=models:/poses/1", "model.squeeze_excite=true")
     assert not run.loaded.missed_keys
-    assert start_run(alone, run.dataset).loaded.missed_keys == ["model.normalisation=alphapose"]
+    assert start_run(alone, run.dataset).loaded.missed_keys == ["model.squeeze_excite=false"]
     gate = run_steps(task, data, home / "kfvision-workspace")["gate"]
     assert gate["champion"] == 1 and gate["comparison"]["samples"] > 2 and "the champion" in gate["reason"]
     assert "compare the labels" not in gate["reason"] and "cannot be compared" not in gate["reason"]
