@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 PREFIX = "hf-hub:"
 CONFIG, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
 
+_NEEDED = CONFIG, PROCESSOR, WEIGHTS_FILE
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FOLDER = re.compile(r"\.{0,2}/|\w+://")
 
@@ -81,10 +82,7 @@ def check_is_installed(name: str) -> None:
 def find_checkpoint(name: str, revision: str | None, weights: Store) -> HubCheckpoint:
     """A branch means the commit of its first use in this workspace. A folder is read each time."""
     if folder := folder_of(name):
-        store = open_store(folder)
-        files, found = _read_folder(name, store)
-        if revision not in (None, found):
-            raise InputError(f"The files in {store.uri} are not those of model.revision. Set that key to null.")
+        files, found = _read_folder(name, revision, open_store(folder))
         return _described_once(weights, name, found, lambda: _describe(name, found, files))
     return _described_once(weights, name, revision, lambda: _describe(name, *_download(name, revision, weights)))
 
@@ -92,10 +90,9 @@ def find_checkpoint(name: str, revision: str | None, weights: Store) -> HubCheck
 def fetch_checkpoint(checkpoint: HubCheckpoint, weights: Store) -> str:
     """The key of its weights in `weights`."""
     if folder := folder_of(checkpoint.name):
-        key, store = f"folder--{checkpoint.revision}.safetensors", open_store(folder)
-        if _read_folder(checkpoint.name, store)[1] != checkpoint.revision:
-            raise InputError(f"The files in {store.uri} are not those of model.revision. Set that key to null.")
-        keep_weights(weights, key, store.read(WEIGHTS_FILE), checkpoint.licence)
+        files, _ = _read_folder(checkpoint.name, checkpoint.revision, open_store(folder))
+        key = f"folder--{checkpoint.revision}.safetensors"
+        keep_weights(weights, key, files[WEIGHTS_FILE], checkpoint.licence)
         return key
     try:
         return fetch_weights(checkpoint.name.removeprefix(PREFIX), weights, checkpoint.revision, checkpoint.licence)
@@ -124,14 +121,16 @@ def _describe(name: str, revision: str, files: Mapping[str, bytes]) -> HubCheckp
     return describe(name, revision, files)
 
 
-def _read_folder(name: str, store: Store) -> tuple[dict[str, bytes], str]:
-    """Its small files, and its revision."""
+def _read_folder(name: str, revision: str | None, store: Store) -> tuple[dict[str, bytes], str]:
+    """Its files and their revision, which must be `revision` if that is given."""
     if not store.is_folder():
         raise InputError(f"model.name is '{name}', but {store.uri} is not a folder. Check the path.")
     _check_is_whole(store.uri, store.exists)
-    files = {key: store.read(key) for key in (CONFIG, PROCESSOR, CARD) if store.exists(key)}
-    contents = files[CONFIG], files[PROCESSOR], store.read(WEIGHTS_FILE)
-    return files, content_id([hashlib.sha256(content).hexdigest() for content in contents])
+    files = {key: store.read(key) for key in (*_NEEDED, CARD) if store.exists(key)}
+    found = content_id([hashlib.sha256(files[key]).hexdigest() for key in _NEEDED])
+    if revision not in (None, found):
+        raise InputError(f"The files in {store.uri} are not those of model.revision. Set that key to null.")
+    return files, found
 
 
 def _download(name: str, revision: str | None, weights: Store) -> tuple[str, dict[str, bytes]]:
@@ -156,7 +155,7 @@ def _download(name: str, revision: str | None, weights: Store) -> tuple[str, dic
 
 
 def _check_is_whole(where: str, has: Callable[[str], bool]) -> None:
-    for key in (CONFIG, PROCESSOR, WEIGHTS_FILE):
+    for key in _NEEDED:
         if not has(key):
             pickles = " Pickled weights, such as pytorch_model.bin, are never read." if key == WEIGHTS_FILE else ""
             raise InputError(

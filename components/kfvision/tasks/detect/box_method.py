@@ -82,7 +82,7 @@ class BoxMethod(Method):
 
     def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
         data = self.recipe.data
-        shape = (min(data.tile, source_size[0]), min(data.tile, source_size[1])) if data.tile else source_size
+        shape = data.tiling.tile_size(source_size) if data.tiling else source_size
         size = self.input_size(shape, data.size)
         steps = {"resize": list(size), "interpolation": data.interpolation, "category_ids": data.category_ids}
         tiles = {"tile": list(shape), "tile_overlap": data.tile_overlap} if data.tile else {}

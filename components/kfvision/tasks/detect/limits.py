@@ -63,8 +63,8 @@ def check_objects_fit(recipe: DetectRecipe, samples: Iterable[tuple[str, Sample]
 def note_small_boxes(data: DetectData, samples: Iterable[tuple[Label, tuple[int, int]]]) -> list[str]:
     """Only of boxes that the resize makes too small. Tiles cannot help those that are small in the file itself."""
     in_source, in_input = [np.zeros(0)], [np.zeros(0)]
-    for label, (height, width) in samples:
-        shape = (min(height, data.tile), min(width, data.tile)) if data.tile else (height, width)
+    for label, size in samples:
+        shape = data.tiling.tile_size(size) if data.tiling else size
         in_source.append(np.sqrt(areas_of(corners_of(trained_objects(label)))))
         in_input.append(in_source[-1] * min(data.size / min(shape), data.long_side / max(shape)))
     sides, shrunk = np.concatenate(in_source), np.concatenate(in_input)
@@ -88,7 +88,7 @@ def _fullest_picture(data: DetectData, path: str, sample: Sample) -> _Picture:
             f"{path} has {count:,} tiles, more than the limit of {MOST_TILES:,}. Raise data.tile, or cut it into parts."
         )
     most = tiling.boxes_in_each(corners_of(objects), sample.source_size).max()
-    return _Picture(int(most), tiling.regions(sample.source_size)[0][2:], path)
+    return _Picture(int(most), tiling.tile_size(sample.source_size), path)
 
 
 def _larger_input(data: DetectData, pictures: list[_Picture]) -> dict[str, int]:

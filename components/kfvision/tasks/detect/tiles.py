@@ -30,9 +30,12 @@ class Tiling(NamedTuple):
     def count(self, size: Sequence[int]) -> int:
         return math.prod(map(self._count_along, size))
 
+    def tile_size(self, size: Sequence[int]) -> tuple[int, int]:
+        return min(self.side, size[0]), min(self.side, size[1])
+
     def regions(self, size: Sequence[int]) -> list[Region]:
         """Row by row, all of one size, and evenly spread from edge to edge."""
-        height, width = (min(self.side, whole) for whole in size)
+        height, width = self.tile_size(size)
         return [Region(top, left, height, width) for top, left in product(*map(self._starts, size))]
 
     def centres_in_each(self, corners: NDArray[np.float64], size: Sequence[int]) -> NDArray[np.int64]:
