@@ -24,7 +24,6 @@ from measuring import processor
 DATA = FLOWERS.parent
 DETR = "facebook/detr-resnet-50"
 ACROSS, PHOTO = 4, (640, 480)
-MOSAIC_STEPS = "train.max_steps=400", "validation.every_steps=400"
 
 
 def kfvision(*words: object) -> tuple[dict, float]:
@@ -79,8 +78,8 @@ def write_mosaics(folder: Path) -> Path:
 
 def mosaics(scratch: Path) -> None:
     data, room = write_mosaics(scratch / "mosaics"), ("model.queries=370", "model.detections=370")
-    row("mosaics", "`detect-small` on tiles", "detect-small", data, *MOSAIC_STEPS, "data.tile=640")
-    row("mosaics", "`detect-small` on whole pictures", "detect-small", data, *MOSAIC_STEPS, *room)
+    row("mosaics", "`detect-small` on tiles", "detect-small", data, "data.tile=640")
+    row("mosaics", "`detect-small` on whole pictures", "detect-small", data, *room)
 
 
 def coco(scratch: Path) -> None:
