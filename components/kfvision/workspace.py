@@ -108,6 +108,9 @@ class Workspace:
     def preview(self, preview_id: str) -> Store:
         return self.store.child(f"previews/{preview_id}")
 
+    def page(self, page_id: str) -> Store:
+        return self.store.child(f"pages/{page_id}")
+
     def mlflow(self) -> Store:
         return self.store.child("mlflow")
 

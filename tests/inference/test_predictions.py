@@ -5,6 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from file_damage import flip
@@ -28,13 +29,14 @@ def bundle(shapes, tmp_path_factory):
 @pytest.fixture
 def asked(monkeypatch):
     """A list of files for each model that was loaded to predict."""
-    calls, predict = [], Predictor.predict
+    calls, examine = [], Predictor.examine
 
-    def recording(self, files, extras=()):
-        calls.append(list(files))
-        return predict(self, calls[-1], extras)
+    def recording(self, files):
+        files = list(files)
+        calls.append([content for content, _ in files])
+        return examine(self, files)
 
-    monkeypatch.setattr(Predictor, "predict", recording)
+    monkeypatch.setattr(Predictor, "examine", recording)
     return calls
 
 
@@ -70,16 +72,16 @@ def test_only_new_files_are_predicted_and_none_after_a_relabelling(bundle, shape
 
 
 def test_a_killed_evaluation_goes_on_and_a_damaged_file_is_predicted_again(bundle, new_dataset, asked, monkeypatch):
-    dataset, predict = new_dataset(), Predictor.predict
+    dataset, examine = new_dataset(), Predictor.examine
 
     def dying(*given):
-        yield from list(predict(*given))[:5]
+        yield from list(examine(*given))[:5]
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(growing_table, "_ADD_EVERY_S", 0)
         patch.setattr(predictions._Writer, "close", lambda _: None)  # a kill leaves no time to save
-        patch.setattr(Predictor, "predict", dying)
+        patch.setattr(Predictor, "examine", dying)
         scored(bundle, dataset)
     flip(next(Path(dataset.workspace.store.uri).glob("predictions/*/*.parquet")), 30, 0)
     table = scored(bundle, dataset)
@@ -99,7 +101,8 @@ def test_other_boxes_code_or_resizing_reuse_nothing_and_no_error_is_kept(bundle,
     boxed, moved, bad = (Question.about(key * 32, [[0, 0, 9, y]]) for key, y in ((b"a", 9), (b"a", 8), (b"b", 9)))
     answers = dict(StoredPredictions(workspace, bundle).predict([(boxed, content), (bad, b"no picture")]))
     assert isinstance(answers[bad], UnreadableImage)
-    assert StoredPredictions(workspace, Bundle(bundle.store)).read({boxed, moved, bad}) == {boxed: answers[boxed]}
+    stored = StoredPredictions(workspace, Bundle(bundle.store)).read({boxed, moved, bad})
+    np.testing.assert_equal(stored, {boxed: answers[boxed]})
     edited, resized = Bundle(bundle.store), Bundle(bundle.store)
     edited.code_sha256, resized.recipe["data"]["interpolation"] = "0" * 64, "bicubic"
     assert not any(StoredPredictions(workspace, other).read({boxed}) for other in (edited, resized))

@@ -38,6 +38,7 @@ class Candidate:
     bundle_uri: str
     dataset_uri: str
     scores_uri: str
+    precision: float | None = None  # decide.precision, which the gate only hands on
 
     @property
     def settings_id(self) -> str:

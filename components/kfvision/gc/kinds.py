@@ -109,6 +109,8 @@ TRAININGS = Kind(
     {
         r"result\.json": is_record("training"),
         rf"checkpoints/(step-\d+\.safetensors|\.{_UUID}\.partial|\.tmp\w{{6}})": proofs.is_checkpoint,
+        r"bundle/reference\.parquet": is_table("drift-reference"),
+        r"bundle/calibration\.json": is_record("calibration"),
         r"bundle/weights\.safetensors": proofs.is_bundle_weights,
         r"(bundle/)?trained_keys\.safetensors": proofs.is_trained_keys,
         r"(choices|status|benchmark|curves/\d{12}|cluster/order|cluster/gave-up-[\w-]+)\.json": is_record("training"),
@@ -149,6 +151,7 @@ EVALUATIONS = Kind(
 VERDICTS = Kind("verdicts", _ID, {r"verdict\.json": is_record("verdict")})
 REPORTS = Kind("reports", _ID, {r"report\.html": proofs.is_report, ALIVE: is_empty})
 PREVIEWS = Kind("previews", _ID, {r"preview\.html": proofs.is_preview, ALIVE: is_empty})
+PAGES = Kind("pages", _ID, {r"page\.html": proofs.is_page, ALIVE: is_empty})
 LOGS = Kind("logs", "", {rf"{_TIME}-\d+\.log": proofs.is_pipeline_log})
 RECIPES = Kind("recipes", "", {rf"{_ID}\.yaml": proofs.is_recipe})
 

@@ -214,6 +214,11 @@ def is_preview(folder: Folder, key: str) -> bool:
     )
 
 
+def is_page(folder: Folder, key: str) -> bool:
+    """Likewise."""
+    return folder.has_mark(ALIVE) and b'<meta name="generator" content="kfvision page">' in folder.head(key, 256)
+
+
 def is_pipeline_log(folder: Folder, key: str) -> bool:
     return bool(_LOG_END.search(folder.tail(key, 1024)))
 

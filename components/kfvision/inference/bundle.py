@@ -20,6 +20,8 @@ RECORD = "bundle.json"
 WEIGHTS = "weights.safetensors"
 TRAINED_KEYS = "trained_keys.safetensors"
 FILES = (WEIGHTS, TRAINED_KEYS, RECORD)
+CALIBRATION, REFERENCE = HELD_OUT = "calibration.json", "reference.parquet"  # evaluation adds these
+DECISION = "decision.json"  # only a version has one
 
 # A safetensors file's names for them, and torch's, which `weights_sha256` hashes.
 _TYPES = {

@@ -50,8 +50,8 @@ def leaked_among(
     return _leaked(bundle.trained_keys(), partial(pictures_of, bundle, workspace=workspace), group_of, pictures)
 
 
-def leaked_in_test(bundle: Bundle, dataset: Dataset) -> Leaked:
-    return leaked_among(bundle, *_split(dataset, "test"), dataset.workspace)
+def leaked_in(bundle: Bundle, dataset: Dataset, split: str) -> Leaked:
+    return leaked_among(bundle, *_split(dataset, split), dataset.workspace)
 
 
 def leaked_in_val(inherited: Set[bytes], copy_sha256: str, dataset: Dataset) -> list[int]:

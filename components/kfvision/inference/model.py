@@ -17,6 +17,7 @@ from kfvision import progress
 from kfvision.data.source.files import folder_entry, frames_in, read_file
 from kfvision.errors import InputError, KfvisionError, SourceChanged, printable
 from kfvision.inference.bundle import Bundle
+from kfvision.inference.decision import Decision
 from kfvision.media import IMAGES, Medium
 from kfvision.media.images import Content, Pixels, UnreadableImage, upright_pixels
 from kfvision.storage import open_file, open_store
@@ -51,6 +52,7 @@ class Model:
         self.task: str = bundle.task.recipe.task
         self.classes: list[str] = list(bundle.classes)
         self._bundle, self._open_model = bundle, open_model or _open_folder
+        self._decision = Decision.of(bundle)
         self._predictor: Predictor | None = Predictor(bundle)
 
     def __repr__(self) -> str:
@@ -75,6 +77,7 @@ class Model:
         boxes: FilePath | Sequence[Any] | None = None,
         detector: "Model | FilePath | None" = None,
         draw: FilePath | None = None,
+        keep_going: bool = False,
     ) -> list[dict[str, Any]]:
         """One answer for each input, in order, as `kfvision predict --json` gives it.
 
@@ -84,6 +87,8 @@ class Model:
         `boxes` and `detector` tell a keypoints model where to look. `boxes` is a JSON file, or a list that holds each
         input's boxes. `detector` is a model, or the name of one. With `draw`, each input is written to that folder
         with its prediction drawn, and the answer's `drawing` says where.
+
+        An input that cannot be read raises `InputError`. With `keep_going`, its answer has only `path` and `error`.
         """
         predictor, task = self._loaded(), self._bundle.task
         items = checked_inputs(inputs, task.medium)
@@ -95,11 +100,15 @@ class Model:
             bar = stack.enter_context(progress.Bar("Predicting", len(items), "files")) if is_long else None
             predictions = predictor.predict((item.read() for item in items), extras)
             for item, prediction in zip(items, predictions, strict=True):
-                if isinstance(prediction, UnreadableImage):
+                answer: dict[str, Any] = {"path": None if item.path is None else printable(item.path)}
+                if not isinstance(prediction, UnreadableImage):
+                    answer |= self._decision.apply(prediction)
+                    if drawings:
+                        answer["drawing"] = drawings.write(item, prediction)
+                elif keep_going:
+                    answer["error"] = str(prediction)
+                else:
                     raise InputError(f"{item.name} cannot be read: {prediction}. Repair it, or leave it out.")
-                answer = {"path": None if item.path is None else printable(item.path), **prediction}
-                if drawings:
-                    answer["drawing"] = drawings.write(item, prediction)
                 answers.append(answer)
                 if bar:
                     bar.advance()

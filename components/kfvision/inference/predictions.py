@@ -1,28 +1,36 @@
-"""A model's predictions on source files, stored by sample key.
+"""A model's predictions on source files, and what it saw in them, stored by sample key.
 
 The device is no part of their name: all devices predict in fp32, and agree but for rounding.
 """
 
 import json
-from collections.abc import Generator, Iterable, Set
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Set
 from contextlib import closing
-from itertools import tee
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from kfvision.identity import SCORES_REVISION, content_id
+from kfvision.identity import FEATURES_REVISION, SCORES_REVISION, content_id
 from kfvision.inference.bundle import Bundle
 from kfvision.media.images import Content, UnreadableImage
+from kfvision.storage import Store
 from kfvision.storage.growing_table import GrowingTable
 from kfvision.storage.records import read_sound_record, write_record
 from kfvision.workspace import Workspace, mark_in_use
 
 OWNER = "model.json"  # says whose they are, for gc
-Answer = str | UnreadableImage
 
 _KIND = "predictions"
-_SCHEMA = pa.schema([("key", pa.binary(32)), ("extra", pa.large_string()), ("prediction", pa.large_string())])
+_SCHEMA = pa.schema(
+    {"key": pa.binary(32)}
+    | dict.fromkeys(("extra", "prediction"), pa.large_string())
+    | dict.fromkeys(("features", "traits"), pa.large_binary())
+)
+_FEATURE, _TRAIT = np.dtype("<f2"), np.dtype("<f4")
 
 
 class Question(NamedTuple):
@@ -33,63 +41,94 @@ class Question(NamedTuple):
 
     @classmethod
     def about(cls, key: bytes, extra: Any = None) -> "Question":
-        return cls(key, json.dumps(extra))
+        return cls(key, "null" if extra is None else json.dumps(extra))
+
+
+class Seen(NamedTuple):
+    prediction: str  # as JSON, before any decision
+    features: NDArray[np.float16]  # both are empty if the extra input left nothing to look at
+    traits: NDArray[np.float32]
+
+
+Answer = Seen | UnreadableImage
 
 
 class StoredPredictions:
-    """Each is given as JSON. Any number of runs may use one model's at once."""
+    """Any number of runs may use one model's at once."""
 
     def __init__(self, workspace: Workspace, bundle: Bundle) -> None:
         self._bundle = bundle
         # The bundle's own id lacks the keys that are in a dataset's id, such as how a picture is resized.
-        name = content_id(SCORES_REVISION, bundle.id, bundle.recipe)
-        store = workspace.predictions(name)
-        mark_in_use(store)
-        if read_sound_record(store, OWNER, _KIND) is None:
-            write_record(store, OWNER, _KIND, {"id": name, "training_id": bundle.lineage.get("training_id")})
-        self._table = GrowingTable(store, _KIND)
+        name = content_id(SCORES_REVISION, FEATURES_REVISION, bundle.id, bundle.recipe)
+        self.store = workspace.predictions(name)
+        mark_in_use(self.store)
+        if read_sound_record(self.store, OWNER, _KIND) is None:
+            write_record(self.store, OWNER, _KIND, {"id": name, "training_id": bundle.lineage.get("training_id")})
 
-    def read(self, wanted: Set[Question]) -> dict[Question, str]:
+    def scan(self) -> Iterator[tuple[Question, Seen]]:
+        """All that are stored, a few files at a time. One may come twice."""
+        for table in GrowingTable(self.store, _KIND).parts():
+            for batch in table.select(_SCHEMA.names).to_batches(1024):
+                for key, extra, prediction, features, traits in zip(*batch.to_pydict().values(), strict=True):
+                    seen = Seen(prediction, np.frombuffer(features, _FEATURE), np.frombuffer(traits, _TRAIT))
+                    yield Question(key, extra), seen
+
+    def read(self, wanted: Set[Question]) -> dict[Question, Seen]:
         """Those that are stored."""
-        found: dict[Question, str] = {}
-        for table in self._table.parts():
-            for key, extra, prediction in zip(*(table[name].to_pylist() for name in _SCHEMA.names), strict=True):
-                if (question := Question(key, extra)) in wanted:
-                    found.setdefault(question, prediction)
+        found: dict[Question, Seen] = {}
+        for question, seen in self.scan():
+            if question in wanted:
+                found.setdefault(question, seen)
         return found
 
     def predict(self, files: Iterable[tuple[Question, Content]]) -> Generator[tuple[Question, Answer], None, None]:
-        """Loads the model, and saves as it goes and when it is closed. An error is not stored, since it may pass."""
+        """Loads the model unless there is no file. It saves as it goes, and when it is closed.
+
+        An error is not stored, since it may pass.
+        """
+        files = iter(files)
+        if not (first := list(islice(files, 1))):
+            return
         from kfvision.inference.predictor import Predictor
 
-        for_questions, for_model, for_extras = tee(files, 3)
-        extras = (json.loads(question.extra) for question, _ in for_extras)
-        with Predictor(self._bundle) as predictor, closing(_Writer(self._table)) as writer:
-            predictions = predictor.predict((content for _, content in for_model), extras)
-            for (question, _), prediction in zip(for_questions, predictions, strict=True):
-                if isinstance(prediction, UnreadableImage):
-                    yield question, prediction
+        waiting: deque[Question] = deque()
+
+        def contents() -> Iterator[tuple[Content, Any]]:
+            for question, content in chain(first, files):
+                waiting.append(question)
+                yield content, json.loads(question.extra)
+
+        with (
+            Predictor(self._bundle) as predictor,
+            closing(_Writer(self.store)) as writer,
+            closing(predictor.examine(contents())) as results,
+        ):
+            for result in results:
+                question = waiting.popleft()
+                if isinstance(result, UnreadableImage):
+                    yield question, result
                 else:
-                    writer.add(question, text := json.dumps(prediction))
-                    yield question, text
+                    writer.add(question, seen := Seen(json.dumps(result.prediction), result.features, result.traits))
+                    yield question, seen
 
 
 class _Writer:
-    def __init__(self, table: GrowingTable) -> None:
-        self._table, self._characters = table, 0
-        self._rows: list[tuple[bytes, str, str]] = []
+    def __init__(self, store: Store) -> None:
+        self._store, self._table, self._bytes = store, GrowingTable(store, _KIND), 0
+        self._rows: list[tuple[bytes, str, str, bytes, bytes]] = []
 
-    def add(self, question: Question, prediction: str) -> None:
-        self._rows.append((*question, prediction))
-        self._characters += len(prediction)
-        if self._table.is_due(self._characters):
+    def add(self, question: Question, seen: Seen) -> None:
+        arrays = seen.features.astype(_FEATURE).tobytes(), seen.traits.astype(_TRAIT).tobytes()
+        self._rows.append((*question, seen.prediction, *arrays))
+        self._bytes += len(seen.prediction) + seen.features.nbytes
+        if self._table.is_due(self._bytes):
             self._save()
 
     def close(self) -> None:
         self._save()
 
     def _save(self) -> None:
-        rows, self._rows, self._characters = self._rows, [], 0
+        rows, self._rows, self._bytes = self._rows, [], 0
         if rows:
             part = pa.table(list(zip(*rows, strict=True)), schema=_SCHEMA)
-            self._table.add(part, content_id([(key.hex(), extra) for key, extra, _ in rows]))
+            self._table.add(part, content_id([(key.hex(), extra) for key, extra, *_ in rows]))

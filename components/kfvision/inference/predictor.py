@@ -1,14 +1,18 @@
 """Source files to predictions. `predict`, `evaluate`, the gate and the served model all come through here."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import chain, repeat
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import accumulate, chain, repeat, starmap
 from threading import Lock, Semaphore
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 
 from kfvision.data.loading.batch import assemble
 from kfvision.data.loading.plan import SamplePlan
@@ -19,7 +23,9 @@ from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.weights import read_weights
 from kfvision.media.images import Content, Pixels, UnreadableImage, pixels_in, read_image, room_for
+from kfvision.media.traits import traits_of
 from kfvision.models.hub_checkpoint import is_hub_detector
+from kfvision.storage.parallel import in_order
 from kfvision.system.devices import choose_device
 from kfvision.system.machine import usable_cores
 from kfvision.tasks.protocol import Method, Prediction
@@ -27,7 +33,10 @@ from kfvision.tasks.protocol import Method, Prediction
 log = logging.getLogger(__name__)
 
 _IMAGES_AT_ONCE, _VIDEOS_AT_ONCE, _VIEWS_AT_ONCE = 32, 4, 256
+_BATCHES_AT_ONCE = 3  # one in the model, one being decoded, and one whose results are being taken
 _KEPT_VIDEO_BYTES = 128 * 2**20
+_THUMBNAIL = 8, 8
+_T = TypeVar("_T")
 
 # Two threads that each saved and restored a global setting of torch could restore each other's value.
 _RANDOM_STATE, _CUDNN_FLAGS = Lock(), Lock()
@@ -42,6 +51,12 @@ class _Prepared(NamedTuple):
     sample: Sample
     plan: SamplePlan
     views: list[Pixels]
+
+
+class Examined(NamedTuple):
+    prediction: Prediction
+    features: NDArray[np.float16]  # both are empty for a sample with no view
+    traits: NDArray[np.float32]
 
 
 class Predictor:
@@ -77,8 +92,14 @@ class Predictor:
         """
         for requests in self._batches(map(_Request, files, chain(extras, repeat(None)))):
             with self._turns:
-                results = self._predict_batch(requests)
+                results = self._answer(requests, self._run)
             yield from results
+
+    def examine(self, files: Iterable[tuple[Content, Any]]) -> Generator[Examined | UnreadableImage, None, None]:
+        """Likewise, for a long stream of files with their extra inputs. It decodes ahead of the model."""
+        batches = self._batches(starmap(_Request, files))
+        with closing(in_order(partial(self._answer, run=self._examine), batches, _BATCHES_AT_ONCE)) as results:
+            yield from chain.from_iterable(results)
 
     def _batches(self, requests: Iterable[_Request]) -> Iterator[list[_Request]]:
         """An extra input can ask for many views of a file, so such files come in smaller batches."""
@@ -93,10 +114,12 @@ class Predictor:
         if batch:
             yield batch
 
-    def _predict_batch(self, requests: list[_Request]) -> list[Prediction | UnreadableImage]:
+    def _answer(
+        self, requests: list[_Request], run: Callable[[list[_Prepared]], list[_T]]
+    ) -> list[_T | UnreadableImage]:
         prepared = list(self._decoders.map(self._prepare, requests))
         readable = [item for item in prepared if isinstance(item, _Prepared)]
-        predictions = iter(self._runner.submit(self._run, readable).result())
+        predictions = iter(self._runner.submit(run, readable).result())
         return [next(predictions) if isinstance(item, _Prepared) else item for item in prepared]
 
     def _prepare(self, request: _Request) -> _Prepared | UnreadableImage:
@@ -128,6 +151,29 @@ class Predictor:
         batch = assemble(images, [item.sample for item in prepared], [item.plan for item in prepared], self._device)
         with torch.inference_mode(), _without_tf32(self._device):
             return self._method.predict(self._model, batch)
+
+    def _examine(self, prepared: list[_Prepared]) -> list[Examined]:
+        with self._method.recording_features(self._model) as recorded:
+            predictions = self._run(prepared)
+        features = _features_by_sample(recorded, prepared)
+        traits = (traits_of(one.views[len(one.views) // 2]) if one.views else np.zeros(0, "f4") for one in prepared)
+        return list(map(Examined, predictions, features, traits))
+
+
+def _features_by_sample(recorded: list[torch.Tensor], prepared: list[_Prepared]) -> Iterator[NDArray[np.float16]]:
+    """The mean over each sample's views."""
+    counts = [len(one.views) for one in prepared]
+    rows = sum(map(len, recorded))
+    is_by_view = rows and len({one.shape[1] for one in recorded}) == 1 and not sum(counts) % rows
+    if is_by_view:
+        values = torch.cat(recorded).float().cpu().numpy().repeat(sum(counts) // rows, 0)
+    else:
+        views = (Image.fromarray(view) for one in prepared for view in one.views)
+        values = np.array([np.array(view.resize(_THUMBNAIL, Image.Resampling.BOX)).ravel() for view in views]) / 255
+    most = np.finfo(np.float16).max
+    for end, count in zip(accumulate(counts), counts, strict=True):
+        mean = values[end - count : end].mean(0) if count else np.zeros(0)
+        yield np.nan_to_num(mean).clip(-most, most).astype(np.float16)
 
 
 def load_module(bundle: Bundle, method: Method) -> torch.nn.Module:

@@ -19,9 +19,9 @@ from kfvision.data.source.files import Label
 from kfvision.errors import InputError
 from kfvision.identity import SCORES_REVISION, content_id
 from kfvision.inference.bundle import Bundle
-from kfvision.inference.leakage import Leaked, leaked_in_test
+from kfvision.inference.leakage import Leaked, leaked_in
 from kfvision.inference.model import ExtraSource
-from kfvision.inference.predictions import Answer, Question, StoredPredictions
+from kfvision.inference.predictions import Answer, Question, Seen, StoredPredictions
 from kfvision.media.images import UnreadableImage
 from kfvision.storage import Store
 from kfvision.storage.records import Damaged, read_record, read_table, write_record, write_table
@@ -99,7 +99,8 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
     if not len(scores.table):
         first = scores.unreadable[0]
         raise InputError(f"No test sample can be read, such as {first['path']}: {first['reason']}. Repair them.")
-    leaked = {name: sorted(map(bytes.hex, keys)) for name, keys in leaked_in_test(bundle, dataset)._asdict().items()}
+    met = leaked_in(bundle, dataset, "test")
+    leaked = {name: sorted(map(bytes.hex, keys)) for name, keys in met._asdict().items()}
     write_table(store, "scores.parquet", "scores", scores.table)
     write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable, "seconds": scores.seconds, **leaked})
     return store
@@ -121,7 +122,7 @@ class _Rows:
         self._rows: list[dict[str, Any]] = []
         self._unreadable: list[dict[str, str]] = []
 
-    def add(self, key: bytes | None, label: Label, path: str, answer: Answer) -> None:
+    def add(self, key: bytes | None, label: Label, path: str, answer: str | UnreadableImage) -> None:
         if isinstance(answer, UnreadableImage):
             self._unreadable.append({"path": path, "reason": str(answer)})
         else:
@@ -138,7 +139,8 @@ def _score_from_stored(bundle: Bundle, dataset: Dataset, title: str) -> Scores:
     questions = [Question.about(key, bundle.task.extra_of(label)) for key, label in zip(keys, labels, strict=True)]
     answers = _answers_to(questions, bundle, dataset, title)
     for question, label, path in zip(questions, labels, dataset.paths("test", range(len(keys))), strict=True):
-        rows.add(question.key, label, path, answers[question])
+        answer = answers[question]
+        rows.add(question.key, label, path, answer.prediction if isinstance(answer, Seen) else answer)
     return rows.scores()
 
 

@@ -16,6 +16,7 @@ from kfvision.errors import InputError
 from kfvision.gate.policy import check_floors_are_metrics
 from kfvision.identity import TRAINING_REVISION, content_id
 from kfvision.inference.bundle import FILES, RECORD, TRAINED_KEYS, WEIGHTS, Bundle, read_trained_keys
+from kfvision.inference.decision import check_can_decide
 from kfvision.inference.leakage import leaked_in_val
 from kfvision.launch.balance import check_balance, with_balance_resolved
 from kfvision.launch.preflight import check_determinism, check_loss_weights, resolve_once, resolved_model
@@ -58,6 +59,7 @@ def check_early(task: Task, workspace: Workspace) -> None:
     check_balance(task)
     check_determinism(task)
     check_floors_are_metrics(task)
+    check_can_decide(task)
     task = task.pinned(workspace.weights())
     if task.recipe.task not in task.recipe.import_paths():  # a subclass may have added losses
         check_loss_weights(task, task.loss_names())

@@ -1,7 +1,7 @@
 """What all models share: the normalisation of their input, and ways to find and mark kinds of layers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -47,6 +47,24 @@ def recording_inputs(layer: nn.Module) -> Iterator[list[Tensor]]:
     inputs: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
         yield inputs
+
+
+@contextmanager
+def recording_means(layer: nn.Module, choose: Callable[[Any, Any], Any]) -> Iterator[list[Tensor]]:
+    """`choose` takes each call's arguments and output. Of what it gives, only the mean over the places is kept."""
+    means: list[Tensor] = []
+
+    def record(_: nn.Module, arguments: Any, output: Any) -> None:
+        values = choose(arguments, output)
+        if isinstance(values, Tensor) and values.ndim >= 2:  # vectors, tokens with channels last, or maps
+            means.append(values if values.ndim == 2 else values.mean(1 if values.ndim == 3 else (2, 3)))
+
+    with layer.register_forward_hook(record):
+        yield means
+
+
+def recording_head_inputs(model: nn.Module) -> AbstractContextManager[list[Tensor]]:
+    return recording_means(last_layer(model), lambda arguments, _: arguments[0] if arguments else None)
 
 
 def ends_in_a_linear_layer(model: nn.Module, images: Tensor) -> bool:

@@ -426,6 +426,12 @@ class GateSection(Section):
     max_size_mb: PositiveFloat | None = Field(None, description="Of the weights, in MiB.")
 
 
+class DecideSection(Section):
+    precision: Annotated[float, Field(gt=0, lt=1)] | None = Field(
+        None, description="The precision that a version's [threshold](decisions.md) must reach, such as 0.95."
+    )
+
+
 class Recipe(Section):
     task: str = Field(
         description="`classify`, `multilabel`, `detect`, `keypoints`, `video`, `layout`, or `module:Class` for a task "
@@ -452,6 +458,7 @@ class Recipe(Section):
     profile: NotInId[ProfileSection] = ProfileSection()
     retrain: NotInId[RetrainSection] = RetrainSection()
     gate: NotInId[GateSection] = GateSection()
+    decide: NotInId[DecideSection] = DecideSection()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

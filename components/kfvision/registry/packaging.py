@@ -18,6 +18,7 @@ import kfvision
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import KfvisionError, without_secrets
 from kfvision.inference.bundle import FILES, Bundle
+from kfvision.inference.decision import without_decision
 from kfvision.inference.leakage import write_samples
 from kfvision.inference.scoring import Scores
 from kfvision.registry import package_probe
@@ -101,7 +102,7 @@ def _fault_of(task: Task, registry: Registry, version: Version, dataset: Dataset
         request_file.write_text(json.dumps(request), "utf-8")
         if cause := run_probe(model, str(request_file), str(answer_file)):
             return f"does not load from MLflow: {without_secrets(cause)[:300]}"
-        served = json.loads(answer_file.read_bytes())
+        served = [without_decision(task, one) for one in json.loads(answer_file.read_bytes())]
     pairs = [(one, expected[original.key]) for one, original in zip(served, originals, strict=True)]
     verdicts = [task.agree(*pair) for pair in pairs]
     by_numbers = [pair for pair, verdict in zip(pairs, verdicts, strict=True) if verdict is None]

@@ -14,6 +14,7 @@ from PIL import Image
 
 from kfvision.errors import InputError
 from kfvision.inference.bundle import Bundle
+from kfvision.inference.decision import Decision
 from kfvision.inference.model import checked_input
 from kfvision.inference.predictor import Predictor
 from kfvision.media.images import SNIFF_BYTES, Content, UnreadableImage, starts_like_image
@@ -25,7 +26,7 @@ _TEXT_IS_NO_PATH = "Text is read as base64, and never as a path. In Python, give
 
 class ServedModel:
     def __init__(self, bundle: Bundle) -> None:
-        self._predictor = Predictor(bundle)
+        self._decision, self._predictor = Decision.of(bundle), Predictor(bundle)
         self._medium, self._extra_input = bundle.task.medium, bundle.task.extra_input
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[Prediction]:
@@ -47,7 +48,7 @@ class ServedModel:
             if isinstance(result, UnreadableImage):
                 hint = f" {_TEXT_IS_NO_PATH}" if isinstance(cells[row], str) else ""
                 raise MlflowException.invalid_parameter_value(f"{noun.title()} {row} cannot be read: {result}.{hint}")
-            predictions.append(result)
+            predictions.append(self._decision.apply(result))
         return predictions
 
     def _content(self, row: int, cell: object) -> Content:

@@ -1,10 +1,11 @@
-"""Scores a model on a prepared dataset's test split."""
+"""Scores a model on a prepared dataset's test split, and calibrates it on val."""
 
 import logging
 
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.gate.evidence import Candidate
 from kfvision.gate.verdict import score_rivals
+from kfvision.inference.held_out import describe_held_out
 from kfvision.inference.scoring import read_scores, score_test_split
 from kfvision.recipe.schema import Recipe
 from kfvision.registry.versions import open_model
@@ -18,6 +19,7 @@ def evaluate(model: str, dataset_uri: str, recipe: Recipe | None = None) -> Step
     dataset = Dataset.open(dataset_uri)
     with open_model(model, dataset.workspace.store.uri) as bundle:
         store = score_test_split(bundle, dataset, "Evaluating")
+        describe_held_out(bundle, dataset)
     scores = read_scores(store)
     for file in scores.unreadable[:5]:
         log.info(f"Not scored: {file['path']}: {file['reason']}")

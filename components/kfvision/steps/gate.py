@@ -12,7 +12,8 @@ from kfvision.steps import StepResult
 
 
 def gate(recipe: Recipe, bundle_uri: str, dataset_uri: str, scores_uri: str) -> StepResult:
-    candidate, started = Candidate(recipe.name, recipe.gate, bundle_uri, dataset_uri, scores_uri), time.monotonic()
+    started = time.monotonic()
+    candidate = Candidate(recipe.name, recipe.gate, bundle_uri, dataset_uri, scores_uri, recipe.decide.precision)
     workspace = Dataset.open(candidate.dataset_uri).workspace
     with connect(workspace) as client:
         verdict = decide(candidate, Registry(client, candidate.name))

@@ -25,6 +25,7 @@ from kfvision.registry.origin import starting_tags
 from kfvision.registry.packaging import check_package, save_model
 from kfvision.registry.promotion import THE_GATE, locked_registry, promote, rollback_hold
 from kfvision.registry.runs import TrainingRun
+from kfvision.registry.thresholds import store_threshold
 from kfvision.registry.versions import CHALLENGER, Registry, Version, mark_registered, promote_command
 from kfvision.reports.page import render_report, where_time_went, worst_samples
 from kfvision.steps import StepResult
@@ -101,10 +102,12 @@ class _Registration:
         if version:
             log.info(f"This training is already version {version.number}, so there is nothing to register.")
         if version and verdict.reused:
+            self._store_threshold(registry, version)
             outcome = self._write_report(verdict, model | {"version": version.number})
         else:
             run = TrainingRun(registry.client, self.workspace, registry.name, self._training_id)
             version = version or self._add_version(registry, run)
+            self._store_threshold(registry, version)
             verdict = self._act_on(verdict, registry, version)
             outcome = self._write_report(verdict, model | {"version": version.number})
             self._announce(registry, run, version, verdict, outcome)
@@ -114,12 +117,17 @@ class _Registration:
             registry.tag(version, {"last_run": self._run_id})
         return outcome
 
+    def _store_threshold(self, registry: Registry, version: Version) -> None:
+        threshold = store_threshold(registry, version, self._bundle, self.candidate.precision)
+        self._summary["decision"] = threshold and asdict(threshold)
+
     def _add_version(self, registry: Registry, run: TrainingRun) -> Version:
         """This also sends whatever MLflow missed while the training ran."""
         self._bundle.verify()
         log.info(f"Registering a new version of '{registry.name}'.")
         summary, lineage = self._summary, self._bundle.lineage
         recipe = self._bundle.recipe | {"name": registry.name, "gate": self.candidate.gate.model_dump(mode="json")}
+        recipe["decide"] = {"precision": self.candidate.precision}
         run.log_recipe(recipe)
         run.log_curves(self._curves)
         tests = {f"test_{name}": value for name, value in summary["metrics"].items()}
@@ -165,12 +173,14 @@ class _Registration:
         audit = [self._summary["dataset"].get(name) for name in asdict(Audit())]
         retrain = self._data.get("retrain", {})
         skipped = retrain["changed"] if retrain.get("skipped") else 0
-        store = self.workspace.report(content_id(model["name"], self._training_id, verdict.outcome, audit, skipped))
+        facts = model["name"], self._training_id, verdict.outcome, audit, skipped, self._summary["decision"]
+        store = self.workspace.report(content_id(*facts))
         command = promote_command(model["name"], model["version"], "--workspace", self.workspace.store.uri)
         overrule = command if verdict.outcome == "held" else None
         outcome = {
             "gate": verdict.summary | {"overrule": overrule},
             "model": model,
+            "decision": self._summary["decision"],
             "report": store.uri_of("report.html"),
         }
         mark_in_use(store)

@@ -34,6 +34,9 @@ VERSIONS = {
     "checkpoint": 1,
     "features": 1,
     "bundle": 1,
+    "calibration": 1,
+    "decision": 1,
+    "drift-reference": 1,
     "predictions": 1,
     "scores": 1,
     "verdict": 1,
@@ -54,6 +57,7 @@ REMEDIES = {
     "dataset": "Run prepare on the same data and recipe, which makes it again.",
     "bundle": "Copy the model again, or repeat the command that trained it, which makes it again.",
 }
+REMEDIES |= dict.fromkeys(("calibration", "decision", "drift-reference"), REMEDIES["bundle"])
 
 
 class NewerFormat(InputError):

@@ -1,14 +1,15 @@
 """The members of `Method` for a model that is built on a timm trunk, which it keeps as `backbone`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from kfvision.models import backbone
 from kfvision.models.backbone import build_backbone
-from kfvision.models.layers import Normalisation
+from kfvision.models.layers import Normalisation, recording_means
 from kfvision.recipe.schema import Recipe
 from kfvision.storage import Store
 from kfvision.tasks.protocol import Method
@@ -31,6 +32,9 @@ class BackboneMethod(Method):
     def read_published(self, path: Path) -> Mapping[str, Tensor]:
         state: dict[str, Tensor] = self.backbone(path).state_dict(prefix="backbone.")
         return state
+
+    def recording_features(self, model: nn.Module) -> AbstractContextManager[list[Tensor]]:
+        return recording_means(model.get_submodule("backbone"), lambda _, maps: maps[-1])
 
     def backbone(self, weights: Path | None = None) -> Any:
         return build_backbone(self._name, self.recipe.model.options, self.strides, weights)

@@ -10,6 +10,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
     from kfvision.media.videos import Timeline
     from kfvision.storage import Store
     from kfvision.tasks.original import Original
+    from kfvision.tasks.prelabeller import Prelabeller
+    from kfvision.tasks.reviewer import Reviewer
 
 Prediction = dict[str, Any]  # JSON, with classes by name and positions in the source file's pixels
 
@@ -175,6 +178,13 @@ class Method(ABC):
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch) -> list[Prediction]: ...
 
+    def recording_features(self, model: nn.Module) -> AbstractContextManager[list[Tensor]]:
+        """Around `predict`, for drift and suggest: a list that gets (rows, width) tensors, in the order of the views.
+
+        Each view has a row, or each so many views have. If it stays empty, a small copy of the picture stands in.
+        """
+        return nullcontext([])
+
 
 class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
@@ -184,6 +194,8 @@ class Task(ABC):
     lower_is_better: ClassVar[tuple[str, ...]] = ()  # the metrics that are errors
     class_metric: ClassVar[str | None] = None  # which of `class_metrics` the gate reads; None: the main metric's name
     balanced_metric: ClassVar[str | None] = None  # it picks the best step under `train.balance`; None: no balance
+    makes_claims: ClassVar[bool] = False  # it has `claims` and `judge`, and so a calibration and decide.precision
+    has_default_threshold: ClassVar[bool] = False  # most claims are wrong, so val sets a threshold unasked
     nominal_classes: ClassVar[int] = 1  # the head's size where no data is at hand, to count parameters
     extra_input: ClassVar[ExtraInput | None] = None  # what prediction can be told besides the file
     requirements: tuple[str, ...] = ()  # the packages that serving needs for this task alone
@@ -294,6 +306,14 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, scores: pa.Table) -> dict[str, float]: ...
 
+    def claims(self, prediction: Prediction) -> Sequence[dict[str, Any]]:
+        """The parts of a prediction that have a `label` and a `score`, and are right or wrong. Not copies of them."""
+        return ()
+
+    def judge(self, prediction: Prediction, label: Label) -> Sequence[tuple[float, bool]]:
+        """The score of each claim that the label can judge, and whether it is right."""
+        return [(claim["score"], claim["label"] in self.classes_in(label)) for claim in self.claims(prediction)]
+
     def resampled(self, scores: pa.Table, weights: NDArray[Any], metric: str) -> NDArray[np.float64] | None:
         """That metric with each row taken so often, for `weights` of (resamples, rows). None: use `metrics`."""
         return None
@@ -337,6 +357,16 @@ class Task(ABC):
     def label_picture(self, image: Image, label: Label, scale: float) -> Image:
         """For the preview: the label marked on an upright image or frame, which is `scale` times its source's size."""
         return image
+
+    def reviewer(self) -> Reviewer:
+        """For `kfvision review`."""
+        raise InputError(f"The labels of the task '{self.recipe.task}' cannot be reviewed. Use `kfvision evaluate`.")
+
+    def prelabeller(self) -> Prelabeller:
+        """For `kfvision suggest`. This one fills in no answers."""
+        from kfvision.tasks.prelabeller import Prelabeller
+
+        return Prelabeller(self)
 
     @abstractmethod
     def method(self, classes: Sequence[str]) -> Method: ...

@@ -7,10 +7,21 @@ import typer
 
 from kfvision import __version__
 from kfvision.system.machine import tune_garbage_collector
-from kfvision_pipelines.cli import cluster, models, schedule, storage, training
+from kfvision_pipelines.cli import (
+    cluster,
+    models,
+    predicting,
+    review,
+    schedule,
+    serving,
+    storage,
+    suggest,
+    training,
+    versions,
+)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (training, models, storage, cluster):
+for group in (training, models, versions, predicting, review, suggest, serving, storage, cluster):
     app.add_typer(group.commands)
 app.add_typer(schedule.commands, name="schedule")
 

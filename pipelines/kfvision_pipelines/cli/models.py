@@ -53,33 +53,6 @@ def evaluate(
     show(result, summary.class_table(result["per_class"]) + "\n" + summary.closing(result, [], bundle.classes), as_json)
 
 
-@commands.command()
-def predict(
-    model: ModelArgument,
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Image files.")],
-    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
-    boxes: BoxFile = "",
-    detector: Detector = "",
-    draw: Annotated[
-        str, typer.Option("--draw", metavar="FOLDER", help="Write each file with its prediction drawn.")
-    ] = "",
-    as_json: Json = False,
-) -> None:
-    """Give one prediction for each file, in order."""
-    with working():
-        from kfvision.inference.model import Model, check_exists
-        from kfvision.registry.versions import open_model
-
-        for path in files:  # before the model takes its seconds to load
-            check_exists(path)
-        opener = partial(open_model, workspace_uri=workspace)
-        with opener(model) as bundle:
-            loaded = Model(bundle, opener)
-        with loaded:
-            answers = loaded.predict(files, boxes=boxes, detector=detector, draw=draw)
-    show({"predictions": answers}, "\n".join(f"{one['path']}\t{loaded.describe(one)}" for one in answers), as_json)
-
-
 @commands.command("import")
 def import_model(
     recipe: RecipeArgument,

@@ -40,3 +40,7 @@ BoxFile = Annotated[str, typer.Option("--boxes", metavar="FILE", help="For keypo
 Detector = Annotated[
     str, typer.Option("--detector", metavar="MODEL", help="For keypoints: a model that finds the boxes.")
 ]
+UnlabelledData = Annotated[str, typer.Option("--data", metavar="URI", help="A folder, archive or bucket of files.")]
+FileOverrides = Annotated[
+    list[str] | None, typer.Option("-o", "--override", metavar="KEY=VALUE", help="data.max_bad or data.exclude.")
+]

@@ -110,8 +110,12 @@ class Dataset:
         return table.cast(schema)
 
     def test_originals(self, only: Collection[bytes] | None = None) -> Iterator[Original]:
+        return self.originals("test", only)
+
+    def originals(self, split: str, only: Collection[bytes] | None = None) -> Iterator[Original]:
+        """Of val or test. A manifest from release 0.1.0 has none of val, until its data is prepared again."""
         with closing(ShardReader(self.workspace.shards(ORIGINALS), caches=only is None)) as reader:
-            for batch in self._rows(["test"], _FOR_SCORING)[0].to_batches(64):
+            for batch in self._rows([split], _FOR_SCORING)[0].drop_null().to_batches(64):
                 rows = [row for row in batch.to_pylist() if only is None or row["key"] in only]
                 positions = (Position(*(row[f"original_{name}"] for name in Position._fields)) for row in rows)
                 reads = [reader.start(position) for position in positions]
@@ -185,7 +189,7 @@ def write_dataset(
     columns: list[list[Any]] = [[] for _ in _SCHEMA]
     ordered = sorted(samples, key=lambda sample: SPLITS.index(sample.split))
     for key, label, split, path, _ in ordered:
-        stored, original = pixels[key], originals[key] if split == "test" else None
+        stored, original = pixels[key], originals[key] if split != "train" else None
         assert isinstance(stored, Stored)
         original_position = original.position if isinstance(original, Stored) else (None,) * len(_POSITION)
         sizes = (getattr(stored.sizes, name) for name in _SIZES)

@@ -147,8 +147,8 @@ class PoolContents:
         """For those of the files that have a key. It also brings the pools' catalogs up to date."""
         held = cls(snapshot, len(files))
         held.refusals = held.pixels.refusals([key for _, key, _ in files if key])
-        tests = [key for file, key, _ in files if key and held.lacks_original(key, file)]
-        held.copied = set(held.originals.refusals(tests))
+        held_out = [key for file, key, _ in files if key and held.lacks_original(key, file)]
+        held.copied = set(held.originals.refusals(held_out))
         held.pixels.save()
         held.originals.save()
         return held
@@ -161,9 +161,9 @@ class PoolContents:
         return held
 
     def lacks_original(self, key: bytes, file: LabelledFile) -> bool:
-        """Test samples are also kept as they came, so that each model is scored through its own preprocessing."""
+        """Val and test samples are also kept as they came, so that a model meets them as it will in serving."""
         return (
-            self._split_rule.split_of(key, file.given_split, file.group) == "test"
+            self._split_rule.split_of(key, file.given_split, file.group) != "train"
             and key not in self.copied
             and not self.refusals.get(key)
         )

@@ -28,12 +28,17 @@ def check_missing_share(source: Source, found: Found, keys: DataSection) -> None
 
 
 def check_bad_share(
-    bad: Sequence[dict[str, str]], total: int, paths: Iterable[str], keys: DataSection, uri: str
+    bad: Sequence[dict[str, str]],
+    total: int,
+    paths: Iterable[str],
+    keys: DataSection,
+    uri: str,
+    are_labelled: bool = True,
 ) -> None:
     """`bad` has the `path` and the `reason` of each file that cannot be used, and `paths` are those of all files."""
     if _is_bearable(len(bad), total, keys):
         return
-    remedies = ["Repair them, or their labels."]
+    remedies = ["Repair them, or their labels." if are_labelled else "Repair them."]
     if exclude := exclusion({one["path"] for one in bad}, paths, keys):
         remedies.append(f"If they are not data: {exclude}")
     raise _too_many(bad, total, f"files in {printable(uri)} cannot be used", keys, remedies)

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -19,7 +20,14 @@ from kfvision.data.loading.plan import Region, SamplePlan, View
 from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
 from kfvision.models import backbone
-from kfvision.models.layers import IMAGENET_STATISTICS, Normalisation, constant, ends_in_a_linear_layer, last_layer
+from kfvision.models.layers import (
+    IMAGENET_STATISTICS,
+    Normalisation,
+    constant,
+    ends_in_a_linear_layer,
+    last_layer,
+    recording_head_inputs,
+)
 from kfvision.recipe.schema import Recipe
 from kfvision.storage import Store
 from kfvision.system import user_code
@@ -126,6 +134,9 @@ class WholeImageMethod(Method):
 
     def layer_depths(self, model: nn.Module) -> Mapping[str, int]:
         return backbone.layer_depths(model) if hasattr(model, "group_matcher") else {}
+
+    def recording_features(self, model: nn.Module) -> AbstractContextManager[list[Tensor]]:
+        return recording_head_inputs(model)
 
     def _try(self, model: nn.Module, side: int, what: str, remedy: str) -> None:
         try:

@@ -15,7 +15,9 @@ from kfvision.data.source.files import Found, Source
 from kfvision.errors import InputError
 from kfvision.recipe.schema import LabelledData, LossSection, ModelSection, NotInId, Recipe, Section, Share, Side
 from kfvision.tasks.classify import formats
+from kfvision.tasks.prelabeller import Prelabeller
 from kfvision.tasks.protocol import Method, Prediction, Task, mean_of_known
+from kfvision.tasks.reviewer import Reviewer
 
 _Spread = Annotated[float, Field(gt=0, le=1)]
 
@@ -103,6 +105,7 @@ class SingleLabelTask(Task):
     mean_metrics = ("top1", "top5")
     metric_names = (*mean_metrics, "macro_recall", "macro_f1")
     class_metric, balanced_metric = "recall", "macro_recall"
+    makes_claims = True
     reading_keys = ("data.label_column", "data.path_column", "data.split_column", "data.group_column", "data.delimiter")
 
     def loss_names(self) -> Sequence[str]:
@@ -117,6 +120,9 @@ class SingleLabelTask(Task):
             "top1": prediction["label"] == label,
             "top5": any(guess["label"] == label for guess in prediction["top5"]),
         }
+
+    def claims(self, prediction: Prediction) -> Sequence[dict[str, Any]]:
+        return (prediction,)
 
     def metrics(self, scores: pa.Table) -> dict[str, float]:
         """The macro figures are means over the classes that have a sample."""
@@ -179,8 +185,19 @@ class SingleLabelTask(Task):
             f"{message} Add files of another class. If the class folders lie in '{classes[0]}', give that folder."
         )
 
+    def reviewer(self) -> Reviewer:
+        from kfvision.tasks.classify.reviewer import ClassReviewer
+
+        return ClassReviewer(self)
+
+    def prelabeller(self) -> Prelabeller:
+        from kfvision.tasks.classify.prelabeller import ClassPrelabeller
+
+        return ClassPrelabeller(self)
+
     def describe(self, prediction: Prediction) -> str:
-        return f"{prediction['label']}\t{prediction['score']:.4f}"
+        doubt = "" if prediction.get("accepted", True) else "\tnot accepted"
+        return f"{prediction['label']}\t{prediction['score']:.4f}{doubt}"
 
 
 class Classify(SingleLabelTask):

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -16,7 +17,7 @@ from kfvision.data.loading.plan import SamplePlan
 from kfvision.errors import InputError, KfvisionError
 from kfvision.models import hub_detector
 from kfvision.models.hub_checkpoint import fetch_checkpoint
-from kfvision.models.layers import Normalisation
+from kfvision.models.layers import Normalisation, recording_means
 from kfvision.storage import Store
 from kfvision.tasks.detect.box_method import BoxMethod
 from kfvision.tasks.detect.keys import DetectRecipe, queries_of
@@ -131,6 +132,9 @@ class HubMethod(BoxMethod):
 
     def detector(self, model: nn.Module) -> nn.Module:
         return _Detector(model, self._normalised, self._checkpoint.has_background)
+
+    def recording_features(self, model: nn.Module) -> AbstractContextManager[list[Tensor]]:
+        return recording_means(model, lambda _, outputs: outputs.get("last_hidden_state"))
 
     def best_answers(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not self._checkpoint.has_background:

@@ -17,10 +17,12 @@ from kfvision.tasks.detect.boxes import areas_of, corners_of, overlaps, trained_
 from kfvision.tasks.detect.keys import DetectRecipe
 from kfvision.tasks.detect.limits import check_objects_fit, note_small_boxes
 from kfvision.tasks.detect.original import SALIENCE_DETR
-from kfvision.tasks.objects.average_precision import CONFIDENT, Detections, Rules, Truths, match
+from kfvision.tasks.objects.average_precision import AT_50, CONFIDENT, DETECTION, Detections, Rules, Truths, match
 from kfvision.tasks.objects.formats import find_annotations
 from kfvision.tasks.objects.task import LABEL_COLOUR, Canvas, ObjectTask, colour_of
+from kfvision.tasks.prelabeller import Prelabeller
 from kfvision.tasks.protocol import Method, Prediction
+from kfvision.tasks.reviewer import Reviewer
 
 _RULES = Rules({"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}, 100)
 
@@ -44,6 +46,7 @@ class Detect(ObjectTask):
     )
     rules = _RULES
     recall_names = tuple((f"ar{most}", most, slice(None)) for most in (1, 10, 100))
+    makes_claims = has_default_threshold = True
     nominal_classes = 91  # COCO's ids, with their gaps
     not_deterministic_on_cuda = "the backward pass of grid_sample"
 
@@ -85,6 +88,15 @@ class Detect(ObjectTask):
         is_ignored = ["crowd" in one or "difficult" in one for one in objects]
         truths = Truths([one["label"] for one in objects], areas, is_crowd, is_ignored)
         return match(detections, truths, lambda chosen: overlaps(boxes[chosen], true_boxes, is_crowd), _RULES)
+
+    def claims(self, prediction: Prediction) -> Sequence[dict[str, Any]]:
+        return list(prediction["boxes"])
+
+    def judge(self, prediction: Prediction, label: Label) -> Sequence[tuple[float, bool]]:
+        """As AP50 does."""
+        found = np.frombuffer(self.score(prediction, label)["detections"], DETECTION)
+        counted = found[found["ignored"] >> AT_50 & 1 == 0]
+        return list(zip(counted["score"].tolist(), (counted["hits"] >> AT_50 & 1 == 1).tolist(), strict=True))
 
     def agree(self, ours: Prediction, theirs: Prediction) -> bool:
         """Rounding can reorder the queries, so most of the best boxes must only be found again."""
@@ -169,7 +181,7 @@ class Detect(ObjectTask):
         return predict
 
     def describe(self, prediction: Prediction) -> str:
-        counts = Counter(one["label"] for one in prediction["boxes"] if one["score"] >= CONFIDENT)
+        counts = Counter(one["label"] for one in prediction["boxes"] if _is_shown(one))
         return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "nothing"
 
     def draw(self, image: Image, prediction: Prediction, label: Label) -> None:
@@ -178,8 +190,18 @@ class Detect(ObjectTask):
             for one in label["objects"]:
                 canvas.box(one["box"], LABEL_COLOUR)
         for one in reversed(prediction["boxes"]):
-            if one["score"] >= CONFIDENT:
+            if _is_shown(one):
                 canvas.box(one["box"], colour_of(one["label"]), f"{one['label']} {one['score']:.2f}")
+
+    def reviewer(self) -> Reviewer:
+        from kfvision.tasks.detect.reviewer import BoxReviewer
+
+        return BoxReviewer(self)
+
+    def prelabeller(self) -> Prelabeller:
+        from kfvision.tasks.detect.prelabeller import BoxPrelabeller
+
+        return BoxPrelabeller(self)
 
     def method(self, classes: Sequence[str]) -> Method:
         if is_hub_detector(self.recipe.model.name):
@@ -190,6 +212,10 @@ class Detect(ObjectTask):
         from kfvision.tasks.detect.method import DetectMethod
 
         return DetectMethod(self.recipe, classes)
+
+
+def _is_shown(box: dict[str, Any]) -> bool:
+    return bool(box.get("accepted", box["score"] >= CONFIDENT))
 
 
 def _clusters(boxes: NDArray[np.float64]) -> Iterator[tuple[float, NDArray[np.float64]]]:

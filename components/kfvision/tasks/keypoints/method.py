@@ -4,7 +4,8 @@ Cell i of a heat map stands for the crop's pixel 4 i, whose centre is at 4 i + 0
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from random import Random
 from typing import NamedTuple
 
@@ -137,6 +138,13 @@ class KeypointsMethod(BackboneMethod):
             persons = [(self._person(box, crop, next(found)), crop.area) for box, crop in crops]
             predictions.append({"persons": self._distinct(persons)})
         return predictions
+
+    @contextmanager
+    def recording_features(self, model: nn.Module) -> Iterator[list[Tensor]]:
+        with super().recording_features(model) as means:
+            yield means
+        if self.recipe.model.flip_test:
+            del means[1::2]  # of the mirrored crops
 
     def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
         steps = {"crop": list(self._size), "margin": _MARGIN, "joints": self._joints}

@@ -30,6 +30,7 @@ from kfvision.tasks.objects.annotations import Object
 from kfvision.tasks.objects.average_precision import AT_50, AT_75, CONFIDENT, Detections, Rules, Truths, match
 from kfvision.tasks.objects.formats import find_annotations
 from kfvision.tasks.objects.task import LABEL_COLOUR, Canvas, ObjectData, ObjectTask
+from kfvision.tasks.prelabeller import Prelabeller
 from kfvision.tasks.protocol import Method, Prediction
 
 _CropSide = Annotated[int, Field(ge=32, le=8192, multiple_of=32)]
@@ -193,6 +194,11 @@ class Keypoints(ObjectTask):
             joints = {name: (x * scale, y * scale) for name, (x, y, *_) in one["joints"].items()}
             canvas.skeleton(joints, self.recipe.data.limbs, None)
         return image
+
+    def prelabeller(self) -> Prelabeller:
+        from kfvision.tasks.keypoints.prelabeller import JointPrelabeller
+
+        return JointPrelabeller(self)
 
     def method(self, classes: Sequence[str]) -> Method:
         from kfvision.tasks.keypoints.method import KeypointsMethod

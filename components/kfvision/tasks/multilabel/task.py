@@ -18,7 +18,9 @@ from kfvision.tasks.classify.task import Augment, ClassifyData, SingleLabelTask,
 from kfvision.tasks.multilabel import formats
 from kfvision.tasks.multilabel.metrics import by_class, resampled_mean
 from kfvision.tasks.objects.task import ObjectData, ObjectTask
+from kfvision.tasks.prelabeller import Prelabeller
 from kfvision.tasks.protocol import Method, Prediction, Task, mean_of_known
+from kfvision.tasks.reviewer import Reviewer
 
 LOSS = "binary_cross_entropy"
 
@@ -72,6 +74,7 @@ class Multilabel(Task):
     )
     metric_names = tuple(_CLASS_FIGURES)
     class_metric, balanced_metric = "ap", "map"
+    makes_claims = True
     nominal_classes = 80
 
     def loss_names(self) -> Sequence[str]:
@@ -103,6 +106,9 @@ class Multilabel(Task):
 
     def score(self, prediction: Prediction, label: list[str]) -> dict[str, Any]:
         return {"labels": label, "predicted": _names(prediction), "scores": prediction["scores"]}
+
+    def claims(self, prediction: Prediction) -> Sequence[dict[str, Any]]:
+        return list(prediction["labels"])
 
     def metrics(self, scores: pa.Table) -> dict[str, float]:
         """Means over the classes that have a sample."""
@@ -141,10 +147,21 @@ class Multilabel(Task):
         )
 
     def describe(self, prediction: Prediction) -> str:
-        return ", ".join(f"{one['label']} {one['score']:.2f}" for one in prediction["labels"]) or "nothing"
+        accepted = (one for one in prediction["labels"] if one.get("accepted", True))
+        return ", ".join(f"{one['label']} {one['score']:.2f}" for one in accepted) or "nothing"
 
     def describe_label(self, label: list[str]) -> str:
         return ", ".join(label) or "nothing"
+
+    def reviewer(self) -> Reviewer:
+        from kfvision.tasks.multilabel.reviewer import TagReviewer
+
+        return TagReviewer(self)
+
+    def prelabeller(self) -> Prelabeller:
+        from kfvision.tasks.multilabel.prelabeller import TagPrelabeller
+
+        return TagPrelabeller(self)
 
     def method(self, classes: Sequence[str]) -> Method:
         from kfvision.tasks.multilabel.method import MultilabelMethod

@@ -5,6 +5,7 @@ All frames of a clip are cut alike. On the device, clips are floats from 0 to 25
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -20,7 +21,7 @@ from kfvision.data.prepared.samples import Sample
 from kfvision.errors import InputError
 from kfvision.models import backbone
 from kfvision.models.glore import PUBLISHED, GloRe, flat_trunk, inflated_trunk, inflated_weights, published_trunk
-from kfvision.models.layers import Normalisation
+from kfvision.models.layers import Normalisation, recording_head_inputs
 from kfvision.storage import Store
 from kfvision.tasks.classify.method import SingleLabelMethod, centre_view
 from kfvision.tasks.protocol import Exportable, Prediction
@@ -92,6 +93,9 @@ class VideoMethod(SingleLabelMethod):
         probabilities = torch.cat([scorer(clips) for clips in self._clips(batch).split(_CLIPS_AT_ONCE)])
         counts = [len(plan.views) // self.recipe.data.clip_frames for plan in batch.plans]
         return self.top_classes(torch.stack([own.mean(0) for own in probabilities.split(counts)]))
+
+    def recording_features(self, model: nn.Module) -> AbstractContextManager[list[Tensor]]:
+        return recording_head_inputs(model)
 
     def for_export(self, model: nn.Module, source_size: tuple[int, int]) -> Exportable:
         data = self.recipe.data

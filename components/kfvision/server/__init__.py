@@ -1,0 +1,1 @@
+"""`kfvision serve`: a model behind HTTP."""

@@ -1,0 +1,5 @@
+"""The command that finds wrong labels."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The command that serves a model."""
+
+import typer
+
+commands = typer.Typer()

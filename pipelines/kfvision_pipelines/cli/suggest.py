@@ -1,0 +1,5 @@
+"""The command that chooses what to label."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands that list and compare versions."""
+
+import typer
+
+commands = typer.Typer()
