@@ -21,7 +21,15 @@ from kfvision.errors import InputError, KfvisionError, NotPromoted, Stopped, say
 from kfvision.inference.model import FilePath, Model, open_extra_source
 from kfvision.media.videos import Timeline
 from kfvision.recipe.schema import DataSection, LossSection, ModelSection, NotInId, Recipe, Section, UnmixedRecipe
-from kfvision.results import EvaluateResult, ImportResult, PrepareResult, RunResult, TrainResult
+from kfvision.results import (
+    DriftResult,
+    EvaluateResult,
+    ImportResult,
+    PredictResult,
+    PrepareResult,
+    RunResult,
+    TrainResult,
+)
 from kfvision.storage.sync import copy_parallel, sync
 from kfvision.system.user_code import restoring_search_path
 from kfvision.tasks import load_task
@@ -44,6 +52,7 @@ __all__ = [
     "BadLabel",
     "Batch",
     "DataSection",
+    "DriftResult",
     "EvaluateResult",
     "Exportable",
     "ExtraInput",
@@ -59,6 +68,7 @@ __all__ = [
     "ModelSection",
     "NotInId",
     "NotPromoted",
+    "PredictResult",
     "PrepareResult",
     "Probe",
     "Recipe",
@@ -77,9 +87,11 @@ __all__ = [
     "View",
     "Warp",
     "copy_parallel",
+    "drift",
     "evaluate",
     "import_model",
     "load_model",
+    "predict",
     "prepare",
     "run",
     "sync",
@@ -174,6 +186,42 @@ def evaluate(
         )
 
 
+def predict(
+    model: FilePath,
+    *,
+    data: FilePath,
+    output: FilePath,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    overrides: Mapping[str, Any] | None = None,
+    boxes: FilePath | None = None,
+    detector: Model | FilePath | None = None,
+) -> PredictResult:
+    """Write a table with a row for each file in a folder, archive or bucket, as `kfvision predict --data` does."""
+    from kfvision.steps import predict as step
+
+    model, data, output, workspace = map(os.fspath, (model, data, output, workspace))
+    with _resumable():
+        return PredictResult(
+            **step.predict(model, data, output, workspace, _by_key(overrides), boxes, detector).summary
+        )
+
+
+def drift(
+    model: FilePath,
+    *,
+    data: FilePath,
+    level: float = 0.05,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    overrides: Mapping[str, Any] | None = None,
+) -> DriftResult:
+    """Tell whether new files are like the model's held-out ones, as `kfvision drift` does."""
+    from kfvision.steps import drift as step
+
+    model, data, workspace = map(os.fspath, (model, data, workspace))
+    with _resumable():
+        return DriftResult(**step.drift(model, data, workspace, _by_key(overrides), level).summary)
+
+
 def import_model(
     recipe: FilePath,
     file: FilePath,
@@ -217,6 +265,12 @@ def _task(recipe: FilePath, overrides: Mapping[str, Any] | None, name: str, fres
         log.info(f"To resume or reuse this training, make {how}.")
     with restoring_search_path(), saying_how_to_resume(how):
         yield load_task(os.fspath(recipe), settings, name)
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    with restoring_search_path(), saying_how_to_resume("the same call"):
+        yield
 
 
 def _by_key(overrides: Mapping[str, Any] | None) -> dict[str, Any]:

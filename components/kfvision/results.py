@@ -114,6 +114,14 @@ class VersionSummary(Part):
     reused: bool
 
 
+class DecisionSummary(Part):
+    precision: float | None  # None: this is a detector's default threshold
+    threshold: float | None  # None: no score reaches the precision
+    val_precision: float | None
+    val_recall: float | None
+    note: str
+
+
 class PrepareResult(Part):
     dataset: DatasetSummary
     preview: str
@@ -130,6 +138,7 @@ class RunResult(TrainResult):
     evaluation: EvaluationSummary
     gate: GateSummary
     model: VersionSummary
+    decision: DecisionSummary | None
     report: str
 
 
@@ -154,3 +163,28 @@ class EvaluateResult(Part):
     per_class: PerClass
     evaluation: EvaluationSummary
     unseen: UnseenSummary
+
+
+class BatchSummary(Part):
+    predicted: int
+    failed: int
+    reused: int
+    output: str
+
+
+class PredictResult(Part):
+    batch: BatchSummary
+
+
+class DriftSummary(Part):
+    drifted: bool
+    p_value: float
+    samples: int
+    text: str
+    tests: list[dict[str, Any]]
+    least_alike: list[dict[str, Any]]
+    page: str
+
+
+class DriftResult(Part):
+    drift: DriftSummary
