@@ -117,6 +117,18 @@ evaluate:
   # -- In place of steps.resources.
   resources: {}
 
+# For the parts of the pipeline kfvision-predict.
+predict:
+  # -- Files that are new to the model are split over up to this many pods, with one more for each filesPerPart.
+  maxParts: 8
+  filesPerPart: 20000
+  # -- auto, 0 or 1, for each part, which is then placed as evaluate is. auto: one, if the run's gpus_per_part is 1
+  # and at least minFilesForGpu files are new. A number holds for every run.
+  gpus: auto
+  minFilesForGpu: 200
+  # -- In place of steps.resources.
+  resources: {}
+
 training:
   # -- auto, TrainJob or PyTorchJob. auto prefers a TrainJob.
   kind: auto
@@ -184,7 +196,7 @@ pipeline:
   paused: false
 
 argo:
-  # -- Install the WorkflowTemplate, for clusters without KFP.
+  # -- Install the WorkflowTemplates, for clusters without KFP.
   enabled: false
   # -- Five fields, in UTC, with Sunday as 0. If set, a CronWorkflow runs with `parameters`, as above.
   cron: ""

@@ -49,7 +49,7 @@ def workflow_template(compiled: Compiled) -> Spec:
     return {
         "apiVersion": "argoproj.io/v1alpha1",
         "kind": "WorkflowTemplate",
-        "metadata": {"name": PIPELINE},
+        "metadata": {"name": compiled.pipelineSpec["pipelineInfo"]["name"]},
         "spec": spec,
     }
 
@@ -150,7 +150,7 @@ class _Templates:
 def _parameters(component: Spec, default_key: str) -> list[Spec]:
     parameters = []
     for name, one in sorted(component.get("inputDefinitions", {}).get("parameters", {}).items()):
-        _only([one["parameterType"]], f"the parameter '{name}'", "STRING NUMBER_INTEGER LIST")
+        _only([one["parameterType"]], f"the parameter '{name}'", "STRING NUMBER_INTEGER NUMBER_DOUBLE LIST")
         parameters.append({"name": name} | ({default_key: _text(one["defaultValue"])} if "defaultValue" in one else {}))
     return parameters
 
@@ -167,7 +167,7 @@ def _value(source: Spec, given: Mapping[str, str], where: str) -> str:
 
 
 def _text(value: str | float) -> str:
-    return value if isinstance(value, str) else str(int(value))
+    return value if isinstance(value, str) else str(value).removesuffix(".0")
 
 
 def _only(present: Collection[str], where: str, known: str) -> None:

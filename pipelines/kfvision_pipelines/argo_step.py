@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,7 @@ def main(name: str, *inputs: str) -> None:
     arguments: dict[str, Any] = {}
     for item in inputs:
         key, _, text = item.partition("=")
-        is_number = spec.inputs[key].type == "Integer"
-        if is_number and not text.strip().isdecimal():
-            sys.stderr.write(f"error: {key} is '{text}', but it must be a whole number.\n")
-            sys.exit(2)
-        arguments[key] = int(text) if is_number else text
+        arguments[key] = _typed(key, text, spec.inputs[key].type)
     names = []
     for key, output in (spec.outputs or {}).items():
         artifact_type = _ARTIFACT_TYPES.get(output.type.partition("@")[0])
@@ -37,6 +34,18 @@ def main(name: str, *inputs: str) -> None:
     values = result if isinstance(result, tuple) else [result]
     for key, value in zip(names, values, strict=False):  # a step with no output gives None
         (folder / key).write_text(value if isinstance(value, str) else json.dumps(value), "utf-8")
+
+
+def _typed(key: str, text: str, kind: str) -> str | float:
+    if kind not in ("Integer", "Float"):
+        return text
+    with suppress(ValueError):
+        if kind == "Float":
+            return float(text)
+        if text.strip().isdecimal():
+            return int(text)
+    sys.stderr.write(f"error: {key} is '{text}', but it must be a {'whole ' * (kind == 'Integer')}number.\n")
+    sys.exit(2)
 
 
 if __name__ == "__main__":

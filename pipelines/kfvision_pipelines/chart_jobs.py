@@ -1,6 +1,6 @@
 """The jobs that the chart runs, each as `python -m kfvision_pipelines.chart_jobs NAME ARGUMENT...`.
 
-`upload FILE VERSION SCHEDULE_AS_JSON` and `uninstall` are its hooks, and `gc KEEP_DAYS` is its CronJob.
+`upload FILE VERSION [FILE VERSION]... SCHEDULE_AS_JSON` and `uninstall` are its hooks. `gc KEEP_DAYS` is its CronJob.
 """
 
 import json
@@ -33,14 +33,15 @@ def check_operators(api: Api) -> str:
 
 def upload(server: Server, path: str, version: str) -> str:
     pipeline, platform = yaml.safe_load_all(Path(path).read_bytes())
+    name = pipeline["pipelineInfo"]["name"]
     with server.connect() as (client, namespace):
         release = about(client).release
         said = check_release(release)
         version += f"-kfp{release.major}-{release.minor}" if release else ""
         client.create_experiment(PIPELINE, namespace=namespace)  # the UI's form wants one, and a new Profile has none
         with as_file(fitted((pipeline, platform), release)) as file:
-            is_new = _make_newest(client, namespace, file, version, *_help_of(pipeline))
-    return f"{said}\nThe newest version of '{PIPELINE}' is {version} {'now' if is_new else 'already'}."
+            is_new = _make_newest(client, namespace, name, file, version, *_help_of(pipeline))
+    return f"{said}\nThe newest version of '{name}' is {version} {'now' if is_new else 'already'}."
 
 
 def _help_of(pipeline: dict[str, Any]) -> tuple[str, str]:
@@ -50,10 +51,12 @@ def _help_of(pipeline: dict[str, Any]) -> tuple[str, str]:
     return pipeline["pipelineInfo"]["description"], "\n\n".join(lines)
 
 
-def _make_newest(client: Any, namespace: str | None, file: str, version: str, purpose: str, help_: str) -> bool:
-    pipeline_id = client.get_pipeline_id(PIPELINE, namespace)
+def _make_newest(
+    client: Any, namespace: str | None, pipeline: str, file: str, version: str, purpose: str, help_: str
+) -> bool:
+    pipeline_id = client.get_pipeline_id(pipeline, namespace)
     if pipeline_id is None:
-        pipeline_id = client.upload_pipeline(file, PIPELINE, purpose, namespace=namespace).pipeline_id
+        pipeline_id = client.upload_pipeline(file, pipeline, purpose, namespace=namespace).pipeline_id
     listed = client.list_pipeline_versions(pipeline_id, page_size=200, sort_by="created_at desc").pipeline_versions
     are_this = [bool(re.fullmatch(rf"{re.escape(version)}(-\d+)?", one.display_name)) for one in listed or ()]
     if are_this[:1] == [True]:
@@ -80,11 +83,13 @@ def remove_schedule(server: Server, ends_runs: bool = False) -> str:
     return "The chart has no schedule."
 
 
-def _upload_hook(path: str, version: str, schedule: str) -> None:
+def _upload_hook(*words: str) -> None:
+    *uploads, schedule = words
     with _ending_on_error():
         print(check_operators(Api()))
     with _ending_on_error("The chart's pipeline.host names the server, and pipeline.upload=none skips this."):
-        print(upload(Server(), path, version))
+        said = [upload(Server(), path, version) for path, version in zip(uploads[::2], uploads[1::2], strict=True)]
+        print(*dict.fromkeys("\n".join(said).splitlines()), sep="\n")  # each has the line on KFP's release
         print(set_schedule(Server(), **json.loads(schedule)))
 
 

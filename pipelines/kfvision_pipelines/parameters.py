@@ -39,12 +39,8 @@ def from_parameter(text: str) -> str:
 
 def escaped(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The pipeline's parameters, each spelled so that it arrives with its meaning."""
-    spellings = {
-        "data": as_parameter,
-        "workspace": as_parameter,
-        "recipe": _escaped_recipe,
-        "overrides": _escaped_overrides,
-    }
+    addresses = dict.fromkeys(("data", "workspace", "model", "output", "boxes", "detector"), as_parameter)
+    spellings = addresses | {"recipe": _escaped_recipe, "overrides": _escaped_overrides}
     return {name: spellings[name](value) if name in spellings else value for name, value in parameters.items()}
 
 

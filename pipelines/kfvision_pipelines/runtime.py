@@ -11,8 +11,9 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 _LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_BYTES = 3000  # of the 4,096 that the kubelet keeps
+_COUNTS = "predicted", "reused", "failed"
+_OF_DRIFT = "drifted", "p_value", "samples"
 _PLUGIN_CONFIG = "KFP_MLFLOW_CONFIG"  # in every step's pod, where KFP's MLflow plugin is on
 _PLUGIN_LOGINS = {
     "bearer": ["MLFLOW_TRACKING_TOKEN"],
@@ -152,6 +155,194 @@ def sync(*, source: str, target: str, delete: bool, include: str, exclude: str) 
         return _hand_on(sync(from_parameter(source.strip()), from_parameter(target.strip()), delete, include, exclude))
 
 
+def plan_prediction(
+    *,
+    model: str,
+    data: str,
+    output: str,
+    if_exists: str,
+    workspace: str,
+    overrides: str,
+    boxes: str,
+    detector: str,
+    drift_level: float,
+    parts: int,
+    gpus_per_part: int,
+) -> tuple[str, str, list[str]]:
+    with step() as site:
+        from kfvision.steps.predict_plan import plan_prediction
+
+        run = site.workflow() if site else None
+        model, data, output, boxes, detector = _addresses(
+            *as_typed(run, model=model, data=data, output=output, boxes=boxes, detector=detector)
+        )
+        workspace, overrides = as_typed(run, workspace=workspace, overrides=overrides)
+        plan = plan_prediction(
+            model,
+            data,
+            output,
+            workspace_of(workspace.strip(), site),
+            split_overrides(overrides),
+            boxes,
+            detector,
+            if_exists.strip(),
+            drift_level,
+            int(parts),
+            int(gpus_per_part),
+            site,
+        )
+        uris = plan.part_uris(least=1 if site else 0)  # KFP's UI shows a loop of no parts as running for ever
+        return as_parameter(plan.store.uri), as_parameter(plan.model), [as_parameter(one) for one in uris]
+
+
+def place_part(*, part: str) -> tuple[Any, ...]:
+    with step() as site:
+        if not site:
+            return "", "", {}, {}
+        from kfvision.steps.place import placement
+        from kfvision.steps.predict_plan import Plan
+
+        return tuple(placement(site, Plan.open_part(from_parameter(part))[0].wants_gpu))
+
+
+def predict_part(*, part: str) -> None:
+    with step():
+        from kfvision.steps.follow_plan import predict_part
+        from kfvision.steps.predict_plan import Plan
+
+        predict_part(*Plan.open_part(from_parameter(part)))
+
+
+def write_predictions(*, plan: str, counts: "dsl.Metrics") -> str:
+    with step():
+        from kfvision.steps.follow_plan import write_table
+        from kfvision.steps.predict_plan import Plan
+
+        result = write_table(Plan.open(from_parameter(plan)))
+        _show_numbers(result.summary["batch"], _COUNTS, counts)
+        return _hand_on(result)
+
+
+def check_drift(*, plan: str, metrics: "dsl.Metrics", page: "dsl.HTML") -> None:
+    with step() as site:
+        from kfvision.steps.follow_plan import check_drift
+        from kfvision.steps.predict_plan import Plan
+
+        result = check_drift(Plan.open(from_parameter(plan)), site.run_id if site else "")
+        if found := result.summary["drift"]:
+            _show_numbers(found, _OF_DRIFT, metrics)
+        _show_page(result.uri, page)
+        _hand_on(result)
+
+
+def predict(
+    *,
+    model: str,
+    data: str,
+    output: str,
+    counts: "dsl.Metrics",
+    if_exists: str,
+    workspace: str,
+    overrides: str,
+    boxes: str,
+    detector: str,
+) -> str:
+    with step() as site:
+        from kfvision.launch.kubernetes.doctor import check_shared
+        from kfvision.steps.predict import predict
+        from kfvision.steps.predict_plan import dated, table_address
+
+        model, data, output, boxes, detector = _addresses(model, data, output, boxes, detector)
+        now = datetime.now(UTC)
+        data, output = dated(data, now), table_address(output, if_exists.strip(), now)
+        check_shared(site, output)
+        made = predict(model, data, output, workspace_of(workspace, site), split_overrides(overrides), boxes, detector)
+        _show_numbers(made.summary["batch"], _COUNTS, counts)
+        return _hand_on(made)
+
+
+def drift(
+    *,
+    model: str,
+    data: str,
+    metrics: "dsl.Metrics",
+    page: "dsl.HTML",
+    result: "dsl.Artifact",
+    level: float,
+    workspace: str,
+    overrides: str,
+) -> bool:
+    with step() as site:
+        from kfvision.steps.drift import drift
+        from kfvision.steps.predict_plan import dated
+
+        model, data = _addresses(model, data)
+        data, run_id = dated(data, datetime.now(UTC)), site.run_id if site else ""
+        made = drift(model, data, workspace_of(workspace, site), split_overrides(overrides), level, run_id)
+        _show_numbers(made.summary["drift"], _OF_DRIFT, metrics)
+        _show_page(made.uri, page)
+        _hand_on(made, result)
+        return bool(made.summary["drift"]["drifted"])
+
+
+def review(
+    *, model: str, data: str, page: "dsl.HTML", result: "dsl.Artifact", count: int, workspace: str, overrides: str
+) -> None:
+    with step() as site:
+        from kfvision.steps.review import review
+
+        model, data = _addresses(model, data)
+        made = review(model, data, workspace_of(workspace, site), split_overrides(overrides), int(count) or None)
+        _show_page(made.uri, page)
+        _hand_on(made, result)
+
+
+def suggest(
+    *,
+    model: str,
+    data: str,
+    count: int,
+    output: str,
+    page: "dsl.HTML",
+    result: "dsl.Artifact",
+    url: str,
+    workspace: str,
+    overrides: str,
+    boxes: str,
+    detector: str,
+) -> str:
+    with step() as site:
+        from kfvision.launch.kubernetes.doctor import check_shared
+        from kfvision.steps.predict_plan import dated
+        from kfvision.steps.suggest import suggest
+
+        model, data, output, boxes, detector = _addresses(model, data, output, boxes, detector)
+        now = datetime.now(UTC)
+        data, output = dated(data, now), dated(output, now)
+        check_shared(site, output)
+        workspace, keys = workspace_of(workspace, site), split_overrides(overrides)
+        made = suggest(model, data, int(count), output, workspace, keys, boxes, detector, url.strip())
+        _show_page(made.summary["round"]["page"], page)
+        return _hand_on(made, result)
+
+
+def models(*, result: "dsl.Artifact", name: str, workspace: str) -> None:
+    with step() as site:
+        from kfvision.steps.versions import models
+
+        _hand_on(models(name.strip(), workspace_of(workspace, site)), result)
+
+
+def compare(*, first: str, second: str, result: "dsl.Artifact", data: str, workspace: str, overrides: str) -> str:
+    with step() as site:
+        from kfvision.steps.versions import compare
+
+        first, second, data = _addresses(first, second, data)
+        made = compare(first, second, workspace_of(workspace, site), data or None, split_overrides(overrides))
+        _hand_on(made, result)
+        return str(made.summary["comparison"]["outcome"])
+
+
 @contextmanager
 def step() -> Iterator[Site | None]:
     """In a pod, take on the chart's settings. Anywhere, end an explained failure with its message alone."""
@@ -230,9 +421,16 @@ def _task_of(recipe: str, overrides: str = "", name: str = "") -> "Task":
     return load_task(from_parameter(recipe), split_overrides(overrides), name.strip())
 
 
-def _hand_on(result: "StepResult") -> str:
-    """Report the step's summary, and give its output."""
-    sys.stderr.write(json.dumps(result.summary) + "\n")
+def _addresses(*parameters: str) -> list[str]:
+    return [from_parameter(one.strip()) for one in parameters]  # a form keeps pasted spaces
+
+
+def _hand_on(result: "StepResult", artifact: "dsl.Artifact | None" = None) -> str:
+    """Report the step's summary, and give its output. A summary may be too long for a parameter, but not for a file."""
+    text = json.dumps(result.summary) + "\n"
+    sys.stderr.write(text)
+    if artifact:
+        Path(artifact.path).write_text(text)
     return as_parameter(result.uri)
 
 
@@ -261,6 +459,11 @@ def _show_in_ui(
     if pairs := bundle.task.confusions(scores):
         matrix.log_confusion_matrix(*confusion_matrix(pairs))
     _show_page(result.summary["report"], report)
+
+
+def _show_numbers(summary: Mapping[str, Any], names: Sequence[str], metrics: "dsl.Metrics") -> None:
+    for name in names:
+        metrics.log_metric(name, float(summary[name]))
 
 
 def _show_page(uri: str, artifact: "dsl.HTML") -> None:

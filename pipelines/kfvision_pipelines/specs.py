@@ -7,22 +7,26 @@ from kfp.compiler import Compiler
 
 from kfvision_pipelines import argo
 from kfvision_pipelines.components import COMPONENTS
-from kfvision_pipelines.pipeline import as_yaml, compile_pipeline
+from kfvision_pipelines.pipeline import as_yaml, build_predict_pipeline, compile_pipeline
 
 
 def write_specs(repository: Path) -> None:
     (repository / "components/specs").mkdir(parents=True, exist_ok=True)
     for name, component in COMPONENTS.items():
-        if name != "place":  # it serves only the chart's own pipeline
+        if name not in ("place", "place_part"):  # they serve only the chart's own pipelines
             Compiler().compile(component, str(repository / f"components/specs/{name}.yaml"))
-    compiled = compile_pipeline()
+    compiled, predicting = compile_pipeline(), compile_pipeline(build=build_predict_pipeline)
     for_argo = argo.workflow_template(compiled), argo.cron_workflow("", {"data": ""})
     texts = {
         "pipelines/compiled/pipeline.yaml": as_yaml(*compiled),
         "pipelines/compiled/argo.yaml": as_yaml(*for_argo),
+        "pipelines/compiled/predict.yaml": as_yaml(*predicting),
+        "pipelines/compiled/predict-argo.yaml": as_yaml(argo.workflow_template(predicting)),
         # Helm reads no file outside its chart.
         "charts/kfvision/generated/pipeline.yaml": as_yaml(compiled._asdict()),
         "charts/kfvision/generated/argo.yaml": as_yaml(dict(zip(("template", "cron"), for_argo, strict=True))),
+        "charts/kfvision/generated/predict.yaml": as_yaml(predicting._asdict()),
+        "charts/kfvision/generated/predict-argo.yaml": as_yaml(argo.workflow_template(predicting)),
     }
     for name, text in texts.items():
         (repository / name).parent.mkdir(parents=True, exist_ok=True)

@@ -41,6 +41,7 @@ def test_it_renders_with_its_defaults_and_has_the_packages_version():
         ({"mlflow": {"trackingUri": "https://me:password@mlflow"}}, "trackingUri"),
         ({"mlflow": {"trackingUri": "http://a", "server": {"enabled": True}}}, "Keep one"),
         ({"gc": {"cron": "0 5 * * 0"}}, "gc.cron needs the chart's workspace"),
+        ({"predict": {"gpus": 2}}, "predict/gpus"),
         ({"argo": {"ttlSeconds": None}}, "ttlSeconds"),
         ({"steps": {"deadlineSeconds": None}}, "deadlineSeconds"),
         ({"worker": {"cacheGb": "all"}}, "worker/cacheGb"),
@@ -149,6 +150,15 @@ def test_under_argo_too_only_evaluate_asks_for_a_gpu(objects):
     assert [step["name"] for step in steps if "gpu" in str(step["container"]["resources"])] == ["evaluate"]
     assert [step["name"] for step in steps if step["nodeSelector"] != {"pool": "steady"}] == ["evaluate"]
     assert {step["container"]["image"] for step in steps} == {"registry.example/vision:7"}
+
+
+def test_each_pipeline_is_stored_in_kubernetes_under_its_own_name(objects):
+    versions = [one["spec"] for (kind, _), one in objects.items() if kind == "PipelineVersion"]
+    assert [one["pipelineName"] for one in versions] == ["kfvision", "kfvision-predict"]
+    for version in versions:
+        name = check_documents(version["pipelineSpec"], version["platformSpec"])[0]["pipelineInfo"]["name"]
+        assert name == version["pipelineName"] == objects["Pipeline", name]["spec"]["displayName"]
+        assert re.fullmatch(rf"{name}-[\d-]+-[0-9a-f]{{8}}", version["displayName"])
 
 
 def test_the_charts_schedule_reaches_its_hook_as_it_was_written():

@@ -17,8 +17,8 @@ def validate(objects):
 
 
 def test_it_uploads_the_pipeline_and_passes_its_own_test(site):
-    assert [one["display_name"] for one in site.kfp.pipelines] == ["kfvision"]
-    assert site.kfp.versions[-1]["display_name"].startswith("kfvision-0-")
+    assert [one["display_name"] for one in site.kfp.pipelines] == ["kfvision", "kfvision-predict"]
+    assert {one["display_name"].partition("-0-")[0] for one in site.kfp.versions} == {"kfvision", "kfvision-predict"}
     said = helm("test", "kfvision", "-n", site.namespace, "--logs")
     assert said.count("\nok ") == 5 and "A TrainJob can be created" in said
     assert "with Kubeflow Trainer 2.3 or later" in said and "Kubeflow Pipelines 2.17 retries" in said

@@ -46,7 +46,8 @@ def test_the_chart_installs_and_a_run_and_a_schedule_are_made(kfp, folder, shape
 
     data = upload(shapes, f"{folder}/photos")
     follow("README.md", "kfvision schedule", {"http://localhost:8080": kfp.address, "s3://bucket/photos": data})
-    version, (run,), (schedule,) = kfp.versions[-1], kfp.runs, kfp.schedules
+    (run,), (schedule,) = kfp.runs, kfp.schedules
+    (version,) = (one for one in kfp.versions if one["display_name"].startswith("kfvision-0-"))
     for made in (run, schedule):
         assert made["pipeline_version_reference"]["pipeline_version_id"] == version["pipeline_version_id"]
         assert made["runtime_config"]["parameters"]["data"] == data

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 
+from kubeflow.kubeflow_site import Run
 from mlflow import MlflowClient
 
 from helpers import KFVISION, TINY, kfvision_json, options
@@ -39,6 +40,14 @@ def submit_with_kfp(site, pipeline_file, given):
     )
     assert done.returncode == 0, done.stderr
     return site.run(json.loads(done.stdout[done.stdout.index("{") :])["run_id"])
+
+
+def submit_to_argo(site, name, given, template="kfvision"):
+    arguments = {"parameters": [{"name": key, "value": str(value)} for key, value in given.items()]}
+    spec = {"workflowTemplateRef": {"name": template}, "arguments": arguments}
+    body = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": {"name": name}, "spec": spec}
+    site.kubectl("create", "-f", "-", body=body)
+    return Run(site, site.get("workflow", name))
 
 
 def on_a_laptop(command, data, workspace, overrides, *words):

@@ -2,7 +2,7 @@
 
 import pytest
 from kubeflow.chart import helm
-from kubeflow.kubeflow_site import Run, slowly
+from kubeflow.kubeflow_site import slowly
 from kubeflow.results import (
     OVERRIDES,
     as_options,
@@ -10,6 +10,7 @@ from kubeflow.results import (
     on_a_laptop,
     parameters,
     submit,
+    submit_to_argo,
     submit_with_kfp,
 )
 
@@ -63,14 +64,6 @@ def test_kfvision_submit_waits_and_keeps_text_that_kfp_would_rewrite(site, folde
     assert result["state"] == "SUCCEEDED"
     check_is_the_laptops(site, given, laptop)
     check_steps(site, site.run(result["id"]), photos)
-
-
-def submit_to_argo(site, name, given):
-    arguments = {"parameters": [{"name": key, "value": str(value)} for key, value in given.items()]}
-    spec = {"workflowTemplateRef": {"name": "kfvision"}, "arguments": arguments}
-    body = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": {"name": name}, "spec": spec}
-    site.kubectl("create", "-f", "-", body=body)
-    return Run(site, site.get("workflow", name))
 
 
 def test_argo_alone(site, folder, name, photos, laptop):

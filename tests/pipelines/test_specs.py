@@ -29,10 +29,22 @@ def test_the_pipeline_has_its_fixed_parameters_and_no_cached_step():
     assert "enableCache" not in yaml.safe_dump(spec)
 
 
+def test_the_predicting_pipeline_needs_three_parameters_and_retries_all_but_its_first_step():
+    spec, _ = yaml.safe_load_all((REPOSITORY / "pipelines/compiled/predict.yaml").read_text())
+    parameters = spec["root"]["inputDefinitions"]["parameters"]
+    assert [name for name, one in parameters.items() if "defaultValue" not in one] == ["data", "model", "output"]
+    assert all(one["description"] for one in parameters.values())  # the upload makes the UI's help of them
+    tasks = spec["root"]["dag"]["tasks"] | spec["components"]["comp-for-loop-1"]["dag"]["tasks"]
+    assert {name for name, task in tasks.items() if "retryPolicy" not in task} == {"plan-prediction", "for-loop-1"}
+    assert "enableCache" not in yaml.safe_dump(spec)
+
+
 def test_each_step_loads_alone_and_passes_its_inputs_to_the_function_of_its_name():
     paths = {path.stem: path for path in REPOSITORY.glob("components/specs/*")}
     released = {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup", "sync"}
-    assert paths.keys() == {*released, "commit_and_show"}
+    in_parts = {"plan_prediction", "predict_part", "write_predictions", "check_drift"}
+    commands = {"predict", "drift", "review", "suggest", "models", "compare"}
+    assert paths.keys() == {*released, "commit_and_show", *in_parts, *commands}
     assert list(components.load_component_from_file(paths["commit"]).component_spec.outputs) == ["Output"]
     for name, path in paths.items():
         source = components.load_component_from_file(path).component_spec.implementation.container.command[-1]

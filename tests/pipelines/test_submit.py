@@ -37,9 +37,9 @@ def parameters_of(api):
     return [run["runtime_config"]["parameters"] for run in api.runs]
 
 
-def test_the_documented_kfp_lines_work_as_typed(api, tmp_path):
-    lines = re.findall(r"^kfp .*(?:\\\n.*)*(?<!\\)$", (REPOSITORY / "docs/submitting.md").read_text(), re.MULTILINE)
-    (tmp_path / "pipeline.yaml").write_bytes(COMPILED.read_bytes())
+def follow_kfp_lines(page, file, api, tmp_path):
+    lines = re.findall(r"^kfp .*(?:\\\n.*)*(?<!\\)$", (REPOSITORY / page).read_text(), re.MULTILINE)
+    (tmp_path / file).write_bytes(COMPILED.with_name(file).read_bytes())
     settings = os.environ | {
         "HOST": api.address,
         "NAMESPACE": "team",
@@ -49,6 +49,19 @@ def test_the_documented_kfp_lines_work_as_typed(api, tmp_path):
     for line in lines:
         done = subprocess.run(line, shell=True, cwd=tmp_path, env=settings, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+    return lines, settings
+
+
+def test_the_documented_kfp_lines_start_and_schedule_a_prediction(api, tmp_path):
+    follow_kfp_lines("docs/predict-pipeline.md", "predict.yaml", api, tmp_path)
+    (once,), (nightly,) = parameters_of(api), api.schedules
+    assert once.items() >= {"model": "models:/pets@champion", "drift_level": 0.01, "parts": 4}.items()
+    assert (nightly["mode"], nightly["trigger"]["cron_schedule"]["cron"]) == ("ENABLE", "0 0 2 * * *")
+    assert nightly["runtime_config"]["parameters"]["data"] == "s3://bucket/inbox/{yesterday}"
+
+
+def test_the_documented_kfp_lines_work_as_typed(api, tmp_path):
+    lines, settings = follow_kfp_lines("docs/submitting.md", "pipeline.yaml", api, tmp_path)
     everything = {
         "data": "s3://bucket/photos",
         "recipe": "classify-small",

@@ -42,7 +42,7 @@ def check_parameters(pipeline, values):
     for name in values.keys() | declared.keys():
         if name not in declared or (name not in values and "defaultValue" not in declared[name]):
             raise Invalid(f"parameter {name} is unknown or missing")
-        wanted = {"STRING": (str,), "NUMBER_INTEGER": (int, float)}[declared[name]["parameterType"]]
+        wanted = (str,) if declared[name]["parameterType"] == "STRING" else (int, float)
         if name in values and type(values[name]) not in wanted:
             raise Invalid(f"input parameter {name} requires type {declared[name]['parameterType']}")
 

@@ -123,12 +123,15 @@ securityContext:
 {{/* What the step (root, name) asks for and where it runs, as JSON, for KFP and Argo alike. */}}
 {{- define "kfvision.step" -}}
 {{- $values := .root.Values }}
-{{- $own := get (dict "prepare" $values.prepare.resources "evaluate" $values.evaluate.resources) .name }}
-{{- $step := dict "resources" (deepCopy ($own | default $values.steps.resources | default dict)) }}
-{{- $_ := set $step "key" (printf "%s.resources" (ternary "steps" .name (empty $own))) }}
+{{- $section := get (dict "prepare" "prepare" "evaluate" "evaluate" "predict-part" "predict") .name }}
+{{- $ownValues := get $values $section | default dict }}
+{{- $own := $ownValues.resources }}
+{{- $step := dict "name" .name "resources" (deepCopy ($own | default $values.steps.resources | default dict)) }}
+{{- $_ := set $step "key" (printf "%s.resources" (ternary "steps" $section (empty $own))) }}
+{{- $_ := set $step "placedBy" (get (dict "evaluate" "place" "predict-part" "place-part") .name) }}
 {{- $place := $values.steps }}
 {{- $_ := set $step "image" (include "kfvision.image" .root) }}
-{{- $gpus := ternary $values.evaluate.gpus 0 (eq .name "evaluate") }}
+{{- $gpus := $ownValues.gpus | default 0 }}
 {{- if eq (toString $gpus) "auto" }}
   {{- /* A step's pod can have no place in a queue and no runtime class, and under KFP only one further limit. */}}
   {{- $runtimeClass := dig "spec" "runtimeClassName" "" ($values.worker.podTemplate | default dict) }}
@@ -136,7 +139,7 @@ securityContext:
   {{- $_ := set $step "isPlacedByRun" (not (or $values.training.queue $runtimeClass $limits)) }}
 {{- else if $gpus }}
   {{- $_ := set $step "image" ($values.worker.image | default $step.image) }}
-  {{- $_ := merge $step.resources (dict "limits" (dict $values.gpuResource (toString $values.evaluate.gpus))) }}
+  {{- $_ := merge $step.resources (dict "limits" (dict $values.gpuResource (toString $gpus))) }}
   {{- $place = $values.worker }}
 {{- end }}
 {{- $_ := set $step "nodeSelector" ($place.nodeSelector | default dict) }}

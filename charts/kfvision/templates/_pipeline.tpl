@@ -1,34 +1,40 @@
-{{/* The compiled pipeline with this site's image, resources and volumes, as JSON: pipelineSpec and platformSpec. */}}
+{{/* The file of each pipeline, in generated/ and in the ConfigMap. */}}
+{{- define "kfvision.pipelineFiles" -}}
+pipeline.yaml predict.yaml
+{{- end }}
+
+{{/* The pipeline (root, file) with this site's image, resources and volumes, as JSON: pipelineSpec and platformSpec. */}}
 {{- define "kfvision.pipeline" -}}
-{{- $compiled := .Files.Get "generated/pipeline.yaml" | fromYaml }}
-{{- $isForKfp := or (not .Values.argo.enabled) (ne (include "kfvision.upload" .) "none") }}
-{{- if $isForKfp }}{{ include "kfvision.checkClaimsForKfp" . }}{{ end }}
-{{- $isNonRoot := include "kfvision.runAsNonRoot" . }}
+{{- $root := .root }}
+{{- $compiled := $root.Files.Get (print "generated/" .file) | fromYaml }}
+{{- $isForKfp := or (not $root.Values.argo.enabled) (ne (include "kfvision.upload" $root) "none") }}
+{{- if $isForKfp }}{{ include "kfvision.checkClaimsForKfp" $root }}{{ end }}
+{{- $isNonRoot := include "kfvision.runAsNonRoot" $root }}
 {{- range $label, $executor := $compiled.pipelineSpec.deploymentSpec.executors }}
-  {{- $step := include "kfvision.step" (dict "root" $ "name" (trimPrefix "exec-" $label)) | fromJson }}
+  {{- $step := include "kfvision.step" (dict "root" $root "name" (trimPrefix "exec-" $label)) | fromJson }}
   {{- $pod := get $compiled.platformSpec.platforms.kubernetes.deploymentSpec.executors $label }}
   {{- $_ := set $executor.container "resources" (include "kfvision.kfpResources" (list $step $isForKfp) | fromJson) }}
   {{- $_ := set $pod "activeDeadlineSeconds" $step.deadlineSeconds }}
   {{- with $step.nodeSelector }}{{ $_ := set $pod "nodeSelector" (dict "labels" .) }}{{ end }}
   {{- with $step.tolerations }}{{ $_ := set $pod "tolerations" . }}{{ end }}
-  {{- with $.Values.steps.podLabels }}{{ $_ := merge $pod (dict "podMetadata" (dict "labels" (deepCopy .))) }}{{ end }}
-  {{- with $.Values.steps.podAnnotations }}{{ $_ := merge $pod (dict "podMetadata" (dict "annotations" (deepCopy .))) }}{{ end }}
+  {{- with $root.Values.steps.podLabels }}{{ $_ := merge $pod (dict "podMetadata" (dict "labels" (deepCopy .))) }}{{ end }}
+  {{- with $root.Values.steps.podAnnotations }}{{ $_ := merge $pod (dict "podMetadata" (dict "annotations" (deepCopy .))) }}{{ end }}
   {{- if $isNonRoot }}{{ $_ := set $pod "securityContext" (dict "runAsNonRoot" true) }}{{ end }}
   {{- $_ := set $executor.container "image" $step.image }}
-  {{- if $step.isPlacedByRun }}{{ include "kfvision.placeForKfp" (list $ $compiled $executor.container $pod) }}{{ end }}
-  {{- $_ := set $pod "imagePullPolicy" $.Values.image.pullPolicy }}
-  {{- range $.Values.image.pullSecrets }}
+  {{- if $step.isPlacedByRun }}{{ include "kfvision.placeForKfp" (list $root $compiled $executor.container $pod $step) }}{{ end }}
+  {{- $_ := set $pod "imagePullPolicy" $root.Values.image.pullPolicy }}
+  {{- range $root.Values.image.pullSecrets }}
     {{- $secret := dict "secretName" . "secretNameParameter" (dict "runtimeValue" (dict "constant" .)) }}
     {{- $_ := set $pod "imagePullSecret" (append ($pod.imagePullSecret | default list) $secret) }}
   {{- end }}
-  {{- range ternary ($.Values.claims | default list) list $step.hasClaims }}
+  {{- range ternary ($root.Values.claims | default list) list $step.hasClaims }}
     {{- $mount := dict "constant" .name "mountPath" .mountPath "pvcNameParameter" (dict "runtimeValue" (dict "constant" .name)) }}
     {{- $_ := set $pod "pvcMount" (append ($pod.pvcMount | default list) $mount) }}
   {{- end }}
 {{- end }}
 {{- range $compiled.pipelineSpec.components }}
   {{- range dig "dag" "tasks" dict . }}
-    {{- if and .retryPolicy $.Values.steps.retryAllFailures }}
+    {{- if and .retryPolicy $root.Values.steps.retryAllFailures }}
       {{- $_ := set .retryPolicy "policy" "POLICY_ALWAYS" }}
     {{- end }}
   {{- end }}
@@ -36,21 +42,23 @@
 {{- toJson $compiled }}
 {{- end }}
 
-{{/* Binds evaluate's GPU, image and nodes to the outputs of the step `place`, as KFP's SDK would. */}}
+{{/* Binds a step's GPU, image and nodes to the outputs of the step that places it, as KFP's SDK would. */}}
 {{- define "kfvision.placeForKfp" -}}
 {{- $root := index . 0 }}
 {{- $container := index . 2 }}
-{{- $tasks := (get (index . 1).pipelineSpec.components "comp-exit-handler-1").dag.tasks }}
+{{- $step := index . 4 }}
+{{- $task := dict }}
+{{- range (index . 1).pipelineSpec.components }}{{ $task = dig "dag" "tasks" $step.name $task . }}{{ end }}
 {{- $bound := dict }}
 {{- range $output, $input := dict "gpus" "accelerator_count" "image" "base_image" }}
-  {{- $channel := printf "pipelinechannel--place-%s" $output }}
+  {{- $channel := printf "pipelinechannel--%s-%s" $step.placedBy $output }}
   {{- $_ := set $bound $output (printf "{{$.inputs.parameters['%s']}}" $channel) }}
-  {{- $_ := set $tasks.evaluate.inputs.parameters $channel (dict "taskOutputParameter" (dict "producerTask" "place" "outputParameterKey" $output)) }}
-  {{- $_ := set $tasks.evaluate.inputs.parameters $input (dict "runtimeValue" (dict "constant" (get $bound $output))) }}
+  {{- $_ := set $task.inputs.parameters $channel (dict "taskOutputParameter" (dict "producerTask" $step.placedBy "outputParameterKey" $output)) }}
+  {{- $_ := set $task.inputs.parameters $input (dict "runtimeValue" (dict "constant" (get $bound $output))) }}
 {{- end }}
 {{- $_ := set $container "image" $bound.image }}
 {{- $_ := set $container.resources "accelerator" (dict "resourceType" $root.Values.gpuResource "resourceCount" $bound.gpus) }}
-{{- $nodes := dict "taskOutputParameter" (dict "producerTask" "place" "outputParameterKey" "node_selector") }}
+{{- $nodes := dict "taskOutputParameter" (dict "producerTask" $step.placedBy "outputParameterKey" "node_selector") }}
 {{- $_ := set (index . 3) "nodeSelector" (dict "nodeSelectorJson" $nodes) }}
 {{- end }}
 
@@ -102,9 +110,10 @@
 {{- end }}
 {{- end }}
 
-{{/* KFP never changes a version, so its name follows from its content. */}}
+{{/* Of the pipeline (root, file). KFP never changes a version, so its name follows from its content. */}}
 {{- define "kfvision.pipelineVersion" -}}
-kfvision-{{ .Chart.AppVersion | replace "." "-" }}-{{ include "kfvision.pipeline" . | sha256sum | trunc 8 }}
+{{- $text := include "kfvision.pipeline" . }}
+{{- (fromJson $text).pipelineSpec.pipelineInfo.name }}-{{ .root.Chart.AppVersion | replace "." "-" }}-{{ sha256sum $text | trunc 8 }}
 {{- end }}
 
 {{- define "kfvision.upload" -}}

@@ -1,7 +1,7 @@
 {{- if .Values.argo.enabled }}
 {{- $argo := .Files.Get "generated/argo.yaml" | fromYaml }}
 {{- $labels := include "kfvision.labels" . | fromYaml }}
-{{- with $argo.template }}
+{{- range $template := list $argo.template (.Files.Get "generated/predict-argo.yaml" | fromYaml) }}
   {{- $_ := set .metadata "labels" $labels }}
   {{- $pod := include "kfvision.pod" $ | fromYaml }}
   {{- $_ := set .spec "imagePullSecrets" $pod.imagePullSecrets }}
@@ -9,8 +9,8 @@
   {{- $_ := set .spec "volumes" (include "kfvision.volumes" $ | fromYamlArray) }}
   {{- $_ := set .spec.ttlStrategy "secondsAfterCompletion" (int $.Values.argo.ttlSeconds) }}
   {{- $_ := set .spec.podMetadata "labels" (include "kfvision.ownPodLabels" $ | fromJson) }}
-  {{- with $.Values.steps.podAnnotations }}{{ $_ := set $argo.template.spec.podMetadata "annotations" . }}{{ end }}
-  {{- with $.Values.steps.priorityClassName }}{{ $_ := set $argo.template.spec "podPriorityClassName" . }}{{ end }}
+  {{- with $.Values.steps.podAnnotations }}{{ $_ := set $template.spec.podMetadata "annotations" . }}{{ end }}
+  {{- with $.Values.steps.priorityClassName }}{{ $_ := set $template.spec "podPriorityClassName" . }}{{ end }}
   {{- range .spec.templates }}
     {{- if .container }}
       {{- $step := include "kfvision.step" (dict "root" $ "name" .name) | fromJson }}
@@ -24,10 +24,10 @@
         {{- $_ := set . "nodeSelector" dict }}
         {{- $_ := set . "podSpecPatch" "{{inputs.parameters.pod_patch}}" }}
         {{- $_ := set .inputs "parameters" (append .inputs.parameters (dict "name" "pod_patch")) }}
-        {{- $argument := dict "name" "pod_patch" "value" "{{tasks.place.outputs.parameters.pod_patch}}" }}
-        {{- range $argo.template.spec.templates }}
+        {{- $argument := dict "name" "pod_patch" "value" (printf "{{tasks.%s.outputs.parameters.pod_patch}}" $step.placedBy) }}
+        {{- range $template.spec.templates }}
           {{- range dig "dag" "tasks" list . }}
-            {{- if eq .name "evaluate" }}{{ $_ := set .arguments "parameters" (append .arguments.parameters $argument) }}{{ end }}
+            {{- if eq .name $step.name }}{{ $_ := set .arguments "parameters" (append .arguments.parameters $argument) }}{{ end }}
           {{- end }}
         {{- end }}
       {{- end }}
@@ -36,6 +36,7 @@
       {{- end }}
     {{- end }}
   {{- end }}
+---
 {{ toYaml . }}
 {{- end }}
 {{- if .Values.argo.cron }}

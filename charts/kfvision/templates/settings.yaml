@@ -4,6 +4,9 @@
   "env" (include "kfvision.stepEnv" . | fromYamlArray)
   "maxParts" .Values.prepare.maxParts
   "filesPerPart" .Values.prepare.filesPerPart
+  "predictMaxParts" .Values.predict.maxParts
+  "predictFilesPerPart" .Values.predict.filesPerPart
+  "predictMinFilesForGpu" .Values.predict.minFilesForGpu
   "stepStartTimeoutSeconds" .Values.steps.startTimeoutSeconds
   "stepDeadlineSeconds" .Values.steps.deadlineSeconds
   "gpuResource" .Values.gpuResource

@@ -32,7 +32,11 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kfvision-upload}
 subjects:
   - {kind: ServiceAccount, name: kfvision-upload, namespace: {{ quote .Release.Namespace }}}
-{{- $upload := list "/pipeline/pipeline.yaml" (include "kfvision.pipelineVersion" .) ($schedule | toJson | replace "$" "$$") }}
+{{- $upload := list }}
+{{- range include "kfvision.pipelineFiles" . | splitList " " }}
+  {{- $upload = concat $upload (list (print "/pipeline/" .) (include "kfvision.pipelineVersion" (dict "root" $ "file" .))) }}
+{{- end }}
+{{- $upload = append $upload ($schedule | toJson | replace "$" "$$") }}
 {{- $hooks := dict "upload" (dict "when" "post-install,post-upgrade,post-rollback" "words" $upload) }}
 {{- if .Values.pipeline.cron }}
   {{- $_ := set $hooks "uninstall" (dict "when" "pre-delete" "words" (list)) }}

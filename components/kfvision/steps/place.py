@@ -1,4 +1,4 @@
-"""Chooses the pod of the evaluate step: like a worker's, with one GPU, or else like any step's."""
+"""Chooses the pod of a step that runs a model: like a worker's, with one GPU, or else like any step's."""
 
 import logging
 from typing import Any, NamedTuple
@@ -23,6 +23,10 @@ def place(site: Site, bundle_uri: str, dataset_uri: str, gpus_per_node: int) -> 
     """A run on unchanged data has nothing to score, and must not wait for a GPU or have a node started."""
     wants_gpu = gpus_per_node > 0 and not is_scored(Bundle(open_store(bundle_uri)), Dataset.open(dataset_uri))
     log.info("The model is not scored yet, and the run has GPUs." if wants_gpu else "Scoring needs no GPU.")
+    return placement(site, wants_gpu)
+
+
+def placement(site: Site, wants_gpu: bool) -> Placement:
     image, node_selector = site.image_and_nodes(of_worker=wants_gpu)
     limits = {"resources": {"limits": {site.settings.gpu_resource: "1"}}} if wants_gpu else {}
     patch = {"nodeSelector": node_selector, "containers": [{"name": "main", "image": image, **limits}]}

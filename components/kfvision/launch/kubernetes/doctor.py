@@ -75,7 +75,7 @@ def check_job(site: Site, nodes: int, gpus_per_node: int, grace_s: float) -> str
 def _workspace(site: Site | None, uri: str) -> str:
     if not uri:
         raise InputError("There is no workspace. Set the chart's workspace, or give one, such as s3://BUCKET/kfvision.")
-    store, content = _shared(site, uri).child(".check"), uuid.uuid4().hex
+    store, content = check_shared(site, uri).child(".check"), uuid.uuid4().hex
     store.write(content, content.encode())
     try:
         is_listed = any(entry.key == content for entry in store.walk())
@@ -87,7 +87,7 @@ def _workspace(site: Site | None, uri: str) -> str:
 
 
 def _data(site: Site | None, uri: str) -> str:
-    store = _shared(site, uri)
+    store = check_shared(site, uri)
     if not store.is_folder() and not store.parent().exists(store.name):
         raise InputError(f"The data {uri} does not exist. Give a folder, an archive or a label file.")
     return f"{uri} can be listed."
@@ -98,19 +98,19 @@ def _mlflow(site: Site | None, workspace_uri: str, name: str) -> str:
     uri, state = tracking_uri(workspace), "There is no server, so runs go into SQLite in the workspace."
     if outside_uri(workspace):
         if file := sqlite_file(uri):
-            _shared(site, str(file))
+            check_shared(site, str(file))
         with connect(workspace) as client:
             client.search_registered_models(max_results=1)  # /health also answers hosts that the server refuses
         state = f"{shown(uri)} answers."
     root = check_artifacts(workspace, name)
     folder = folder_of(root)
     if folder and sqlite_file(uri):
-        _shared(site, str(folder))
+        check_shared(site, str(folder))
     place = "the server's own store" if root.startswith("mlflow-artifacts:") else shown(folder or root)
     return f"{state} Models can be stored in {place}."
 
 
-def _shared(site: Site | None, uri: str) -> Store:
+def check_shared(site: Site | None, uri: str) -> Store:
     """A step's own disk goes with its pod."""
     store = open_store(uri)
     if site and store.is_local:

@@ -51,6 +51,9 @@ class ChartSettings(BaseModel):
     step_deadline_seconds: int = 86400
     per_gpu: dict[str, Any] = {}
     scratch_gb: float = 10
+    predict_max_parts: int = 8
+    predict_files_per_part: int = 20_000
+    predict_min_files_for_gpu: int = 200
 
 
 @dataclass(frozen=True)

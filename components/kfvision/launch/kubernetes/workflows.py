@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from kfvision.launch.kubernetes.api_server import Object
 
-PIPELINE = "kfvision"  # in KFP, and as Argo's template
+PIPELINE, PREDICT_PIPELINE = "kfvision", "kfvision-predict"  # in KFP, and as Argo's templates
 COMPLETED_LABEL = "workflows.argoproj.io/completed"
 NOTICE_LABEL = "kfvision.io/notice"  # "due" while the watchdog owes the webhook a word if the run fails, then "settled"
 
 _RUN_ID_LABEL = "pipeline/runid"
 # KFP's nodes end in `.train-driver` or `.train.executor`, and a retry adds its number.
 _STEP_IN_NODE_NAME = re.compile(r"([\w-]+?)(-driver)?(\(\d+\))?(\.executor(\(\d+\))?)?$")
-_STEP_OF_ARGOS_NAME = {"onExit": "cleanup", "iteration": "prepare", "iteration-item": "prepare"}
+_STEP_IN_LOOP = {PIPELINE: "prepare", PREDICT_PIPELINE: "predict-part"}
 
 
 class Try(NamedTuple):
@@ -34,10 +34,15 @@ class Try(NamedTuple):
 
 def is_ours(workflow: Object) -> bool:
     """A user's own pipeline is not, whatever components it has: nobody knows how long its steps may wait."""
+    return _our_pipeline(workflow) is not None
+
+
+def _our_pipeline(workflow: Object) -> str | None:
     spec = workflow["spec"]
     arguments = ((template.get("container") or {}).get("args") or () for template in spec.get("templates") or ())
-    is_compiled_by_kfp = any(("--pipeline_name", PIPELINE) in pairwise(words) for words in arguments)
-    return is_compiled_by_kfp or spec.get("workflowTemplateRef", {}).get("name") == PIPELINE
+    names = [value for words in arguments for option, value in pairwise(words) if option == "--pipeline_name"]
+    names.append(spec.get("workflowTemplateRef", {}).get("name"))
+    return next((name for name in (PIPELINE, PREDICT_PIPELINE) if name in names), None)
 
 
 def parameters_of(workflow: Object) -> Object:
@@ -83,11 +88,11 @@ def tries(workflow: Object) -> list[Try]:
     packed = status.get("compressedNodes")  # Argo's form for a large graph
     nodes = json.loads(gzip.decompress(base64.b64decode(packed))) if packed else status.get("nodes", {})
     pods = [node for node in nodes.values() if node["type"] == "Pod" and node.get("startedAt")]
-    names = {node["name"] for node in pods}
+    names, pipeline = {node["name"] for node in pods}, _our_pipeline(workflow) or PIPELINE
     found = [
         Try(
             node["id"],
-            _step_of(node["name"]),
+            _step_of(node["name"], pipeline),
             node.get("phase", ""),
             node.get("message", ""),
             datetime.fromisoformat(node["startedAt"]),
@@ -99,10 +104,12 @@ def tries(workflow: Object) -> list[Try]:
     return sorted(found, key=lambda one: one.started_at)
 
 
-def _step_of(node_name: str) -> str:
+def _step_of(node_name: str, pipeline: str) -> str:
     found = _STEP_IN_NODE_NAME.search(node_name)
     step = found[1] if found else node_name
-    return _STEP_OF_ARGOS_NAME.get(step, step)
+    if step in ("iteration", "iteration-item"):
+        return _STEP_IN_LOOP[pipeline]
+    return "cleanup" if step == "onExit" else step
 
 
 def _next_try(node_name: str) -> str | None:
