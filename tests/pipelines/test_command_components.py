@@ -17,7 +17,7 @@ from kfvision_pipelines.parameters import as_parameter
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "tune_garbage_collector", lambda: None)
 
-    def run_component(name, **given):
+    def run_component(name, /, **given):
         """Gives its Output, and for each artifact the file's text or else the metrics."""
         spec, folder = COMPONENTS[name].component_spec, tmp_path / "outputs" / name
         values = {"workspace": tmp_path / "python3 ws"} | given

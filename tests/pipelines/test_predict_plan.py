@@ -23,9 +23,11 @@ from kfvision.registry.client import connect
 from kfvision.steps import predict, predict_plan
 from kfvision.steps.follow_plan import check_drift, predict_part, write_table
 from kfvision.steps.predict_plan import Plan, plan_prediction, table_address
+from kfvision.storage import open_store
 from kfvision.storage.records import Damaged
 from kfvision_pipelines.parameters import as_parameter, as_typed
 from release_steps import FORCED, release
+from s3_server import upload
 from tiny_tasks import untrained
 
 NOW = datetime(2027, 3, 4, 5, 6, 7, tzinfo=UTC)
@@ -163,6 +165,18 @@ def test_a_promotion_during_the_run_changes_nothing(planned, new_dataset, photos
     predict_part(plan, 1)
     assert plan.model == "models:/pets/1" and counts_of(plan) == (30, 0, 0)
     assert check_drift(plan).summary["drift"]["samples"] == 30
+
+
+@pytest.mark.tools
+def test_data_workspace_and_tables_may_all_be_in_a_bucket(trained, photos, s3_root):
+    data, output = upload(photos, f"{s3_root}/it's 100% new"), f"{s3_root}/tables/"
+    plan = plan_prediction(trained, data, output, f"{s3_root}/ws", parts=2)
+    assert finished(plan) == (30, 0, 0)
+    assert [output + one.key for one in open_store(output).walk()] == [plan.output]
+    with pytest.raises(InputError, match="exists"):
+        plan_prediction(trained, data, plan.output, f"{s3_root}/ws")
+    with pytest.raises(InputError, match="no-such-bucket"):
+        plan_prediction(trained, data, "s3://no-such-bucket/", f"{s3_root}/ws")
 
 
 def test_an_archive_is_indexed_once(planned, photos, tmp_path):

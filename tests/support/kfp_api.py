@@ -182,7 +182,8 @@ class KfpApi:
     def CreateRecurringRun(self, _, body):
         self._checked(body)
         (experiment,) = (one for one in self.experiments if one["experiment_id"] == body["experiment_id"])
-        return self._add(self.schedules, "recurring_run_id", body | {"namespace": experiment["namespace"]})
+        added = {"namespace": experiment["namespace"], "created_at": "2026-01-01T00:00:00Z"}
+        return self._add(self.schedules, "recurring_run_id", body | added)
 
     def ListRecurringRuns(self, query, _):
         """One on a page."""
