@@ -93,6 +93,9 @@ class Workspace:
     def predictions(self, predictions_id: str) -> Store:
         return self.store.child(f"predictions/{predictions_id}")
 
+    def plan(self, plan_id: str) -> Store:
+        return self.store.child(f"plans/{plan_id}")
+
     def evaluation(self, evaluation_id: str) -> Store:
         return self.store.child(f"evaluations/{evaluation_id}")
 

@@ -38,7 +38,16 @@ from kfvision.workspace import ALIVE, MARKER, Workspace
 
 log = logging.getLogger(__name__)
 
-_BY_AGE = (kinds.EVALUATIONS, kinds.VERDICTS, kinds.REPORTS, kinds.PREVIEWS, kinds.PAGES, kinds.LOGS, kinds.RECIPES)
+_BY_AGE = (
+    kinds.EVALUATIONS,
+    kinds.VERDICTS,
+    kinds.REPORTS,
+    kinds.PREVIEWS,
+    kinds.PAGES,
+    kinds.PLANS,
+    kinds.LOGS,
+    kinds.RECIPES,
+)
 _WHOLE_MODEL = ("result.json", "bundle/bundle.json", "bundle/trained_keys.safetensors", "bundle/weights.safetensors")
 
 _WORTH_REWRITING = 0.5  # the share of a shard's samples that is still read

@@ -145,6 +145,7 @@ PREDICTIONS = Kind(
     {rf"{_ID}\.parquet": is_table("predictions"), ALIVE: is_empty, re.escape(OWNER): is_record("predictions")},
     is_in_place=lambda folder: folder.text(OWNER, "predictions", "id") == folder.name,
 )
+PLANS = Kind("plans", _TIME + "-[0-9a-f]{8}", {r"(plan|table|part-\d+)\.json": is_record("prediction-plan")})
 EVALUATIONS = Kind(
     "evaluations", _ID, {r"scores\.json": is_record("scores"), ALIVE: is_empty, r"scores\.parquet": is_table("scores")}
 )

@@ -38,6 +38,7 @@ VERSIONS = {
     "decision": 1,
     "drift-reference": 1,
     "predictions": 1,
+    "prediction-plan": 1,
     "scores": 1,
     "verdict": 1,
     "retraining": 1,
