@@ -6,7 +6,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from xml.etree.ElementTree import Element
 
@@ -14,6 +14,7 @@ from kfvision.data.labels.exports import MAX_EXPORT_BYTES, Answer, Export, Item,
 from kfvision.data.labels.nearby import below, folder_of
 from kfvision.data.labels.paths import split_of_path, stem_of
 from kfvision.data.labels.reading import Malformed, files_that_start, number, read_bytes
+from kfvision.data.labels.rounds import NOTHING, UNCHECKED
 from kfvision.data.labels.shapes import around, around_ellipse, around_turned
 from kfvision.data.labels.strays import is_named_like_negatives
 from kfvision.data.labels.xml_files import parse_xml, text_at
@@ -78,6 +79,8 @@ def _read_export(source: Source, entry: Entry, root: Element) -> Export:
         answer = task.add(key, image.get("name", ""), image.get("subset", ""), (width, height))
         for shape in image:
             _add_shape(answer, shape, shape)
+        if any(tag.get("label") == UNCHECKED for tag in image.iterfind("tag")):
+            task.items[key].answers, task.items[key].is_unchecked = [], True
     for track in root.iterfind("track"):
         _add_track(tasks.get(track.get("task_id", ""), tasks[""]), track)
 
@@ -93,7 +96,7 @@ def _read_export(source: Source, entry: Entry, root: Element) -> Export:
         answers = (answer for item in task.items.values() for answer in item.answers)
         is_begun = any(one.regions or one.choices or one.fault or not one.may_be_unseen for one in answers)
         export.items += [
-            Item(item.name, item.answers if is_begun else [], item.split or split, item.video)
+            replace(item, answers=item.answers if is_begun else [], split=item.split or split)
             for item in task.items.values()
         ]
     _read_skeletons(root, export)
@@ -174,6 +177,9 @@ def _read_skeletons(root: Element, export: Export) -> None:
 def _add_shape(answer: Answer, shape: Element, owner: Element) -> None:
     """The owner has the label and the group. It is the shape's track, or the shape itself."""
     label, group = owner.get("label", "").strip(), owner.get("group_id", "").lstrip("0")
+    if shape.tag == "tag" and label == NOTHING:
+        answer.may_be_unseen = False
+        return
     if shape.tag == "tag":
         attributes = [(one.get("name", ""), (one.text or "").strip()) for one in shape.iterfind("attribute")]
         for question, choice in [(_TAG, label), *attributes]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from kfvision.data.labels.names import NearestNames
 from kfvision.data.labels.nearby import excluding
 from kfvision.data.labels.reading import Malformed, parse_json, read_text
+from kfvision.data.labels.rounds import UNCHECKED
 from kfvision.data.labels.strays import without_strays
 from kfvision.data.source.beside import left_out
 from kfvision.data.source.files import Found, Label, LabelledFile, Source
@@ -51,6 +52,7 @@ class Item:
     video: str | None = None  # that it is a frame of
     origin: Entry | None = None  # its label file, if the export has one for each image
     files: Sequence[Entry] = ()  # all that fit the name equally well
+    is_unchecked: bool = False  # it still has what a model filled in, which is no answer
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Export:
     main_question: str = ""  # the one that gives the classes unless the recipe names another
     joints: list[str] = field(default_factory=list)  # in the order of the project's settings, if the export has them
     limbs: list[tuple[str, str]] = field(default_factory=list)
+    joints_are_points: bool = False  # and not only those of skeletons
 
     def answers(self) -> Iterator[Answer]:
         return (answer for item in self.items for answer in item.answers)
@@ -130,7 +133,8 @@ def label_items(
             if label is not None:
                 parts.append((origin, LabelledFile(item.files[0], label, item.split, item.video)))
             elif len(item.files) == 1:
-                passed["files whose annotators disagree" if labels else "files that nobody has labelled"].add(path)
+                why = f"that still have the tag '{UNCHECKED}'" if item.is_unchecked else "that nobody has labelled"
+                passed["files whose annotators disagree" if labels else f"files {why}"].add(path)
     labelled = {file.entry.key for _, file in parts}
     for what, keys in passed.items():
         if keys := keys - labelled:

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
+from kfvision.data.labels import rounds
 from kfvision.data.labels.exports import Answer, Export, Item, Tool, locate, read_json, unreadable
 from kfvision.data.labels.label_studio_results import Result, read_answer
+from kfvision.data.labels.nearby import below, folder_of
 from kfvision.data.labels.paths import split_of_path
 from kfvision.data.labels.reading import Malformed, files_that_start
 from kfvision.data.source.files import Source
@@ -55,8 +58,23 @@ def _parse(source: Source, entries: Sequence[Entry]) -> list[Export]:
             is_whole = entry not in first_in_folder.values()
             split = split_of_path(posixpath.splitext(entry.key)[0] if is_whole else posixpath.dirname(entry.key))
             exports.append(Export(entry, _read_items(source, entry, tasks, split), _IF_ABSENT))
+            _read_skeleton(listed[0], exports[-1])
     locate(source, exports)
+    _locate_in_rounds(source, exports)
     return exports
+
+
+def _locate_in_rounds(source: Source, exports: Sequence[Export]) -> None:
+    """One project may hold several rounds, whose files may have the same names. An address names its round's folder."""
+    copies = defaultdict(list)
+    for folder in (folder_of(one) for one in source.entries if one.key.endswith(f"/{rounds.SETTINGS['label-studio']}")):
+        for entry in below(folder, source.entries):
+            copies[posixpath.basename(folder) + entry.key[len(folder) :]].append(entry)
+    for item in (item for export in exports for item in export.items) if copies else ():
+        parts = unquote(item.name).split("/")
+        same = next(filter(None, (copies.get("/".join(parts[at:])) for at in range(len(parts)))), [])
+        if len(same) == 1:
+            item.files = same
 
 
 LABEL_STUDIO = Tool(
@@ -83,6 +101,14 @@ def _read_task(record: Any) -> _Task | None:
         case {"id": _, "data": dict(data)}:
             return _Task(data, [])
     return None
+
+
+def _read_skeleton(record: Any, export: Export) -> None:
+    """Only the tasks that `kfvision suggest` wrote have one."""
+    match record.get("task", record) if isinstance(record, dict) else None:
+        case {"meta": {rounds.SKELETON: {"joints": list(joints), "limbs": list(limbs)}}}:
+            export.joints, export.joints_are_points = list(map(str, joints)), True
+            export.limbs = [(str(one[0]), str(one[1])) for one in limbs if isinstance(one, list) and len(one) == 2]
 
 
 def _read_minimal(record: dict[str, Any]) -> _Task:

@@ -13,6 +13,7 @@ from kfvision.data.labels.exports import Answer, Export, Tool, label_items
 from kfvision.data.labels.formats import Format
 from kfvision.data.labels.joining import join
 from kfvision.data.labels.reading import Malformed
+from kfvision.data.labels.rounds import UNCHECKED
 from kfvision.data.labels.split_lists import Declared
 from kfvision.data.labels.tools import TOOLS
 from kfvision.data.labels.validation import class_name
@@ -55,6 +56,8 @@ def _read(
         unused.append(
             f"{printable(every[0].entry.key)} is {tool.title}, but nobody has given a whole {source.medium.noun} "
             "a class in it. Predictions and drafts do not count: submit them first. For boxes, use a detect recipe."
+            + f" Nor does an image with the tag '{UNCHECKED}'."
+            * any(item.is_unchecked for item in every[0].items)
         )
     if not exports:
         return None

@@ -83,9 +83,8 @@ def _settle_unseen(source: Source, exports: Sequence[Export], used: set[str], ru
 def _name_joints(found: Annotations, exports: Sequence[Export], regions: Sequence[Region]) -> None:
     """In the order of the project's settings, or else by name, so that more labels do not change it."""
     used = {clean_name(name) for region in regions for name in region.joints or ()}
-    listed = [clean_name(name) for export in exports for name in export.joints]
-    if not any(region.kind == "skeleton" for region in regions):
-        listed = []
+    has_skeletons = any(region.kind == "skeleton" for region in regions)
+    listed = [clean_name(name) for one in exports if has_skeletons or one.joints_are_points for name in one.joints]
     others = sorted(used, key=lambda name: (len(name) * name.isdecimal(), name))
     found.joints = list(dict.fromkeys([*listed, *others]))
     limbs = ((clean_name(one), clean_name(other)) for export in exports for one, other in export.limbs)
