@@ -17,9 +17,11 @@ from kfvision.identity import sample_key
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.decision import Threshold, write_decision
 from kfvision.inference.leakage import write_samples
+from kfvision.review.round import Round
 from kfvision.steps.predict import predict
 from kfvision.steps.suggest import suggest
 from kfvision.storage import open_store
+from kfvision.tasks.prelabeller import Mark
 from kfvision.tasks.reading import read_labels
 from labelling import export, from_label_studio, random_model
 from synthetic_keypoints import JOINTS, LIMBS
@@ -168,6 +170,17 @@ def test_answers_that_nobody_has_checked_are_no_labels(cases, name, suffix, tmp_
     assert any(("unchecked': 6" if suffix == "xml" else "nobody has labelled: 6") in note for note in found.notes)
 
 
+@BOTH
+@pytest.mark.parametrize("name", ["multilabel", "detect"])
+def test_a_checked_image_that_shows_nothing_stays_as_one(name, suffix, tmp_path):
+    task, labelling = TINY_TASKS[name].task(), Round(str(tmp_path / f"round.{suffix}"))
+    mark, outside = Mark("a", [1, 2, 30, 40] * (name == "detect")), Mark("a", [200, 0, 300, 9])
+    for at, marks in enumerate([[mark], [outside] * (name == "detect"), *[[]] * 5]):
+        labelling.add(f"{at}.jpg", photo(at), task.medium, marks, 1)
+    found = read(task, export(labelling.finish(labelling.tool_type(task.prelabeller(), ["a"]), "")))
+    assert [list(task.classes_in(file.label)) for file in found.files] == [["a"], *[[]] * 6]
+
+
 def test_rounds_of_both_tools_join_a_table_and_one_export_may_hold_two_rounds(run, tmp_path):
     data = write_files(tmp_path / "data", {"x.jpg": photo(90), "y.jpg": photo(91)})
     (data / "labels.csv").write_text("file,species\nx.jpg,cat\ny.jpg,dog\n")
@@ -279,6 +292,7 @@ def test_a_task_with_no_prelabeller_gets_files_and_no_answers(run, tmp_path):
     )
     assert [task["predictions"] for task in json.loads((tmp_path / "round1.json").read_text())] == [[]] * 4
     assert written["round"]["settings"] is None
+    assert run("r.xml", model=model, data=tmp_path / "rooms") == run("r.xml", model=model, data=tmp_path / "rooms")
 
 
 @pytest.mark.parametrize(

@@ -41,11 +41,11 @@ class Cvat(LabellingTool):
     @staticmethod
     def is_untouched(content: bytes) -> bool:
         try:
-            return content.startswith(_START) and all(
-                image.find(f"tag[@label='{UNCHECKED}']") is not None for image in fromstring(content).iter("image")
-            )
+            images = fromstring(content).findall("image") if content.startswith(_START) else []
         except ParseError:
             return False
+        are_unchecked = (image.find(f"tag[@label='{UNCHECKED}']") is not None for image in images)
+        return bool(images) and (all(are_unchecked) or not any(map(len, images)))  # some tasks fill in nothing
 
     def settings(self) -> bytes:
         return json.dumps(self._labels(), indent=1, ensure_ascii=False).encode()
@@ -56,7 +56,7 @@ class Cvat(LabellingTool):
                 archive.writestr(zipfile.ZipInfo(file.name), copies.read(file.name))
         root = Element("annotations")
         SubElement(root, "version").text = "1.1"
-        SubElement(SubElement(root, "meta"), "written_by").text = "kfvision"
+        root.append(self._meta())
         for number, (name, (width, height), marks, _) in enumerate(files, _FIRST_ID):
             image = SubElement(root, "image", id=str(number), name=name, width=str(width), height=str(height))
             for group, mark in enumerate(marks, 1):
@@ -88,6 +88,18 @@ class Cvat(LabellingTool):
         else:
             own = [label(name, "rectangle" if self.kind == "boxes" else "tag") for name in self.classes]
         return [*own, *[label(NOTHING, "tag")] * (self.kind != "class"), label(UNCHECKED, "tag")]
+
+    def _meta(self) -> Element:
+        """CVAT skips it, but other readers of the format need the labels."""
+        meta = Element("meta")
+        SubElement(meta, "written_by").text = "kfvision"
+        listed = SubElement(SubElement(meta, "task"), "labels")
+        for own in self._labels():
+            for one in (own, *(part | {"parent": own["name"]} for part in own.get("sublabels", ()))):
+                label = SubElement(listed, "label")
+                for key in (key for key in ("name", "type", "parent", "svg") if key in one):
+                    SubElement(label, key).text = one[key]
+        return meta
 
     def _drawing(self) -> str:
         """A new skeleton starts in this shape, a ring. It is also where CVAT keeps the limbs."""

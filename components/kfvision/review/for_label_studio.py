@@ -35,9 +35,9 @@ class LabelStudio(LabellingTool):
 
         def add(control: str, name: str, item: str, values: Sequence[str], **options: str) -> None:
             element = SubElement(view, control, name=name, toName=noun, **options)
-            for value in values:  # a dollar sign would name a task's data. The alias is what is saved
-                names = {"value": value.replace("$", "\uff04"), "alias": value} if "$" in value else {"value": value}
-                SubElement(element, item, names)
+            for value in values:
+                shown = value.replace("$", "\u200b$\u200b")  # else it would name a task's data. The alias is saved
+                SubElement(element, item, {"value": shown} | ({"alias": value} if shown != value else {}))
 
         if self.kind in ("class", "tags"):
             how = {"choice": "single-radio", "required": "true"} if self.kind == "class" else {"choice": "multiple"}

@@ -80,8 +80,9 @@ def suggest(
         text = f"Chose {len(chosen):,} of the {facts['files']:,} {plural} to label in {tool.title}."
         about = (
             f"They are {plural} in {printable(files.source.store.uri)} that {model} is unsure of, and that are unlike "
-            f"each other. The {facts['labelled']:,} that its dataset holds were passed over."
+            "each other."
         )
+        about += f" Passed over, since its dataset holds them: {facts['labelled']:,}." * bool(facts["labelled"])
         paragraphs = [about, *(f"{at}. {step}." for at, step in enumerate(written["steps"], 1))]
         heading = "With the model's answers" + f": the first {len(cards)}" * (len(cards) < len(chosen))
         is_large = prelabeller.kind not in ("class", "tags")
