@@ -34,7 +34,7 @@ class LabelStudio(LabellingTool):
         view, noun = Element("View"), self.medium.noun
 
         def add(control: str, name: str, item: str, values: Sequence[str], **options: str) -> None:
-            element = SubElement(view, control, name=name, toName=noun, **options)
+            element = SubElement(view, control, {"name": name, "toName": noun} | options)
             for value in values:
                 shown = value.replace("$", "\u200b$\u200b")  # else it would name a task's data. The alias is saved
                 SubElement(element, item, {"value": shown} | ({"alias": value} if shown != value else {}))

@@ -19,7 +19,7 @@ from kfvision.inference.predictions import Question, Seen
 from kfvision.inference.reference import Sightings
 from kfvision.recipe.settings import Overrides
 from kfvision.registry.versions import open_model
-from kfvision.reports.gallery import Gallery, write_gallery
+from kfvision.reports.gallery import Card, Gallery, write_gallery
 from kfvision.review.cards import predicted_card
 from kfvision.review.choosing import Candidate, choose
 from kfvision.review.for_label_studio import LabelStudio
@@ -64,7 +64,7 @@ def suggest(
         chosen = choose(_candidates(files, outcome, labelled, prelabeller, decision), count)
         _check_are_enough(len(chosen), count, model, files)
 
-        suggestions, cards = [], []
+        suggestions, cards = [], list[Card]()
         for candidate, entry, question, seen in _looked_up(chosen, files, outcome):
             if not isinstance(content := files.read(entry), bytes):
                 raise SourceChanged(files.source.store.uri_of(entry.key))
