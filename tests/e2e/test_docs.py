@@ -164,6 +164,7 @@ def write_data(home):
     write_tagged(home / "tagged", 30)
     write_scenes(home / "cells", 30)
     write_scenes(home / "street", 30)
+    write_shapes(home / "inbox", 2, first_seed=900)
     write_figures(home / "poses", 30)
     write_rooms(home / "rooms", 30, 96)
     write_motions(home / "clips", 7, count=24, side=48)

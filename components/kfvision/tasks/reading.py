@@ -15,6 +15,7 @@ from kfvision.errors import InputError, option, printable
 from kfvision.recipe.schema import LabelledData
 from kfvision.storage import Entry, Store
 from kfvision.tasks.protocol import Task
+from kfvision.tasks.rounds import find_with_rounds
 
 _LISTED = 20
 _NOTED_SPELLINGS = 5
@@ -41,7 +42,7 @@ def read_labels(
     where = printable(listed.store.uri)
     if not shown.entries:
         raise InputError(f"data.exclude leaves no file of {where}. Make its patterns narrower.")
-    found = task.find_files(shown)
+    found = find_with_rounds(task, shown)
     _note_excluded(found, excluded)
     check_class_names(found, task.classes_in, where)
     # A user's own task may give a number, or any other value, for a group.
