@@ -1,7 +1,5 @@
 """What MLflow loads to serve a registered model, or to predict with it in Python."""
 
-import base64
-import binascii
 import json
 import os
 import sys
@@ -17,7 +15,8 @@ from kfvision.inference.bundle import Bundle
 from kfvision.inference.decision import Decision
 from kfvision.inference.model import checked_input
 from kfvision.inference.predictor import Predictor
-from kfvision.media.images import SNIFF_BYTES, Content, UnreadableImage, starts_like_image
+from kfvision.media.images import Content, UnreadableImage
+from kfvision.release.cells import file_in
 from kfvision.storage import open_store
 from kfvision.tasks.protocol import ExtraInput, Prediction
 
@@ -53,12 +52,8 @@ class ServedModel:
 
     def _content(self, row: int, cell: object) -> Content:
         """No request can hold a path object. Text may come from a request, so it must never name a file."""
-        if isinstance(cell, str):
-            return _without_base64(cell.encode(errors="replace"))
-        if isinstance(cell, bytes | bytearray):
-            return _without_base64(bytes(cell))
         if not isinstance(cell, os.PathLike | Image.Image):
-            return UnreadableImage("its cell holds no file; send one in base64")
+            return file_in(cell)
         try:
             return checked_input(row, cell, self._medium).read()
         except InputError as error:
@@ -87,13 +82,3 @@ def _load_pyfunc(path: str) -> ServedModel:
 
 def _is_list_of_text(cell: object) -> bool:
     return isinstance(cell, list) and all(isinstance(item, str) for item in cell)
-
-
-def _without_base64(content: bytes) -> bytes:
-    """MLflow's server decodes base64 in its data frame forms, and leaves it in `inputs`, `instances` and CSV."""
-    if starts_like_image(content[:SNIFF_BYTES]):
-        return content
-    try:
-        return base64.b64decode(b"".join(content.split()), validate=True)
-    except binascii.Error:
-        return content

@@ -1,5 +1,63 @@
 """The command that serves a model."""
 
+from typing import Annotated
+
 import typer
 
+from kfvision import DEFAULT_WORKSPACE
+from kfvision.errors import InputError
+from kfvision.server.settings import TOKEN_VARIABLE, Settings, token_from_environment
+from kfvision_pipelines.cli.options import ModelArgument, WorkspaceUri
+from kfvision_pipelines.cli.output import working
+
 commands = typer.Typer()
+
+
+@commands.command()
+def serve(
+    model: ModelArgument,
+    port: Annotated[int, typer.Option("--port", min=0, max=65535, help="0: any that is free.")] = Settings.port,
+    host: Annotated[
+        str, typer.Option("--host", metavar="ADDRESS", help=f"Beyond loopback, set {TOKEN_VARIABLE}.")
+    ] = Settings.host,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Something in front checks callers.")] = False,
+    workspace: WorkspaceUri = DEFAULT_WORKSPACE,
+    keep: Annotated[
+        str, typer.Option("--keep", metavar="URI", help="A folder or bucket for some of the files that come.")
+    ] = "",
+    keep_share: Annotated[
+        float | None,
+        typer.Option("--keep-share", metavar="SHARE", help="How many of them.", show_default=str(Settings.keep_share)),
+    ] = None,
+    request_mib: Annotated[int, typer.Option("--request-mib", min=1, help="A larger request gets 413.")] = (
+        Settings.request_mib
+    ),
+    queue_mib: Annotated[
+        int, typer.Option("--queue-mib", min=1, help="What all requests may hold. A further one gets 503.")
+    ] = Settings.queue_mib,
+    follow_seconds: Annotated[
+        int, typer.Option("--follow-seconds", min=1, max=86_400, help="How often to look where an alias points.")
+    ] = Settings.follow_seconds,
+    linger_seconds: Annotated[
+        int, typer.Option("--linger-seconds", min=0, help="After SIGTERM, take new requests for so long.")
+    ] = Settings.linger_seconds,
+) -> None:
+    """Answer HTTP requests with a model's predictions. Given an alias, it follows it."""
+    with working():
+        if keep_share is not None and not keep:
+            raise InputError("--keep-share needs a place for the files. Give --keep FOLDER too.")
+        settings = Settings(
+            host=host,
+            port=port,
+            token=token_from_environment(),
+            no_token=no_token,
+            request_mib=request_mib,
+            queue_mib=queue_mib,
+            keep=keep,
+            keep_share=Settings.keep_share if keep_share is None else keep_share,
+            follow_seconds=follow_seconds,
+            linger_seconds=linger_seconds,
+        )
+        from kfvision.server import running
+
+        running.serve(model, workspace, settings)
