@@ -24,7 +24,7 @@ from kfvision.system.machine import usable_cores
 
 log = logging.getLogger(__name__)
 
-_CPU_BATCH, _DEVICE_BATCH = 8, 32  # on a CPU, a larger one is no faster for each image
+_CPU_BATCH, _DEVICE_BATCH = 16, 32  # on a CPU, a larger one would gain little, and keep its first file waiting
 _HUGE_PIXELS = MAX_PIXELS // 4
 _GIVING_WAY_S = 0.02
 
