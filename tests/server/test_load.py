@@ -93,6 +93,14 @@ def test_a_photo_does_not_wait_for_huge_images(bundle, expected, threads, monkey
         assert all("label" in one for one in predictions(waiting))
 
 
+def test_an_image_counts_by_the_memory_that_its_format_takes(bundle):
+    kinds = ("PNG", {}), ("JPEG", {}), ("JPEG", {"progressive": True}), ("WEBP", {"method": 0}), ("TIFF", {})
+    files = [("image", encoded(Image.new("L", (1000, 1000)), kind, **options)) for kind, options in kinds]
+    with served(bundle, max_megapixels=1) as client:
+        answers = client.post(files=files).json()["predictions"]
+    assert ["--max-megapixels" in one.get("error", "") for one in answers] == [False, False, True, True, True]
+
+
 def test_a_file_that_the_model_fails_on_spoils_no_other(bundle, expected, monkeypatch):
     def run(self, prepared, real=Predictor._run):
         if any(one.sample.size == (30, 41) for one in prepared):

@@ -26,13 +26,12 @@ assert "binary_tensor_data" in client.get_server_metadata(headers=login)["extens
 metadata, files = client.get_model_metadata(name, headers=login), [open(path, "rb").read() for path in paths]
 for binary in (True, False):
     columns = files if binary else map(base64.b64encode, files), map(json.dumps, json.loads(boxes))
-    inputs = [
-        http.InferInput(one["name"], [len(files)], one["datatype"]).set_data_from_numpy(np.array([*cells], object), binary)
-        for one, cells in zip(metadata["inputs"], columns)
-    ]
+    inputs = [http.InferInput(one["name"], [len(files)], one["datatype"]) for one in metadata["inputs"]]
+    for one, cells in zip(inputs, columns):
+        one.set_data_from_numpy(np.array(list(cells), object), binary)
     output = metadata["outputs"][0]["name"]
     outputs = None if binary else [http.InferRequestedOutput(output, binary_data=False)]
-    result = client.infer(name, inputs, outputs=outputs, request_id="7", headers=login)
+    result = client.infer(name, inputs, outputs=outputs, request_id="7", headers=dict(login))  # it adds to them
     assert result.get_response()["id"] == "7" and ("data" in result.get_output(output)) != binary
     print(json.dumps([json.loads(one) for one in result.as_numpy(output)]))
 """

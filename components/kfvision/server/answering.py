@@ -33,7 +33,7 @@ class Answerer:
             yield model
 
     def columns(self, model: LoadedModel) -> Columns:
-        return Columns(model.medium.noun, model.extra_input and model.extra_input.name, self._room.queue_mib)
+        return Columns(model.medium.noun, model.extra_input.name if model.extra_input else None, self._room.queue_mib)
 
     async def predict(self, request: Request, is_json: bool = False) -> Response:
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()

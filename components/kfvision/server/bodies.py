@@ -73,7 +73,7 @@ async def rows_in_form(headers: Headers, body: AsyncGenerator[bytes, None], colu
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise Refusal(f"The form cannot be read: {error}") from None
-    files, extras = [], []
+    files, extras = list[bytes](), list[bytes]()
     for name, value in form.multi_items():
         if isinstance(value, UploadFile):
             (extras if name == columns.extra else files).append(await value.read())
@@ -98,7 +98,7 @@ def rows_in_json(body: bytes, columns: Columns) -> list[Row]:
         extras = table.get(columns.extra) or []
         return rows_of(table[columns.file], extras if isinstance(extras, list) else [extras], columns)
     listed = table if isinstance(table, list) else [table]
-    records = [one if isinstance(one, dict) else {columns.file: one} for one in listed]
+    records: list[dict[Any, Any]] = [one if isinstance(one, dict) else {columns.file: one} for one in listed]
     if not any(columns.file in record for record in records):
         raise Refusal(f"The request has no column '{columns.file}'. Send {example}.")
     return rows_of([one.get(columns.file) for one in records], [one.get(columns.extra) for one in records], columns)

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from http import HTTPStatus
 
 from kfvision.errors import InputError, KfvisionError
@@ -26,8 +27,9 @@ _State = tuple[int, str | None, str | None]  # a version's number, its weights a
 class Follower:
     """One thread loads, follows and closes. Any may use the model."""
 
-    def __init__(self, reference: str, workspace_uri: str, metrics: Metrics) -> None:
+    def __init__(self, reference: str, workspace_uri: str, max_megapixels: int, metrics: Metrics) -> None:
         self._reference, self._workspace_uri, self._metrics = reference, workspace_uri, metrics
+        self._loaded = partial(LoadedModel, max_megapixels=max_megapixels, metrics=metrics)
         self._parts = parse_reference(reference) if reference.startswith("models:") else None
         self.model: LoadedModel | None = None
         self._users, self._counting = Counter[LoadedModel](), threading.Lock()
@@ -52,7 +54,7 @@ class Follower:
             self._load_if_changed(*self._parts)
             return
         with open_model(self._reference, self._workspace_uri) as bundle:
-            self._switch_to(LoadedModel(bundle, bundle.task.recipe.name, None, self._metrics))
+            self._switch_to(self._loaded(bundle, bundle.task.recipe.name, None))
 
     def follow(self) -> None:
         """Look at the alias once. Whatever goes wrong, the version that answers goes on."""
@@ -83,7 +85,7 @@ class Follower:
             if fault := version.tags.get(FAILED_CHECK):
                 raise InputError(f"Version {version.number} of '{name}' {fault}\nServe another version.")
             with registry.bundle(version) as bundle:
-                self._switch_to(LoadedModel(bundle, name, version.number, self._metrics))
+                self._switch_to(self._loaded(bundle, name, version.number))
         self._state, self._tried = state, (None, 0.0)
         return True
 

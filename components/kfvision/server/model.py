@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import math
 import time
 import zipfile
 from collections.abc import Sequence
@@ -46,9 +47,9 @@ class _Job(Future[Answer]):
 
 
 class LoadedModel:
-    """It has answered one file by the time that it is made. A bundle that is not registered has no version."""
+    """It has been tried on one file by the time that it is made. A bundle that is not registered has no version."""
 
-    def __init__(self, bundle: Bundle, name: str, version: int | None, metrics: Metrics) -> None:
+    def __init__(self, bundle: Bundle, name: str, version: int | None, max_megapixels: int, metrics: Metrics) -> None:
         import torch
 
         from kfvision.inference.predictor import Predictor
@@ -56,7 +57,7 @@ class LoadedModel:
 
         if torch.get_num_threads() > usable_cores():  # torch counts the node's cores, and not the pod's
             torch.set_num_threads(usable_cores())
-        self.name, self.version, self._metrics = name, version, metrics
+        self.name, self.version, self._max_megapixels, self._metrics = name, version, max_megapixels, metrics
         self.medium, self.extra_input = bundle.task.medium, bundle.task.extra_input
         self._decision, self._predictor = Decision.of(bundle), Predictor(bundle)
         try:
@@ -85,19 +86,24 @@ class LoadedModel:
 
     def _answer_usual(self, jobs: list[_Job]) -> None:
         """A huge image takes seconds. Those go one by one, so that a photo waits for at most one of them."""
-        is_huge = [self._is_huge(job.row.content) for job in jobs]
-        self._huge.add(job for job, huge in zip(jobs, is_huge, strict=True) if huge)
-        self._answer([job for job, huge in zip(jobs, is_huge, strict=True) if not huge])
+        usual, huge = list[_Job](), list[_Job]()
+        for job in jobs:
+            pixels = self._pixels_in(job.row.content)
+            if pixels > self._max_megapixels * 10**6:
+                job.row, pixels = Row(_too_large(pixels, self._max_megapixels)), 0
+            (huge if pixels > _HUGE_PIXELS else usual).append(job)
+        self._huge.add(huge)
+        self._answer(usual)
 
     def _answer_huge(self, jobs: list[_Job]) -> None:
         self._answer(jobs)
         time.sleep(_GIVING_WAY_S)  # with one core the predictor has one turn, and this thread would take it again
 
-    def _is_huge(self, content: bytes | UnreadableImage) -> bool:
+    def _pixels_in(self, content: bytes | UnreadableImage) -> int:
         try:
-            return self.medium is IMAGES and isinstance(content, bytes) and pixels_in(content) > _HUGE_PIXELS
+            return pixels_in(content) if self.medium is IMAGES and isinstance(content, bytes) else 0
         except Exception:  # the predictor will meet it too, and report it
-            return False
+            return 0
 
     def _answer(self, jobs: list[_Job]) -> None:
         if wanted := [job for job in jobs if job.set_running_or_notify_cancel()]:
@@ -135,6 +141,13 @@ class LoadedModel:
             else Answer("predicted", json.dumps(self._decision.apply(result), allow_nan=False))
             for result in self._predictor.predict(files, extras)
         ]
+
+
+def _too_large(pixels: int, max_megapixels: int) -> UnreadableImage:
+    return UnreadableImage(
+        f"decoding it takes the memory of {math.ceil(pixels / 10**6)} million pixels, and the limit is "
+        f"{max_megapixels} million; shrink it, or raise the server's --max-megapixels"
+    )
 
 
 def _trial_file(medium: Medium) -> bytes:

@@ -50,7 +50,7 @@ def listening(model: str, workspace_uri: str, settings: Settings) -> Iterator[Ru
     """It is live within the block, and ready once the follower has loaded the model."""
     metrics, room = Metrics(), Room(settings.request_mib, settings.queue_mib)
     metrics.held_bytes.set_function(lambda: room.held_bytes)
-    follower, keeper = Follower(model, workspace_uri, metrics), None
+    follower, keeper = Follower(model, workspace_uri, settings.max_megapixels, metrics), None
     with listen(settings) as listener, ExitStack() as stack:
         stack.callback(follower.close)
         if settings.keep:

@@ -16,11 +16,12 @@ class Settings:
     """Each but the token is an option of `kfvision serve`."""
 
     host: str = "127.0.0.1"
-    port: int = 8080  # 0: any that is free
+    port: int = 8000  # 0: any that is free
     token: str | None = field(default=None, repr=False)
     no_token: bool = False  # something in front checks callers
     request_mib: int = 32
     queue_mib: int = 256
+    max_megapixels: int = 120
     keep: str = ""
     keep_share: float = 0.01
     follow_seconds: int = 5
@@ -66,7 +67,8 @@ def allowed_address(settings: Settings) -> tuple[socket.AddressFamily, str]:
 def listen(settings: Settings) -> socket.socket:
     family, address = allowed_address(settings)
     try:
-        listener = socket.create_server((address, settings.port), family=family, dualstack_ipv6=address == "::")
+        with_ipv4 = address == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server((address, settings.port), family=family, dualstack_ipv6=with_ipv4)
     except OSError as error:
         raise InputError(
             f"Port {settings.port} of {settings.host} cannot be used: {os.strerror(error.errno or 0)}. "

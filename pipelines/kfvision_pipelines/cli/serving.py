@@ -35,6 +35,9 @@ def serve(
     queue_mib: Annotated[
         int, typer.Option("--queue-mib", min=1, help="What all requests may hold. A further one gets 503.")
     ] = Settings.queue_mib,
+    max_megapixels: Annotated[
+        int, typer.Option("--max-megapixels", min=1, help="Of an image. Some formats count about twice.")
+    ] = Settings.max_megapixels,
     follow_seconds: Annotated[
         int, typer.Option("--follow-seconds", min=1, max=86_400, help="How often to look where an alias points.")
     ] = Settings.follow_seconds,
@@ -53,6 +56,7 @@ def serve(
             no_token=no_token,
             request_mib=request_mib,
             queue_mib=queue_mib,
+            max_megapixels=max_megapixels,
             keep=keep,
             keep_share=Settings.keep_share if keep_share is None else keep_share,
             follow_seconds=follow_seconds,
