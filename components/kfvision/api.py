@@ -28,6 +28,7 @@ from kfvision.results import (
     PredictResult,
     PrepareResult,
     RunResult,
+    SuggestResult,
     TrainResult,
 )
 from kfvision.storage.sync import copy_parallel, sync
@@ -80,6 +81,7 @@ __all__ = [
     "Source",
     "SourceImage",
     "Stopped",
+    "SuggestResult",
     "Task",
     "Timeline",
     "TrainResult",
@@ -94,6 +96,7 @@ __all__ = [
     "predict",
     "prepare",
     "run",
+    "suggest",
     "sync",
     "train",
 ]
@@ -199,7 +202,7 @@ def predict(
     """Write a table with a row for each file in a folder, archive or bucket, as `kfvision predict --data` does."""
     from kfvision.steps import predict as step
 
-    model, data, output, workspace = map(os.fspath, (model, data, output, workspace))
+    model, data, output, workspace = os.fspath(model), os.fspath(data), os.fspath(output), os.fspath(workspace)
     with _resumable():
         return PredictResult(
             **step.predict(model, data, output, workspace, _by_key(overrides), boxes, detector).summary
@@ -217,9 +220,30 @@ def drift(
     """Tell whether new files are like the model's held-out ones, as `kfvision drift` does."""
     from kfvision.steps import drift as step
 
-    model, data, workspace = map(os.fspath, (model, data, workspace))
+    model, data, workspace = os.fspath(model), os.fspath(data), os.fspath(workspace)
     with _resumable():
         return DriftResult(**step.drift(model, data, workspace, _by_key(overrides), level).summary)
+
+
+def suggest(
+    model: FilePath,
+    *,
+    data: FilePath,
+    count: int,
+    output: FilePath,
+    url: str = "",
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    overrides: Mapping[str, Any] | None = None,
+    boxes: FilePath | None = None,
+    detector: Model | FilePath | None = None,
+) -> SuggestResult:
+    """Choose files to label next, and write them for Label Studio or CVAT, as `kfvision suggest` does."""
+    from kfvision.steps import suggest as step
+
+    model, data, output, workspace = os.fspath(model), os.fspath(data), os.fspath(output), os.fspath(workspace)
+    with _resumable():
+        result = step.suggest(model, data, count, output, workspace, _by_key(overrides), boxes, detector, url)
+    return SuggestResult(**result.summary)
 
 
 def import_model(

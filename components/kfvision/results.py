@@ -188,3 +188,21 @@ class DriftSummary(Part):
 
 class DriftResult(Part):
     drift: DriftSummary
+
+
+class Suggestion(Part):
+    path: str
+    score: float
+
+
+class RoundSummary(Part):
+    tool: str
+    output: str
+    folder: str
+    steps: list[str]
+    page: str
+
+
+class SuggestResult(Part):
+    suggestions: list[Suggestion]
+    round: RoundSummary

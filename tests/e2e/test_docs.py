@@ -183,7 +183,7 @@ def local_commands(pages):
 def run_all(home, commands, training_options):
     settings = os.environ | {"PATH": f"{KFVISION.parent}{os.pathsep}{os.environ['PATH']}"}
     for line, verb in commands.items():
-        if verb == "ui":
+        if verb in ("ui", "serve"):
             with serving([*shlex.split(line), "--port", port := free_port()], port, "/health", env=settings):
                 continue
         if verb in ("run", "train"):

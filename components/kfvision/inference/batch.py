@@ -55,6 +55,7 @@ class UnlabelledFiles:
         self.source = list_source(data, self.workspace.source, bundle.task.medium)
         self.entries = _media_in(self.source, self._keys.exclude)  # by path
         self.stored = StoredPredictions(self.workspace, bundle)
+        self._index = SourceIndex(self.workspace, self.source.store.uri)
 
     def part(self, number: int, count: int) -> list[Entry]:
         """By path alone, so parts that each list the data agree while files arrive."""
@@ -66,11 +67,14 @@ class UnlabelledFiles:
         except SourceChanged:
             return UnreadableImage("the file was changed or removed after it was listed")
 
+    def look_up(self) -> tuple[dict[Entry, bytes], set[Question]]:
+        """Without reading a file: the keys of those that were read before, and all that the model has answered."""
+        known = self._index.keys_of(self.source.entries, self.source.check_are_gone)
+        return known, {question for question, _ in self.stored.scan()}
+
     def predict(self, entries: Sequence[Entry], extra: ExtraSource | None = None) -> Outcome:
         """Afterwards, the prediction of each readable one is stored."""
-        outcome, index = Outcome(), SourceIndex(self.workspace, self.source.store.uri)
-        known = index.keys_of(self.source.entries, self.source.check_are_gone)
-        stored, pending = {question for question, _ in self.stored.scan()}, []
+        (known, stored), outcome, pending = self.look_up(), Outcome(), []
         for entry in entries:
             if not extra and entry in known and (question := Question.about(known[entry])) in stored:
                 outcome.questions[entry] = question
@@ -82,7 +86,7 @@ class UnlabelledFiles:
 
         def new_files() -> Iterator[tuple[Question, bytes]]:
             asked = set()
-            for entry, content, key in self._read_all(pending, index, known):
+            for entry, content, key in self._read_all(pending, known):
                 if isinstance(content, UnreadableImage):
                     outcome.errors[entry] = str(content)
                 else:
@@ -123,7 +127,7 @@ class UnlabelledFiles:
             )
 
     def _read_all(
-        self, entries: Sequence[Entry], index: SourceIndex, known: dict[Entry, bytes]
+        self, entries: Sequence[Entry], known: dict[Entry, bytes]
     ) -> Iterator[tuple[Entry, bytes | UnreadableImage, bytes]]:
         """With each file's key, which it adds to the index, so that the file need not be read next time."""
 
@@ -139,10 +143,10 @@ class UnlabelledFiles:
             if key and entry not in known:
                 news.append((entry, key))
             if time.monotonic() - added_at >= _INDEX_EVERY_S:
-                index.add(news)
+                self._index.add(news)
                 news, added_at = [], time.monotonic()
             yield entry, content, key
-        index.add(news)
+        self._index.add(news)
 
 
 def _data_keys(bundle: Bundle, overrides: Overrides) -> DataSection:

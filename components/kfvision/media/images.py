@@ -26,6 +26,7 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II
 _JPEG_END = b"\xff\xd9"
 _EXIF_ORIENTATION, _TILE_WIDTH, _TILE_HEIGHT = 0x0112, 0x0142, 0x0143
 _STRIP_PIXELS = 1_000_000
+_MORE_ROOM = {"WEBP": 2.25, "AVIF": 2.25, "TIFF": 2}  # their decoders hold whole copies of their own
 
 
 class UnreadableImage(Exception):
@@ -131,8 +132,10 @@ def open_header(content: bytes) -> Image.Image:
 
 
 def pixels_in(content: bytes) -> int:
-    """The room that reading an image takes."""
-    return _unpacked_pixels(open_header(content))
+    """The room that reading an image takes, in pixels of a PNG, which need 7 bytes each."""
+    image = open_header(content)
+    is_progressive_jpeg = image.format in ("JPEG", "MPO") and "progressive" in image.info
+    return int(_unpacked_pixels(image) * (2 if is_progressive_jpeg else _MORE_ROOM.get(str(image.format), 1)))
 
 
 def _unpacked_pixels(image: Image.Image) -> int:

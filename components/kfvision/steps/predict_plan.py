@@ -10,7 +10,6 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Self
 
-from kfvision.data.source.index import SourceIndex
 from kfvision.errors import InputError, KfvisionError, printable
 from kfvision.inference.batch import UnlabelledFiles
 from kfvision.inference.model import ExtraSource, open_extra_source
@@ -171,9 +170,7 @@ def _pinned(model: str, workspace_uri: str) -> str:
 
 def _count_stored(files: UnlabelledFiles, boxes: ExtraSource | None) -> int:
     """It reads none of the files, so a copy under a new name counts as new."""
-    source = files.source
-    keys = SourceIndex(files.workspace, source.store.uri).keys_of(source.entries, source.check_are_gone)
-    stored, count = {question for question, _ in files.stored.scan()}, 0
+    (keys, stored), source, count = files.look_up(), files.source, 0
     for entry in files.entries:
         extra = boxes.find(source.store.uri_of(entry.key), b"") if boxes else None  # it refuses a file that it lacks
         count += entry in keys and Question.about(keys[entry], extra) in stored
