@@ -17,7 +17,7 @@ if __name__ == "__main__":
         is_test, is_val = place < shares.test_share, place >= 1 - shares.val_share
         probabilities = fit_probe(photos, ~is_test & ~is_val, is_val)(photos.features)
         scores, is_right, count = probabilities.max(1), probabilities.argmax(1) == photos.labels, int(is_val.sum())
-        calibration = Calibration.fit(list(zip(scores[is_val], is_right[is_val], strict=True)), count, count, count)
+        calibration = Calibration.fit(list(zip(scores[is_val], is_right[is_val], strict=True)), count, count)
         thresholds = {
             "no margin": min(one.score for one in calibration.curve if one.right >= PRECISION * one.accepted),
             "kfvision": calibration.reaching(PRECISION).threshold or np.inf,

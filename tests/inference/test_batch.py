@@ -12,13 +12,14 @@ import time
 import pyarrow.parquet as pq
 import pytest
 
+from file_damage import flip
 from helpers import SMALL_NET, encoded, kfvision, prepared, texture, tiny_task, train_here, wait_for, write_files
 from kfvision import api
 from kfvision.errors import InputError
 from kfvision.inference import batch
 from kfvision.inference.predictor import Predictor
 from kfvision.steps.predict import predict_part
-from kfvision.storage import open_store
+from kfvision.storage import growing_table, open_store
 from tiny_tasks import TINY_TASKS, untrained
 
 
@@ -107,6 +108,31 @@ def test_a_file_that_goes_while_it_runs_is_a_row_with_its_error(predict, photos,
     monkeypatch.setattr(batch, "list_source", lambda *given: (listing(*given), (photos / "day 0/3.png").unlink())[0])
     assert counts(predict()) == (39, 0, 1)
     assert [row["path"] for row in rows_in(tmp_path / "out.jsonl") if row["error"]] == ["day 0/3.png"]
+
+
+def test_a_file_that_another_run_meets_first_stops_nothing(predict, photos, monkeypatch):
+    listing = batch.list_source
+
+    def overtaken(*given):
+        source = listing(*given)
+        monkeypatch.undo()
+        write_files(photos, {"late.png": encoded(texture(99))})
+        predict("other.jsonl")
+        return source
+
+    monkeypatch.setattr(batch, "list_source", overtaken)
+    assert counts(predict()) == (0, 41, 0)
+
+
+def test_of_the_models_history_only_what_the_data_needs_is_read_and_damage_is_mended(predict, tmp_path, monkeypatch):
+    predict()
+    (history,), read, read_table = tmp_path.glob("ws/predictions/*/*.parquet"), [], growing_table.read_table
+    monkeypatch.setattr(growing_table, "read_table", lambda *given: read.append(given[1]) or read_table(*given))
+    assert counts(predict(data=write_files(tmp_path / "today", {"a.png": encoded(texture(99))}))) == (1, 0, 0)
+    assert read and history.name not in read
+    for place in (100, history.stat().st_size // 2, history.stat().st_size - 6):  # a key, a value, the footer
+        flip(history, place, 0)
+        assert counts(predict()) == (40, 0, 0)
 
 
 def test_parts_share_out_the_files_and_an_archive_gives_the_same_table(predict, bundle, photos, tmp_path):

@@ -12,8 +12,10 @@ from helpers import SMALL_NET, tiny_task, write_shapes
 from kfvision import api
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError
+from kfvision.inference import held_out
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.decision import Calibration, Decision
+from kfvision.inference.predictions import Seen
 from kfvision.inference.predictor import Predictor
 from kfvision.registry.client import connect
 from kfvision.registry.versions import Registry
@@ -33,8 +35,8 @@ def drawn(seed, count):
     return scores, random.random(count) < chance_of_being_right(scores)
 
 
-def fitted(scores, is_right, groups=None):
-    return Calibration.fit(list(zip(scores, is_right, strict=True)), len(scores), len(scores), groups or len(scores))
+def fitted(scores, is_right):
+    return Calibration.fit(list(zip(scores, is_right, strict=True)), len(scores), len(scores))
 
 
 def test_confidence_is_the_chance_of_being_right():
@@ -64,11 +66,23 @@ def test_the_true_precision_is_reached_nine_times_in_ten():
     assert len(precisions) > 80 and np.mean(np.array(precisions) >= 0.92) >= 0.9 and np.mean(precisions) < 0.97
 
 
-def test_too_few_samples_or_groups_reach_nothing():
+def test_too_few_samples_reach_nothing():
     scores = np.linspace(0.5, 1, 59)
     assert fitted(scores, [True] * 59).reaching(0.95).threshold == 0.5  # 0.95 ** 59 is just under 0.05
-    for calibration in (fitted(scores[1:], [True] * 58), fitted(scores, [True] * 59, groups=20)):
-        assert calibration.reaching(0.95).threshold is None and "nothing is accepted" in calibration.reaching(0.95).note
+    unreached = fitted(scores[1:], [True] * 58).reaching(0.95)
+    assert unreached.threshold is None and "nothing is accepted" in unreached.note
+
+
+def test_a_large_group_counts_as_one_sample():
+    def answer(group, predicted):
+        return held_out._HeldOut(b"", "a", "val", group), Seen(
+            json.dumps({"label": predicted, "score": 0.9}), None, None
+        )
+
+    lone = [answer(number, "a" if number < 160 else "b") for number in range(200)]
+    calibration = held_out._calibrated(tiny_task(), lone + [answer("one film", "a")] * 800)
+    assert calibration.curve == [pytest.approx((0.9, 201, 161))] and calibration.reaching(0.92).threshold is None
+    assert calibration.confidence(0.9) == pytest.approx(0.8, abs=0.01)
 
 
 def test_a_detector_keeps_the_boxes_below_its_default_threshold(tmp_path):
@@ -92,7 +106,7 @@ def test_a_detector_keeps_the_boxes_below_its_default_threshold(tmp_path):
     prediction = {"boxes": [{"label": name, "score": score, "box": box} for name, score, box in found]}
     judged = bundle.task.judge(prediction, label)
     assert sorted(judged) == [(0.1, False), (0.2, True), (0.25, False), (0.9, True)]
-    Calibration.fit(judged, 2, 1, 1).write(bundle.store)
+    Calibration.fit(judged, 2, 1).write(bundle.store)
     assert [one["accepted"] for one in Decision.of(bundle).apply(prediction)["boxes"]] == [True] * 4 + [False]
     assert bundle.task.describe(prediction) == "3 a, 1 b"
 

@@ -112,6 +112,21 @@ def test_it_names_what_has_changed(trained, tmp_path):
     assert found.drifted and any("'red' is predicted 100 times" in one["detail"] for one in found.tests)
 
 
+def test_a_frozen_camera_is_a_drift_and_a_stray_copy_counts_once(trained, tmp_path):
+    data = write_shapes(tmp_path / "new", 5, first_seed=100)
+    content = (data / "red/100.png").read_bytes()
+    assert drift(trained, write_files(data, {"copy.png": content})).samples == 15
+    assert drift(trained, write_files(data, {f"frame {number}.png": content for number in range(60)})).drifted
+
+
+def test_a_detector_whose_reference_is_in_the_workspace_counts_boxes_as_the_reference_does(tmp_path):
+    tiny, workspace = TINY_TASKS["detect"], tmp_path / "ws"
+    data = tiny.write(tmp_path / "data")
+    own = train_here(tiny.task(), prepared(tiny.task(), data, workspace)[0]).folder.bundle.uri
+    copy = shutil.copytree(own, tmp_path / "copy")
+    assert api.drift(copy, data=data, workspace=workspace).drift.tests == drift(own, data).tests
+
+
 def test_the_reference_travels_with_the_bundle_and_holds_no_training_picture(trained, tmp_path):
     data = write_files(tmp_path / "one", {"a.png": encoded(texture(0))})
     expected = drift(trained, data)

@@ -103,7 +103,7 @@ def test_a_request_ends_with_the_version_that_it_began_with(workspace, registry,
 
 def test_a_new_threshold_of_the_same_version_is_followed(workspace, registry, new_champion):
     (version, bundle), reference = new_champion(), f"models:/{registry.name}@champion"
-    Calibration.fit([(0.1, True)] * 50, 50, 50, 50).write(bundle.store)
+    Calibration.fit([(0.1, True)] * 50, 50, 50).write(bundle.store)
     with served(reference, workspace.store.uri) as client:
         assert "accepted" not in client.post(data=PHOTOS[0]).json()["predictions"][0]
         for precision, is_accepted in ((0.5, True), (0.999, False)):

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from kfvision import progress
 from kfvision.data.source.bad_share import check_bad_share
 from kfvision.data.source.files import LABEL_SUFFIXES, Source, list_source, read_file
@@ -52,7 +54,7 @@ class UnlabelledFiles:
         self.bundle, self._keys = bundle, _data_keys(bundle, overrides)
         _check_is_a_collection(data, bundle.task.medium)
         self.workspace = Workspace.create(workspace_uri)
-        self.source = list_source(data, self.workspace.source, bundle.task.medium)
+        self.source, self.known = _list(data, self.workspace, bundle.task.medium)
         self.entries = _media_in(self.source, self._keys.exclude)  # by path
         self.stored = StoredPredictions(self.workspace, bundle)
         self._index = SourceIndex(self.workspace, self.source.store.uri)
@@ -67,14 +69,10 @@ class UnlabelledFiles:
         except SourceChanged:
             return UnreadableImage("the file was changed or removed after it was listed")
 
-    def look_up(self) -> tuple[dict[Entry, bytes], set[Question]]:
-        """Without reading a file: the keys of those that were read before, and all that the model has answered."""
-        known = self._index.keys_of(self.source.entries, self.source.check_are_gone)
-        return known, {question for question, _ in self.stored.scan()}
-
     def predict(self, entries: Sequence[Entry], extra: ExtraSource | None = None) -> Outcome:
         """Afterwards, the prediction of each readable one is stored."""
-        (known, stored), outcome, pending = self.look_up(), Outcome(), []
+        known, outcome, pending = self.known, Outcome(), []
+        stored = self.stored.answered(known[entry] for entry in entries if entry in known)
         for entry in entries:
             if not extra and entry in known and (question := Question.about(known[entry])) in stored:
                 outcome.questions[entry] = question
@@ -86,7 +84,7 @@ class UnlabelledFiles:
 
         def new_files() -> Iterator[tuple[Question, bytes]]:
             asked = set()
-            for entry, content, key in self._read_all(pending, known):
+            for entry, content, key in self._read_all(pending):
                 if isinstance(content, UnreadableImage):
                     outcome.errors[entry] = str(content)
                 else:
@@ -115,20 +113,17 @@ class UnlabelledFiles:
 
     def answers(self, outcome: Outcome) -> Iterator[tuple[Question, Seen]]:
         """Each of the outcome's questions once, in no set order."""
-        wanted = set(outcome.questions.values())
-        for question, seen in self.stored.scan():
-            if question in wanted:
-                wanted.remove(question)
-                yield question, seen
-        if wanted:
+        lacking = len(set(outcome.questions.values()))
+        for answer in self.stored.scan(outcome.questions.values()):
+            lacking -= 1
+            yield answer
+        if lacking:
             raise KfvisionError(
-                f"{len(wanted):,} predictions in {self.stored.store.uri} were deleted or damaged during this run. "
+                f"{lacking:,} predictions in {self.stored.store.uri} were deleted or damaged during this run. "
                 "Run again, which makes them anew."
             )
 
-    def _read_all(
-        self, entries: Sequence[Entry], known: dict[Entry, bytes]
-    ) -> Iterator[tuple[Entry, bytes | UnreadableImage, bytes]]:
+    def _read_all(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, bytes | UnreadableImage, bytes]]:
         """With each file's key, which it adds to the index, so that the file need not be read next time."""
 
         def read(entry: Entry) -> tuple[Entry, bytes | UnreadableImage, bytes]:
@@ -140,13 +135,23 @@ class UnlabelledFiles:
         readers = max(1, min(readers, _BYTES_READ_AHEAD // max(1, usual_size)))
         news, added_at = list[tuple[Entry, bytes]](), time.monotonic()
         for entry, content, key in in_order(read, entries, readers):
-            if key and entry not in known:
+            if key and entry not in self.known:
                 news.append((entry, key))
             if time.monotonic() - added_at >= _INDEX_EVERY_S:
                 self._index.add(news)
                 news, added_at = [], time.monotonic()
             yield entry, content, key
         self._index.add(news)
+
+
+@retry(retry=retry_if_exception_type(SourceChanged), stop=stop_after_attempt(3), reraise=True)
+def _list(data: str, workspace: Workspace, medium: Medium) -> tuple[Source, dict[Entry, bytes]]:
+    """With the keys of the files that were read before.
+
+    A listing that lacks one of those may be cut short. Or the file came just now, and another run has read it.
+    """
+    source = list_source(data, workspace.source, medium)
+    return source, SourceIndex(workspace, source.store.uri).keys_of(source.entries, source.check_are_gone)
 
 
 def _data_keys(bundle: Bundle, overrides: Overrides) -> DataSection:

@@ -14,9 +14,9 @@ from kfvision.storage import Store
 from kfvision.storage.records import read_record, write_record
 from kfvision.tasks.protocol import Prediction, Task
 
-SURE = 0.95  # that a threshold's true precision is at least the one that was asked for
 ADDED_KEYS = "confidence", "accepted"
 
+_BOUND_LEVEL = 0.05
 _MOST_POINTS = 1000
 _LEAST_SCORE = 1e-7  # float32 tells no score apart that is closer to 1
 
@@ -25,8 +25,8 @@ class Point(NamedTuple):
     """Of the precision curve."""
 
     score: float
-    accepted: int  # the claims on val with at least this score
-    right: int  # of those
+    accepted: float  # the claims on val with at least this score. Those of a group's samples count for a share each
+    right: float  # of those
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,21 @@ class Calibration:
     slope: float  # confidence = sigmoid(slope * logit(score) + intercept)
     intercept: float
     curve: list[Point]  # from the highest score down
-    truths: int  # the labelled things in val
-    samples: int
-    groups: int
+    truths: float  # the labelled things in val, counted likewise
+    samples: int  # or groups
 
     @classmethod
-    def fit(cls, judged: Sequence[tuple[float, bool]], truths: int, samples: int, groups: int) -> Self:
-        """`judged` has each claim's score, and whether it is right. It is not empty."""
-        scores, is_right = np.array(sorted(judged, reverse=True)).T
+    def fit(
+        cls, judged: Sequence[tuple[float, bool]], truths: float, samples: int, weights: Sequence[float] = ()
+    ) -> Self:
+        """`judged` has each claim's score, and whether it is right. It is not empty. A claim's usual weight is 1."""
+        rows = np.column_stack([np.array(judged), weights or np.ones(len(judged))])
+        scores, is_right, weighed = rows[np.argsort(-rows[:, 0])].T
         ends = np.flatnonzero(np.append(scores[1:] != scores[:-1], True))  # equal scores are accepted together
         if len(ends) > _MOST_POINTS:
             ends = ends[np.unique(np.geomspace(1, len(ends), _MOST_POINTS).round().astype(int)) - 1]
-        right = is_right.cumsum()
-        curve = [Point(float(scores[end]), int(end + 1), int(right[end])) for end in ends]
-        return cls(*_platt_scaling(scores, is_right), curve, truths, samples, groups)
+        points = np.column_stack([scores, weighed.cumsum(), (weighed * is_right).cumsum()])[ends]
+        return cls(*_platt_scaling(scores, is_right, weighed), list(map(Point._make, points.tolist())), truths, samples)
 
     @classmethod
     def read(cls, store: Store) -> Self | None:
@@ -78,17 +79,17 @@ class Calibration:
         return self._at(point, None, "which has the best F1 on val")
 
     def reaching(self, precision: float) -> Threshold:
-        """The lowest score whose Clopper-Pearson bound reaches it. A group is one sample's worth of evidence."""
+        """The lowest score whose Clopper-Pearson bound reaches it."""
         from scipy.special import betaincinv
 
-        _, accepted, right = np.array(self.curve).T * (self.groups / self.samples)
-        bounds = np.nan_to_num(betaincinv(right, accepted - right + 1, 1 - SURE))
+        _, accepted, right = np.array(self.curve).T
+        bounds = np.nan_to_num(betaincinv(right, accepted - right + 1, _BOUND_LEVEL))
         if len(reached := np.flatnonzero(bounds >= precision)):
             return self._at(self.curve[reached[-1]], precision, f"for a precision of {precision:g}")
         most = math.floor(bounds.max() * 1000) / 1000
         note = (
             f"No threshold reaches a precision of {precision:g}, so nothing is accepted. "
-            f"The most that {self.samples:,} val samples can show for this model is {most:g}. "
+            f"The most that {self.samples:,} val samples or groups can show for this model is {most:g}. "
             "Lower decide.precision, raise data.val_share, or improve the model."
         )
         return Threshold(precision, None, None, None, note)
@@ -104,7 +105,10 @@ def choose_threshold(task: Task, calibration: Calibration | None, precision: flo
     if precision is None:
         return calibration.best_f1() if calibration and task.has_default_threshold else None
     if calibration is None:
-        note = "There is no val sample to find a threshold on, so nothing is accepted. Raise data.val_share."
+        note = (
+            "There is no answer on val to find a threshold with, so nothing is accepted. Raise data.val_share. "
+            "If this run was skipped for a model of release 0.1.0, run it with retrain.min_changed=1."
+        )
         return Threshold(precision, None, None, None, note)
     return calibration.reaching(precision)
 
@@ -155,18 +159,18 @@ def without_decision(task: Task, prediction: Prediction) -> Prediction:
     return prediction
 
 
-def _platt_scaling(scores: NDArray[Any], is_right: NDArray[Any]) -> tuple[float, float]:
+def _platt_scaling(scores: NDArray[Any], is_right: NDArray[Any], weights: NDArray[Any]) -> tuple[float, float]:
     """Platt's softened targets keep it finite where all are right. A higher score never has a lower confidence."""
     from scipy.optimize import minimize
     from scipy.special import expit, logit
 
-    logits, right = logit(scores.clip(_LEAST_SCORE, 1 - _LEAST_SCORE)), is_right.sum()
-    targets = np.where(is_right, (right + 1) / (right + 2), 1 / (len(scores) - right + 2))
+    logits, right = logit(scores.clip(_LEAST_SCORE, 1 - _LEAST_SCORE)), weights @ is_right
+    targets = np.where(is_right, (right + 1) / (right + 2), 1 / (weights.sum() - right + 2))
 
     def loss(line: NDArray[Any]) -> tuple[float, NDArray[Any]]:
         fitted = line[0] * logits + line[1]
-        errors = expit(fitted) - targets
-        return (np.logaddexp(0, fitted) - targets * fitted).sum(), np.array([errors @ logits, errors.sum()])
+        errors = weights * (expit(fitted) - targets)
+        return weights @ (np.logaddexp(0, fitted) - targets * fitted), np.array([errors @ logits, errors.sum()])
 
     slope, intercept = minimize(loss, [1.0, 0.0], jac=True, bounds=[(0, None), (None, None)]).x
     return float(slope), float(intercept)

@@ -4,6 +4,7 @@ Both come from the source files through the predictor, so they hold for what ser
 """
 
 import json
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from kfvision.inference.leakage import home_of, leaked_in
 from kfvision.inference.predictions import Question, Seen, StoredPredictions
 from kfvision.inference.reference import MOST_SAMPLES, Sightings
 from kfvision.storage.records import Damaged
+from kfvision.tasks.protocol import Task
 
 _MOST_CALIBRATED_ON = 5000
 
@@ -45,11 +47,21 @@ def describe_held_out(bundle: Bundle, dataset: Dataset) -> None:
     seen = _seen([*to_judge, *to_compare], bundle, own)
 
     answered = [(one, seen[question]) for one, question in zip(val, to_judge, strict=True) if question in seen]
-    if judged := [pair for one, answer in answered for pair in task.judge(json.loads(answer.prediction), one.label)]:
-        truths = sum(len(task.classes_in(one.label)) for one, _ in answered)
-        Calibration.fit(judged, truths, len(answered), len({one.group for one, _ in answered})).write(bundle.store)
+    if calibration := _calibrated(task, answered):
+        calibration.write(bundle.store)
     if reference := {question.key: seen[question] for question in to_compare if question in seen}:
         Sightings.of(bundle, reference).write(bundle.store)
+
+
+def _calibrated(task: Task, answered: Sequence[tuple[_HeldOut, Seen]]) -> Calibration | None:
+    """A group is one sample's worth of evidence, so its samples share a weight of 1."""
+    sizes, judged, weights = Counter(one.group for one, _ in answered), list[tuple[float, bool]](), list[float]()
+    for one, seen in answered:
+        claims = task.judge(json.loads(seen.prediction), one.label)
+        judged += claims
+        weights += [1 / sizes[one.group]] * len(claims)
+    truths = sum(len(task.classes_in(one.label)) / sizes[one.group] for one, _ in answered)
+    return Calibration.fit(judged, truths, len(sizes), weights) if judged else None
 
 
 def _is_described(bundle: Bundle, dataset: Dataset) -> bool:

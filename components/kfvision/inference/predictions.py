@@ -5,7 +5,7 @@ The device is no part of their name: all devices predict in fp32, and agree but 
 
 import json
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Set
+from collections.abc import Container, Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -61,25 +61,30 @@ class StoredPredictions:
         # The bundle's own id lacks the keys that are in a dataset's id, such as how a picture is resized.
         name = content_id(SCORES_REVISION, FEATURES_REVISION, bundle.id, bundle.recipe)
         self.store = workspace.predictions(name)
+        self._table = GrowingTable(self.store, _KIND)
         mark_in_use(self.store)
         if read_sound_record(self.store, OWNER, _KIND) is None:
             write_record(self.store, OWNER, _KIND, {"id": name, "training_id": bundle.lineage.get("training_id")})
 
-    def scan(self) -> Iterator[tuple[Question, Seen]]:
-        """All that are stored, a few files at a time. One may come twice."""
-        for table in GrowingTable(self.store, _KIND).parts():
+    def scan(self, wanted: Iterable[Question]) -> Iterator[tuple[Question, Seen]]:
+        """Those that are stored, each once and in no set order. Only the files that hold any are read."""
+        lacking = set(wanted)
+        for table in self._table.parts(self._table.index().files_with(one.key for one in lacking)):
             for batch in table.select(_SCHEMA.names).to_batches(1024):
                 for key, extra, prediction, features, traits in zip(*batch.to_pydict().values(), strict=True):
-                    seen = Seen(prediction, np.frombuffer(features, _FEATURE), np.frombuffer(traits, _TRAIT))
-                    yield Question(key, extra), seen
+                    if (question := Question(key, extra)) in lacking:
+                        lacking.remove(question)
+                        yield (
+                            question,
+                            Seen(prediction, np.frombuffer(features, _FEATURE), np.frombuffer(traits, _TRAIT)),
+                        )
 
-    def read(self, wanted: Set[Question]) -> dict[Question, Seen]:
-        """Those that are stored."""
-        found: dict[Question, Seen] = {}
-        for question, seen in self.scan():
-            if question in wanted:
-                found.setdefault(question, seen)
-        return found
+    def read(self, wanted: Iterable[Question]) -> dict[Question, Seen]:
+        return dict(self.scan(wanted))
+
+    def answered(self, likely_keys: Iterable[bytes]) -> Container[Question]:
+        """All that are stored now. `likely_keys` will be asked about, so their files are read side by side."""
+        return _Answered(self._table, likely_keys)
 
     def predict(self, files: Iterable[tuple[Question, Content]]) -> Generator[tuple[Question, Answer], None, None]:
         """Loads the model unless there is no file. It saves as it goes, and when it is closed.
@@ -112,9 +117,30 @@ class StoredPredictions:
                     yield question, seen
 
 
+class _Answered:
+    """A model's history can be far larger than today's data, so a file of it is read only once it is needed."""
+
+    def __init__(self, table: GrowingTable, likely_keys: Iterable[bytes]) -> None:
+        self._table, self._index = table, table.index()
+        self._read_files: set[str] = set()
+        self._questions: set[Question] = set()
+        self._read(likely_keys)
+
+    def __contains__(self, question: object) -> bool:
+        if isinstance(question, Question) and question not in self._questions:
+            self._read([question.key])
+        return question in self._questions
+
+    def _read(self, keys: Iterable[bytes]) -> None:
+        if names := [name for name in self._index.files_with(keys) if name not in self._read_files]:
+            self._read_files.update(names)
+            for part in self._table.parts(names):
+                self._questions.update(map(Question, part["key"].to_pylist(), part["extra"].to_pylist()))
+
+
 class _Writer:
     def __init__(self, store: Store) -> None:
-        self._store, self._table, self._bytes = store, GrowingTable(store, _KIND), 0
+        self._table, self._bytes = GrowingTable(store, _KIND), 0
         self._rows: list[tuple[bytes, str, str, bytes, bytes]] = []
 
     def add(self, question: Question, seen: Seen) -> None:

@@ -44,6 +44,10 @@ class Sightings(NamedTuple):
         features = np.stack([np.frombuffer(one, "<f2") for one in columns["features"]])
         return cls(columns["key"], features, np.array(columns["traits"], np.float32), columns["classes"])
 
+    def take(self, rows: list[int]) -> "Sightings":
+        keys, classes = [self.keys[row] for row in rows], [self.classes[row] for row in rows]
+        return Sightings(keys, self.features[rows], self.traits[rows], classes)
+
     def write(self, store: Store) -> None:
         columns = {
             "key": pa.array(self.keys, pa.binary(32)),

@@ -17,6 +17,11 @@ log = logging.getLogger(__name__)
 def store_threshold(registry: Registry, version: Version, bundle: Bundle, precision: float | None) -> Threshold | None:
     """`bundle` is the workspace's. A version that was registered without its held-out files gets those too."""
     if version.tags["weights_sha256"] != bundle.weights_sha256:  # the same training, done elsewhere
+        if precision is not None or "decide.precision" in version.tags:
+            log.warning(
+                f"The threshold of version {version.number} stays as it is, since this workspace has other weights. "
+                "To change it, run in the workspace that registered it."
+            )
         return None
     threshold = choose_threshold(bundle.task, Calibration.read(bundle.store), precision)
     held_out = [key for key in HELD_OUT if bundle.store.exists(key)]

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from kfvision.storage import Entry, open_store
 from kfvision.system import webhook
 
 _LEAST_ALIKE = 24
+_STUCK = 10  # so many identical files are no stray copies but a frozen or covered camera, and each counts
 _FEW = 50  # samples, on either side
 
 
@@ -34,21 +36,24 @@ def drift(
     """`level` is the rate of false alarms. `run_id` is the pipeline engine's."""
     check_level(level)
     with saying_how_to_resume("the same command"), open_model(model, workspace_uri) as bundle:
-        reference = reference_of(bundle, model, workspace_uri)
+        described = bundle_with_reference(bundle, model, workspace_uri)
+        reference = Sightings.read(described.store)
         files = UnlabelledFiles(bundle, data, workspace_uri, overrides)
         outcome = files.predict(heapq.nsmallest(MOST_SAMPLES, files.entries, key=_lot))
-        files.check_few_are_bad(outcome)
+        if len(files.entries) <= MOST_SAMPLES or len(outcome.errors) > len(outcome.questions):
+            files.check_few_are_bad(outcome)  # else chance could take the sample's share over a limit that all meet
         seen = {question.key: one for question, one in sorted(files.answers(outcome), key=lambda pair: pair[0])}
         entries = {question.key: entry for entry, question in sorted(outcome.questions.items(), reverse=True)}
 
-        new = Sightings.of(bundle, seen)
-        findings = compare(reference, new, bundle.trained_keys())
+        new, copies = Sightings.of(described, seen), Counter(one.key for one in outcome.questions.values())
+        counted = [row for row, key in enumerate(new.keys) for _ in range(copies[key] if copies[key] >= _STUCK else 1)]
+        findings = compare(reference, new.take(counted), bundle.trained_keys())
         farthest = heapq.nlargest(_LEAST_ALIKE, zip(distances(reference, new).tolist(), new.keys, strict=True))
         result: dict[str, Any] = {
             "drifted": findings[0].p_value <= level,
             "p_value": findings[0].p_value,
             "level": level,
-            "samples": len(seen),
+            "samples": len(counted),
             "files": len(files.entries),
             "failed": len(outcome.errors),
             "reference_samples": len(reference.keys),
@@ -70,17 +75,17 @@ def check_level(level: float) -> None:
         raise InputError(f"--level is {level:g}. Give a rate of false alarms from {LEAST_LEVEL} to 0.5, such as 0.01.")
 
 
-def reference_of(bundle: Bundle, model: str, workspace_uri: str) -> Sightings:
-    """For a model that has none, it is made if its training is at hand."""
+def bundle_with_reference(bundle: Bundle, model: str, workspace_uri: str) -> Bundle:
+    """The bundle that holds the model's reference: this one, or else its training's, which gets one if need be."""
     if bundle.store.exists(REFERENCE):
-        return Sightings.read(bundle.store)
+        return bundle
     home, lineage = home_of(bundle, open_store(workspace_uri)), bundle.lineage
     if home and "dataset_id" in lineage and home.dataset(lineage["dataset_id"]).exists("dataset.json"):
         own = home.training(lineage["training_id"]).child("bundle")
         if own.exists("bundle.json") and (trained := Bundle(own)).weights_sha256 == bundle.weights_sha256:
             describe_held_out(trained, Dataset(home.dataset(lineage["dataset_id"])))
             if own.exists(REFERENCE):
-                return Sightings.read(own)
+                return trained
     raise InputError(
         f"{model} has no reference from held-out data, which drift compares with. "
         "Give the --workspace that trained it. If it was imported, train it on your own data first."
@@ -97,9 +102,12 @@ def _headline(result: Mapping[str, Any], strongest: Finding) -> str:
     if result["drifted"]:
         cause = "The model's features differ." if strongest.test == "features" else strongest.detail
         return f"The data has drifted {odds}. {cause}"
-    fewest = min(result["samples"], result["reference_samples"])
-    doubt = f" With only {fewest} samples on one side, even a large change can go unseen." if fewest < _FEW else ""
+    doubt = f" With under {_FEW} samples on one side, even a large change can go unseen." * _are_few(result)
     return f"No drift was found {odds}.{doubt}"
+
+
+def _are_few(result: Mapping[str, Any]) -> bool:
+    return bool(min(result["samples"], result["reference_samples"]) < _FEW)
 
 
 def _write_page(
@@ -115,7 +123,7 @@ def _write_page(
     gallery = Gallery(
         title="Drift",
         headline=result["text"],
-        tone="bad" if result["drifted"] else "good",
+        tone="bad" if result["drifted"] else "doubtful" if _are_few(result) else "good",
         paragraphs=[compared, *([advice] if result["drifted"] else [])],
         table=Table(("test", "p", "the largest difference"), rows),
         heading="Least like the model's own data",

@@ -7,7 +7,7 @@ from kfvision.inference.bundle import REFERENCE
 from kfvision.registry.versions import open_model
 from kfvision.reports.gallery import Gallery, write_gallery
 from kfvision.steps import StepResult, predict
-from kfvision.steps.drift import drift, reference_of
+from kfvision.steps.drift import bundle_with_reference, drift
 from kfvision.steps.predict_plan import KIND, Plan, check_is_free
 from kfvision.storage.records import read_sound_record, write_record
 
@@ -72,7 +72,7 @@ def _why_no_reference(model: str, workspace_uri: str) -> str:
     with open_model(model, workspace_uri) as bundle:
         try:
             if not bundle.store.exists(REFERENCE):  # a damaged one is a failure
-                reference_of(bundle, model, workspace_uri)
+                bundle_with_reference(bundle, model, workspace_uri)
         except InputError as error:
             return str(error)
     return ""

@@ -170,7 +170,7 @@ def _pinned(model: str, workspace_uri: str) -> str:
 
 def _count_stored(files: UnlabelledFiles, boxes: ExtraSource | None) -> int:
     """It reads none of the files, so a copy under a new name counts as new."""
-    (keys, stored), source, count = files.look_up(), files.source, 0
+    source, keys, stored, count = files.source, files.known, files.stored.answered(files.known.values()), 0
     for entry in files.entries:
         extra = boxes.find(source.store.uri_of(entry.key), b"") if boxes else None  # it refuses a file that it lacks
         count += entry in keys and Question.about(keys[entry], extra) in stored

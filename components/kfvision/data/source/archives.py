@@ -25,6 +25,7 @@ import pyarrow as pa
 from kfvision.errors import InputError, SourceChanged
 from kfvision.media.images import MAX_FILE_BYTES
 from kfvision.storage import Entry, Store, open_file
+from kfvision.storage.ranged_file import RangedFile
 from kfvision.storage.records import Damaged, read_record, read_table, write_record, write_table
 from kfvision.system.text import Undecodable, decode
 
@@ -164,7 +165,7 @@ def _write_index(store: Store, entry: Entry, scratch: Store) -> None:
 
 def _list_members(store: Store, entry: Entry, scratch: Store) -> dict[str, _ArchiveMember]:
     """A compressed tar cannot be read from its middle, so its members are copied into blobs in `scratch`."""
-    file, limits = io.BufferedReader(_Ranges(store, entry), 8 * 2**20), _Limits(store.uri_of(entry.key), entry.size)
+    file, limits = io.BufferedReader(RangedFile(store, entry), 8 * 2**20), _Limits(store.uri_of(entry.key), entry.size)
     head = file.peek(8)
     try:
         if head.startswith(b"PK") and head[257:262] != b"ustar":
@@ -295,31 +296,3 @@ class _TarStream:
             self._at += len(part)
             self._limits.check(self._at)
             yield part
-
-
-class _Ranges(io.RawIOBase):
-    """A file in any store, read by ranged requests."""
-
-    def __init__(self, store: Store, entry: Entry) -> None:
-        self._store, self._entry, self._at = store, entry, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: self._entry.size}[whence]
-        if at < 0:
-            raise OSError("it is too short")
-        self._at = at
-        return at
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._store.read_range(
-            self._entry.key, self._at, max(0, min(len(buffer), self._entry.size - self._at))
-        )
-        buffer[: len(content)] = content
-        self._at += len(content)
-        return len(content)
