@@ -1,5 +1,6 @@
 """`suggest` from a model to a tool's files, and their way back through prepare."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -25,6 +26,7 @@ from kfvision.tasks.prelabeller import Mark
 from kfvision.tasks.reading import read_labels
 from labelling import export, from_label_studio, random_model
 from synthetic_keypoints import JOINTS, LIMBS
+from synthetic_videos import movie, moving
 from tiny_tasks import TINY_TASKS
 
 CLASSES = ['R&D <"é">', "$5 bill", "two words"]
@@ -174,10 +176,11 @@ def test_answers_that_nobody_has_checked_are_no_labels(cases, name, suffix, tmp_
 @pytest.mark.parametrize("name", ["multilabel", "detect"])
 def test_a_checked_image_that_shows_nothing_stays_as_one(name, suffix, tmp_path):
     task, labelling = TINY_TASKS[name].task(), Round(str(tmp_path / f"round.{suffix}"))
+    labelling.begin(task.prelabeller(), ["a"])
     mark, outside = Mark("a", [1, 2, 30, 40] * (name == "detect")), Mark("a", [200, 0, 300, 9])
     for at, marks in enumerate([[mark], [outside] * (name == "detect"), *[[]] * 5]):
         labelling.add(f"{at}.jpg", photo(at), task.medium, marks, 1)
-    found = read(task, export(labelling.finish(labelling.tool_type(task.prelabeller(), ["a"]), "")))
+    found = read(task, export(labelling.finish("")))
     assert [list(task.classes_in(file.label)) for file in found.files] == [["a"], *[[]] * 6]
 
 
@@ -254,7 +257,10 @@ def test_url_says_where_the_files_are(run, tmp_path):
     data = write_files(tmp_path / "one", {"a b.jpg": photo(0)})
     for url, address in {"https://host/x/": "https://host/x/a%20b.jpg", "gs://b/x": "gs://b/x/a b.jpg"}.items():
         run(data=data, url=url)
-        assert json.loads((tmp_path / "round1.json").read_text())[0]["data"] == {"image": address}
+        assert json.loads((tmp_path / "round1.json").read_text())[0]["data"] == {
+            "image": address,
+            "kfvision_sha256": hashlib.sha256(photo(0)).hexdigest(),
+        }
 
 
 @BOTH
@@ -320,6 +326,19 @@ def test_videos_that_a_tool_cannot_take_are_refused(run, cases, tmp_path):
     frames = write_files(tmp_path / "frames", {f"clip/{at}.jpg": photo(0) for at in range(4)})
     with pytest.raises(InputError, match="clip is a folder of frames"):
         run(model=cases("video").model, data=frames)
+
+
+def test_kept_zips_of_frames_are_passed_over_and_a_false_mp4_is_warned_of(run, cases, tmp_path, caplog):
+    with zipfile.ZipFile(tmp_path / "frames.zip", "w") as archive:
+        for at in range(8):
+            archive.writestr(f"{at}.jpg", photo(0))
+    frames, model = (tmp_path / "frames.zip").read_bytes(), cases("video").model
+    kept = write_files(tmp_path / "kept", {"a.kept-frames.zip": frames})
+    with pytest.raises(InputError, match="holds only zips of frames"):
+        run(model=model, data=kept)
+    write_files(kept, {"false.mp4": frames, "true.mp4": movie(moving(0, "up", count=12, side=48))})
+    assert sorted(one["path"] for one in run(model=model, data=kept)["suggestions"]) == ["false.mp4", "true.mp4"]
+    assert "plays as a video: 1." in caplog.text and "may not show: 1, such as false.mp4" in caplog.text
 
 
 def test_the_command(classifier, pool, tmp_path):

@@ -8,9 +8,10 @@ import pytest
 from helpers import encoded, read_files, texture, wait_for
 from kfvision.errors import InputError
 from kfvision.inference.batch import UnlabelledFiles
-from kfvision.media import IMAGES
+from kfvision.media import IMAGES, VIDEOS
 from kfvision.server import keeping
 from kfvision.server.metrics import Metrics
+from kfvision.server.model import _trial_file
 from kfvision.storage.folder import FolderStore
 from live_server import PHOTOS, served
 from synthetic_videos import movie, moving
@@ -26,12 +27,13 @@ def test_what_is_kept_is_data_for_drift_and_suggest(task, place, tmp_path, reque
     if task == "video":
         frames = [texture(seed, 32, 32) for seed in range(9)]
         gif = encoded(frames[0], "GIF", save_all=True, append_images=frames[1:], duration=50)
-        files = [movie(moving(0, "up", count=12, side=48)), gif]
+        files = [movie(moving(0, "up", count=12, side=48)), gif, _trial_file(VIDEOS)]
     with served(bundle.store.uri, keep=kept, keep_share=1) as client:
         assert client.post(files=[("any", ("../../a.jpg", one)) for one in [*files, files[0], b"junk"]]).ok
         wait_for(lambda: client.metric("kfvision_kept_files_total", outcome="written") == len(files) + 1, 60)
     listed = UnlabelledFiles(bundle, kept, str(tmp_path / "workspace"))  # as both commands read their --data
     assert sorted(map(listed.read, listed.entries)) == sorted(files) and len(listed.source.entries) == len(files)
+    assert all(one.key.endswith(".zip") == listed.read(one).startswith(b"PK") for one in listed.entries)
     assert listed.predict(listed.entries).counts == {"predicted": len(files), "failed": 0, "reused": 0}
 
 

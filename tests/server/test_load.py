@@ -151,6 +151,32 @@ def test_a_full_server_says_so_at_once_stays_ready_and_recovers(bundle, expected
         assert client.post(files=[("image", PHOTOS[0])] * 3).status_code == 200
 
 
+def test_slow_uploads_hold_only_what_has_come(bundle):
+    with served(bundle) as client, ExitStack() as callers:
+        for _ in range(8):
+            callers.enter_context(begun(client, 32 * MIB, bytes(1000)))
+        client.wait_until_it_holds(8)
+        assert client.post(data=PHOTOS[0]).ok
+
+
+def test_of_uploads_that_outgrow_the_room_the_newest_gives_way(bundle):
+    body = PHOTOS[0].ljust(3 * MIB, b"\0")
+    with served(bundle, request_mib=3, queue_mib=5) as client, ExitStack() as callers:
+        uploads = []
+        for count in (1, 2, 3):
+            uploads.append(callers.enter_context(begun(client, len(body), body[:MIB])))
+            client.wait_until_it_holds(count)
+        oldest, middle, newest = uploads
+        for upload in (middle, newest):
+            upload.send(body[MIB : 2 * MIB])
+        client.wait_until_it_holds(5)
+        oldest.send(body[MIB:])
+        assert [oldest.getresponse().status, newest.getresponse().status] == [200, 503]
+        middle.send(body[2 * MIB :])
+        assert middle.getresponse().status == 200
+        client.wait_until_it_holds(0)
+
+
 def test_callers_that_stall_or_hang_up_give_their_place_back_and_are_not_predicted(bundle, monkeypatch):
     with served(bundle) as client:
         with stalled_model() as sizes, ExitStack() as callers:

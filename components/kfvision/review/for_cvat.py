@@ -1,23 +1,23 @@
 """The model's answers as "CVAT for images 1.1", the labels that they fit, and a zip that makes the task."""
 
+import hashlib
 import json
 import math
 import re
 import zipfile
 from collections.abc import Sequence
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring
+from xml.etree.ElementTree import Element, SubElement
 
 from kfvision.data.labels.rounds import NOTHING, UNCHECKED
 from kfvision.errors import InputError, printable
 from kfvision.media import IMAGES
-from kfvision.review.labelling_tool import Filled, LabellingTool, xml_of
+from kfvision.review.labelling_tool import UNSEALED, Filled, LabellingTool, xml_of
 from kfvision.storage import Store
 from kfvision.tasks.prelabeller import Mark, Prelabeller
 
 ZIP = "images.zip"
 
-_START = b"<annotations>\n  <version>1.1</version>\n  <meta>\n    <written_by>kfvision<"
 _LONGEST_NAME = 64
 # If no image has the name, CVAT gives the shapes to the frame with this id. No task has that many, so it stops.
 _FIRST_ID = 10**9
@@ -38,15 +38,6 @@ class Cvat(LabellingTool):
             if re.search('[<>&"]', name):  # it matches them, unescaped, in the skeleton's drawing
                 raise InputError(f"CVAT cannot hold a joint with the name '{name}'. {remedy}")
 
-    @staticmethod
-    def is_untouched(content: bytes) -> bool:
-        try:
-            images = fromstring(content).findall("image") if content.startswith(_START) else []
-        except ParseError:
-            return False
-        are_unchecked = (image.find(f"tag[@label='{UNCHECKED}']") is not None for image in images)
-        return bool(images) and (all(are_unchecked) or not any(map(len, images)))  # some tasks fill in nothing
-
     def settings(self) -> bytes:
         return json.dumps(self._labels(), indent=1, ensure_ascii=False).encode()
 
@@ -54,10 +45,11 @@ class Cvat(LabellingTool):
         with copies.parent().writing(ZIP) as path, zipfile.ZipFile(path, "w") as archive:
             for file in files:  # an upload of single files would lose their folders
                 archive.writestr(zipfile.ZipInfo(file.name), copies.read(file.name))
+            archive.comment = _seal_of(archive)
         root = Element("annotations")
         SubElement(root, "version").text = "1.1"
         root.append(self._meta())
-        for number, (name, (width, height), marks, _) in enumerate(files, _FIRST_ID):
+        for number, (name, (width, height), marks, *_) in enumerate(files, _FIRST_ID):
             image = SubElement(root, "image", id=str(number), name=name, width=str(width), height=str(height))
             for group, mark in enumerate(marks, 1):
                 self._add(image, mark, group)
@@ -92,7 +84,7 @@ class Cvat(LabellingTool):
     def _meta(self) -> Element:
         """CVAT skips it, but other readers of the format need the labels."""
         meta = Element("meta")
-        SubElement(meta, "written_by").text = "kfvision"
+        SubElement(meta, "written_by").text = UNSEALED
         listed = SubElement(SubElement(meta, "task"), "labels")
         for own in self._labels():
             for one in (own, *(part | {"parent": own["name"]} for part in own.get("sublabels", ()))):
@@ -133,6 +125,19 @@ class Cvat(LabellingTool):
         for name in self.joints:
             place, is_outside = "{:.2f},{:.2f}".format(*mark.joints.get(name, middle)), name not in mark.joints
             SubElement(skeleton, "points", label=name, points=place, outside=f"{is_outside:d}", occluded="0")
+
+
+def is_untouched_zip(folder: Store) -> bool:
+    try:
+        with folder.reading(ZIP) as path, zipfile.ZipFile(path) as archive:
+            return archive.comment == _seal_of(archive)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return False
+
+
+def _seal_of(archive: zipfile.ZipFile) -> bytes:
+    members = json.dumps([(one.filename, one.file_size, one.CRC) for one in archive.infolist()])
+    return f"kfvision sha256:{hashlib.sha256(members.encode()).hexdigest()}".encode()
 
 
 def _box_of(name: str) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree.ElementTree import Element, SubElement
 
-from kfvision.data.labels.rounds import SKELETON
+from kfvision.data.labels.rounds import SHA256, SKELETON
 from kfvision.errors import printable
-from kfvision.review.labelling_tool import Filled, LabellingTool, xml_of
+from kfvision.review.labelling_tool import UNSEALED, Filled, LabellingTool, xml_of
 from kfvision.storage import Store
 
 # A project shows only the predictions of the version that it met first, so every round must have the same.
@@ -19,16 +19,6 @@ _LABEL, _JOINT = "label", "joint"
 
 class LabelStudio(LabellingTool):
     name, title = "label-studio", "Label Studio"
-
-    @staticmethod
-    def is_untouched(content: bytes) -> bool:
-        try:
-            return all(
-                task.keys() == {"data", "meta", "predictions"} and task["meta"]["written_by"] == _VERSION
-                for task in json.loads(content) or [None]
-            )
-        except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
-            return False
 
     def settings(self) -> bytes:
         view, noun = Element("View"), self.medium.noun
@@ -50,13 +40,13 @@ class LabelStudio(LabellingTool):
         return xml_of(view)
 
     def write(self, files: Sequence[Filled], copies: Store, url: str) -> bytes:
-        meta = {"written_by": _VERSION} | (
+        meta = {"written_by": UNSEALED} | (
             {SKELETON: {"joints": self.joints, "limbs": self.limbs}} if self.joints else {}
         )
         tasks = []
         for file in files:
             prediction = {"model_version": _VERSION, "score": 1 - file.uncertainty, "result": list(self._results(file))}
-            data = {self.medium.noun: _address(file.name, copies, url)}
+            data = {self.medium.noun: _address(file.name, copies, url), SHA256: file.sha256}
             tasks.append({"data": data, "meta": meta, "predictions": [prediction] if self.kind else []})
         return json.dumps(tasks, indent=1).encode()
 

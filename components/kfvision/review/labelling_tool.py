@@ -1,5 +1,6 @@
 """What a labelling tool is given, whichever tool it is."""
 
+import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,6 +14,10 @@ from kfvision.tasks.prelabeller import Mark, Prelabeller
 
 NOT_IN_XML = "\0-\x1f\x7f\ud800-\udfff\ufffe\uffff"
 
+# What a tool imports has this in it, and `sealed` puts the file's own digest in place of the zeros.
+UNSEALED = "kfvision sha256:" + "0" * 64
+_SEAL = re.compile(rb"kfvision sha256:[0-9a-f]{64}")
+
 
 class Filled(NamedTuple):
     """A chosen file, with the model's answer."""
@@ -21,6 +26,7 @@ class Filled(NamedTuple):
     size: tuple[int, int]  # the width and height of an upright image
     marks: list[Mark]  # all within the image
     uncertainty: float
+    sha256: str
 
 
 class LabellingTool(ABC):
@@ -40,11 +46,6 @@ class LabellingTool(ABC):
                     "Rename it in the data, and train again."
                 )
 
-    @staticmethod
-    @abstractmethod
-    def is_untouched(content: bytes) -> bool:
-        """Whether `write` made this, and it holds nothing that a person has labelled."""
-
     @abstractmethod
     def settings(self) -> bytes:
         """What the tool must be told of the classes."""
@@ -56,6 +57,16 @@ class LabellingTool(ABC):
     @abstractmethod
     def steps(self, output: str, settings: str, copies: Store, url: str) -> list[str]:
         """What a person does in the tool. `settings` is empty if there are none."""
+
+
+def sealed(content: bytes) -> bytes:
+    digest = hashlib.sha256(_SEAL.sub(UNSEALED.encode(), content)).hexdigest()
+    return _SEAL.sub(f"kfvision sha256:{digest}".encode(), content)
+
+
+def is_untouched(content: bytes) -> bool:
+    """Whether it is exactly as `sealed` gave it."""
+    return _SEAL.search(content) is not None and sealed(content) == content
 
 
 def xml_of(root: ElementTree.Element) -> bytes:

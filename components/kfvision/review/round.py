@@ -16,11 +16,11 @@ from kfvision.data.labels.rounds import SETTINGS
 from kfvision.errors import InputError, printable
 from kfvision.media import IMAGES, Medium
 from kfvision.media.images import open_header, upright_header
-from kfvision.review.for_cvat import ZIP, Cvat
+from kfvision.review.for_cvat import ZIP, Cvat, is_untouched_zip
 from kfvision.review.for_label_studio import LabelStudio
-from kfvision.review.labelling_tool import NOT_IN_XML, Filled, LabellingTool
+from kfvision.review.labelling_tool import NOT_IN_XML, Filled, LabellingTool, is_untouched, sealed
 from kfvision.storage import open_file
-from kfvision.tasks.prelabeller import Mark
+from kfvision.tasks.prelabeller import Mark, Prelabeller
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,9 @@ _IN_BROWSERS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif
 
 
 class Round:
-    """Making one checks that the output may be written."""
+    """Making one checks that the output may be written. `begin` comes next, then `add` and `finish`."""
+
+    tool: LabellingTool
 
     def __init__(self, output: str) -> None:
         self._store, self._key = open_file(output or ".")
@@ -48,25 +50,37 @@ class Round:
         self._copies, self._settings = self._folder.child(_COPIES), SETTINGS[self.tool_type.name]
         self._files: list[Filled] = []
         self._taken: set[str] = set()
+        self._unshown: list[str] = []
         self._check_holds_no_work()
+
+    def begin(self, prelabeller: Prelabeller, classes: Sequence[str]) -> LabellingTool:
+        """Writes nothing yet."""
+        self.tool = self.tool_type(prelabeller, classes)
+        self._check_settings()
+        return self.tool
 
     def add(self, path: str, content: bytes, medium: Medium, marks: Sequence[Mark], uncertainty: float) -> str:
         """Copies the file, and gives the copy's address."""
+        if not self._files:
+            self._check_holds_no_work()  # again, since predicting may have taken hours
+            self._check_settings()
+            if self.tool.kind:  # before any copy, or those of an interrupted round would be read as a class
+                self._folder.write(self._settings, self.tool.settings())
         name = self._name_for(path, content, medium)
         self._taken.add(_folded(name))
         self._copies.write(name, content)
         height, width, _ = upright_header(content) if medium is IMAGES else (0, 0, 0)
         inside = [one for mark in marks if (one := _within(mark, width, height))]
-        self._files.append(Filled(name, (width, height), inside, uncertainty))
+        self._files.append(Filled(name, (width, height), inside, uncertainty, hashlib.sha256(content).hexdigest()))
+        if not _is_for_browsers(name, content, medium):
+            self._unshown.append(name)
         return self._copies.uri_of(name)
 
-    def finish(self, tool: LabellingTool, url: str) -> dict[str, Any]:
+    def finish(self, url: str) -> dict[str, Any]:
         """The output comes last. Gives the round's part of the JSON."""
-        self._check_holds_no_work()  # again, since predicting may have taken hours
-        if tool.kind:
-            self._folder.write(self._settings, tool.settings())
-        self._store.write(self._key, tool.write(self._files, self._copies, url))
-        unshown = [one.name for one in self._files if not one.name.lower().endswith(_IN_BROWSERS)]
+        self._check_holds_no_work()
+        tool, unshown = self.tool, self._unshown
+        self._store.write(self._key, sealed(tool.write(self._files, self._copies, url)))
         if unshown and isinstance(tool, LabelStudio):
             log.warning("Files that a browser may not show: %d, such as %s.", len(unshown), unshown[0])
         output, folder = printable(self.uri), printable(self._folder.uri)
@@ -78,7 +92,7 @@ class Round:
     def _check_holds_no_work(self) -> None:
         remedy = "Name another --output."
         content = self._store.read(self._key) if self._store.exists(self._key) else b""
-        if content.strip() and not self.tool_type.is_untouched(content):
+        if content.strip() and not is_untouched(content):
             raise InputError(
                 f"--output {printable(self.uri)} exists, and may hold people's labels: it is not as suggest wrote it. "
                 f"{remedy}"
@@ -94,6 +108,23 @@ class Round:
                     f"labelled. {remedy}"
                 )
 
+        if self.tool_type is Cvat and self._folder.exists(ZIP) and not is_untouched_zip(self._folder):
+            raise InputError(f"{printable(self._folder.uri_of(ZIP))} exists, and is not as suggest wrote it. {remedy}")
+
+    def _check_settings(self) -> None:
+        if not self.tool.kind:
+            return
+        if not self._folder.exists(self._settings):
+            if any(not entry.key.startswith(".") for entry in self._copies.walk()):  # they would pass for a round's
+                raise InputError(
+                    f"{printable(self._copies.uri)} holds files, and is no round's. Name another --output."
+                )
+        elif self._folder.read(self._settings) != self.tool.settings():
+            raise InputError(
+                f"{printable(self._folder.uri_of(self._settings))} was edited, or is for a model with other classes. "
+                "Name another --output."
+            )
+
     def _name_for(self, path: str, content: bytes, medium: Medium) -> str:
         """Its own path if that will do, so that an export also fits the original files."""
         is_plain = medium.has_suffix(path) and not _ODD.search(path) and len(path.encode()) <= _LONGEST_NAME
@@ -105,6 +136,12 @@ class Round:
             suffix = f".{open_header(content).format}".lower().replace("mpo", "jpg") if medium is IMAGES else ".mp4"
         stem = re.sub(r"[^\w-]", "_", stem)[:40]
         return f"{stem}-{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
+
+
+def _is_for_browsers(name: str, content: bytes, medium: Medium) -> bool:
+    """Any video can be called .mp4, since it is read by its content."""
+    is_mp4_or_webm = content[4:8] == b"ftyp" or content.startswith(b"\x1aE\xdf\xa3")
+    return name.lower().endswith(_IN_BROWSERS) and (medium is IMAGES or is_mp4_or_webm)
 
 
 def _folded(name: str) -> str:

@@ -40,8 +40,10 @@ class Answerer:
         with self.model_for(request) as model, Place(self._room, request) as place:
             columns = self.columns(model)
             if kind == "multipart/form-data":
+                _refuse_query(request, columns, "a field of the form for each file")
                 rows = await rows_in_form(request.headers, place.chunks(), columns)
             elif is_json or kind == "application/json":
+                _refuse_query(request, columns, "a column of the JSON")
                 rows = rows_in_json(await place.body(), columns)
             else:  # also for the type of a web form, which curl gives to any body
                 rows = [Row(await place.body(), as_json(request.query_params.get(columns.extra or "")))]
@@ -49,6 +51,7 @@ class Answerer:
 
     async def infer(self, request: Request) -> Response:
         with self.model_for(request) as model, Place(self._room, request) as place:
+            _refuse_query(request, self.columns(model), "an input")
             json_length = request.headers.get(open_inference.JSON_LENGTH)
             rows, wishes = open_inference.read_request(await place.body(), json_length, self.columns(model))
             answers = await self._answers(request, place, model, rows)
@@ -78,6 +81,11 @@ class Answerer:
             if self._keeper and answer.outcome == "predicted" and isinstance(row.content, bytes):
                 self._keeper.offer(row.content, model.medium)
         return answers
+
+
+def _refuse_query(request: Request, columns: Columns, place: str) -> None:
+    if columns.extra and columns.extra in request.query_params:
+        raise Refusal(f"?{columns.extra}= is only for a body that is one file. Send '{columns.extra}' as {place}.")
 
 
 def _status_of(answers: Sequence[Answer]) -> HTTPStatus:

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 
 from kfvision.errors import InputError, printable, without_secrets
 from kfvision.media import IMAGES, Medium
+from kfvision.media.containers import KEPT_FRAMES
 from kfvision.media.images import open_header
 from kfvision.server.metrics import Metrics
 from kfvision.storage import open_store
@@ -87,6 +88,8 @@ def _suffix(content: bytes, medium: Medium) -> str:
     if medium is IMAGES:
         kind = str(open_header(content).format)
         return _IMAGE_SUFFIXES.get(kind, kind.lower())
+    if content.startswith(b"PK\x03\x04"):
+        return KEPT_FRAMES
     if content.startswith(b"\x1aE\xdf\xa3"):
         return "mkv"
     return "avi" if content[8:12] == b"AVI " else "mp4"  # a video is listed by its name, and read by its content

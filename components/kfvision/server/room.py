@@ -24,38 +24,58 @@ class Refusal(HTTPException):
 class Room:
     def __init__(self, request_mib: int, queue_mib: int) -> None:
         self.request_mib, self.queue_mib, self.held_bytes = request_mib, queue_mib, 0
+        self.uploads: list[Place] = []  # whose bodies are still coming, the oldest first
+
+    @property
+    def free_bytes(self) -> int:
+        return self.queue_mib * MIB - self.held_bytes
 
 
 class Place:
-    """One request's part of the room, until the block ends."""
+    """One request's part of the room, until the block ends. A body holds only what has come of it.
+
+    So uploads that each fitted at their start may not fit together. The newest then give way, and the oldest ends.
+    """
 
     def __init__(self, room: Room, request: Request) -> None:
-        self._room, self._request, self._bytes = room, request, 0
+        self._room, self._request, self.held_bytes = room, request, 0
         self._stated_bytes = int(request.headers.get("content-length", 0))  # uvicorn has checked its form
+        self._wait: asyncio.Timeout | None = None  # for the next chunk
 
     def __enter__(self) -> Self:
         if self._request.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal("Send the body without a Content-Encoding.", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
-        self._hold_body(self._stated_bytes)
+        self._check_size(self._stated_bytes)
+        if self._stated_bytes > self._room.free_bytes:
+            raise _full()
+        self._hold(_LEAST_BYTES)
+        self._room.uploads.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._hold(0)
+        self.leave()
 
     async def chunks(self) -> AsyncGenerator[bytes, None]:
         """The body. A sender that stalls must not keep its place."""
         size, started_at, stream = 0, asyncio.get_running_loop().time(), self._request.stream()
-        while True:
+        while self in self._room.uploads:
             try:
-                async with asyncio.timeout_at(started_at + _FIRST_SECONDS + size / _SLOWEST_BYTES_PER_S):
+                async with asyncio.timeout_at(started_at + _FIRST_SECONDS + size / _SLOWEST_BYTES_PER_S) as self._wait:
                     chunk = await anext(stream, None)
             except TimeoutError:
-                raise Refusal("The body came too slowly. Send it again.", HTTPStatus.REQUEST_TIMEOUT) from None
+                if self in self._room.uploads:
+                    raise Refusal("The body came too slowly. Send it again.", HTTPStatus.REQUEST_TIMEOUT) from None
+            finally:
+                self._wait = None
+            if self not in self._room.uploads:
+                break
             if chunk is None:
+                self._room.uploads.remove(self)
                 return
             size += len(chunk)
-            self._hold_body(max(size, self._stated_bytes))
+            self._hold_body(max(size, _LEAST_BYTES))
             yield chunk
+        raise _full()
 
     async def body(self) -> bytes:
         return b"".join([chunk async for chunk in self.chunks()])
@@ -68,19 +88,39 @@ class Place:
         self._hold(size)
 
     def _hold_body(self, size: int) -> None:
+        self._check_size(size)
+        room, more = self._room, size - self.held_bytes
+        newer = room.uploads[room.uploads.index(self) + 1 :] if more > room.free_bytes else []
+        if more <= room.free_bytes + sum(one.held_bytes for one in newer):
+            while more > room.free_bytes:
+                newer.pop().leave()
+        self._hold(size)
+
+    def leave(self) -> None:
+        """If it waits for a chunk, it is woken, so that it lets go of those that it has."""
+        self._hold(0)
+        if self in self._room.uploads:
+            self._room.uploads.remove(self)
+        if self._wait and not self._wait.expired():
+            self._wait.reschedule(0)
+
+    def _check_size(self, size: int) -> None:
         if size > self._room.request_mib * MIB:
             raise Refusal(
                 f"The request is larger than {self._room.request_mib} MiB. "
                 "Send fewer or smaller files, or raise the server's --request-mib.",
                 HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
             )
-        self._hold(max(size, _LEAST_BYTES))
 
     def _hold(self, size: int) -> None:
-        if self._room.held_bytes - self._bytes + size > self._room.queue_mib * MIB:
-            raise Refusal("The server is full. Try again in a second.", HTTPStatus.SERVICE_UNAVAILABLE)
-        self._room.held_bytes += size - self._bytes
-        self._bytes = size
+        if size - self.held_bytes > self._room.free_bytes:
+            raise _full()
+        self._room.held_bytes += size - self.held_bytes
+        self.held_bytes = size
+
+
+def _full() -> Refusal:
+    return Refusal("The server is full. Try again in a second.", HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 def too_many_files(queue_mib: int) -> Refusal:

@@ -17,6 +17,7 @@ from kfvision.inference.leakage import SAMPLES, home_of
 from kfvision.inference.model import FilePath, Model, open_extra_source
 from kfvision.inference.predictions import Question, Seen
 from kfvision.inference.reference import Sightings
+from kfvision.media.containers import KEPT_FRAMES
 from kfvision.recipe.settings import Overrides
 from kfvision.registry.versions import open_model
 from kfvision.reports.gallery import Card, Gallery, write_gallery
@@ -52,11 +53,11 @@ def suggest(
     _check_url(url, labelling)
     with saying_how_to_resume("the same command"), opener(model) as bundle:
         prelabeller, decision = bundle.task.prelabeller(), Decision.of(bundle)
-        tool = labelling.tool_type(prelabeller, bundle.classes)
+        tool = labelling.begin(prelabeller, bundle.classes)
         files = UnlabelledFiles(bundle, data, workspace_uri, overrides)
-        _check_are_files(files)
+        entries = _playable(files)
         with open_extra_source(bundle, boxes, detector, opener) as extra:
-            outcome = files.predict(files.entries, extra)
+            outcome = files.predict(entries, extra)
         files.check_few_are_bad(outcome)
         labelled = _labelled_keys(bundle, files)
         facts = {"files": len(files.entries), "failed": len(outcome.errors)}
@@ -76,7 +77,7 @@ def suggest(
             suggestions.append({"path": printable(entry.key), "score": score, "copy": printable(copy)})
             if len(cards) < _PICTURED:
                 cards.append(predicted_card(files, decision, entry, seen, f"uncertainty {score:.2f}"))
-        written, plural = labelling.finish(tool, url), bundle.task.medium.plural
+        written, plural = labelling.finish(url), bundle.task.medium.plural
         text = f"Chose {len(chosen):,} of the {facts['files']:,} {plural} to label in {tool.title}."
         about = (
             f"They are {plural} in {printable(files.source.store.uri)} that {model} is unsure of, and that are unlike "
@@ -104,12 +105,21 @@ def _check_url(url: str, labelling: Round) -> None:
         )
 
 
-def _check_are_files(files: UnlabelledFiles) -> None:
+def _playable(files: UnlabelledFiles) -> list[Entry]:
     if folder := next(filter(is_frame_folder, files.entries), None):
         raise InputError(
             f"{printable(files.source.store.uri_of(folder.key))} is a folder of frames, which no labelling tool plays "
             "as a video. Give video files, such as MP4."
         )
+    entries = [entry for entry in files.entries if not entry.key.endswith(f".{KEPT_FRAMES}")]
+    if not entries:
+        raise InputError(
+            f"{printable(files.source.store.uri)} holds only zips of frames, which no labelling tool plays as a video. "
+            "Give video files, such as MP4."
+        )
+    if zips := len(files.entries) - len(entries):
+        log.warning("Passed over zips of frames, which no labelling tool plays as a video: %d.", zips)
+    return entries
 
 
 def _check_are_enough(chosen: int, count: int, model: str, files: UnlabelledFiles) -> None:

@@ -10,7 +10,18 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from xml.etree.ElementTree import Element
 
-from kfvision.data.labels.exports import MAX_EXPORT_BYTES, Answer, Export, Item, Region, Tool, locate, unreadable
+from kfvision.data.labels.exports import (
+    MAX_EXPORT_BYTES,
+    Answer,
+    Export,
+    Item,
+    Region,
+    Tool,
+    lies_in,
+    locate,
+    round_folders,
+    unreadable,
+)
 from kfvision.data.labels.nearby import below, folder_of
 from kfvision.data.labels.paths import split_of_path, stem_of
 from kfvision.data.labels.reading import Malformed, files_that_start, number, read_bytes
@@ -56,11 +67,11 @@ class _Task:
 
 
 def _parse(source: Source, entries: Sequence[Entry]) -> list[Export]:
-    exports = []
+    exports, folders = [], round_folders(source, CVAT.name)
     for entry in entries:
         try:
             root = parse_xml(source, entry.key, read_bytes(source, entry, MAX_EXPORT_BYTES), "annotations")
-            exports.append(_read_export(source, entry, root))
+            exports.append(_read_export(source, entry, root, lies_in(folders, entry)))
         except Malformed as error:
             raise unreadable(source, entry, error, "Export it again as 'CVAT for images 1.1'") from None
     locate(source, exports)
@@ -70,13 +81,15 @@ def _parse(source: Source, entries: Sequence[Entry]) -> list[Export]:
 CVAT = Tool("cvat", "CVAT XML", lambda source: files_that_start(source, _ROOT.search, ".xml"), _parse)
 
 
-def _read_export(source: Source, entry: Entry, root: Element) -> Export:
-    tasks = _read_tasks(root, entry)
+def _read_export(source: Source, entry: Entry, root: Element, is_of_round: bool) -> Export:
+    tasks, was_filled_in = _read_tasks(root, entry), is_of_round and not _is_all_by_hand(root)
     for at, image in enumerate(root.iterfind("image")):
         task, key = tasks.get(image.get("task_id", ""), tasks[""]), image.get("id", "")
         width, height = (number(image.get(side) or 0, f"an image's {side}") for side in ("width", "height"))
         key = f"{key}/{at}" if key in task.items else key  # files that were pasted together repeat their ids
         answer = task.add(key, image.get("name", ""), image.get("subset", ""), (width, height))
+        if was_filled_in:  # it had the tag, so whoever deleted that has seen it
+            answer.may_be_unseen = False
         for shape in image:
             _add_shape(answer, shape, shape)
         if any(tag.get("label") == UNCHECKED for tag in image.iterfind("tag")):
@@ -87,6 +100,7 @@ def _read_export(source: Source, entry: Entry, root: Element) -> Export:
     listed = [task for task in tasks.values() if task.items]
     there = _frames_there(source, entry) if any(task.is_video for task in listed) else []
     export = Export(entry, [], _IF_NO_FRAME if all(task.is_video for task in listed) else _IF_NO_IMAGE, _TAG)
+    export.is_of_round = is_of_round
     split = split_of_path(posixpath.splitext(entry.key)[0])
     for task in listed:
         if task.is_video:
@@ -94,13 +108,18 @@ def _read_export(source: Source, entry: Entry, root: Element) -> Export:
         if root.find("image") is None:
             _add_empty_frames(task, there)
         answers = (answer for item in task.items.values() for answer in item.answers)
-        is_begun = any(one.regions or one.choices or one.fault or not one.may_be_unseen for one in answers)
+        is_begun = any(one.is_marked or not one.may_be_unseen for one in answers)
         export.items += [
             replace(item, answers=item.answers if is_begun else [], split=item.split or split)
             for item in task.items.values()
         ]
     _read_skeletons(root, export)
     return export
+
+
+def _is_all_by_hand(root: Element) -> bool:
+    """Then the model's answers, and so the tags that say what is unchecked, may never have been uploaded."""
+    return {shape.get("source") for shape in root.iterfind("image/*")} == {"manual"}
 
 
 def _add_track(task: _Task, track: Element) -> None:

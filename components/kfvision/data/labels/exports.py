@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from kfvision.data.labels.names import NearestNames
-from kfvision.data.labels.nearby import excluding
+from kfvision.data.labels.nearby import excluding, folder_of, upwards
 from kfvision.data.labels.reading import Malformed, parse_json, read_text
-from kfvision.data.labels.rounds import UNCHECKED
+from kfvision.data.labels.rounds import SETTINGS, UNCHECKED
 from kfvision.data.labels.strays import without_strays
 from kfvision.data.source.beside import left_out
 from kfvision.data.source.files import Found, Label, LabelledFile, Source
@@ -43,6 +43,10 @@ class Answer:
     fault: str = ""  # why the regions cannot be read
     may_be_unseen: bool = False  # the tool lists a file whether or not anybody has looked at it
 
+    @property
+    def is_marked(self) -> bool:
+        return bool(self.choices or self.regions or self.fault)
+
 
 @dataclass
 class Item:
@@ -53,6 +57,7 @@ class Item:
     origin: Entry | None = None  # its label file, if the export has one for each image
     files: Sequence[Entry] = ()  # all that fit the name equally well
     is_unchecked: bool = False  # it still has what a model filled in, which is no answer
+    sha256: str = ""  # of its file, if the export states it
 
 
 @dataclass
@@ -64,9 +69,15 @@ class Export:
     joints: list[str] = field(default_factory=list)  # in the order of the project's settings, if the export has them
     limbs: list[tuple[str, str]] = field(default_factory=list)
     joints_are_points: bool = False  # and not only those of skeletons
+    is_of_round: bool = False  # that `kfvision suggest` began
 
     def answers(self) -> Iterator[Answer]:
         return (answer for item in self.items for answer in item.answers)
+
+    def is_of_negatives(self) -> bool:
+        """People have checked a round, and found nothing. Another export with no mark may be of another question."""
+        is_checked = self.is_of_round and not all(answer.may_be_unseen for answer in self.answers())
+        return is_checked and not any(answer.is_marked for answer in self.answers())
 
 
 class Tool(NamedTuple):
@@ -81,6 +92,14 @@ class Tool(NamedTuple):
     def layout(self, exports: Sequence[Export]) -> str:
         keys = [printable(export.entry.key) for export in exports]
         return f"{self.title}: " + ", ".join([*keys[:_NAMED_EXPORTS], *["..."] * (len(keys) > _NAMED_EXPORTS)])
+
+
+def round_folders(source: Source, tool: str) -> set[str]:
+    return {folder_of(entry) for entry in source.entries if entry.key.rpartition("/")[2] == SETTINGS[tool]}
+
+
+def lies_in(folders: set[str], entry: Entry) -> bool:
+    return not folders.isdisjoint(upwards(folder_of(entry)))
 
 
 def read_json(source: Source, entry: Entry) -> Any:

@@ -1,6 +1,7 @@
 """Label Studio's JSON: the full export, JSON-MIN, and the files that it writes to a target storage."""
 
 import base64
+import hashlib
 import posixpath
 import re
 from collections import Counter, defaultdict
@@ -11,12 +12,21 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from kfvision.data.labels import rounds
-from kfvision.data.labels.exports import Answer, Export, Item, Tool, locate, read_json, unreadable
+from kfvision.data.labels.exports import (
+    Answer,
+    Export,
+    Item,
+    Tool,
+    lies_in,
+    locate,
+    read_json,
+    round_folders,
+    unreadable,
+)
 from kfvision.data.labels.label_studio_results import Result, read_answer
-from kfvision.data.labels.nearby import below, folder_of
 from kfvision.data.labels.paths import split_of_path
 from kfvision.data.labels.reading import Malformed, files_that_start
-from kfvision.data.source.files import Source
+from kfvision.data.source.files import Source, read_file
 from kfvision.data.source.splits import split_named
 from kfvision.storage import Entry
 from kfvision.storage.parallel import read_each
@@ -32,6 +42,7 @@ _MARKS = (
 )
 _OF_THE_ANNOTATION = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")  # in JSON-MIN
 _IF_ABSENT = "An export holds no images: name their folder in data.root"
+_IF_NO_COPY = "Put the folder of its round into the data, with its files as suggest wrote them"
 
 
 class _Task(NamedTuple):
@@ -52,29 +63,36 @@ def _parse(source: Source, entries: Sequence[Entry]) -> list[Export]:
             records[entry] = content
         else:
             records[first_in_folder.setdefault(posixpath.dirname(entry.key), entry)].append(content)
-    exports = []
+    exports, folders = [], round_folders(source, LABEL_STUDIO.name)
     for entry, listed in records.items():
         if tasks := [task for record in listed if (task := _read_task(record))]:
             is_whole = entry not in first_in_folder.values()
             split = split_of_path(posixpath.splitext(entry.key)[0] if is_whole else posixpath.dirname(entry.key))
-            exports.append(Export(entry, _read_items(source, entry, tasks, split), _IF_ABSENT))
+            items = _read_items(source, entry, tasks, split)
+            if_absent = _IF_NO_COPY if any(item.sha256 for item in items) else _IF_ABSENT
+            exports.append(Export(entry, items, if_absent, is_of_round=lies_in(folders, entry)))
             _read_skeleton(listed[0], exports[-1])
     locate(source, exports)
-    _locate_in_rounds(source, exports)
+    _locate_by_content(source, [item for export in exports for item in export.items if item.sha256], folders)
     return exports
 
 
-def _locate_in_rounds(source: Source, exports: Sequence[Export]) -> None:
-    """One project may hold several rounds, whose files may have the same names. An address names its round's folder."""
+def _locate_by_content(source: Source, items: Sequence[Item], folders_of_rounds: set[str]) -> None:
+    """One project may hold several rounds, whose files may have the same names, and whose folders may have moved."""
     copies = defaultdict(list)
-    for folder in (folder_of(one) for one in source.entries if one.key.endswith(f"/{rounds.SETTINGS['label-studio']}")):
-        for entry in below(folder, source.entries):
-            copies[posixpath.basename(folder) + entry.key[len(folder) :]].append(entry)
-    for item in (item for export in exports for item in export.items) if copies else ():
-        parts = unquote(item.name).split("/")
-        same = next(filter(None, (copies.get("/".join(parts[at:])) for at in range(len(parts)))), [])
-        if len(same) == 1:
-            item.files = same
+    for entry in source.media if items else ():
+        if lies_in(folders_of_rounds, entry):
+            copies[posixpath.basename(entry.key)].append(entry)
+    candidates = [[*item.files, *copies[posixpath.basename(unquote(item.name))]] for item in items]
+    entries = sorted({entry for own in candidates for entry in own})
+    digests = dict(zip(entries, read_each(source.store, partial(_sha256, source), entries), strict=True))
+    for item, own in zip(items, candidates, strict=True):
+        item.files = [entry for entry in own if digests[entry] == item.sha256][:1]
+
+
+def _sha256(source: Source, entry: Entry) -> str:
+    content = read_file(source.store, entry)
+    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else ""
 
 
 LABEL_STUDIO = Tool(
@@ -113,7 +131,7 @@ def _read_skeleton(record: Any, export: Export) -> None:
 
 def _read_minimal(record: dict[str, Any]) -> _Task:
     """A record of JSON-MIN has the task's data, then its id, and then the values of each control under its name."""
-    keys = [key for key in record if key not in _OF_THE_ANNOTATION]
+    keys = [key for key in record if key not in (*_OF_THE_ANNOTATION, rounds.SHA256)]
     is_in_order = "id" in record and list(record).index("id") < list(record).index("annotator")
     results: list[Result] = []
     for name in keys[keys.index("id") + 1 :] if is_in_order else [key for key in keys if key != "id"]:
@@ -131,12 +149,13 @@ def _read_items(source: Source, entry: Entry, tasks: list[_Task], split: str | N
     by_path = defaultdict(list)  # a file may have been imported twice, and JSON-MIN has a record for each annotator
     for task in tasks:
         if isinstance(task.data.get(key), str):
-            by_path[_path_of(task.data[key])].append(task)
+            by_path[_path_of(task.data[key]), str(task.data.get(rounds.SHA256) or "")].append(task)
     items = []
-    for path, same in by_path.items():
+    for (path, sha256), same in by_path.items():
         annotations = _that_count([one for task in same for one in task.annotations])
         stated = next((str(same[0].data[name]) for name in ("split", "subset") if name in same[0].data), "")
-        items.append(Item(path, [_answer(one, key) for one in annotations], split_named(stated) or split))
+        answers = [_answer(one, key) for one in annotations]
+        items.append(Item(path, answers, split_named(stated) or split, sha256=sha256))
     return items
 
 

@@ -6,4 +6,7 @@ SETTINGS = {"label-studio": "kfvision-label-studio.xml", "cvat": "kfvision-cvat.
 # CVAT makes plain annotations of all that it imports, and lists an image even if nobody saw it. So tags tell.
 UNCHECKED, NOTHING = "kfvision: unchecked", "kfvision: nothing"
 
+# In a Label Studio task's data, which every kind of export keeps. Files of two rounds may have one name or address.
+SHA256 = "kfvision_sha256"
+
 SKELETON = "kfvision_skeleton"  # in a Label Studio task's meta, since an export lacks the project's settings

@@ -52,6 +52,8 @@ def _read(
     notes: list[str] = []
     every = tool.read(source, entries, notes)
     exports = [export for export in every if _choices_in(export)]
+    if classes_of(Answer(choices={"": []})):  # the task has a label for a file that shows no class
+        exports += [export for export in every if export.is_of_negatives()]
     if every and not exports:
         unused.append(
             f"{printable(every[0].entry.key)} is {tool.title}, but nobody has given a whole {source.medium.noun} "
@@ -63,7 +65,7 @@ def _read(
         return None
     found, where = Found([], tool.layout(exports), notes), printable(source.store.uri)
     for export in exports:
-        question = _question(export, keys.label_column, where, found.notes)
+        question = "" if export.is_of_negatives() else _question(export, keys.label_column, where, found.notes)
         for answer in export.answers():
             answer.choices = {question: answer.choices.get(question, [])}
     parts = label_items(exports, found, classes_of, operator.eq)

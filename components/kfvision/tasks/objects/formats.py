@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from kfvision.data.labels.cvat import CVAT
 from kfvision.data.labels.formats import Format, read_format
 from kfvision.data.labels.pairs import note_undeclared
 from kfvision.data.labels.reading import note_unsplit
+from kfvision.data.labels.rounds import UNCHECKED
 from kfvision.data.labels.split_lists import Declared, are_splits, settle_lone_split
 from kfvision.data.labels.tools import TOOLS
 from kfvision.data.source.files import Label, Source, media_files
@@ -78,6 +80,11 @@ def find_annotations(source: Source, wants_joints: bool, missing_labels: Missing
         )
     for tool in TOOLS:
         for entry in tool.recognise(source)[:1]:
+            if tool is CVAT and any(item.is_unchecked for one in tool.read(source, [entry], []) for item in one.items):
+                raise InputError(
+                    f"In {where}, {printable(entry.key)} is {tool.title}, but has no box that anybody has checked. "
+                    f"Delete the tag '{UNCHECKED}' from each image that is done, and export again."
+                )
             raise InputError(
                 f"In {where}, {printable(entry.key)} is {tool.title}, but nobody has drawn a box or an outline in it. "
                 "Predictions and drafts do not count: submit them first. For classes alone, use a classify recipe, and "

@@ -30,10 +30,11 @@ def _read(
 ) -> Annotations | None:
     notes: list[str] = []
     exports = tool.read(source, entries, notes)
-    exports = [export for export in exports if any(one.regions or one.fault for one in export.answers())]
+    drawn = [export for export in exports if any(one.regions or one.fault for one in export.answers())]
+    exports = [*drawn, *(export for export in exports if export.is_of_negatives())]
     regions = [region for export in exports for answer in export.answers() for region in answer.regions]
     found, kinds = Annotations([], tool.layout(exports), notes), {region.kind for region in regions}
-    if wants_joints and kinds & _WITH_JOINTS:
+    if wants_joints and (kinds & _WITH_JOINTS or not drawn):
         used = _WITH_AREA | ({"skeleton"} if "skeleton" in kinds else _WITH_JOINTS)
         _name_joints(found, exports, [region for region in regions if region.kind in used])
     else:  # a skeleton is boxed only where nothing else is, since the box around it may have been drawn too
@@ -83,7 +84,7 @@ def _settle_unseen(source: Source, exports: Sequence[Export], used: set[str], ru
 def _name_joints(found: Annotations, exports: Sequence[Export], regions: Sequence[Region]) -> None:
     """In the order of the project's settings, or else by name, so that more labels do not change it."""
     used = {clean_name(name) for region in regions for name in region.joints or ()}
-    has_skeletons = any(region.kind == "skeleton" for region in regions)
+    has_skeletons = not regions or any(region.kind == "skeleton" for region in regions)
     listed = [clean_name(name) for one in exports if has_skeletons or one.joints_are_points for name in one.joints]
     others = sorted(used, key=lambda name: (len(name) * name.isdecimal(), name))
     found.joints = list(dict.fromkeys([*listed, *others]))
