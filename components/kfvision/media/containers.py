@@ -9,9 +9,10 @@ from typing import Any
 
 from kfvision.media.images import starts_like_image
 
+KEPT_FRAMES = "kept-frames.zip"  # a zip of frames that a server has kept. Any other zip is an archive of data
 VIDEO_SUFFIXES = (
     "mp4|m4v|f4v|mov|qt|3gp|3g2|avi|divx|mkv|webm|mpe?g|m[12]v|vob|m2ts?|wmv|asf|flv|ogv|mxf|dv|y4m|h26[1345]|hevc"
-    "|mjpe?g|obu|ivf|rmvb|wtv"
+    "|mjpe?g|obu|ivf|rmvb|wtv|" + re.escape(KEPT_FRAMES)
 )
 # Source code, sound and pictures have these too, so the name alone does not make a file a video.
 SHARED_SUFFIXES = "m?ts|mod|ogg|nut|rm|gif"
