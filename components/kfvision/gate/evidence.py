@@ -4,7 +4,7 @@ import json
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -19,13 +19,14 @@ from kfvision.gate.bootstrap import Interval, Paired, gate_metric, paired_bootst
 from kfvision.identity import content_id
 from kfvision.inference.bundle import WEIGHTS, Bundle
 from kfvision.inference.leakage import pictures_of, read_samples, samples_of
-from kfvision.inference.scoring import read_scores, score_test_split
+from kfvision.inference.scoring import figures_of, read_scores, score_test_split
 from kfvision.recipe.schema import GateSection
 from kfvision.registry.versions import Registry, Version
 from kfvision.storage import Store, open_store
 from kfvision.tasks.protocol import Task, finite_figures
 
 FEWEST_OF_A_CLASS = 3
+FEWEST_TO_FIT = 20  # among fewer test samples the commonest answer is chance, so a baseline must not know it
 
 _BASELINE_SAMPLES = 5000
 _WARM_CALLS, _TIMED_CALLS = 3, 15
@@ -119,21 +120,17 @@ class Evidence:
     def __init__(self, candidate: Candidate) -> None:
         self.bundle = Bundle(open_store(candidate.bundle_uri))
         self._dataset = Dataset.open(candidate.dataset_uri)
-        self._scores = read_scores(open_store(candidate.scores_uri))
+        self.scores = read_scores(open_store(candidate.scores_uri))
         # The bundle's recipe has the gate's keys of the day when it was trained.
-        self._task = type(self.bundle.task)(self.bundle.task.recipe.model_copy(update={"gate": candidate.gate}))
+        self.task = type(self.bundle.task)(self.bundle.task.recipe.model_copy(update={"gate": candidate.gate}))
 
     @cached_property
     def metrics(self) -> Mapping[str, float]:
-        return dict(self._scores.summary(self.bundle)["metrics"])
+        return dict(self.scores.summary(self.bundle)["metrics"])
 
     @cached_property
     def tests(self) -> dict[bytes, Tested]:
-        rows = self._dataset.labels().filter(pc.field("split") == "test").to_pylist()
-        return {
-            row["key"]: Tested(self._task.classes_in(json.loads(row["label"])), row["group"] or row["key"])
-            for row in rows
-        }
+        return tests_of(self.task, self._dataset)
 
     def size_mib(self) -> float:
         return self.bundle.store.entry(WEIGHTS).size / 2**20
@@ -153,23 +150,36 @@ class Evidence:
 
     def against_baseline(self, fitted_on: str) -> Comparison | None:
         """The baseline never looks at a picture, and is fitted to the labels of that split. A task may have none."""
-        baseline, classes = _baseline_scores(self._task, self._dataset, fitted_on), set(self.bundle.classes)
+        baseline, classes = _baseline_scores(self.task, self._dataset, fitted_on), set(self.bundle.classes)
         if baseline is None:
             return None
-        return compare(self._task, self._scores.unseen, baseline, (classes, classes), self.tests)
+        return compare(self.task, self.scores.unseen, baseline, (classes, classes), self.tests)
+
+    def baseline_metrics(self) -> dict[str, float] | None:
+        """On the samples that `metrics` has, of the last baseline that a first model must beat."""
+        fitted_on = "test" if self._dataset.split_sizes["test"] >= FEWEST_TO_FIT else "train"
+        baseline = _baseline_scores(self.task, self._dataset, fitted_on)
+        if baseline is None:
+            return None
+        return figures_of(self.task, rows_of(baseline, set(self.scores.unseen["key"].to_pylist())))["metrics"] or None
 
     def against_version(self, registry: Registry, version: Version) -> tuple[Comparison, DataChanges | None]:
         with registry.bundle(version) as rival:
             theirs = read_scores(score_version(version, rival, self._dataset))
-            changes = _changes_since(rival, self._dataset)
+            changes = changes_since(rival, self._dataset)
         known = set(self.bundle.classes), set(rival.classes)
-        comparison = compare(self._task, self._scores.unseen, theirs.unseen, known, self.tests)
-        unconfirmed = self._scores.leaked.unconfirmed | theirs.leaked.unconfirmed
+        comparison = compare(self.task, self.scores.unseen, theirs.unseen, known, self.tests)
+        unconfirmed = self.scores.leaked.unconfirmed | theirs.leaked.unconfirmed
         return replace(comparison, unconfirmed=len(unconfirmed)), changes
 
 
 def score_version(version: Version, bundle: Bundle, dataset: Dataset) -> Store:
     return score_test_split(bundle, dataset, f"Scoring version {version.number}")
+
+
+def tests_of(task: Task, dataset: Dataset) -> dict[bytes, Tested]:
+    rows = dataset.labels().filter(pc.field("split") == "test").to_pylist()
+    return {row["key"]: Tested(task.classes_in(json.loads(row["label"])), row["group"] or row["key"]) for row in rows}
 
 
 def compare(
@@ -180,7 +190,7 @@ def compare(
     new_classes, confidence = our_known - their_known, task.recipe.gate.confidence
     fair = set(challenger["key"].to_pylist()) & set(rival["key"].to_pylist())
     shared = {key for key in fair if new_classes.isdisjoint(tests[key].classes)}
-    ours, theirs = (_rows(scores, shared) for scores in (challenger, rival))
+    ours, theirs = (rows_of(scores, shared) for scores in (challenger, rival))
     groups = [tests[key].group for key in ours["key"].to_pylist()]
     class_groups = _groups_by_class(tests, shared)
     our_classes, their_classes = _by_class(task, ours), _by_class(task, theirs)
@@ -189,11 +199,11 @@ def compare(
         for name, (value, samples) in their_classes.items()
         if name in our_classes
     }
-    with_new = _by_class(task, _rows(challenger, fair)) if new_classes else {}
+    with_new = _by_class(task, rows_of(challenger, fair)) if new_classes else {}
     judged = {name: value for name, (value, samples) in with_new.items() if samples >= FEWEST_OF_A_CLASS}
     new_class_gain = None
     if with_new:
-        new_class_gain = _new_class_gain(task, _rows(challenger, fair), _rows(rival, fair), new_classes, tests)
+        new_class_gain = _new_class_gain(task, rows_of(challenger, fair), rows_of(rival, fair), new_classes, tests)
     return Comparison(
         gate_metric(task)[0],
         confidence,
@@ -223,9 +233,9 @@ def _new_class_gain(
     )
 
 
-def _rows(scores: pa.Table, keys: Set[bytes]) -> pa.Table:
+def rows_of(scores: pa.Table, keys: Set[bytes]) -> pa.Table:
     chosen = scores.filter(pa.array([key in keys for key in scores["key"].to_pylist()], pa.bool_())).sort_by("key")
-    return chosen.drop_columns([name for name in ("path", "prediction") if name in chosen.column_names])
+    return chosen.drop_columns([name for name in ("path", "prediction", "label_json") if name in chosen.column_names])
 
 
 def _groups_by_class(tests: Mapping[bytes, Tested], keys: Set[bytes]) -> Counter[str]:
@@ -254,20 +264,32 @@ def _baseline_scores(task: Task, dataset: Dataset, fitted_on: str) -> pa.Table |
     return pa.Table.from_pylist(rows)
 
 
-def _changes_since(earlier: Bundle, dataset: Dataset) -> DataChanges | None:
+def changes_since(earlier: Bundle, dataset: Dataset) -> DataChanges | None:
     """None if the earlier labels are not to be had. A file that was saved again is the sample that it was."""
     if "imported" in earlier.lineage:
         return DataChanges(ChangeCounts(), 0, {}, had_data=False)
     kept = read_samples(earlier, dataset)
     if kept is None:
         return None
-    before, now = _samples_by_key(kept), _samples_by_key(samples_of(earlier.task, dataset))
+
+    def copies_among(new: Set[bytes], gone: Set[bytes]) -> Mapping[bytes, list[bytes]]:
+        newcomers = stored_pictures(dataset.workspace, new, dataset.form.id)
+        return find_copies(newcomers, pictures_of(earlier, gone, dataset.workspace)).confirmed
+
+    return changes_between(kept, samples_of(earlier.task, dataset), copies_among)
+
+
+def changes_between(
+    earlier: pa.Table,
+    later: pa.Table,
+    copies_among: Callable[[Set[bytes], Set[bytes]], Mapping[bytes, list[bytes]]] | None = None,
+) -> DataChanges:
+    """Of two tables of samples. `copies_among` gives, for each new key, the gone ones that it is a copy of."""
+    before, now = _samples_by_key(earlier), _samples_by_key(later)
     earlier_key = {key: key for key in now.keys() & before.keys()}
     gone, new = before.keys() - now.keys(), now.keys() - before.keys()
-    if gone and new:
-        newcomers = stored_pictures(dataset.workspace, new, dataset.form.id)
-        copies = find_copies(newcomers, pictures_of(earlier, gone, dataset.workspace)).confirmed
-        earlier_key |= {key: _most_alike(now[key], twins, before) for key, twins in copies.items()}
+    if gone and new and copies_among:
+        earlier_key |= {key: _most_alike(now[key], twins, before) for key, twins in copies_among(new, gone).items()}
 
     classes: dict[str, ClassChanges] = defaultdict(ClassChanges)
     for row in before.values():

@@ -230,8 +230,13 @@ def _by_metric(gate: GateSection, comparison: Comparison) -> Decision:
     too_few = f"They are too few to tell that gain from chance with {sure}"
     if math.isinf(gain.low):
         return Decision("rejected", f"{too_few}.")
-    needed = max(comparison.samples + 1, math.ceil(comparison.samples * (1 - gain.low / gain.value) ** 2))
+    needed = samples_needed(comparison.samples, gain.value, gain.low)
     return Decision("rejected", f"{too_few}, which takes about {needed:,} or more.")
+
+
+def samples_needed(samples: int, gain: float, low: float) -> int:
+    """For that lower bound to pass 0, if the gain stays. The interval shrinks with the root of the samples."""
+    return max(samples + 1, math.ceil(samples * (1 - low / gain) ** 2))
 
 
 def _worth_its_new_classes(gate: GateSection, comparison: Comparison) -> Decision | None:

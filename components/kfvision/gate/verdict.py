@@ -9,7 +9,7 @@ from typing import Any
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError
 from kfvision.gate import policy
-from kfvision.gate.evidence import Candidate, Evidence, score_version
+from kfvision.gate.evidence import FEWEST_TO_FIT, Candidate, Evidence, score_version
 from kfvision.gate.policy import Decision, Outcome
 from kfvision.identity import content_id
 from kfvision.inference.bundle import Bundle
@@ -22,8 +22,6 @@ from kfvision.storage.records import read_record, write_record
 from kfvision.workspace import Workspace
 
 log = logging.getLogger(__name__)
-
-_FEWEST_TO_FIT = 20
 
 
 @dataclass(frozen=True)
@@ -116,12 +114,9 @@ def _fresh_verdict(gate: GateSection, evidence: Evidence, registry: Registry, ch
 
 
 def _against_baselines(evidence: Evidence) -> Decision:
-    """Where test is unlike train, always giving test's commonest answer beats the guess that is fitted to train.
-
-    Among a few samples the commonest answer is chance, so a guess that knows it would be unfair.
-    """
+    """Where test is unlike train, always giving test's commonest answer beats the guess that is fitted to train."""
     decision = policy.against_baseline(evidence.against_baseline("train"))
-    if decision.outcome == "promoted" and len(evidence.tests) >= _FEWEST_TO_FIT:
+    if decision.outcome == "promoted" and len(evidence.tests) >= FEWEST_TO_FIT:
         return policy.against_baseline(evidence.against_baseline("test"))
     return decision
 

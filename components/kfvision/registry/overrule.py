@@ -27,6 +27,7 @@ def promote(model: str, workspace: str, by: str = "", reason: str = "") -> Champ
         version, by, reason = _whole(registry, registry.get(alias, number)), by or _user(), reason or _NO_REASON
         champion = registry.champion()
         promotion.promote(registry, version, champion, by, reason)
+        registry.describe(version)
     return _tell("promoted", name, version, champion, f"Promoted by {by}: {reason}")
 
 
@@ -38,6 +39,8 @@ def rollback(model: str, workspace: str, to: int | None = None, by: str = "", re
         if version.number == champion.number:
             raise InputError(f"Version {to} of '{name}' is the champion already. Give --to another.")
         promotion.roll_back(registry, champion, _whole(registry, version), by, reason)
+        registry.describe(champion)
+        registry.describe(version)
     return _tell("rolled_back", name, version, champion, f"Rolled back by {by}: {reason}")
 
 

@@ -17,6 +17,7 @@ from kfvision.errors import BucketGone, InputError, Stopped
 from kfvision.identity import content_id
 from kfvision.registry.artifacts import artifact_uri_of, check_run, own_root
 from kfvision.registry.client import allowing_for, connect, default_settings, in_thread, outside_uri, shown
+from kfvision.registry.descriptions import run_name
 from kfvision.storage import Store
 from kfvision.workspace import Workspace
 
@@ -49,7 +50,9 @@ class TrainingRun:
             experiment_id = _experiment_id(client, workspace, name)
             found = client.search_runs([experiment_id], f"tags.`{_TRAINING_TAG}` = '{training_id}'", max_results=1)
             tags = {_TRAINING_TAG: training_id}
-            run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=training_id)
+            run = (
+                found[0] if found else client.create_run(experiment_id, tags=tags, run_name=run_name(name, training_id))
+            )
         self.id: str = run.info.run_id
         self.artifact_uri: str = run.info.artifact_uri
         if stores_files:

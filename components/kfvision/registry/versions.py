@@ -4,7 +4,8 @@ import re
 import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kfvision.errors import InputError, without_secrets
@@ -12,6 +13,7 @@ from kfvision.identity import content_id
 from kfvision.inference.bundle import RECORD, Bundle
 from kfvision.registry.artifacts import download
 from kfvision.registry.client import connect, has_registry, server_uri
+from kfvision.registry.descriptions import is_our_run_name, with_verdict
 from kfvision.storage import Store, open_store
 from kfvision.storage.records import VERSIONS, Damaged
 from kfvision.workspace import Workspace
@@ -115,7 +117,25 @@ class Registry:
         stamped = {
             _TAG + key: str(value) for key, value in {**tags, "format_version": VERSIONS["registry-entry"]}.items()
         }
-        return as_version(self.client.create_model_version(self.name, source, run_id, tags=stamped))
+        version = as_version(self.client.create_model_version(self.name, source, run_id, tags=stamped))
+        self.describe(version)
+        return version
+
+    def describe(self, version: Version) -> None:
+        """Say in its description what its tags say by now, and name its run after it. What a person wrote stays."""
+        from mlflow.exceptions import MlflowException
+
+        number = str(version.number)
+        stored = self.client.get_model_version(self.name, number)
+        tags = as_version(stored).tags
+        if "training" not in tags:
+            return
+        if (description := with_verdict(stored.description or "", tags)) != (stored.description or ""):
+            self.client.update_model_version(self.name, number, description)
+        with suppress(MlflowException):  # the run may be deleted, or be closed to a person who may promote
+            present, wanted = self.client.get_run(str(stored.run_id)).info.run_name, f"{self.name} version {number}"
+            if present != wanted and is_our_run_name(present or "", self.name, tags["training"]):
+                self.client.update_run(str(stored.run_id), name=wanted)
 
     def tag(self, version: Version, tags: Mapping[str, object]) -> None:
         for key, value in tags.items():
@@ -144,6 +164,11 @@ class Registry:
                     raise
                 name = str(error).partition(path)[2].split()[0].lstrip("/")
                 raise self._damaged(version, f"its {name} is damaged or missing") from None
+
+    def record(self, version: Version) -> Bundle:
+        """Its recipe, classes and lineage. No other file is fetched, so the bundle's store is of no use."""
+        with self.download(version, f"{BUNDLE_IN_MODEL}/{RECORD}") as path:
+            return Bundle(open_store(str(Path(path).parent)))
 
     @contextmanager
     def download(self, version: Version, part: str = "") -> Iterator[str]:

@@ -4,7 +4,6 @@ import base64
 import heapq
 import io
 import json
-import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,13 +14,18 @@ import pyarrow as pa
 
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.prepared.snapshot import Snapshot
+from kfvision.gate.bootstrap import gate_metric
 from kfvision.gate.policy import HEADLINES
+from kfvision.gate.side_by_side import describe_setting
+from kfvision.inference.decision import Calibration
+from kfvision.reports.actions import class_figure, weakest_first
+from kfvision.reports.charts import precision_charts, training_charts
 from kfvision.reports.rendering import template
 from kfvision.storage.records import read_record
 from kfvision.tasks.protocol import Task, is_telling
 from kfvision.training.metrics import Point
 
-_MOST_POINTS, _MOST_CURVES = 300, 6
+_LEADING = 4  # figures
 _SHOWN_CLASSES = 20
 _THUMBNAILS, _THUMBNAIL_SIDE = 12, 512
 
@@ -33,22 +37,39 @@ class Thumbnail(NamedTuple):
     jpeg_base64: str
 
 
+class _Figure(NamedTuple):
+    name: str
+    value: float
+    baseline: float | None
+
+
 def render_report(
     summary: Mapping[str, Any],
+    task: Task,
     pictures: Sequence[Thumbnail],
     curves: Sequence[Point],
     confusions: list[tuple[str, str]],
     times: Mapping[str, float],
+    calibration: Calibration | None = None,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> str:
-    """`summary` has the parts of `kfvision run --json`."""
-    classes = len(summary["dataset"]["classes"])
+    """`summary` has the parts of `kfvision run --json`, and `settings` those that differ from the champion's."""
+    per_class, decision = summary["per_class"], summary["decision"] or {}
+    leading, others = _figures(task, summary)
+    marks = decision.get("threshold"), decision.get("precision")
     return template("report.html.j2").render(
         summary,
-        metrics={name: value for name, value in summary["metrics"].items() if is_telling(name, classes)},
         headline=HEADLINES[summary["gate"]["outcome"]],
-        classes=_weakest_first(summary["per_class"], (summary["gate"]["comparison"] or {}).get("classes", {})),
+        leading_figures=leading,
+        other_figures=others,
+        settings=settings and [(key, *map(describe_setting, one.values())) for key, one in settings.items()],
+        class_figure=class_figure(task),
+        classes=[(name, per_class[name]) for name in weakest_first(task, per_class)],
+        gains=_gains(task, summary),
         pictures=pictures,
-        curves=_drawn_curves(curves, classes),
+        curves=training_charts(curves, len(summary["dataset"]["classes"]), summary["training"]["selected"]["step"]),
+        calibration=calibration,
+        precision_charts=precision_charts(calibration, *marks) if calibration else [],
         matrix=confusion_matrix(confusions) if confusions else None,
         times=times,
     )
@@ -104,41 +125,25 @@ def confusion_matrix(pairs: list[tuple[str, str]]) -> tuple[list[str], list[list
     return labels, [[counts[row, column] for column in range(len(labels))] for row in range(len(labels))]
 
 
-class _Curve(NamedTuple):
-    name: str
-    points: str  # of an SVG line, in a box of 100 by 100
-    low: float
-    high: float
-    last_step: int
+def _figures(task: Task, summary: Mapping[str, Any]) -> tuple[list[_Figure], list[_Figure]]:
+    """Those that lead the page, and the others. The macro figures lead, since they show a weak small class."""
+    classes, baseline, of_classes = len(summary["dataset"]["classes"]), summary["baseline"] or {}, class_figure(task)
+    metrics = {name: value for name, value in summary["metrics"].items() if is_telling(name, classes)}
+    values = [one[of_classes] for one in summary["per_class"].values() if of_classes in one]
+    is_averaged = task.class_metric in metrics or any(name.startswith("macro_") for name in metrics)
+    if values and not is_averaged:  # a task of the user's own
+        metrics[f"macro_{of_classes}"] = fmean(values)
+    macro = [name for name in metrics if name.startswith("macro_")]
+    order = [
+        name for name in dict.fromkeys([gate_metric(task)[0], task.main_metric, *macro, *metrics]) if name in metrics
+    ]
+    figures = [_Figure(name, metrics[name], baseline.get(name)) for name in order]
+    return figures[:_LEADING], figures[_LEADING:]
 
 
-def _drawn_curves(points: Sequence[Point], classes: int) -> list[_Curve]:
-    logged = dict.fromkeys(name for point in points for name in point if name.startswith("val_"))
-    names = [name for name in logged if "samples" not in name and is_telling(name, classes)]
-    curves = (_curve(name, points) for name in ["loss", *names][:_MOST_CURVES])
-    return [curve for curve in curves if curve]
-
-
-def _curve(name: str, points: Sequence[Point]) -> _Curve | None:
-    series = [(point["step"], point[name]) for point in points if name in point]
-    if len(series) < 2:
-        return None
-    width = math.ceil(len(series) / _MOST_POINTS)
-    runs = (series[at : at + width] for at in range(0, len(series), width))
-    means = [(run[-1][0], fmean(value for _, value in run)) for run in runs]
-    low, high, last = min(value for _, value in means), max(value for _, value in means), series[-1][0]
-    line = (f"{100 * step / last:.1f},{100 * (high - value) / (high - low or 1):.1f}" for step, value in means)
-    return _Curve(name, " ".join(line), low, high, int(last))
-
-
-def _weakest_first(
-    per_class: Mapping[str, Mapping[str, float]], compared: Mapping[str, Mapping[str, float]]
-) -> list[tuple[str, Mapping[str, float], float | None]]:
-    """Each class's name, figures and gain on the champion. The largest losses lead, and then the lowest figures."""
-    gains = {name: one["challenger"] - one["champion"] for name, one in compared.items()}
-
-    def weakness(name: str) -> tuple[float, float]:
-        shares = [value for value in per_class[name].values() if isinstance(value, float)]
-        return min(gains.get(name, 0), 0), min(shares, default=0)
-
-    return [(name, per_class[name], gains.get(name)) for name in sorted(per_class, key=weakness)]
+def _gains(task: Task, summary: Mapping[str, Any]) -> dict[str, float]:
+    """Of each class on the champion, the largest loss first. Above 0 is better."""
+    compared = (summary["gate"]["comparison"] or {}).get("classes", {})
+    sign = -1 if class_figure(task) in task.lower_is_better else 1
+    gains = {name: sign * (one["challenger"] - one["champion"]) or 0.0 for name, one in compared.items()}
+    return dict(sorted(gains.items(), key=lambda item: item[1]))

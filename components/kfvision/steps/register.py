@@ -1,5 +1,6 @@
 """Makes a training one version in the registry, acts on the gate's verdict, and writes the report."""
 
+import json
 import logging
 import shutil
 import tempfile
@@ -14,19 +15,23 @@ from kfvision.data.prepared.audit import Audit
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.prepared.snapshot import Snapshot
 from kfvision.errors import KfvisionError, printable, without_secrets
+from kfvision.gate.evidence import Evidence
 from kfvision.gate.policy import HEADLINES
 from kfvision.gate.retraining import remember_dataset
+from kfvision.gate.side_by_side import recipe_changes
 from kfvision.gate.verdict import Verdict, decide, read_verdict
 from kfvision.identity import content_id
-from kfvision.inference.bundle import Bundle
-from kfvision.inference.scoring import read_scores
+from kfvision.inference.decision import Calibration
 from kfvision.recipe.schema import Recipe
+from kfvision.registry.client import shown
 from kfvision.registry.origin import starting_tags
 from kfvision.registry.packaging import check_package, save_model
 from kfvision.registry.promotion import THE_GATE, locked_registry, promote, rollback_hold
 from kfvision.registry.runs import TrainingRun
 from kfvision.registry.thresholds import store_threshold
 from kfvision.registry.versions import CHALLENGER, Registry, Version, mark_registered, promote_command
+from kfvision.reports.actions import Advisor
+from kfvision.reports.findings import Findings
 from kfvision.reports.page import render_report, where_time_went, worst_samples
 from kfvision.steps import StepResult
 from kfvision.storage import open_file, open_store
@@ -70,11 +75,11 @@ def explaining_full_disks(workspace: Workspace, kept: str = "training") -> Itera
 class _Registration:
     def __init__(self, verdict_uri: str, snapshot_uri: str, run_id: str) -> None:
         self.candidate, self._verdict, self._gate_seconds = read_verdict(verdict_uri)
-        self._bundle = Bundle(open_store(self.candidate.bundle_uri))
+        self._evidence = Evidence(self.candidate)
+        self._bundle, self._scores, self._run_id = self._evidence.bundle, self._evidence.scores, run_id
         self.dataset = Dataset.open(self.candidate.dataset_uri)
         self.workspace, self._training_id = self.dataset.workspace, self._bundle.lineage["training_id"]
         self._training = TrainingFolder(self.workspace.training(self._training_id))
-        self._scores, self._run_id = read_scores(open_store(self.candidate.scores_uri)), run_id
         self._snapshot = Snapshot.open(snapshot_uri) if snapshot_uri else None
         facts = {"id": self.dataset.id, "classes": self.dataset.classes, "splits": self.dataset.split_sizes}
         bare = {"dataset": facts | asdict(Audit())}
@@ -103,14 +108,15 @@ class _Registration:
             log.info(f"This training is already version {version.number}, so there is nothing to register.")
         if version and verdict.reused:
             self._store_threshold(registry, version)
-            outcome = self._write_report(verdict, model | {"version": version.number})
+            outcome = self._report(verdict, registry, version, model)
         else:
             run = TrainingRun(registry.client, self.workspace, registry.name, self._training_id)
             version = version or self._add_version(registry, run)
             self._store_threshold(registry, version)
             verdict = self._act_on(verdict, registry, version)
-            outcome = self._write_report(verdict, model | {"version": version.number})
+            outcome = self._report(verdict, registry, version, model)
             self._announce(registry, run, version, verdict, outcome)
+        registry.describe(version)
         if command := outcome["gate"]["overrule"]:
             log.info(f"Version {version.number} is held. To make it the champion: {command}")
         if self._run_id:
@@ -150,7 +156,10 @@ class _Registration:
             "code_sha256": lineage.get("code_sha256"),
             "run": self._run_id,
         }
-        return registry.add_version(source, run.id, {key: one for key, one in tags.items() if one})
+        version = registry.add_version(source, run.id, {key: one for key, one in tags.items() if one})
+        figures = {"test_samples": summary["evaluation"]["samples"], "metrics": json.dumps(summary["metrics"])}
+        registry.tag(version, figures)  # the run has them too, but runs are slow to list
+        return version
 
     def _act_on(self, verdict: Verdict, registry: Registry, version: Version) -> Verdict:
         """The champion is read last of all, since a run in another workspace does not share our lock."""
@@ -169,7 +178,9 @@ class _Registration:
             registry.set_alias(CHALLENGER, version)
         return verdict
 
-    def _write_report(self, verdict: Verdict, model: dict[str, Any]) -> dict[str, Any]:
+    def _report(self, verdict: Verdict, registry: Registry, version: Version, model: dict[str, Any]) -> dict[str, Any]:
+        """Writes the page unless it is there, and gives the step's parts of the JSON output."""
+        model = model | {"version": version.number}
         audit = [self._summary["dataset"].get(name) for name in asdict(Audit())]
         retrain = self._data.get("retrain", {})
         skipped = retrain["changed"] if retrain.get("skipped") else 0
@@ -181,19 +192,49 @@ class _Registration:
             "gate": verdict.summary | {"overrule": overrule},
             "model": model,
             "decision": self._summary["decision"],
+            "scores": open_store(self.candidate.scores_uri).uri_of("scores.parquet"),
             "report": store.uri_of("report.html"),
         }
+        outcome |= self._advice(verdict, registry, version, self._summary | outcome)
         mark_in_use(store)
         if not verdict.reused or not store.exists("report.html"):
-            task, table, curves = self._bundle.task, self._scores.unseen, self._curves
+            task, table, curves = self._evidence.task, self._scores.unseen, self._curves
             later = {"Evaluating": self._scores.seconds, "The gate": self._gate_seconds}
             times = where_time_went(
                 self._snapshot, self._summary["training"], task.recipe.train.batch_size, curves, later
             )
             pictures = worst_samples(task, table, self.dataset) if len(table) else []
-            page = render_report(self._summary | outcome, pictures, curves, task.confusions(table), times)
+            calibration = Calibration.read(self._bundle.store)
+            settings = self._changed_settings(registry, verdict.champion, version)
+            shown_too = pictures, curves, task.confusions(table), times, calibration, settings
+            page = render_report(self._summary | outcome, task, *shown_too)
             store.write("report.html", page.encode(errors="backslashreplace"))
         return outcome
+
+    def _advice(
+        self, verdict: Verdict, registry: Registry, version: Version, summary: dict[str, Any]
+    ) -> dict[str, Any]:
+        """A repeated run has no comparison, and should measure nothing. So the version keeps the findings."""
+        scores_id = open_store(self.candidate.scores_uri).name
+        findings = Findings.from_tag(version.tags.get("findings", ""), scores_id) if verdict.reused else None
+        findings = findings or Findings.measure(scores_id, self._evidence, self.dataset, verdict)
+        task, confusions = self._evidence.task, self._bundle.task.confusions(self._scores.unseen)
+        advisor = Advisor(task, summary, findings, confusions, self._curves, self.workspace.store.uri, self._snapshot)
+        warnings = advisor.warnings()
+        if version.tags["weights_sha256"] == self._bundle.weights_sha256:  # else they are not about that version
+            tags = {"findings": findings.as_tag(), "warnings": " ".join(warnings)}
+            registry.tag(version, {key: text for key, text in tags.items() if text != version.tags.get(key, "")})
+        actions = [action._asdict() for action in advisor.actions()]
+        return {"baseline": findings.baseline, "warnings": warnings, "actions": actions}
+
+    def _changed_settings(self, registry: Registry, number: int | None, version: Version) -> dict[str, Any] | None:
+        """Since that champion. None if there was no other, or its recipe is not to be had."""
+        try:
+            champion = registry.find(number=str(number)) if number not in (None, version.number) else None
+            return recipe_changes(registry.record(champion), self._bundle) if champion else None
+        except Exception as error:  # each artifact store has its own, and the alias has moved already
+            log.info("The report lacks the settings of version %s: %s", number, shown(error))
+            return None
 
     def _announce(
         self, registry: Registry, run: TrainingRun, version: Version, verdict: Verdict, outcome: dict[str, Any]
@@ -202,6 +243,7 @@ class _Registration:
         with store.reading(key) as path:
             registry.client.log_artifact(run.id, str(path))
         text = f"{registry.name} version {version.number}: {HEADLINES[verdict.outcome]} {verdict.reason}"
+        text = " ".join([text, *outcome["warnings"]])
         if command := outcome["gate"]["overrule"]:
             text += f" To make it the champion: {command}"
         facts = {"model": registry.name, "version": version.number, "metrics": self._summary["metrics"]}

@@ -175,11 +175,23 @@ def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]
             yield "Left out", f"{len(unreadable):,} unreadable, such as {unreadable[0]['path']}"
     if model := result.get("model"):
         yield "Gate", f"{HEADLINES[result['gate']['outcome']]} {result['gate']['reason']}"
+        yield from (("Warning", warning) for warning in result.get("warnings", ()))
         if overrule := result["gate"]["overrule"]:
             yield "Overrule", overrule
+        if decision := result.get("decision"):
+            yield "Threshold", decision["note"]
         state = "already there; nothing registered" if model["reused"] else "registered"
         yield "Model", f"{model['name']} version {model['version']} {state}"
         yield "Report", result["report"]
+        yield from _actions(result.get("actions", ()))
+
+
+def _actions(actions: Iterable[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    for number, action in enumerate(actions, 1):
+        text = "See the line Threshold above." if action["kind"] == "no_threshold" else action["text"]
+        yield "To do" if number == 1 else "", f"{number}. {action['title']} {text}"
+        if action["command"]:
+            yield "", f"   {action['command']}"
 
 
 def _figures(metrics: dict[str, float], samples: int, class_count: int) -> str:
