@@ -8,6 +8,7 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -60,6 +61,19 @@ def save_again(folder, scale=1, but=0):
         path.unlink()
 
 
+def answer_with(monkeypatch, answer_to):
+    """Every model gives what this function gives for its predictor and a file's content."""
+
+    def examine(self, files):
+        for content, _ in files:
+            yield predictor.Examined(answer_to(self, content), np.ones(2, np.float16), np.ones(4, np.float32))
+
+    monkeypatch.setattr(predictor.Predictor, "examine", examine)
+    monkeypatch.setattr(
+        predictor.Predictor, "predict", lambda self, files, _=(): (answer_to(self, one) for one in files)
+    )
+
+
 def files_of(workspace, name, version):
     with connect(Workspace.create(workspace)) as client:
         source = client.get_model_version_download_uri(name, str(version))
@@ -90,8 +104,7 @@ def test_a_first_model_that_names_the_commonest_class_of_test_is_held_too(run, d
         (data / folder).mkdir(parents=True)
         for seed in islice(seeds, count):
             texture(seed, 48, 48).save(data / folder / f"{seed}.png")
-    answer = {"label": "b", "score": 1.0, "top5": []}
-    monkeypatch.setattr(predictor.Predictor, "predict", lambda _, files, boxes=(): (answer for _ in files))
+    answer_with(monkeypatch, lambda *_: {"label": "b", "score": 1.0, "top5": []})
     assert outcome(run(*POOR)).startswith("held: top1 is 0.9000, against 0.9000")
 
 
@@ -334,11 +347,9 @@ class TestAnchor:
 
     @pytest.fixture
     def release_missing(self, run, data, workspace, monkeypatch):
-        def predict(self, files, boxes=()):
-            for content in files:
-                label, rank = ranks[content]
-                guess = "green" if label == "red" and rank < self.misses else label
-                yield {"label": guess, "score": 1.0, "top5": []}
+        def answer_to(self, content):
+            label, rank = ranks[content]
+            return {"label": "green" if label == "red" and rank < self.misses else label, "score": 1.0, "top5": []}
 
         def start(self, bundle):
             self.misses = bundle.recipe["train"]["seed"]
@@ -354,7 +365,7 @@ class TestAnchor:
         ranks, settings = {}, (*POOR, "data.test_share=0.5", "gate.margin=0.06", "gate.max_class_drop=1")
         monkeypatch.setattr(predictor.Predictor, "__init__", start)
         monkeypatch.setattr(predictor.Predictor, "close", lambda _: None)
-        monkeypatch.setattr(predictor.Predictor, "predict", predict)
+        answer_with(monkeypatch, answer_to)
         monkeypatch.setattr("kfvision.steps.register.check_package", lambda *_: None)
         return release_missing
 

@@ -16,6 +16,7 @@ from kfvision.storage import open_store
 from release_steps import register
 
 LENIENT = "gate.policy=not_worse", "gate.margin=1", "gate.max_class_drop=1", "gate.min_samples=1"
+NEW = [3, 3]  # the new model is loaded for test, and again for val
 
 
 def trained(dataset, steps, *overrides, name="pets"):
@@ -62,9 +63,9 @@ def test_evaluate_scores_the_champion_and_its_anchor_and_the_gate_runs_no_model(
     recipe, bundle, dataset = trained(grown, 3, *LENIENT, name="other" if has_recipe else "pets")
     recipe = recipe.model_copy(update={"name": "pets"})
     scores = evaluate(bundle, dataset, recipe if has_recipe else None)
-    assert loaded == [3, 2, 1]
+    assert loaded == [*NEW, 2, 1]
     verdict = gate(recipe, bundle, dataset, scores.uri).summary["gate"]
-    assert loaded == [3, 2, 1] and (verdict["outcome"], verdict["champion"], verdict["anchor"]) == ("promoted", 2, 1)
+    assert loaded == [*NEW, 2, 1] and (verdict["outcome"], verdict["champion"], verdict["anchor"]) == ("promoted", 2, 1)
 
 
 def test_no_version_is_fetched_where_the_gate_will_compare_with_none(grown, history, loaded, monkeypatch):
@@ -72,7 +73,7 @@ def test_no_version_is_fetched_where_the_gate_will_compare_with_none(grown, hist
     evaluated(*trained(grown, 3, "gate.policy=always"))
     earlier = grown.sibling(next(history.glob("ws/datasets/*")).name)
     evaluated(*trained(earlier, 2, *LENIENT))  # an unchanged night
-    assert loaded == [3]
+    assert loaded == NEW
 
 
 def test_the_gate_meets_the_champion_of_its_own_moment(grown, loaded):
@@ -83,8 +84,8 @@ def test_the_gate_meets_the_champion_of_its_own_moment(grown, loaded):
     make_champion("1")
     arguments = evaluated(*trained(grown, 3, *LENIENT))
     make_champion("2")
-    assert loaded == [3, 1]
-    assert gate(*arguments).summary["gate"]["champion"] == 2 and loaded == [3, 1, 2]
+    assert loaded == [*NEW, 1]
+    assert gate(*arguments).summary["gate"]["champion"] == 2 and loaded == [*NEW, 1, 2]
 
 
 @pytest.mark.parametrize("trouble", ["damaged champion", "failing champion", "no MLflow"])
@@ -103,7 +104,7 @@ def test_trouble_with_a_rival_leaves_the_models_own_scores(grown, trouble, loade
         )
     scores = evaluate(bundle, dataset, recipe)
     assert len(read_scores(open_store(scores.uri)).table) == grown.split_sizes["test"]
-    assert loaded == ([3, 1] if trouble == "failing champion" else [3])
+    assert loaded == ([*NEW, 1] if trouble == "failing champion" else NEW)
     assert "the gate will try" in (said := capsys.readouterr().err) and "hunter2" not in said
     if trouble == "damaged champion":
         assert gate(recipe, bundle, dataset, scores.uri).summary["gate"]["outcome"] == "held"

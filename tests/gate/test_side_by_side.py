@@ -164,3 +164,18 @@ def test_the_docs_example_counts_a_detectors_boxes(tmp_path):
     expected = {one.path: (20, len(one.label["objects"])) for one in dataset.test_originals()}
     assert {path: tuple(counts) for path, *counts in from_the_docs("counts")(scores, 0)} == expected
     assert json.loads(pq.read_table(scores)["label_json"][0].as_py()) == next(dataset.test_originals()).label
+
+
+@pytest.mark.faults
+def test_through_a_server_the_report_has_the_champions_settings_and_the_list_both_versions(
+    shapes, tmp_path, mlflow_server, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
+    for seed in (0, 7):
+        result = run_steps(tiny_task(SMALL_NET, *FORCED, f"train.seed={seed}", name="listed"), shapes, tmp_path / "ws")
+    assert "<code>train.seed</code></td><td>0</td><td>7" in Path(result["report"]).read_text()
+    with connect(Workspace.create(str(tmp_path / "ws"))) as client:
+        client.delete_model_version_tag("listed", "2", "kfvision.metrics")
+        assert client.get_model_version("listed", "2").description.startswith("Promoted by the gate.")
+    listed = models("listed", str(tmp_path / "laptop")).summary["models"]
+    assert [one["state"] for one in listed] == ["replaced", "champion"] and listed[1]["metrics"] == result["metrics"]
