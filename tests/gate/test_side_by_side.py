@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from safetensors.torch import load
 from typer.testing import CliRunner
 
 from helpers import REPOSITORY, SMALL_NET, prepared, tiny_task, write_shapes
@@ -15,6 +16,7 @@ from kfvision import api
 from kfvision.errors import InputError
 from kfvision.gc.collect import collect
 from kfvision.inference import predictor
+from kfvision.inference.bundle import Bundle
 from kfvision.inference.scoring import read_scores, score_test_split
 from kfvision.inference.weights import write_bundle
 from kfvision.registry.client import connect
@@ -100,6 +102,12 @@ def test_it_is_plain_where_they_cannot_be_compared(runs, workspace, tmp_path, mo
     recipe, no_keys = TINY_TASKS["detect"].task().recipe.model_dump(mode="json"), np.zeros((0, 32), np.uint8)
     write_bundle(open_store(str(tmp_path / "detector")), {}, recipe, ["a"], no_keys, {})
     assert "the second's is 'detect'" in reason(FIRST, str(tmp_path / "detector"), workspace)[0]
+    trained = Bundle(open_store(runs[0]["training"]["bundle"]))
+    weights = load(trained.read_weights_file())
+    write_bundle(
+        open_store(str(tmp_path / "other")), weights, trained.recipe, ["x", "y", "z"], no_keys, {"imported": {}}
+    )
+    assert reason(str(tmp_path / "other"), SECOND, workspace)[0].startswith("They have no class in common")
     for override in ("train.epochs=1", "data.format=folders", "gate.metric=ap"):
         with pytest.raises(InputError, match=override.partition("=")[0]):
             compare(FIRST, SECOND, workspace, None, [override])

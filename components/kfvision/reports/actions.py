@@ -73,7 +73,7 @@ class Advisor:
         warnings, figures = [], self._class_figures
         if failing := [name for name, value in figures.items() if value < _FAILING]:
             level = f"under {_FAILING:g}" if any(figures[name] for name in failing) else "0"
-            where = f"{len(failing):,} of {len(figures):,} classes"
+            where = f"{len(failing):,} of {len(figures):,} classes" if len(figures) > 1 else "its only class"
             warnings.append(
                 f"{class_figure(self.task)} is {level} for {where}: {_listed(list(map(_quoted, failing)))}."
             )
