@@ -42,7 +42,7 @@ def check_parameters(pipeline, values):
     for name in values.keys() | declared.keys():
         if name not in declared or (name not in values and "defaultValue" not in declared[name]):
             raise Invalid(f"parameter {name} is unknown or missing")
-        wanted = {"STRING": (str,), "NUMBER_INTEGER": (int, float)}[declared[name]["parameterType"]]
+        wanted = (str,) if declared[name]["parameterType"] == "STRING" else (int, float)
         if name in values and type(values[name]) not in wanted:
             raise Invalid(f"input parameter {name} requires type {declared[name]['parameterType']}")
 
@@ -182,7 +182,8 @@ class KfpApi:
     def CreateRecurringRun(self, _, body):
         self._checked(body)
         (experiment,) = (one for one in self.experiments if one["experiment_id"] == body["experiment_id"])
-        return self._add(self.schedules, "recurring_run_id", body | {"namespace": experiment["namespace"]})
+        added = {"namespace": experiment["namespace"], "created_at": "2026-01-01T00:00:00Z"}
+        return self._add(self.schedules, "recurring_run_id", body | added)
 
     def ListRecurringRuns(self, query, _):
         """One on a page."""
