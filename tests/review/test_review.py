@@ -23,6 +23,7 @@ from kfvision.models import hub
 from kfvision.steps.predict import predict
 from kfvision.steps.review import review
 from kfvision.storage import open_store
+from kfvision.tasks import load_task
 from kfvision.tasks.detect.box_method import BoxMethod
 from kfvision.tasks.reviewer import NOTHING
 from kfvision_pipelines.cli.main import app
@@ -149,6 +150,7 @@ def test_copies_and_groups_cannot_vouch_for_each_other(model, tmp_path):
     result = reviewed(model, folder / "labels.csv")
     expected = [(f"burst/{at}.png", "red", [] if at else ["same.png"]) for at in range(6)]
     assert first(result, 7, "path", "suggested", "copies") == [*expected, ("other.png", "green", [])]
+    assert "different labels: 1, such as green/1.png and other.png." in " ".join(result["notes"])
     ungrouped = reviewed(model, folder / "labels.csv", "data.group_column=none")
     scores = [{one["path"]: one["score"] for one in each["suspects"]}["burst/1.png"] for each in (result, ungrouped)]
     assert scores[0] > 5 * scores[1]
@@ -235,9 +237,25 @@ def test_missing_misnamed_and_spurious_boxes_are_found_and_marked(tmp_path, monk
     assert reviewed(detector, data) == result and not looked_at
 
 
+def test_a_whole_detector_is_reviewed_with_a_published_backbone():
+    reviewer = load_task("detect-pretrained-small").reviewer()
+    section = reviewer.observer(reviewer.pretrained).recipe.model
+    assert section.pretrained is True and section.name in timm.list_pretrained()
+
+
 def test_no_box_is_missed_in_a_crowd_or_twice():
     objects = [{"label": "a", "box": [0, 0, 100, 100], "crowd": True}, {"label": "a", "box": [200, 0, 240, 40]}]
-    places = [10, 10, 30, 30], [202, 0, 240, 42], [300, 0, 340, 40], [301, 1, 341, 41], [400, 0, 400, 40]
+    places = (
+        [10, 10, 30, 30],
+        [202, 0, 240, 42],
+        [300, 0, 340, 40],
+        [301, 1, 341, 41],
+        [400, 0, 400, 40],
+        [225, 0, 265, 40],
+    )
     prediction = {"boxes": [{"label": "a", "score": 1 - at / 10, "box": box} for at, box in enumerate(places)]}
-    items = TINY_TASKS["detect"].task().reviewer().items({"objects": objects}, prediction)
-    assert items == [(["a"], (200, 0, 240, 40)), ([NOTHING], (300, 0, 340, 40))]
+    reviewer = TINY_TASKS["detect"].task().reviewer()
+    labelled, apart, beside = reviewer.items({"objects": objects}, prediction)
+    assert (labelled.box, apart.box, beside.box) == ((200, 0, 240, 40), (300, 0, 340, 40), (225, 0, 265, 40))
+    assert apart.classes == beside.classes == [NOTHING]
+    assert reviewer.odds_of(beside, ["a"]) < reviewer.odds_of(beside, ["b"]) == reviewer.odds_of(apart, ["a"])

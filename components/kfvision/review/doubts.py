@@ -26,6 +26,11 @@ class Doubts(NamedTuple):
     baseline: float  # that of giving each row the commonest label
     rare_classes: list[str]  # some of their labels cannot be judged
 
+    def weighed(self, factors: Sequence[float]) -> "Doubts":
+        """With each row's odds multiplied by its factor."""
+        wrong = self.chances * np.array(factors)
+        return self._replace(chances=wrong / (wrong + 1 - self.chances))
+
 
 def find_doubts(
     features: Matrix,
@@ -60,8 +65,6 @@ def find_doubts(
         shared, guessed = shared + int((guesses & given).sum()), guessed + int(guesses.sum())
         for row, own in zip(rows, instead, strict=True):
             suggested[row] = [classes[at] for at in np.flatnonzero(own)]
-    weighed = chances * list(map(reviewer.odds_of, suggested))
-    chances = weighed / (weighed + 1 - chances)
     agreement = 2 * shared / (guessed + targets[judged].sum())
     rare = [classes[at] for at in np.unique(unjudged.nonzero()[1])]
     return Doubts(chances, suggested, float(agreement), _baseline([labels[row] for row in judged.tolist()]), rare)

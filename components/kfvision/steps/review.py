@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from kfvision.reports.account import one_line
 from kfvision.reports.gallery import Card, Gallery, card, write_gallery
 from kfvision.review.doubts import LEAST_EXAMPLES, LIKELY, Doubts, find_doubts
 from kfvision.review.items import Row, box_features, rows_of, sample_features
-from kfvision.review.labelled import labelled_samples
+from kfvision.review.labelled import Labelled, labelled_samples
 from kfvision.review.observer import Observer, find_observer
 from kfvision.steps import StepResult
 from kfvision.storage import open_store
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _LEAST_LISTED, _LISTED_SHARE = 200, 0.1
 _LEAST_SHOWN, _MOST_SHOWN = 24, 120
+_FEW = 100  # labels
 _NAMED, _LONGEST_LINE = 10, 120
 
 
@@ -66,6 +68,7 @@ def review(
         doubts = find_doubts(features, [row.item.classes for row in rows], groups, type(reviewer))
         if doubts is None:
             raise _too_few(source.store.uri, has_groups=any(file.group is not None for file in found.files))
+        doubts = doubts.weighed(list(map(reviewer.odds_of, (row.item for row in rows), doubts.suggested)))
 
         checked, likely = int(np.isfinite(doubts.chances).sum()), int((doubts.chances > LIKELY).sum())
         count = count or max(_LEAST_LISTED, math.ceil(_LISTED_SHARE * checked), 2 * likely)
@@ -81,7 +84,7 @@ def review(
             "reliable": doubts.agreement >= (1 + doubts.baseline) / 2,
             "rare_classes": [name for name in doubts.rare_classes if name != NOTHING],
         }
-        result |= {"text": _headline(result, reviewer), "notes": _notes(result, observer)}
+        result |= {"text": _headline(result, reviewer), "notes": _notes(result, observer, samples)}
         suspects = [_suspect(reviewer, rows[at], doubts, at) for at in places]
         result["page"] = _write_page(files, reviewer, result, [rows[at] for at in places], suspects)
     return StepResult(result["page"], {"review": result | {"suspects": suspects}})
@@ -112,7 +115,7 @@ def _headline(result: Mapping[str, Any], reviewer: Reviewer) -> str:
     return text if result["reliable"] else f"{text} But the review predicts these labels poorly, so it may miss many."
 
 
-def _notes(result: Mapping[str, Any], observer: Observer) -> list[str]:
+def _notes(result: Mapping[str, Any], observer: Observer, samples: Sequence[Labelled]) -> list[str]:
     notes = [
         f"Each label was judged by a head that did not see it, on {observer.sees}. Those heads agree with "
         f"{result['agreement']:.1%} of the labels, and a guess of the commonest with {result['baseline']:.1%}."
@@ -122,6 +125,14 @@ def _notes(result: Mapping[str, Any], observer: Observer) -> list[str]:
     if rare := result["rare_classes"]:
         names = ", ".join(rare[:_NAMED]) + (f" and {len(rare) - _NAMED:,} more" if len(rare) > _NAMED else "")
         notes.append(f"These classes have too few examples to judge their labels by, so check them yourself: {names}.")
+    if result["checked"] < _FEW:
+        notes.append("With so few labels, even a wrong one can score low. Look at the first suspects all the same.")
+    if conflicts := [
+        (one, other) for one, other in pairwise(samples) if one.key == other.key and one.label != other.label
+    ]:
+        paths = " and ".join(printable(one.entries[0].key) for one in conflicts[0])
+        count = len({one.key for one, _ in conflicts})
+        notes.append(f"Files whose identical copies have different labels: {count:,}, such as {paths}.")
     if result["failed"]:
         notes.append(f"Files that could not be reviewed: {result['failed']:,}.")
     return notes
@@ -145,10 +156,11 @@ def _write_page(
         "An unusual picture can score high too, so look before you change a label."
     )
     marks = ["The box in doubt is yellow, and the label's boxes are white."] if reviewer.has_boxes else []
+    is_clean = result["reliable"] and result["checked"] >= _FEW and not result["likely_wrong"]
     gallery = Gallery(
         title="Labels to check",
         headline=result["text"],
-        tone="good" if result["reliable"] and not result["likely_wrong"] else "doubtful",
+        tone="good" if is_clean else "doubtful",
         paragraphs=[*result["notes"], advice, *marks],
         heading=f"The {shown} most doubtful" if shown > 1 else "The most doubtful",
         cards=list(map(card_of, rows[:shown], suspects)),

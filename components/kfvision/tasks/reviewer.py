@@ -23,6 +23,7 @@ class Item(NamedTuple):
 
     classes: Sequence[str]
     box: Corners | None = None
+    overlapped: Sequence[str] = ()  # of an unlabelled place: the classes of the boxes that it shares much with
 
 
 class Reviewer:
@@ -58,8 +59,7 @@ class Reviewer:
     def items(self, label: Label, prediction: Prediction | None) -> Sequence[Item]:
         return [Item(self.task.classes_in(label))]
 
-    @staticmethod
-    def odds_of(suggested: Sequence[str]) -> float:
+    def odds_of(self, item: Item, suggested: Sequence[str]) -> float:
         """The factor on the odds of a doubt that suggests these classes."""
         return 1
 

@@ -22,6 +22,7 @@ _CROP_SIDE = 64
 _FOR_WHOLE_DETECTORS = "resnet18.a1_in1k"  # their own backbones cannot be had alone
 _LEAST_CANDIDATES = 8  # of an image; one with many boxes gets half as many again
 _SAME_OBJECT = 0.4  # IoU
+_MUCH_SHARED = 0.25  # of the smaller of two boxes
 _LEAST_SIDE = 2  # pixels
 _SHOWN_BOXES, _LEAST_SHOWN = 6, 640  # a picture is so many times its box, and at least so many pixels
 _DOUBT_COLOUR = (255, 214, 0)
@@ -44,21 +45,25 @@ class BoxReviewer(ImageReviewer):
     def items(self, label: Label, prediction: Prediction | None) -> Sequence[Item]:
         """The label's boxes, and the detector's best guesses at other places, where the label says nothing is."""
         assert prediction
-        items = [Item([one["label"]], tuple(one["box"])) for one in trained_objects(label)]
+        objects = trained_objects(label)
+        items, boxes = [Item([one["label"]], tuple(one["box"])) for one in objects], corners_of(objects)
         guesses = corners_of(sorted(prediction["boxes"], key=lambda one: -one["score"]))
         is_crowd = ["crowd" in one for one in label["objects"]]
         is_free = (overlaps(guesses, corners_of(label["objects"]), is_crowd) < _SAME_OBJECT).all(1)
         guesses = guesses[is_free & (guesses[:, 2:] - guesses[:, :2] >= _LEAST_SIDE).all(1)]
         for _ in range(max(_LEAST_CANDIDATES, len(items) // 2)):
             if len(guesses):
-                items.append(Item([NOTHING], tuple(guesses[0].tolist())))
+                shares = np.maximum(overlaps(guesses[:1], boxes, True)[0], overlaps(boxes, guesses[:1], True)[:, 0])
+                overlapped = sorted({objects[at]["label"] for at in np.flatnonzero(shares > _MUCH_SHARED)})
+                items.append(Item([NOTHING], tuple(guesses[0].tolist()), overlapped))
                 guesses = guesses[overlaps(guesses, guesses[:1])[:, 0] < _SAME_OBJECT]
         return items
 
-    @staticmethod
-    def odds_of(suggested: Sequence[str]) -> float:
-        """Every object that was overlooked is an example of nothing, so to look like those proves little."""
-        return 0.2 if NOTHING in suggested else 1
+    def odds_of(self, item: Item, suggested: Sequence[str]) -> float:
+        if suggested[0] in item.overlapped:  # most likely it shows that box's object
+            return 0.05
+        # Every object that was overlooked is an example of nothing, so to look like those proves little.
+        return 0.2 if suggested[0] == NOTHING else 1
 
     def suspect(self, item: Item, suggested: Sequence[str]) -> Suspect:
         label, other = item.classes[0] or None, suggested[0] or None
