@@ -164,6 +164,7 @@ def write_data(home):
     write_tagged(home / "tagged", 30)
     write_scenes(home / "cells", 30)
     write_scenes(home / "street", 30)
+    write_shapes(home / "inbox", 2, first_seed=900)
     write_figures(home / "poses", 30)
     write_rooms(home / "rooms", 30, 96)
     write_motions(home / "clips", 7, count=24, side=48)
@@ -182,7 +183,7 @@ def local_commands(pages):
 def run_all(home, commands, training_options):
     settings = os.environ | {"PATH": f"{KFVISION.parent}{os.pathsep}{os.environ['PATH']}"}
     for line, verb in commands.items():
-        if verb == "ui":
+        if verb in ("ui", "serve"):
             with serving([*shlex.split(line), "--port", port := free_port()], port, "/health", env=settings):
                 continue
         if verb in ("run", "train"):
