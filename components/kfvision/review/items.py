@@ -56,7 +56,7 @@ def sample_features(rows: Sequence[Row], files: PredictedFiles, outcome: Outcome
 def box_features(rows: Sequence[Row], files: PredictedFiles, observer: Bundle) -> NDArray[np.float16]:
     """They are stored by file and place, so only a box that is new or has moved is looked at."""
     stored, features = StoredPredictions(files.workspace, observer), _Features(rows)
-    features.take(stored.scan())
+    features.take(stored.scan(list(features.lacking)))
     new = {question: rows[places[0]].sample for question, places in features.lacking.items()}
     crops = _crops(new, files, observer.task.recipe.data.size)
     if new:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kfvision.data.source.bad_share import check_missing_share
+from kfvision.data.source.index import SourceIndex
 from kfvision.errors import InputError, printable, saying_how_to_resume
 from kfvision.inference.batch import PredictedFiles
 from kfvision.inference.evaluation import read_labels_for
@@ -55,7 +56,8 @@ def review(
             log.info("%s", note)
         find = partial(pretrained_weights, workspace=workspace)
         observer = find_observer(bundle, reviewer, find, workspace.weights(), open_store(scratch))
-        files = PredictedFiles(bundle if reviewer.has_boxes else observer.bundle, source, workspace)
+        known = SourceIndex(workspace, source.store.uri).keys_of(source.entries, source.check_are_gone)
+        files = PredictedFiles(bundle if reviewer.has_boxes else observer.bundle, workspace, source, known)
         outcome = files.predict(list(dict.fromkeys(file.entry for file in found.files)))
         samples, failed = labelled_samples(reader, found, files, outcome)
 
