@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 NEEDS_MORE := shared_data or pretrained or packaging or faults or kfp_local or tools or browser
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test test-marked test-long test-cluster test-kubeflow test-image test-gpu lint specs bench bench-data on-gpu lock
+.PHONY: install run test test-marked test-long test-cluster test-kubeflow test-image test-gpu lint specs bench bench-data bench-loop on-gpu lock
 
 install: $(INSTALLED)
 
@@ -83,6 +83,16 @@ bench-data: install
 	$(BIN)/python benchmarks/sync.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/find_layout.py
+
+# Thresholds, drift, wrong labels and what to label. They share the features in one workspace.
+bench-loop: export BENCH_WORKSPACE = $(CURDIR)/.bench/workspace
+bench-loop: install
+	test -d .bench/python || $(BIN)/pip install --quiet --no-deps --target .bench/python cleanlab==2.9.0 termcolor
+	$(BIN)/python benchmarks/thresholds.py
+	$(BIN)/python benchmarks/drift.py
+	$(BIN)/python benchmarks/suggest.py
+	PYTHONPATH=.bench/python $(BIN)/python benchmarks/review.py
+	$(BIN)/python benchmarks/review_boxes.py
 
 # The GPU tests, each task from files to scores, and ResNet-50's speed. ARGS=--rehearse tries it on the CPU.
 on-gpu: install

@@ -22,11 +22,14 @@ from kfvision.inference.model import FilePath, Model, open_extra_source
 from kfvision.media.videos import Timeline
 from kfvision.recipe.schema import DataSection, LossSection, ModelSection, NotInId, Recipe, Section, UnmixedRecipe
 from kfvision.results import (
+    CompareResult,
     DriftResult,
     EvaluateResult,
     ImportResult,
+    ModelsResult,
     PredictResult,
     PrepareResult,
+    ReviewResult,
     RunResult,
     SuggestResult,
     TrainResult,
@@ -52,6 +55,7 @@ else:
 __all__ = [
     "BadLabel",
     "Batch",
+    "CompareResult",
     "DataSection",
     "DriftResult",
     "EvaluateResult",
@@ -67,6 +71,7 @@ __all__ = [
     "Mix",
     "Model",
     "ModelSection",
+    "ModelsResult",
     "NotInId",
     "NotPromoted",
     "PredictResult",
@@ -74,6 +79,7 @@ __all__ = [
     "Probe",
     "Recipe",
     "Region",
+    "ReviewResult",
     "RunResult",
     "Sample",
     "SamplePlan",
@@ -88,13 +94,16 @@ __all__ = [
     "UnmixedRecipe",
     "View",
     "Warp",
+    "compare",
     "copy_parallel",
     "drift",
     "evaluate",
     "import_model",
     "load_model",
+    "models",
     "predict",
     "prepare",
+    "review",
     "run",
     "suggest",
     "sync",
@@ -225,6 +234,22 @@ def drift(
         return DriftResult(**step.drift(model, data, workspace, _by_key(overrides), level).summary)
 
 
+def review(
+    model: FilePath,
+    *,
+    data: FilePath,
+    count: int | None = None,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    overrides: Mapping[str, Any] | None = None,
+) -> ReviewResult:
+    """List the labels that are probably wrong, most likely first, as `kfvision review` does."""
+    from kfvision.steps import review as step
+
+    model, data, workspace = os.fspath(model), os.fspath(data), os.fspath(workspace)
+    with _resumable():
+        return ReviewResult(**step.review(model, data, workspace, _by_key(overrides), count).summary)
+
+
 def suggest(
     model: FilePath,
     *,
@@ -244,6 +269,29 @@ def suggest(
     with _resumable():
         result = step.suggest(model, data, count, output, workspace, _by_key(overrides), boxes, detector, url)
     return SuggestResult(**result.summary)
+
+
+def models(name: str = "", *, workspace: FilePath = DEFAULT_WORKSPACE) -> ModelsResult:
+    """List the versions of one model or of all, with their metrics and verdicts, as `kfvision models` does."""
+    from kfvision.steps import versions
+
+    return ModelsResult(**versions.models(name, os.fspath(workspace)).summary)
+
+
+def compare(
+    first: FilePath,
+    second: FilePath,
+    *,
+    data: FilePath | None = None,
+    workspace: FilePath = DEFAULT_WORKSPACE,
+    overrides: Mapping[str, Any] | None = None,
+) -> CompareResult:
+    """Show what differs between two models, on samples that are new to both, as `kfvision compare` does."""
+    from kfvision.steps import versions
+
+    first, second, workspace = os.fspath(first), os.fspath(second), os.fspath(workspace)
+    with _resumable():
+        return CompareResult(**versions.compare(first, second, workspace, _uri(data), _by_key(overrides)).summary)
 
 
 def import_model(

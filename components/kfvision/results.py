@@ -122,6 +122,13 @@ class DecisionSummary(Part):
     note: str
 
 
+class Action(Part):
+    kind: str
+    title: str
+    text: str
+    command: str | None
+
+
 class PrepareResult(Part):
     dataset: DatasetSummary
     preview: str
@@ -139,6 +146,10 @@ class RunResult(TrainResult):
     gate: GateSummary
     model: VersionSummary
     decision: DecisionSummary | None
+    baseline: Metrics | None
+    warnings: list[str]
+    actions: list[Action]
+    scores: str
     report: str
 
 
@@ -206,3 +217,43 @@ class RoundSummary(Part):
 class SuggestResult(Part):
     suggestions: list[Suggestion]
     round: RoundSummary
+
+
+class Suspect(Part):
+    path: str
+    label: str | None  # None: a box or a tag is missing
+    suggested: str | None  # None: a box or a tag should not be there
+    score: float
+
+
+class ReviewSummary(Part):
+    suspects: list[Suspect]
+    likely_wrong: int
+    text: str
+    page: str
+
+
+class ReviewResult(Part):
+    review: ReviewSummary
+
+
+class ListedVersion(Part):
+    name: str
+    version: int
+    aliases: list[str]
+    metrics: Metrics
+
+
+class ModelsResult(Part):
+    models: list[ListedVersion]
+
+
+class ComparisonSummary(Part):
+    outcome: str  # of the second model: better, worse, undecided or not_compared
+    reason: str
+    samples: int
+
+
+class CompareResult(Part):
+    comparison: ComparisonSummary
+    recipe_changes: dict[str, dict[str, Any]]

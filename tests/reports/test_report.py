@@ -73,7 +73,7 @@ def summary_of_a_run():
 def page():
     picture = Thumbnail(HOSTILE, HOSTILE, HOSTILE, base64.b64encode(encoded(texture(1), "JPEG")).decode())
     curves = [{"step": step, "loss": 1 / step} for step in range(1, 50_000)]
-    calibration = Calibration.fit([(0.9, True), (0.6, True), (0.3, False)], 3, 3, 3)
+    calibration = Calibration.fit([(0.9, True), (0.6, True), (0.3, False)], 3, 3)
     settings = {"optimizer.lr": {"first": 0.1, "second": 0.02}, "model.name": {"first": None, "second": HOSTILE}}
     shown = [picture], curves, [(name, NAMES[0]) for name in NAMES], {"Evaluating": 3.0}, calibration, settings
     return render_report(summary_of_a_run(), tiny_task(), *shown)

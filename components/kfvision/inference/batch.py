@@ -47,21 +47,13 @@ class Outcome:
         return {"predicted": len(self.questions) - self.reused, "failed": len(self.errors), "reused": self.reused}
 
 
-class UnlabelledFiles:
-    """The images or videos at an address, and a model's predictions for them."""
+class PredictedFiles:
+    """A listing, and a model's predictions for files in it. `known` has the keys of those that were read before."""
 
-    def __init__(self, bundle: Bundle, data: str, workspace_uri: str, overrides: Overrides = ()) -> None:
-        self.bundle, self._keys = bundle, _data_keys(bundle, overrides)
-        _check_is_a_collection(data, bundle.task.medium)
-        self.workspace = Workspace.create(workspace_uri)
-        self.source, self.known = _list(data, self.workspace, bundle.task.medium)
-        self.entries = _media_in(self.source, self._keys.exclude)  # by path
-        self.stored = StoredPredictions(self.workspace, bundle)
-        self._index = SourceIndex(self.workspace, self.source.store.uri)
-
-    def part(self, number: int, count: int) -> list[Entry]:
-        """By path alone, so parts that each list the data agree while files arrive."""
-        return [entry for entry in self.entries if zlib.crc32(printable(entry.key).encode()) % count == number]
+    def __init__(self, bundle: Bundle, workspace: Workspace, source: Source, known: dict[Entry, bytes]) -> None:
+        self.bundle, self.workspace, self.source, self.known = bundle, workspace, source, known
+        self.stored = StoredPredictions(workspace, bundle)
+        self._index = SourceIndex(workspace, source.store.uri)
 
     def read(self, entry: Entry) -> bytes | UnreadableImage:
         try:
@@ -106,11 +98,6 @@ class UnlabelledFiles:
             outcome.errors[entry] = refused[outcome.questions.pop(entry)]
         return outcome
 
-    def check_few_are_bad(self, outcome: Outcome) -> None:
-        bad = [{"path": printable(entry.key), "reason": reason} for entry, reason in sorted(outcome.errors.items())]
-        paths, total = (entry.key for entry in self.entries), len(bad) + len(outcome.questions)
-        check_bad_share(bad, total, paths, self._keys, self.source.store.uri, are_labelled=False)
-
     def answers(self, outcome: Outcome) -> Iterator[tuple[Question, Seen]]:
         """Each of the outcome's questions once, in no set order."""
         lacking = len(set(outcome.questions.values()))
@@ -142,6 +129,27 @@ class UnlabelledFiles:
                 news, added_at = [], time.monotonic()
             yield entry, content, key
         self._index.add(news)
+
+
+class UnlabelledFiles(PredictedFiles):
+    """The images or videos at an address, and a model's predictions for them."""
+
+    def __init__(self, bundle: Bundle, data: str, workspace_uri: str, overrides: Overrides = ()) -> None:
+        self._keys = _data_keys(bundle, overrides)
+        _check_is_a_collection(data, bundle.task.medium)
+        workspace = Workspace.create(workspace_uri)
+        source, known = _list(data, workspace, bundle.task.medium)
+        self.entries = _media_in(source, self._keys.exclude)  # by path
+        super().__init__(bundle, workspace, source, known)
+
+    def part(self, number: int, count: int) -> list[Entry]:
+        """By path alone, so parts that each list the data agree while files arrive."""
+        return [entry for entry in self.entries if zlib.crc32(printable(entry.key).encode()) % count == number]
+
+    def check_few_are_bad(self, outcome: Outcome) -> None:
+        bad = [{"path": printable(entry.key), "reason": reason} for entry, reason in sorted(outcome.errors.items())]
+        paths, total = (entry.key for entry in self.entries), len(bad) + len(outcome.questions)
+        check_bad_share(bad, total, paths, self._keys, self.source.store.uri, are_labelled=False)
 
 
 @retry(retry=retry_if_exception_type(SourceChanged), stop=stop_after_attempt(3), reraise=True)

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -22,7 +22,7 @@ from kfvision.inference.scoring import Scores, ToScore, figures_of, score_files
 from kfvision.media.images import Pixels, UnreadableImage, upright_header
 from kfvision.recipe.schema import LabelledData
 from kfvision.recipe.settings import Overrides, check_settings, override_settings, stored_settings
-from kfvision.storage import Entry, open_store
+from kfvision.storage import Entry, Store, open_store
 from kfvision.tasks.protocol import Task
 from kfvision.tasks.reading import read_labels
 
@@ -40,21 +40,40 @@ def evaluate_folder(
 
     `overrides` say how to read the data. `extra` gives the task's extra input, in place of the labels.
     """
-    reader = _reader(bundle, overrides)
-    with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
-        own, trained = reader.recipe.data, bundle.task.recipe.data
-        are_the_models = (own.drop_classes, own.merge_classes) == (trained.drop_classes, trained.merge_classes)
-        source, found = read_labels(reader, data, open_store(scratch).child, are_the_models, bundle.classes)
-        pictures = _SourcePictures(source, bundle.task.stored_form())
-        scores = _score_source(bundle, source, found, reader, extra, pictures)
-        home = home_of(bundle, open_store(workspace_uri) if workspace_uri else None)
-        scores = replace(scores, leaked=leaked_among(bundle, _groups(found, scores), pictures.found, home))
+    scores, _ = score_folder(bundle, data, overrides, extra, workspace_uri)
     unseen = scores.summary(bundle, extra.origin) if extra else scores.summary(bundle)
     evaluation = unseen.pop("evaluation")
     return figures_of(bundle.task, scores.table) | {
         "evaluation": evaluation | {"samples": len(scores.table)},
         "unseen": unseen | {"samples": evaluation["samples"]},
     }
+
+
+def score_folder(
+    bundle: Bundle,
+    data: str,
+    overrides: Overrides = (),
+    extra: ExtraSource | None = None,
+    workspace_uri: str = "",
+    read_like: Bundle | None = None,
+) -> tuple[Scores, Found]:
+    """With `read_like`, the labels are read as for that model, so that two models meet the same."""
+    with tempfile.TemporaryDirectory(prefix="kfvision-") as scratch:
+        reader, source, found = read_labels_for(read_like or bundle, data, overrides, open_store(scratch).child)
+        pictures = _SourcePictures(source, bundle.task.stored_form())
+        scores = _score_source(bundle, source, found, reader, extra, pictures)
+        home = home_of(bundle, open_store(workspace_uri) if workspace_uri else None)
+        return replace(scores, leaked=leaked_among(bundle, _groups(found, scores), pictures.found, home)), found
+
+
+def read_labels_for(
+    bundle: Bundle, data: str, overrides: Overrides, scratch: Callable[[str], Store]
+) -> tuple[Task, Source, Found]:
+    """As `read_labels` gives them, after the model's task with the settings that read them."""
+    reader = _reader(bundle, overrides)
+    own, trained = reader.recipe.data, bundle.task.recipe.data
+    are_the_models = (own.drop_classes, own.merge_classes) == (trained.drop_classes, trained.merge_classes)
+    return reader, *read_labels(reader, data, scratch, are_the_models, bundle.classes)
 
 
 def _reader(bundle: Bundle, overrides: Overrides) -> Task:

@@ -93,12 +93,12 @@ def hand_down_fingerprints(ancestor: Bundle, workspace: Workspace, copy_sha256: 
     write_table(store, FINGERPRINTS, _KIND, table)
 
 
-def read_samples(bundle: Bundle, today: Dataset) -> pa.Table | None:
+def read_samples(bundle: Bundle, today: Dataset | None) -> pa.Table | None:
     """Those of the model's own dataset, as `samples_of` gives them. None if neither it nor this workspace has them."""
     if bundle.store.exists(SAMPLES):
         return read_table(bundle.store, SAMPLES, _KIND).select(_SCHEMA.names).drop_null()
     try:
-        dataset = today.sibling(bundle.lineage["dataset_id"])
+        dataset = today.sibling(bundle.lineage["dataset_id"]) if today else None
         return samples_of(bundle.task, dataset) if dataset else None
     except Damaged:  # only a prepare of that day's data could make it again
         return None

@@ -35,7 +35,7 @@ ToScore = tuple[bytes | None, Label, str, bytes | UnreadableImage]  # key, label
 
 @dataclass(frozen=True)
 class Scores:
-    table: pa.Table  # `key`, `path`, `prediction` as JSON, and the task's columns
+    table: pa.Table  # `key`, `path`, `prediction` as JSON, and the task's columns; if stored, those for users too
     unreadable: list[dict[str, str]]
     seconds: float  # without the time that reused predictions once took
     leaked: Leaked = Leaked(frozenset(), frozenset())  # noqa: RUF009 (immutable)
@@ -101,7 +101,7 @@ def score_test_split(bundle: Bundle, dataset: Dataset, title: str) -> Store:
         raise InputError(f"No test sample can be read, such as {first['path']}: {first['reason']}. Repair them.")
     met = leaked_in(bundle, dataset, "test")
     leaked = {name: sorted(map(bytes.hex, keys)) for name, keys in met._asdict().items()}
-    write_table(store, "scores.parquet", "scores", scores.table)
+    write_table(store, "scores.parquet", "scores", _for_users(scores.table, dataset, met))
     write_record(store, "scores.json", "scores", {"unreadable": scores.unreadable, "seconds": scores.seconds, **leaked})
     return store
 
@@ -157,6 +157,17 @@ def _answers_to(questions: Sequence[Question], bundle: Bundle, dataset: Dataset,
                 bar.advance()
     log.info(f"{title}: predicted {len(missing):,} test {unit}, and reused {reused:,} stored predictions.")
     return answers
+
+
+def _for_users(scores: pa.Table, dataset: Dataset, met: Leaked) -> pa.Table:
+    """With what a user's own step cannot look up. Older tables lack these columns, so no step relies on them."""
+    tests = dataset.labels().filter(pc.field("split") == "test")
+    tests = tests.take(pc.index_in(scores["key"].cast(tests["key"].type), tests["key"].combine_chunks()))
+    seen = met.trained_on | met.unconfirmed
+    is_unseen = pa.array([key not in seen for key in scores["key"].to_pylist()], pa.bool_())
+    for name, column in (("label_json", tests["label"]), ("sample_group", tests["group"]), ("is_unseen", is_unseen)):
+        scores = scores if name in scores.column_names else scores.append_column(name, column)
+    return scores
 
 
 def _store_of(bundle: Bundle, dataset: Dataset) -> Store:

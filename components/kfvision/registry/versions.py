@@ -213,6 +213,15 @@ def open_model(reference: str, workspace_uri: str) -> Iterator[Bundle]:
             yield bundle
 
 
+def pinned(reference: str, workspace_uri: str) -> str:
+    """With the version that an alias names now, so that a promotion cannot mix two models in one piece of work."""
+    if not reference.startswith("models:"):
+        return reference
+    name, alias, number = parse_reference(reference)
+    with connect(workspace_with_registry(reference, workspace_uri)) as client:
+        return f"models:/{name}/{Registry(client, name).get(alias, number).number}"
+
+
 def mark_registered(training: Store) -> None:
     """Leave an empty file for this registry. gc goes by it, since a registry can be lost, or hide versions.
 

@@ -17,8 +17,7 @@ from kfvision.inference.predictions import Question
 from kfvision.inference.tables import check_output
 from kfvision.launch.kubernetes.doctor import check_shared
 from kfvision.launch.kubernetes.site import Site
-from kfvision.registry.client import connect
-from kfvision.registry.versions import Registry, open_model, parse_reference, workspace_with_registry
+from kfvision.registry.versions import open_model, pinned
 from kfvision.review.drift import DEFAULT_LEVEL
 from kfvision.steps.drift import check_level
 from kfvision.storage import Store, open_file, open_store
@@ -103,7 +102,7 @@ def plan_prediction(
     data, output = dated(data, now), table_address(output, if_exists, now)
     for uri in filter(None, (workspace_uri, data, output)):
         check_shared(site, uri)
-    model, detector = _pinned(model, workspace_uri), _pinned(detector, workspace_uri)
+    model, detector = pinned(model, workspace_uri), pinned(detector, workspace_uri)
 
     opener = partial(open_model, workspace_uri=workspace_uri)
     with opener(model) as bundle:
@@ -157,15 +156,6 @@ def check_is_free(output: str, if_exists: str) -> None:
             f"The table {printable(output)} exists. For a new one at each run, put {{time}} into output, "
             "or give a folder with a / at its end. To overwrite it, set if_exists to replace."
         )
-
-
-def _pinned(model: str, workspace_uri: str) -> str:
-    """The version that an alias names now, so that a promotion during the run cannot mix two models."""
-    if not model.startswith("models:"):
-        return model
-    name, alias, number = parse_reference(model)
-    with connect(workspace_with_registry(model, workspace_uri)) as client:
-        return f"models:/{name}/{Registry(client, name).get(alias, number).number}"
 
 
 def _count_stored(files: UnlabelledFiles, boxes: ExtraSource | None) -> int:

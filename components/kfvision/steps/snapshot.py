@@ -91,7 +91,7 @@ def snapshot(
     taken.write_files("unchanged", unchanged)
     for part in range(parts):
         taken.write_files(f"pending-{part}", pending[len(pending) * part // parts : len(pending) * (part + 1) // parts])
-    taken = replace(taken, parts=parts)
+    taken = replace(taken, parts=parts, data_uri=open_store(data).uri)
     taken.save()
 
     changed = f"{len(pending):,} new or changed" if pending else "none changed, so there is nothing to decode"

@@ -15,7 +15,7 @@ from kfvision.inference.scoring import read_scores, score_test_split
 from kfvision.recipe.settings import Overrides, Setting, check_settings, override_settings, stored_settings
 from kfvision.registry.client import connect, has_registry
 from kfvision.registry.listing import list_versions
-from kfvision.registry.versions import Registry, open_model, parse_reference, workspace_with_registry
+from kfvision.registry.versions import open_model, parse_reference, pinned, workspace_with_registry
 from kfvision.steps import StepResult
 from kfvision.storage import open_store
 from kfvision.tasks.protocol import Task
@@ -54,7 +54,7 @@ def compare(
     if data == "":
         raise InputError("--data is empty. Name the folder of labelled files, or leave the option out.")
     gate_settings, reading = _split(overrides, data is not None)
-    first, second = (_pinned(model, workspace_uri) for model in (first, second))
+    first, second = (pinned(model, workspace_uri) for model in (first, second))
     with open_model(first, workspace_uri) as earlier, open_model(second, workspace_uri) as later:
         sides = [_side(first, earlier, workspace_uri), _side(second, later, workspace_uri)]
         facts = [{"model": printable(one.model), **_origin(one.bundle), "scores": None} for one in sides]
@@ -109,16 +109,6 @@ def _latest_first(sides: Sequence[_Side]) -> list[_Side]:
         return sorted(sides, key=lambda one: -int(str(parse_reference(one.model)[2])))
     first, second = sides
     return sorted([second, first], key=lambda one: -one.dataset.split_sizes["test"] if one.dataset else 0)
-
-
-def _pinned(model: str, workspace_uri: str) -> str:
-    if not model.startswith("models:"):
-        return model
-    name, alias, _ = parse_reference(model)
-    if not alias:
-        return model
-    with connect(workspace_with_registry(model, workspace_uri)) as client:
-        return f"models:/{name}/{Registry(client, name).get(alias).number}"
 
 
 def _side(model: str, bundle: Bundle, workspace_uri: str) -> _Side:

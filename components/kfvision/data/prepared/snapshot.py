@@ -54,6 +54,7 @@ class Snapshot:
     split_rule: SplitRule
     parts: int
     facts: dict[str, Any]  # for the audit
+    data_uri: str = ""  # as --data named it, which may be a label file. Empty in a snapshot of release 0.1.0
 
     @staticmethod
     def new_store(workspace: Workspace) -> Store:
@@ -65,9 +66,8 @@ class Snapshot:
         record = read_record(store, "snapshot.json", "snapshot")
         rule = SplitRule(**record["split_rule"] | {"given": frozenset(record["split_rule"]["given"])})
         form = StoredForm(**record["form"])
-        return cls(
-            store, record["source"], record["archive"], record["recipe"], form, rule, record["parts"], record["facts"]
-        )
+        rest = record["parts"], record["facts"], record.get("data", "")
+        return cls(store, record["source"], record["archive"], record["recipe"], form, rule, *rest)
 
     @classmethod
     def open_part(cls, uri: str) -> tuple["Snapshot", int]:
@@ -91,6 +91,7 @@ class Snapshot:
             "split_rule": asdict(self.split_rule) | {"given": sorted(self.split_rule.given)},
             "parts": self.parts,
             "facts": self.facts,
+            "data": self.data_uri,
         }
         write_record(self.store, "snapshot.json", "snapshot", record)
 
