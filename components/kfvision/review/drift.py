@@ -30,7 +30,10 @@ def compare(reference: Sightings, new: Sightings, met: Set[bytes] = frozenset())
     if names := [name for name, _ in _count(reference, new).most_common(_MOST_CLASSES)]:
         found["classes"] = _classes(reference, new, names)
     if unmet := [row for row, key in enumerate(new.keys) if key not in met]:
-        found["features"] = maximum_mean_discrepancy(reference.features, new.features[unmet]), "What the model sees."
+        found["features"] = (
+            maximum_mean_discrepancy(reference.features, new.features[unmet]),
+            "Features have no names: see the pictures that are least alike.",
+        )
     whole = sum(_SHARES[test] for test in found)
     findings = (Finding(test, min(1, p * whole / _SHARES[test]), detail) for test, (p, detail) in found.items())
     return sorted(findings, key=lambda one: one.p_value)
