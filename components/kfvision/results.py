@@ -221,8 +221,8 @@ class SuggestResult(Part):
 
 class Suspect(Part):
     path: str
-    label: str | None  # None: a box or a tag is missing
-    suggested: str | None  # None: a box or a tag should not be there
+    label: str | list[str] | None  # a list for multilabel; None for a box that is missing
+    suggested: str | list[str] | None  # None for a box that should not be there
     score: float
 
 

@@ -24,6 +24,7 @@ from kfvision.registry.overrule import rollback
 from kfvision.steps.versions import compare, models
 from kfvision.storage import open_store
 from kfvision.storage.records import write_table
+from kfvision.tasks.classify.task import Classify
 from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import summary
 from kfvision_pipelines.cli.main import app
@@ -102,6 +103,10 @@ def test_it_is_plain_where_they_cannot_be_compared(runs, workspace, tmp_path, mo
     recipe, no_keys = TINY_TASKS["detect"].task().recipe.model_dump(mode="json"), np.zeros((0, 32), np.uint8)
     write_bundle(open_store(str(tmp_path / "detector")), {}, recipe, ["a"], no_keys, {})
     assert "the second's is 'detect'" in reason(FIRST, str(tmp_path / "detector"), workspace)[0]
+    write_bundle(
+        open_store(str(tmp_path / "other")), {}, tiny_task().recipe.model_dump(mode="json"), ["a"], no_keys, {}
+    )
+    assert "share no class" in reason(FIRST, str(tmp_path / "other"), workspace, str(tmp_path))[0]
     trained = Bundle(open_store(runs[0]["training"]["bundle"]))
     weights = load(trained.read_weights_file())
     write_bundle(
@@ -187,3 +192,25 @@ def test_through_a_server_the_report_has_the_champions_settings_and_the_list_bot
         assert client.get_model_version("listed", "2").description.startswith("Promoted by the gate.")
     listed = models("listed", str(tmp_path / "laptop")).summary["models"]
     assert [one["state"] for one in listed] == ["replaced", "champion"] and listed[1]["metrics"] == result["metrics"]
+
+
+def test_a_new_threshold_reaches_the_report_in_mlflow_and_the_evidence_stays(runs, home, workspace):
+    def report_in_mlflow():
+        (page,) = (path for path in Path(workspace).glob("mlflow/**/report.html") if "version 2<" in path.read_text())
+        return page.read_text()
+
+    for precision in (0.999, 0.6):
+        result = run_steps(
+            tiny_task(*SECOND_RECIPE, f"decide.precision={precision}", name="pets"), home / "data", workspace
+        )
+        assert result["gate"]["reused"] and Path(result["report"]).read_text() == report_in_mlflow()
+        assert "Against the champion" in report_in_mlflow() and result["decision"]["note"] in report_in_mlflow()
+    assert api.compare(FIRST, SECOND, workspace=workspace).comparison.outcome == "better"
+    assert [one.precision for one in api.models("pets", workspace=workspace).models if one.version == 2] == [0.6]
+
+
+def test_a_fault_in_the_advice_does_not_cut_a_registration_short(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(Classify, "baseline", lambda *_: 1 / 0)
+    result = run_steps(tiny_task(SMALL_NET, *FORCED), shapes, tmp_path)
+    assert result["baseline"] is None and "Promoted" in Path(result["report"]).read_text()
+    assert api.models(workspace=tmp_path).models[0]["outcome"] == "promoted"

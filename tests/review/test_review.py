@@ -16,16 +16,20 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from helpers import COLOURS, SMALL_NET, encoded, tiny_task, write_files, write_shapes
+from kfvision import api
 from kfvision.errors import InputError
 from kfvision.inference.predictor import Predictor
 from kfvision.inference.weights import write_bundle
+from kfvision.launch.starting_weights import pretrained_weights
 from kfvision.models import hub
+from kfvision.results import ReviewResult
 from kfvision.steps.predict import predict
 from kfvision.steps.review import review
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
 from kfvision.tasks.detect.box_method import BoxMethod
 from kfvision.tasks.reviewer import NOTHING
+from kfvision.workspace import Workspace
 from kfvision_pipelines.cli.main import app
 from synthetic_boxes import as_coco, scene
 from synthetic_tags import write_tagged
@@ -43,7 +47,8 @@ def model_of(task, folder, trained_keys=0, **lineage):
 
 
 def reviewed(model, data, *overrides, **options):
-    return review(str(model), str(data), str(model.parent / "ws"), overrides, **options).summary["review"]
+    result = review(str(model), str(data), str(model.parent / "ws"), overrides, **options).summary
+    return ReviewResult(**result).to_dict()["review"]
 
 
 def first(result, count, *keys):
@@ -132,6 +137,21 @@ def test_starting_weights_that_have_met_labels_are_passed_over(photos, tmp_path,
     result = reviewed(model_of(tiny_task(f"model.pretrained={earlier}"), tmp_path / "model"), photos)
     assert result["features"] == "small copies of the pixels"
     assert f"kfvision fetch hf-hub:timm/{NAME}" in caplog.text
+
+
+def test_a_starting_file_counts_as_it_was_when_the_model_was_trained(photos, tmp_path):
+    file, task = (
+        tmp_path / "best.safetensors",
+        tiny_task(f"model.name={NAME}", f"model.pretrained={tmp_path}/best.safetensors"),
+    )
+    save_file(timm.create_model(NAME).state_dict(), file)
+    start = pretrained_weights(task, Workspace.create(str(tmp_path / "ws")))
+    model = model_of(task, tmp_path / "model", starting_weights={"source": start.source, "sha256": start.sha256})
+    save_file(timm.create_model(NAME).state_dict(), file)  # as if trained on these labels since
+    elsewhere = api.review(model, data=photos, workspace=tmp_path / "other")
+    assert elsewhere.review["features"] == "small copies of the pixels"
+    file.unlink()
+    assert reviewed(model, photos)["features"] == f"the frozen features of {file}"
 
 
 def test_copies_and_groups_cannot_vouch_for_each_other(model, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from kfvision.errors import BucketGone, InputError, Stopped
 from kfvision.identity import content_id
-from kfvision.registry.artifacts import artifact_uri_of, check_run, own_root
+from kfvision.registry.artifacts import artifact_uri_of, check_run, download, own_root
 from kfvision.registry.client import allowing_for, connect, default_settings, in_thread, outside_uri, shown
 from kfvision.registry.descriptions import run_name
 from kfvision.storage import Store
@@ -98,6 +99,14 @@ class TrainingRun:
         """Artifacts, as JSON or YAML by their names' suffixes."""
         for name, document in documents.items():
             self._client.log_dict(self.id, document, name)
+
+    def read_document(self, name: str) -> Any:
+        with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
+            return json.loads(Path(download(self._client, f"{self.artifact_uri}/{name}", folder)).read_bytes())
+
+    def log_file(self, store: Store, key: str) -> None:
+        with store.reading(key) as path:
+            self._client.log_artifact(self.id, str(path))
 
     def log_model(self, folder: Path) -> str:
         """Gives its address."""

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kfvision.errors import InputError
-from kfvision.inference.bundle import Bundle
+from kfvision.inference.bundle import WEIGHTS, Bundle
 from kfvision.models.hub import NotFetched
 from kfvision.storage import Store
 from kfvision.tasks.protocol import Task
 from kfvision.tasks.reviewer import Reviewer
-from kfvision.training.training_folder import StartingWeights
+from kfvision.training.training_folder import COPIES, StartingWeights, is_whole
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def find_observer(model: Bundle, reviewer: Reviewer, find: FindWeights, weights:
     for pretrained in dict.fromkeys([reviewer.pretrained, True] if reviewer.pretrained else []):
         task = reviewer.observer(pretrained)
         try:
-            start = find(task)
+            start = _as_in_training(model, task, find, weights) if isinstance(pretrained, str) else find(task)
             if start and not _has_met_labels(start, weights):
                 bundle = _untrained(task, start, weights, model, scratch)
                 return Observer(bundle, f"the frozen features of {start.source}", True)
@@ -45,6 +45,15 @@ def find_observer(model: Bundle, reviewer: Reviewer, find: FindWeights, weights:
             log.warning("The review cannot use these weights: %s.", str(error).partition(". ")[0])
     task, sees = reviewer.without_weights()
     return Observer(_untrained(task, None, weights, model, scratch), sees, False)
+
+
+def _as_in_training(model: Bundle, task: Task, find: FindWeights, weights: Store) -> StartingWeights | None:
+    """A file may have moved since, or have been replaced by weights that were trained on these labels."""
+    if not (recorded := model.lineage.get("starting_weights")):
+        return find(task)
+    copy = StartingWeights("file", f"{COPIES}{recorded['sha256']}/{WEIGHTS}", recorded["sha256"], recorded["source"])
+    start = copy if is_whole(copy, weights) else find(task)
+    return start if start and start.sha256 == recorded["sha256"] else None
 
 
 def _has_untouched_features(model: Bundle) -> bool:

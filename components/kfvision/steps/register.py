@@ -43,6 +43,8 @@ from kfvision.workspace import Workspace, end_run, mark_in_use
 
 log = logging.getLogger(__name__)
 
+_VERDICT = "verdict.json"
+
 
 def register(verdict_uri: str, snapshot_uri: str = "", run_id: str = "") -> StepResult:
     """The snapshot, if it is given, adds its audit to the report. `run_id` is the pipeline engine's."""
@@ -184,8 +186,8 @@ class _Registration:
         audit = [self._summary["dataset"].get(name) for name in asdict(Audit())]
         retrain = self._data.get("retrain", {})
         skipped = retrain["changed"] if retrain.get("skipped") else 0
-        facts = model["name"], self._training_id, verdict.outcome, audit, skipped, self._summary["decision"]
-        store = self.workspace.report(content_id(*facts))
+        facts, decision = (model["name"], self._training_id, verdict.outcome, audit, skipped), self._summary["decision"]
+        store = self.workspace.report(content_id(*facts, *filter(None, [decision])))
         command = promote_command(model["name"], model["version"], "--workspace", self.workspace.store.uri)
         overrule = command if verdict.outcome == "held" else None
         outcome = {
@@ -195,9 +197,21 @@ class _Registration:
             "scores": open_store(self.candidate.scores_uri).uri_of("scores.parquet"),
             "report": store.uri_of("report.html"),
         }
-        outcome |= self._advice(verdict, registry, version, self._summary | outcome)
+        try:
+            outcome |= self._advice(verdict, registry, version, self._summary | outcome)
+        except Exception as error:  # a user's own task may raise anything, and the alias has moved already
+            log.warning("The report lacks its baseline, warnings and advice: %s", shown(error))
+            outcome |= {"baseline": None, "warnings": [], "actions": []}
         mark_in_use(store)
-        if not verdict.reused or not store.exists("report.html"):
+        has_new_threshold = verdict.reused and version.tags.get("decide.precision") != _text(self.candidate.precision)
+        if not verdict.reused or has_new_threshold or not store.exists("report.html"):
+            run = (
+                TrainingRun(registry.client, self.workspace, registry.name, self._training_id)
+                if has_new_threshold
+                else None
+            )
+            first = run and _first_verdict(run)
+            verdict = first if first and first.outcome == verdict.outcome else verdict
             task, table, curves = self._evidence.task, self._scores.unseen, self._curves
             later = {"Evaluating": self._scores.seconds, "The gate": self._gate_seconds}
             times = where_time_went(
@@ -207,8 +221,12 @@ class _Registration:
             calibration = Calibration.read(self._bundle.store)
             settings = self._changed_settings(registry, verdict.champion, version)
             shown_too = pictures, curves, task.confusions(table), times, calibration, settings
-            page = render_report(self._summary | outcome, task, *shown_too)
+            page = render_report(
+                self._summary | outcome | {"gate": outcome["gate"] | verdict.summary}, task, *shown_too
+            )
             store.write("report.html", page.encode(errors="backslashreplace"))
+            if run and verdict is first:  # else the page that is there has more to say
+                run.log_file(store, "report.html")
         return outcome
 
     def _advice(
@@ -239,9 +257,8 @@ class _Registration:
     def _announce(
         self, registry: Registry, run: TrainingRun, version: Version, verdict: Verdict, outcome: dict[str, Any]
     ) -> None:
-        store, key = open_file(outcome["report"])
-        with store.reading(key) as path:
-            registry.client.log_artifact(run.id, str(path))
+        run.log_file(*open_file(outcome["report"]))
+        run.log_documents({_VERDICT: asdict(verdict)})
         text = f"{registry.name} version {version.number}: {HEADLINES[verdict.outcome]} {verdict.reason}"
         text = " ".join([text, *outcome["warnings"]])
         if command := outcome["gate"]["overrule"]:
@@ -251,3 +268,16 @@ class _Registration:
         tags = {"promoted": verdict.promoted, "outcome": verdict.outcome, "reason": verdict.reason}
         tags |= {"policy": self.candidate.gate.policy, "settings": self.candidate.settings_id}
         registry.tag(version, {f"gate.{key}": value for key, value in tags.items()})
+
+
+def _first_verdict(run: TrainingRun) -> Verdict | None:
+    """With its evidence, which a repeated run does not measure again."""
+    try:
+        return Verdict(**run.read_document(_VERDICT))
+    except Exception as error:  # each artifact store has its own
+        log.info("The report lacks the gate's evidence: %s", shown(error))
+        return None
+
+
+def _text(number: float | None) -> str | None:
+    return None if number is None else str(number)
