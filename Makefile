@@ -3,7 +3,7 @@ RECIPE ?= $(if $(DATA),classify,digits)
 RUNS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-NEEDS_MORE := shared_data or pretrained or packaging or faults or kfp_local or tools or browser
+NEEDS_MORE := shared_data or pretrained or packaging or slow or faults or kfp_local or tools or browser
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install run test test-marked test-long test-cluster test-kubeflow test-image test-gpu lint specs bench bench-data bench-loop on-gpu lock

@@ -78,7 +78,10 @@ class Case(NamedTuple):
         return train_here(task, prepared(task, self.data, workspace)[0], **keywords)
 
 
-HUB_DETECTORS = "detr", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("d_fine", "rt_detr", "rf_detr"))
+HUB_DETECTORS = (
+    pytest.param("detr", marks=pytest.mark.slow),
+    *(pytest.param(kind, marks=pytest.mark.long) for kind in ("d_fine", "rt_detr", "rf_detr")),
+)
 
 
 @pytest.fixture(scope="module", params=[*TINY_TASKS, *HUB_DETECTORS])

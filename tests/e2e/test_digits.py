@@ -81,7 +81,7 @@ def test_ids_stay_what_stored_workspaces_hold(result):
 def test_a_terminal_sees_bars_and_no_log_noise(first_run):
     lines = [line for line in re.split(r"[\r\n]+", first_run[1]) if line.strip()]
     assert any(re.match(r"Training ━.* \d:\d\d:\d\d left .*samples/s", line) for line in lines)
-    expected = {"Found", "Preparing", "Preview", "Training", "Evaluating", "Registering"}
+    expected = {"Found", "Preparing", "Preview", "Training", "Evaluating", "Calibrating", "Registering"}
     others = [line for line in lines if not line.startswith("The rest of the training will take about")]
     assert {line.split()[0].rstrip(":") for line in others} == expected
 
@@ -107,9 +107,10 @@ def test_mlflow_has_one_run_with_parameters_curves_and_artifacts(result, client)
     assert len(steps) == len(set(steps)) > 30 and len(client.get_metric_history(run.info.run_id, "val_top1")) == 15
     assert {"samples_per_second", "data_wait_share", "memory_mb", "lr"} <= run.data.metrics.keys()
     artifacts = {artifact.path for artifact in client.list_artifacts(run.info.run_id)}
-    assert artifacts == {"model", "recipe.yaml", "per_class.json", "dataset.json", "report.html"}
+    assert artifacts == {"model", "recipe.yaml", "per_class.json", "dataset.json", "verdict.json", "report.html"}
 
 
+@pytest.mark.slow
 def test_the_served_model_predict_and_evaluate_agree(home, result, tmp_path):
     import pyarrow.parquet as pq
 
@@ -151,6 +152,7 @@ def test_the_served_model_predict_and_evaluate_agree(home, result, tmp_path):
         assert refused.status_code == 400 and "Image 0 cannot be read" in refused.json()["message"]
 
 
+@pytest.mark.slow
 def test_ui_serves_the_workspaces_registry(home, result):
     port = free_port()
     with serving([KFVISION, "ui", "--port", port], port, "/health", cwd=home) as server:

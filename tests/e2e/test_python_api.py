@@ -15,6 +15,8 @@ from helpers import REPOSITORY, SMALL_NET, TINY, kfvision_json, options, wait_fo
 from kfvision import api
 from real_workers import WITH_TESTS
 
+pytestmark = pytest.mark.slow
+
 OVERRIDES = dict(one.split("=") for one in (*TINY, SMALL_NET)) | {"data.example": None, "train.epochs": 10}
 
 IN_A_THREAD = """

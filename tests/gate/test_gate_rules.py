@@ -21,6 +21,7 @@ from simulated_scores import hits_table, simulated_groups, simulated_pair
 UNCHANGED = DataChanges(ChangeCounts(), 100, {})
 
 
+@pytest.mark.slow
 def test_of_a_thousand_pairs_of_equally_good_models_at_most_sixty_pass_for_better():
     task, random = tiny_task(), np.random.default_rng(0)
     promoted = sum(paired_bootstrap(task, *simulated_pair(random, 500, 0), 0.95).gain.low > 0 for _ in range(1000))

@@ -63,6 +63,7 @@ def test_each_limit_keeps_even_a_first_model_out(dataset, shapes, workspace):
             snapshot(tiny_task(f"{key}={value}"), str(shapes), workspace)
 
 
+@pytest.mark.slow
 def test_a_person_promotes_and_rolls_back_and_no_run_on_that_data_undoes_it(dataset, workspace, heard):
     assert release(dataset, "m", *POOR, "gate.policy=manual") == (1, False)
     promote("models:/m@challenger", workspace, "ops", "the first")

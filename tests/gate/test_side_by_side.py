@@ -103,16 +103,13 @@ def test_it_is_plain_where_they_cannot_be_compared(runs, workspace, tmp_path, mo
     recipe, no_keys = TINY_TASKS["detect"].task().recipe.model_dump(mode="json"), np.zeros((0, 32), np.uint8)
     write_bundle(open_store(str(tmp_path / "detector")), {}, recipe, ["a"], no_keys, {})
     assert "the second's is 'detect'" in reason(FIRST, str(tmp_path / "detector"), workspace)[0]
-    write_bundle(
-        open_store(str(tmp_path / "other")), {}, tiny_task().recipe.model_dump(mode="json"), ["a"], no_keys, {}
-    )
-    assert "share no class" in reason(FIRST, str(tmp_path / "other"), workspace, str(tmp_path))[0]
     trained = Bundle(open_store(runs[0]["training"]["bundle"]))
     weights = load(trained.read_weights_file())
     write_bundle(
         open_store(str(tmp_path / "other")), weights, trained.recipe, ["x", "y", "z"], no_keys, {"imported": {}}
     )
-    assert reason(str(tmp_path / "other"), SECOND, workspace)[0].startswith("They have no class in common")
+    for data in (None, str(tmp_path)):
+        assert reason(str(tmp_path / "other"), SECOND, workspace, data)[0].startswith("They have no class in common")
     for override in ("train.epochs=1", "data.format=folders", "gate.metric=ap"):
         with pytest.raises(InputError, match=override.partition("=")[0]):
             compare(FIRST, SECOND, workspace, None, [override])

@@ -11,6 +11,7 @@ from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import Predictor
 
 
+@pytest.mark.slow
 def test_the_file_alone_gives_the_predictions_of_the_bundle(new_dataset, shapes, tmp_path):
     import onnxruntime
 

@@ -26,6 +26,7 @@ def assert_same_weights(three, alone, tmp_path):
     assert (three["id"], three["plan_sha256"], three["workers"]) == (alone["id"], alone["plan_sha256"], 3)
 
 
+@pytest.mark.slow
 def test_three_uneven_workers_match_one_and_score_each_sample_once(shapes, tmp_path):
     overrides = *SGD, "model.options.norm=group", "train.max_steps=30", "data.val_share=0.02", "train.accumulate=2"
     overrides += "mix.mixup_alpha=1", "mix.cutmix_alpha=1", "optimizer.clip_norm=0.5", "log.per_rank=true"
@@ -46,6 +47,7 @@ def test_with_sync_bn_three_workers_match_one_with_batchnorm(shapes, tmp_path):
     assert_same_weights(three, train_alone(shapes, tmp_path, overrides), tmp_path)
 
 
+@pytest.mark.slow
 def test_of_two_commands_at_once_one_trains_and_the_other_waits(shapes, tmp_path):
     training = Training(shapes, tmp_path)
     pair = [training.start(), training.start()]
@@ -53,6 +55,7 @@ def test_of_two_commands_at_once_one_trains_and_the_other_waits(shapes, tmp_path
     assert second == first | {"reused": True} and training.updates() == first["steps"]
 
 
+@pytest.mark.slow
 def test_a_workers_failure_reaches_the_user_as_one_message_and_is_not_retried(shapes, tmp_path):
     training = Training(shapes, tmp_path)
     process = training.start(2, {"in": "step", "at": 3, "rank": 1, "do": "raise"}, command="run")

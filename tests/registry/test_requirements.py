@@ -4,6 +4,7 @@ import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, packages_distributions, requires
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -34,6 +35,7 @@ def with_their_requirements(names):
     return found
 
 
+@pytest.mark.slow
 def test_models_predict_with_no_other_package(tmp_path):
     listed = with_their_requirements(REQUIREMENTS) | {"kfvision", "optree"}  # torch finds optree by its metadata
     absent = [

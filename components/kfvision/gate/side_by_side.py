@@ -81,9 +81,7 @@ def on_shared_samples(
     first, second = (figures_of(task, rows_of(one.table, shared))["metrics"] for one in scores)
     trained_on = tests.keys() & (scores[0].leaked.trained_on | scores[1].leaked.trained_on)
     unconfirmed = (scores[0].leaked.unconfirmed | scores[1].leaked.unconfirmed) - trained_on
-    if lost and new and known[0].isdisjoint(known[1]):
-        outcome, reason = "not_compared", "They have no class in common. Classes are matched by name."
-    elif comparison.paired:
+    if comparison.paired:
         outcome, reason = _judged(task, comparison)
     elif unseen:
         outcome, reason = "not_compared", "Each sample that is new to both has a class that one of them does not know."

@@ -44,6 +44,8 @@ def describe_held_out(bundle: Bundle, dataset: Dataset) -> None:
     # New data has no labels to take an extra input from, so the reference has none either.
     one_of_each_group = {one.group: Question.about(one.key) for one in samples}
     to_compare = list(one_of_each_group.values())[:MOST_SAMPLES]
+    if task.extra_input and not task.extra_input.is_optional:
+        to_compare = []
     seen = _seen([*to_judge, *to_compare], bundle, own)
 
     answered = [(one, seen[question]) for one, question in zip(val, to_judge, strict=True) if question in seen]

@@ -79,6 +79,10 @@ def bundle_with_reference(bundle: Bundle, model: str, workspace_uri: str) -> Bun
     """The bundle that holds the model's reference: this one, or else its training's, which gets one if need be."""
     if bundle.store.exists(REFERENCE):
         return bundle
+    if (extra := bundle.task.extra_input) and not extra.is_optional:
+        raise InputError(
+            f"{model} needs each file's {extra.name}, which drift lacks. Set is_optional if it can do without."
+        )
     home, lineage = home_of(bundle, open_store(workspace_uri)), bundle.lineage
     if home and "dataset_id" in lineage and home.dataset(lineage["dataset_id"]).exists("dataset.json"):
         own = home.training(lineage["training_id"]).child("bundle")

@@ -63,7 +63,7 @@ def compare(
         if tasks[0] != tasks[1]:
             comparison |= _not_compared("The first model's task is '{}', and the second's is '{}'.".format(*tasks))
         elif earlier.classes and set(earlier.classes).isdisjoint(later.classes):
-            comparison |= _not_compared("The two models share no class.")
+            comparison |= _not_compared("They have no class in common. Classes are matched by name.")
         else:
             task = _with_settings(later, gate_settings)
             comparison["changes"] = data_changes(earlier, later, [one.dataset for one in sides])

@@ -60,6 +60,7 @@ class ExtraInput(ABC):
     """What a task's prediction can be told besides the file. Its value is JSON, and arrives as `Sample.extra`."""
 
     name: ClassVar[str]  # the served model's column
+    is_optional: ClassVar[bool] = False  # the model also predicts without it, and so gets a reference for drift
 
     @abstractmethod
     def from_label(self, label: Label) -> Any:

@@ -24,6 +24,7 @@ _FORM = 'Write each as [x1, y1, x2, y2], or as {"box": [x1, y1, x2, y2], "score"
 
 class Boxes(ExtraInput):
     name = "boxes"
+    is_optional = True
 
     def from_label(self, label: Label) -> list[Box]:
         return [{"label": one["label"], "box": one["box"]} for one in posed(label)]
