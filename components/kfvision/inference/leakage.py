@@ -112,6 +112,13 @@ def home_of(bundle: Bundle, otherwise: Store | None) -> Workspace | None:
     return next((Workspace(store) for store in stores if store.exists(MARKER)), None)
 
 
+def dataset_of(bundle: Bundle, otherwise: Store | None) -> Dataset | None:
+    """The one that the model was trained on, if its home has it."""
+    home, own_id = home_of(bundle, otherwise), bundle.lineage.get("dataset_id")
+    store = home.dataset(own_id) if home and own_id else None
+    return Dataset(store) if store and store.exists("dataset.json") else None
+
+
 def pictures_of(
     bundle: Bundle, keys: Collection[bytes], workspace: Workspace | None, prefer: str | None = None
 ) -> dict[bytes, FingerprintedPicture]:

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import InputError, printable, saying_how_to_resume
 from kfvision.inference.batch import UnlabelledFiles
 from kfvision.inference.bundle import REFERENCE, Bundle
 from kfvision.inference.decision import Decision
 from kfvision.inference.held_out import describe_held_out
-from kfvision.inference.leakage import home_of
+from kfvision.inference.leakage import dataset_of
 from kfvision.inference.predictions import Seen
 from kfvision.inference.reference import MOST_SAMPLES, Sightings
 from kfvision.recipe.settings import Overrides
@@ -30,13 +29,17 @@ _STUCK = 10  # so many identical files are no stray copies but a frozen or cover
 _FEW = 50  # samples, on either side
 
 
+class NoReference(InputError):
+    """The model has nothing to compare with. A damaged reference is another error."""
+
+
 def drift(
     model: str, data: str, workspace_uri: str, overrides: Overrides = (), level: float = DEFAULT_LEVEL, run_id: str = ""
 ) -> StepResult:
     """`level` is the rate of false alarms. `run_id` is the pipeline engine's."""
     check_level(level)
     with saying_how_to_resume("the same command"), open_model(model, workspace_uri) as bundle:
-        described = bundle_with_reference(bundle, model, workspace_uri)
+        described = _bundle_with_reference(bundle, model, workspace_uri)
         reference = Sightings.read(described.store)
         files = UnlabelledFiles(bundle, data, workspace_uri, overrides)
         outcome = files.predict(heapq.nsmallest(MOST_SAMPLES, files.entries, key=_lot))
@@ -75,22 +78,21 @@ def check_level(level: float) -> None:
         raise InputError(f"--level is {level:g}. Give a rate of false alarms from {LEAST_LEVEL} to 0.5, such as 0.01.")
 
 
-def bundle_with_reference(bundle: Bundle, model: str, workspace_uri: str) -> Bundle:
+def _bundle_with_reference(bundle: Bundle, model: str, workspace_uri: str) -> Bundle:
     """The bundle that holds the model's reference: this one, or else its training's, which gets one if need be."""
     if bundle.store.exists(REFERENCE):
         return bundle
     if (extra := bundle.task.extra_input) and not extra.is_optional:
-        raise InputError(
+        raise NoReference(
             f"{model} needs each file's {extra.name}, which drift lacks. Set is_optional if it can do without."
         )
-    home, lineage = home_of(bundle, open_store(workspace_uri)), bundle.lineage
-    if home and "dataset_id" in lineage and home.dataset(lineage["dataset_id"]).exists("dataset.json"):
-        own = home.training(lineage["training_id"]).child("bundle")
+    if dataset := dataset_of(bundle, open_store(workspace_uri)):
+        own = dataset.workspace.training(bundle.lineage["training_id"]).child("bundle")
         if own.exists("bundle.json") and (trained := Bundle(own)).weights_sha256 == bundle.weights_sha256:
-            describe_held_out(trained, Dataset(home.dataset(lineage["dataset_id"])))
+            describe_held_out(trained, dataset)
             if own.exists(REFERENCE):
                 return trained
-    raise InputError(
+    raise NoReference(
         f"{model} has no reference from held-out data, which drift compares with. "
         "Give the --workspace that trained it. If it was imported, train it on your own data first."
     )

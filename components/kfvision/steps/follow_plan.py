@@ -2,12 +2,9 @@
 
 import logging
 
-from kfvision.errors import InputError
-from kfvision.inference.bundle import REFERENCE
-from kfvision.registry.versions import open_model
 from kfvision.reports.gallery import Gallery, write_gallery
 from kfvision.steps import StepResult, predict
-from kfvision.steps.drift import bundle_with_reference, drift
+from kfvision.steps.drift import NoReference, drift
 from kfvision.steps.predict_plan import KIND, Plan, check_is_free
 from kfvision.storage.records import read_sound_record, write_record
 
@@ -62,20 +59,8 @@ def check_drift(plan: Plan, run_id: str = "") -> StepResult:
     workspace = plan.workspace.store.uri
     try:
         return drift(plan.model, plan.data, workspace, plan.overrides, plan.drift_level, run_id)
-    except InputError:
-        if cause := _why_no_reference(plan.model, workspace):
-            return _unchecked(plan, cause)
-        raise
-
-
-def _why_no_reference(model: str, workspace_uri: str) -> str:
-    with open_model(model, workspace_uri) as bundle:
-        try:
-            if not bundle.store.exists(REFERENCE):  # a damaged one is a failure
-                bundle_with_reference(bundle, model, workspace_uri)
-        except InputError as error:
-            return str(error)
-    return ""
+    except NoReference as error:
+        return _unchecked(plan, str(error))
 
 
 def _unchecked(plan: Plan, cause: str) -> StepResult:

@@ -34,7 +34,7 @@ from kfvision.reports.actions import Advisor
 from kfvision.reports.findings import Findings
 from kfvision.reports.page import render_report, where_time_went, worst_samples
 from kfvision.steps import StepResult
-from kfvision.storage import open_file, open_store
+from kfvision.storage import Store, open_file, open_store
 from kfvision.system import webhook
 from kfvision.tasks import task_from_record
 from kfvision.training.metrics import Point, read_curves
@@ -203,31 +203,30 @@ class _Registration:
             log.warning("The report lacks its baseline, warnings and advice: %s", shown(error))
             outcome |= {"baseline": None, "warnings": [], "actions": []}
         mark_in_use(store)
-        has_new_threshold = verdict.reused and version.tags.get("decide.precision") != _text(self.candidate.precision)
-        if not verdict.reused or has_new_threshold or not store.exists("report.html"):
-            run = (
-                TrainingRun(registry.client, self.workspace, registry.name, self._training_id)
-                if has_new_threshold
-                else None
-            )
-            first = run and _first_verdict(run)
-            verdict = first if first and first.outcome == verdict.outcome else verdict
-            task, table, curves = self._evidence.task, self._scores.unseen, self._curves
-            later = {"Evaluating": self._scores.seconds, "The gate": self._gate_seconds}
-            times = where_time_went(
-                self._snapshot, self._summary["training"], task.recipe.train.batch_size, curves, later
-            )
-            pictures = worst_samples(task, table, self.dataset) if len(table) else []
-            calibration = Calibration.read(self._bundle.store)
-            settings = self._changed_settings(registry, verdict.champion, version)
-            shown_too = pictures, curves, task.confusions(table), times, calibration, settings
-            page = render_report(
-                self._summary | outcome | {"gate": outcome["gate"] | verdict.summary}, task, *shown_too
-            )
-            store.write("report.html", page.encode(errors="backslashreplace"))
-            if run and verdict is first:  # else the page that is there has more to say
+        if verdict.reused and version.tags.get("decide.precision") != _text(self.candidate.precision):
+            run = TrainingRun(registry.client, self.workspace, registry.name, self._training_id)
+            first = _first_verdict(run)
+            if first and first.outcome == verdict.outcome:
+                self._write_page(store, outcome, first, registry, version)
                 run.log_file(store, "report.html")
+            else:  # the page in MLflow has more to say than this one, and stays
+                self._write_page(store, outcome, verdict, registry, version)
+        elif not verdict.reused or not store.exists("report.html"):
+            self._write_page(store, outcome, verdict, registry, version)
         return outcome
+
+    def _write_page(
+        self, store: Store, outcome: dict[str, Any], verdict: Verdict, registry: Registry, version: Version
+    ) -> None:
+        task, table, curves = self._evidence.task, self._scores.unseen, self._curves
+        later = {"Evaluating": self._scores.seconds, "The gate": self._gate_seconds}
+        times = where_time_went(self._snapshot, self._summary["training"], task.recipe.train.batch_size, curves, later)
+        pictures = worst_samples(task, table, self.dataset) if len(table) else []
+        calibration = Calibration.read(self._bundle.store)
+        settings = self._changed_settings(registry, verdict.champion, version)
+        summary = self._summary | outcome | {"gate": outcome["gate"] | verdict.summary}
+        page = render_report(summary, task, pictures, curves, task.confusions(table), times, calibration, settings)
+        store.write("report.html", page.encode(errors="backslashreplace"))
 
     def _advice(
         self, verdict: Verdict, registry: Registry, version: Version, summary: dict[str, Any]

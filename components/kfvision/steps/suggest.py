@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from kfvision.data.prepared.manifest import Dataset
 from kfvision.data.source.files import is_frame_folder
 from kfvision.errors import InputError, SourceChanged, printable, saying_how_to_resume, without_secrets
 from kfvision.inference.batch import Outcome, UnlabelledFiles
 from kfvision.inference.bundle import REFERENCE, Bundle
 from kfvision.inference.decision import Decision
-from kfvision.inference.leakage import SAMPLES, home_of
+from kfvision.inference.leakage import SAMPLES, dataset_of
 from kfvision.inference.model import FilePath, Model, open_extra_source
 from kfvision.inference.predictions import Question, Seen
 from kfvision.inference.reference import Sightings
@@ -135,14 +134,13 @@ def _check_are_enough(chosen: int, count: int, model: str, files: UnlabelledFile
 
 def _labelled_keys(bundle: Bundle, files: UnlabelledFiles) -> set[bytes]:
     """Of train, val and test. A bundle that has left its workspace knows only some of the last two."""
-    keys, home = bundle.trained_keys(), home_of(bundle, files.workspace.store)
+    keys = bundle.trained_keys()
     if bundle.store.exists(SAMPLES):
         return keys.union(read_table(bundle.store, SAMPLES, "version-samples")["key"].to_pylist())
-    dataset_id = bundle.lineage.get("dataset_id")
-    if home and dataset_id and home.dataset(dataset_id).exists("dataset.json"):
-        with suppress(Damaged):
-            return keys.union(Dataset(home.dataset(dataset_id)).labels()["key"].to_pylist())
-    if dataset_id:
+    with suppress(Damaged):
+        if dataset := dataset_of(bundle, files.workspace.store):
+            return keys.union(dataset.labels()["key"].to_pylist())
+    if bundle.lineage.get("dataset_id"):
         log.warning("The model's dataset is not in this workspace, so some of its val and test files may be chosen.")
     return keys.union(Sightings.read(bundle.store).keys if bundle.store.exists(REFERENCE) else ())
 

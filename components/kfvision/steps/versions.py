@@ -10,7 +10,7 @@ from kfvision.gate.policy import check_floors_are_metrics
 from kfvision.gate.side_by_side import data_changes, on_shared_samples, recipe_changes
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.evaluation import score_folder
-from kfvision.inference.leakage import home_of
+from kfvision.inference.leakage import dataset_of
 from kfvision.inference.scoring import read_scores, score_test_split
 from kfvision.recipe.settings import Overrides, Setting, check_settings, override_settings, stored_settings
 from kfvision.registry.client import connect, has_registry
@@ -56,7 +56,8 @@ def compare(
     gate_settings, reading = _split(overrides, data is not None)
     first, second = (pinned(model, workspace_uri) for model in (first, second))
     with open_model(first, workspace_uri) as earlier, open_model(second, workspace_uri) as later:
-        sides = [_side(first, earlier, workspace_uri), _side(second, later, workspace_uri)]
+        workspace = open_store(workspace_uri)
+        sides = [_Side(model, one, dataset_of(one, workspace)) for model, one in ((first, earlier), (second, later))]
         facts = [{"model": printable(one.model), **_origin(one.bundle), "scores": None} for one in sides]
         comparison = {"first": facts[0], "second": facts[1], "data": None, "changes": None, "samples": 0}
         tasks = earlier.recipe["task"], later.recipe["task"]
@@ -111,12 +112,6 @@ def _latest_first(sides: Sequence[_Side]) -> list[_Side]:
         return sorted(sides, key=lambda one: -int(str(parse_reference(one.model)[2])))
     first, second = sides
     return sorted([second, first], key=lambda one: -one.dataset.split_sizes["test"] if one.dataset else 0)
-
-
-def _side(model: str, bundle: Bundle, workspace_uri: str) -> _Side:
-    home, own_id = home_of(bundle, open_store(workspace_uri)), bundle.lineage.get("dataset_id")
-    store = home.dataset(own_id) if home and own_id else None
-    return _Side(model, bundle, Dataset(store) if store and store.exists("dataset.json") else None)
 
 
 def _origin(bundle: Bundle) -> dict[str, Any]:

@@ -14,9 +14,11 @@ from kfvision_pipelines.cli.options import (
     By,
     Detector,
     Json,
+    LabelledFiles,
     ModelArgument,
     Name,
     Overrides,
+    ReadingOverrides,
     Reason,
     RecipeArgument,
     WorkspaceUri,
@@ -29,14 +31,9 @@ commands = typer.Typer()
 @commands.command()
 def evaluate(
     model: ModelArgument,
-    data: Annotated[str, typer.Option("--data", metavar="URI", help="A folder, archive or label file.")],
+    data: LabelledFiles,
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-o", "--override", metavar="KEY=VALUE", help="A key that says how to read the data, such as data.format."
-        ),
-    ] = None,
+    overrides: ReadingOverrides = None,
     boxes: BoxFile = "",
     detector: Detector = "",
     as_json: Json = False,

@@ -44,3 +44,10 @@ UnlabelledData = Annotated[str, typer.Option("--data", metavar="URI", help="A fo
 FileOverrides = Annotated[
     list[str] | None, typer.Option("-o", "--override", metavar="KEY=VALUE", help="data.max_bad or data.exclude.")
 ]
+LabelledFiles = Annotated[str, typer.Option("--data", metavar="URI", help="A folder, archive or label file.")]
+ReadingOverrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "-o", "--override", metavar="KEY=VALUE", help="A key that says how to read the data, such as data.format."
+    ),
+]

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from kfvision import DEFAULT_WORKSPACE
-from kfvision_pipelines.cli.options import Json, ModelArgument, WorkspaceUri
+from kfvision_pipelines.cli.options import Json, LabelledFiles, ModelArgument, ReadingOverrides, WorkspaceUri
 from kfvision_pipelines.cli.output import show, working
 
 commands = typer.Typer()
@@ -16,18 +16,13 @@ _PRINTED = 10
 @commands.command()
 def review(
     model: ModelArgument,
-    data: Annotated[str, typer.Option("--data", metavar="URI", help="A folder, archive or label file.")],
+    data: LabelledFiles,
     count: Annotated[
         int | None,
         typer.Option("--count", metavar="N", help="How many suspects to list.", show_default="10; more with --json"),
     ] = None,
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-o", "--override", metavar="KEY=VALUE", help="A key that says how to read the data, such as data.format."
-        ),
-    ] = None,
+    overrides: ReadingOverrides = None,
     as_json: Json = False,
 ) -> None:
     """List the labels that are probably wrong, and show their pictures on a page."""
