@@ -6,7 +6,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
-wanted='annotated-types|av|obstore|pydantic|pydantic-core|shapely|simplejpeg|typing-inspection|webencodings'
+wanted='annotated-types|av|obstore|pydantic|pydantic-core|shapely|simplejpeg|tenacity|typing-inspection|webencodings'
 
 if [[ ${1:-} == --wheels ]]; then
     rm -rf "$root/.wheels"
