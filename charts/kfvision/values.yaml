@@ -186,6 +186,41 @@ worker:
   # -- Merged into the workers' pod template. Lists are added to, and the container named `worker` is ours.
   podTemplate: {}
 
+# For the endpoints that `kfvision deploy` and deploy.target=kserve make. A change reaches each at its next deploy.
+serving:
+  # -- auto, true or false. auto: where KServe is installed. It lets steps create and change InferenceServices.
+  enabled: auto
+  # -- Standard, or RawDeployment, which is that mode's name before KServe 0.16.
+  deploymentMode: Standard
+  # -- A Secret with KFVISION_SERVE_TOKEN, which callers must send. Empty: the Secret kfvision-serving is generated.
+  existingSecret: ""
+  # -- Ask for no token, because something in front of the pods checks callers.
+  noToken: false
+  # -- Let KServe route to the endpoints from outside the cluster.
+  expose: false
+  # -- Empty: `image`.
+  image: ""
+  # -- Between these, KServe's autoscaler goes by the use of CPU.
+  minReplicas: 1
+  maxReplicas: 1
+  # -- For each pod. Unless you set limits, cpu and memory are limited to what is requested. A GPU goes under limits.
+  resources:
+    requests: {cpu: "2", memory: 3Gi}
+  # -- The times of the probes. The first waits for the model to be loaded and checked.
+  startupProbe: {periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 600}
+  readinessProbe: {periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 3}
+  livenessProbe: {periodSeconds: 20, timeoutSeconds: 10, failureThreshold: 6}
+  # -- How long new pods may take to answer, before the deployment fails.
+  startTimeoutSeconds: 1200
+  # -- A bucket, or a folder on one of `claims`. Each endpoint keeps a share of its inputs in a folder of its name there.
+  keep: ""
+  # -- More options of `kfvision serve`, such as --keep-share=0.05.
+  args: []
+  # -- More variables for the server. Of `env`, it gets only PYTHONPATH, and with a bucket in `keep` those for storage.
+  env: []
+  # -- Merged into each InferenceService's spec.predictor, such as nodeSelector, tolerations or labels.
+  predictor: {}
+
 pipeline:
   # -- api, kubernetes (for a KFP with pipelinesStoreKubernetes) or none. auto: api where KFP is installed.
   upload: auto

@@ -23,6 +23,7 @@ from kfvision.media.videos import Timeline
 from kfvision.recipe.schema import DataSection, LossSection, ModelSection, NotInId, Recipe, Section, UnmixedRecipe
 from kfvision.results import (
     CompareResult,
+    DeployResult,
     DriftResult,
     EvaluateResult,
     ImportResult,
@@ -57,6 +58,7 @@ __all__ = [
     "Batch",
     "CompareResult",
     "DataSection",
+    "DeployResult",
     "DriftResult",
     "EvaluateResult",
     "Exportable",
@@ -96,6 +98,7 @@ __all__ = [
     "Warp",
     "compare",
     "copy_parallel",
+    "deploy",
     "drift",
     "evaluate",
     "import_model",
@@ -292,6 +295,16 @@ def compare(
     first, second, workspace = os.fspath(first), os.fspath(second), os.fspath(workspace)
     with _resumable():
         return CompareResult(**versions.compare(first, second, workspace, _uri(data), _by_key(overrides)).summary)
+
+
+def deploy(name: str, *, namespace: str = "", workspace: FilePath = "", unchecked: bool = False) -> DeployResult:
+    """Make the model's endpoint on the cluster serve its champion, and wait for that, as `kfvision deploy` does."""
+    from kfvision.launch.kubernetes.api_server import Api
+    from kfvision.launch.kubernetes.site import Site
+    from kfvision.steps import deploy as step
+
+    with restoring_search_path():
+        return DeployResult(**step.deploy(Site.read(Api(namespace)), name, os.fspath(workspace), unchecked).summary)
 
 
 def import_model(

@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from kfvision.errors import InputError, KfvisionError
+from kfvision.launch.kubernetes.api_server import Api
+from kfvision.launch.kubernetes.site import Site
 from kfvision.launch.preflight import check_own_devices
 from kfvision.launch.spec import count_workers
 from kfvision.steps import StepResult
 from kfvision.steps import train as train_step
 from kfvision.steps.commit import commit
+from kfvision.steps.deploy import check_can_deploy, deploy_after_run
 from kfvision.steps.evaluate import evaluate
 from kfvision.steps.gate import gate
 from kfvision.steps.prepare import prepare as prepare_part
@@ -42,9 +45,14 @@ def train(task: Task, data: str | None, workspace: str, nodes: int = 1, procs: i
 
 def run(task: Task, data: str | None, workspace: str, nodes: int = 1, procs: int = 1) -> dict[str, Any]:
     _check_workers(task, nodes, procs)
-    with _telling_the_webhook_of_failure(task.recipe.name), prepared(task, data, workspace) as ready:
-        model = train_step.train(task, ready.dataset.uri, nodes, procs)
-        return score_and_register(task, ready, model)
+    with _telling_the_webhook_of_failure(task.recipe.name):
+        site = _site_to_deploy_to(task, workspace)
+        with prepared(task, data, workspace) as ready:
+            model = train_step.train(task, ready.dataset.uri, nodes, procs)
+            result = score_and_register(task, ready, model)
+        if site:
+            result |= deploy_after_run(site, "models:/{name}/{version}".format(**result["model"]), workspace).summary
+        return result
 
 
 @contextmanager
@@ -78,6 +86,14 @@ def check_data_is_not_empty(data: str | None) -> None:
 def new_attempt() -> int:
     """A value of `train.attempt` that no training has had, so that this one starts anew."""
     return time.time_ns() // 1_000_000
+
+
+def _site_to_deploy_to(task: Task, workspace: str) -> Site | None:
+    """The namespace of the kubeconfig's context, or that of this pod."""
+    if task.recipe.deploy.target == "none":
+        return None
+    check_can_deploy(site := Site.read(Api()), task.recipe.name, workspace)
+    return site
 
 
 def _check_workers(task: Task, nodes: int, procs: int) -> None:

@@ -129,6 +129,17 @@ class Action(Part):
     command: str | None
 
 
+class Deployment(Part):
+    url: str
+    version: int
+    name: str
+    namespace: str
+
+
+class DeployResult(Part):
+    deployment: Deployment
+
+
 class PrepareResult(Part):
     dataset: DatasetSummary
     preview: str
@@ -151,6 +162,7 @@ class RunResult(TrainResult):
     actions: list[Action]
     scores: str
     report: str
+    deployment: Deployment | None = None
 
 
 class ImportSummary(Part):

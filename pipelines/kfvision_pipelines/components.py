@@ -173,6 +173,20 @@ def register(
 
 
 @component
+def deploy(model: str, recipe: str = "", dataset: str = "") -> str:
+    """Make the model's endpoint serve its champion, and give the endpoint's address, which is empty if there is none.
+
+    Args:
+        model: The output of register, or a registered model's name.
+        recipe: The output of snapshot. With a recipe, nothing is deployed unless its deploy.target is kserve.
+        dataset: The output of commit. Test samples are looked for in its workspace, and in the chart's.
+    """
+    from kfvision_pipelines import runtime
+
+    return runtime.deploy(model=model, recipe=recipe, dataset=dataset)
+
+
+@component
 def cleanup() -> None:
     """Delete any job that this run's train step left. It is meant as an exit task."""
     from kfvision_pipelines import runtime
@@ -480,6 +494,7 @@ COMPONENTS = {
     "evaluate": evaluate,
     "gate": gate,
     "register": register,
+    "deploy": deploy,
     "cleanup": cleanup,
     "sync": sync,
     "plan_prediction": plan_prediction,

@@ -59,6 +59,7 @@ def build_pipeline() -> Any:
             scores = components.evaluate(model=model.output, dataset=dataset, recipe=resolved).after(placed)
             verdict = components.gate(recipe=resolved, model=model.output, dataset=dataset, scores=scores.output)
             version = components.register(verdict=verdict.output, snapshot=snapshot)
+            deployed = components.deploy(model=version.outputs["Output"], recipe=resolved, dataset=dataset)
 
         titles = {
             listed: "Check the data",
@@ -69,6 +70,7 @@ def build_pipeline() -> Any:
             scores: "Score on test set",
             verdict: "Promote or not",
             version: "Register",
+            deployed: "Deploy if asked",
             cleanup: "Clean up",
         }
         _set_up(titles, tried_once=(listed, cleanup))

@@ -140,6 +140,21 @@ def register(
         return _hand_on(result)
 
 
+def deploy(*, model: str, recipe: str, dataset: str) -> str:
+    with step() as site:
+        if recipe and _task_of(recipe).recipe.deploy.target == "none":
+            sys.stderr.write("Nothing is deployed, since deploy.target is not kserve.\n")
+            return ""
+        from kfvision.steps.deploy import deploy, deploy_after_run
+        from kfvision.storage import open_store
+        from kfvision.workspace import Workspace
+
+        model, dataset = _addresses(model, dataset)
+        workspace = Workspace.holding(open_store(dataset)).store.uri if dataset else ""
+        act = deploy_after_run if model.startswith("models:/") else deploy
+        return _hand_on(act(site or Site.read(Api()), model, workspace))
+
+
 def cleanup() -> None:
     with step() as site:
         if site:

@@ -27,7 +27,7 @@ BUILTIN = {
     "video": ("7e286d7f0881b6546f0c", "1b7e4bd542a5a192fe4a"),
     "video-small": ("8ce512bf8aa1fba2fb72", "4fca300c8203370faa59"),
 }
-IDLE_SECTIONS = {"name", "checkpoint", "distributed", "faults", "log", "profile", "retrain", "gate", "decide"}
+IDLE_SECTIONS = {"name", "checkpoint", "distributed", "faults", "log", "profile", "retrain", "gate", "decide", "deploy"}
 IDLE_DATA = {"decoder", "encoding", "max_bad", "test_share", "val_share", "example", "text_encoding", "delimiter"}
 IDLE_DATA |= {"format", "root", "exclude", "drop_classes", "merge_classes", "missing_labels"}
 IDLE_DATA |= {f"{role}_column" for role in ("label", "path", "split", "group")}

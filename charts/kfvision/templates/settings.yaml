@@ -15,8 +15,12 @@
   "scratchGb" .Values.worker.scratchGb
   "workerImage" .Values.worker.image
   "podTemplate" (include "kfvision.workerPod" . | fromJson)
+  "endpointStartTimeoutSeconds" .Values.serving.startTimeoutSeconds
 }}
   {{- $_ := set $settings $key $value }}
+{{- end }}
+{{- if include "kfvision.serves" . }}
+  {{- $_ := set $settings "endpoint" (include "kfvision.endpoint" . | fromJson) }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap

@@ -47,6 +47,8 @@ def run_node(
     # All nodes get one command, and may get one mount.
     workspace = (workspace or f"{disk}/kfvision-{os.getuid()}") + f"/node-{topology.node}"
     count_workers(task, topology.nodes, topology.workers_per_node)
+    if task.recipe.deploy.target != "none":
+        raise InputError("A ModelArts job cannot deploy. Set deploy.target=none, and run `kfvision deploy` after it.")
     if not open_store(workspace).is_local:
         raise InputError(f"--workspace is {workspace}. Give a folder on the node's own disk, such as /cache/kfvision.")
     output, weights = open_store(output_uri), open_store(weights_uri or output_uri)

@@ -432,6 +432,12 @@ class DecideSection(Section):
     )
 
 
+class DeploySection(Section):
+    target: Literal["none", "kserve"] = Field(
+        "none", description="With `kserve`, a run ends by [deploying](deploying.md) the model's champion."
+    )
+
+
 class Recipe(Section):
     task: str = Field(
         description="`classify`, `multilabel`, `detect`, `keypoints`, `video`, `layout`, or `module:Class` for a task "
@@ -459,6 +465,7 @@ class Recipe(Section):
     retrain: NotInId[RetrainSection] = RetrainSection()
     gate: NotInId[GateSection] = GateSection()
     decide: NotInId[DecideSection] = DecideSection()
+    deploy: NotInId[DeploySection] = DeploySection()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -9,7 +9,7 @@ from kfvision.errors import InputError
 from kfvision.registry import promotion
 from kfvision.registry.client import connect
 from kfvision.registry.packaging import FAILED_CHECK
-from kfvision.registry.versions import CHAMPION, Registry, Version, parse_reference, workspace_with_registry
+from kfvision.registry.versions import CHAMPION, Registry, Version, model_name, parse_reference, workspace_with_registry
 from kfvision.system import webhook
 from kfvision.workspace import MARKER
 
@@ -32,7 +32,7 @@ def promote(model: str, workspace: str, by: str = "", reason: str = "") -> Champ
 
 
 def rollback(model: str, workspace: str, to: int | None = None, by: str = "", reason: str = "") -> ChampionChange:
-    name = parse_reference(f"models:/{model.removeprefix('models:/').removesuffix('@champion')}@champion")[0]
+    name = model_name(model)
     with _registry(name, workspace) as registry:
         champion, by, reason = registry.get(CHAMPION), by or _user(), reason or _NO_REASON
         version = registry.get(number=str(to)) if to else promotion.version_before(registry, champion)

@@ -3,7 +3,7 @@
 import re
 import shlex
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -151,6 +151,16 @@ class Registry:
     def delete_alias(self, alias: str) -> None:
         self.client.delete_registered_model_alias(self.name, alias)
 
+    def endpoints(self) -> list[str]:
+        """The namespaces in which the model is deployed."""
+        return str(self.client.get_registered_model(self.name).tags.get(_TAG + "endpoints", "")).split()
+
+    def set_endpoints(self, namespaces: Collection[str]) -> None:
+        if namespaces:
+            self.client.set_registered_model_tag(self.name, _TAG + "endpoints", " ".join(sorted(namespaces)))
+        else:
+            self.client.delete_registered_model_tag(self.name, _TAG + "endpoints")
+
     @contextmanager
     def bundle(self, version: Version) -> Iterator[Bundle]:
         """Only the bundle is fetched. The code that is stored beside it is never run here."""
@@ -240,6 +250,11 @@ def parse_reference(reference: str) -> tuple[str, str | None, str | None]:
     if not parts:
         raise InputError(f"'{reference}' names no model. Write models:/NAME@champion or models:/NAME/VERSION.")
     return parts[1], parts[2], parts[3]
+
+
+def model_name(text: str) -> str:
+    """People also write the champion's reference where a command wants a name."""
+    return parse_reference(f"models:/{text.removeprefix('models:/').removesuffix('@champion')}@champion")[0]
 
 
 def workspace_with_registry(reference: str, workspace_uri: str) -> Workspace:

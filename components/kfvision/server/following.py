@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from functools import partial
 from http import HTTPStatus
 
-from kfvision.errors import InputError, KfvisionError
+from kfvision.errors import KfvisionError
+from kfvision.registry.check_samples import bundle_to_serve
 from kfvision.registry.client import connect, shown
-from kfvision.registry.packaging import FAILED_CHECK
 from kfvision.registry.versions import Registry, open_model, parse_reference, workspace_with_registry
+from kfvision.server.fetching import name_and_version
 from kfvision.server.metrics import Metrics
 from kfvision.server.model import LoadedModel
 from kfvision.server.room import Refusal
@@ -54,7 +55,7 @@ class Follower:
             self._load_if_changed(*self._parts)
             return
         with open_model(self._reference, self._workspace_uri) as bundle:
-            self._switch_to(self._loaded(bundle, bundle.task.recipe.name, None))
+            self._switch_to(self._loaded(bundle, *name_and_version(bundle)))
 
     def follow(self) -> None:
         """Look at the alias once. Whatever goes wrong, the version that answers goes on."""
@@ -82,9 +83,7 @@ class Follower:
             if state == self._tried[0] and time.monotonic() < self._tried[1] + _RETRY_S:
                 return False
             self._tried = state, time.monotonic()
-            if fault := version.tags.get(FAILED_CHECK):
-                raise InputError(f"Version {version.number} of '{name}' {fault}\nServe another version.")
-            with registry.bundle(version) as bundle:
+            with bundle_to_serve(registry, version) as bundle:
                 self._switch_to(self._loaded(bundle, name, version.number))
         self._state, self._tried = state, (None, 0.0)
         return True

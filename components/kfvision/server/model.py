@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from PIL import Image
 
 from kfvision.errors import InputError, KfvisionError
+from kfvision.inference.agreement import answers_as_evaluated, read_check_samples
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.decision import Decision
 from kfvision.media import IMAGES, Medium
@@ -47,7 +48,7 @@ class _Job(Future[Answer]):
 
 
 class LoadedModel:
-    """It has been tried on one file by the time that it is made. A bundle that is not registered has no version."""
+    """It has been tried, also on its check samples, once it is made. A bundle that is not registered has no version."""
 
     def __init__(self, bundle: Bundle, name: str, version: int | None, max_megapixels: int, metrics: Metrics) -> None:
         import torch
@@ -61,10 +62,10 @@ class LoadedModel:
         self.medium, self.extra_input = bundle.task.medium, bundle.task.extra_input
         self._decision, self._predictor = Decision.of(bundle), Predictor(bundle)
         try:
-            self._predict([_trial_file(self.medium)], [None])
-        except Exception as error:  # a task can be the user's own code
+            self._check(bundle)
+        except BaseException:
             self._predictor.close()
-            raise KfvisionError(f"{self} fails on a trial {self.medium.noun}: {error!r}. Serve another.") from error
+            raise
         # A second batch is decoded while a device runs the first. On a CPU it would only halve the batches.
         most, threads = (_DEVICE_BATCH, 2) if has_accelerator() else (_CPU_BATCH, 1)
         self._huge = Lane(self._answer_huge, 1)
@@ -83,6 +84,25 @@ class LoadedModel:
         self._usual.close()
         self._huge.close()
         self._predictor.close()
+
+    def _check(self, bundle: Bundle) -> None:
+        samples = read_check_samples(bundle.store)
+        try:
+            self._predict([_trial_file(self.medium)], [None])
+            results = list(
+                self._predictor.predict([one.content for one in samples], [json.loads(one.extra) for one in samples])
+            )
+        except Exception as error:  # a task can be the user's own code
+            raise KfvisionError(f"{self} fails on a trial {self.medium.noun}: {error!r}. Serve another.") from error
+        answers = [one for one in results if not isinstance(one, UnreadableImage)]
+        evaluated = [one.prediction for one in samples]
+        if len(answers) < len(samples) or not answers_as_evaluated(bundle.task, answers, evaluated):
+            raise InputError(
+                f"{self} does not answer its test samples as it did when it was evaluated. "
+                "Serve it with the image and the code that trained it, or serve another version."
+            )
+        if samples:
+            log.info("%s answers %d test samples as it did when it was evaluated.", self, len(samples))
 
     def _answer_usual(self, jobs: list[_Job]) -> None:
         """A huge image takes seconds. Those go one by one, so that a photo waits for at most one of them."""

@@ -17,6 +17,7 @@ from kfvision.server.keeping import Keeper
 from kfvision.server.metrics import Metrics
 from kfvision.server.room import Room
 from kfvision.server.settings import Settings, listen
+from kfvision.system.ca_bundle import trust_private_ca
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Running(NamedTuple):
 
 def serve(model: str, workspace_uri: str, settings: Settings) -> None:
     """Until `Stopped` is raised in this thread, which is a server's usual end."""
+    trust_private_ca()
     with listening(model, workspace_uri, settings) as server:
         server.follower.load()
         try:

@@ -5,6 +5,7 @@ from kfvision.launch.kubernetes.doctor import run_checks
 from kfvision.launch.kubernetes.site import Site
 from kfvision.launch.preflight import check_cluster_devices, check_determinism
 from kfvision.launch.spec import count_workers
+from kfvision.steps.deploy import check_can_deploy
 from kfvision.tasks.protocol import Task
 
 
@@ -16,3 +17,5 @@ def check_site(site: Site, task: Task, data: str, workspace: str, nodes: int, gp
     failures = [check.message for check in checks if not check.ok]
     if failures:
         raise InputError("\n".join(dict.fromkeys(failures)))
+    if task.recipe.deploy.target == "kserve":
+        check_can_deploy(site, task.recipe.name, workspace)

@@ -44,6 +44,7 @@ VERSIONS = {
     "retraining": 1,
     "registry-entry": 1,
     "version-samples": 1,
+    "check-samples": 1,
     "settings": 1,
     "sync-index": 1,
     "archive-index": 1,

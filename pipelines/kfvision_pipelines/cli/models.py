@@ -2,12 +2,12 @@
 
 import re
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kfvision import DEFAULT_WORKSPACE
-from kfvision.errors import InputError
+from kfvision.errors import InputError, KfvisionError
 from kfvision_pipelines.cli import summary
 from kfvision_pipelines.cli.options import (
     BoxFile,
@@ -24,6 +24,9 @@ from kfvision_pipelines.cli.options import (
     WorkspaceUri,
 )
 from kfvision_pipelines.cli.output import show, working
+
+if TYPE_CHECKING:
+    from kfvision.registry.overrule import ChampionChange
 
 commands = typer.Typer()
 
@@ -78,12 +81,12 @@ def promote(
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
     as_json: Json = False,
 ) -> None:
-    """Make a version the champion, whatever the gate said."""
+    """Make a version the champion, whatever the gate said. Its endpoint follows."""
     with working():
         from kfvision.registry import overrule
 
-        change = overrule.promote(model, workspace, by, reason)
-    show({"model": change.model}, change.text, as_json)
+        result, text = _with_endpoints(overrule.promote(model, workspace, by, reason), workspace)
+    show(result, text, as_json)
 
 
 @commands.command()
@@ -95,12 +98,22 @@ def rollback(
     workspace: WorkspaceUri = DEFAULT_WORKSPACE,
     as_json: Json = False,
 ) -> None:
-    """Go back to the champion before. Later models are held until a person promotes a newer one."""
+    """Go back to the champion before, with its endpoint. Later models are held until a person promotes one."""
     with working():
         from kfvision.registry import overrule
 
-        change = overrule.rollback(name, workspace, to, by, reason)
-    show({"model": change.model}, change.text, as_json)
+        result, text = _with_endpoints(overrule.rollback(name, workspace, to, by, reason), workspace)
+    show(result, text, as_json)
+
+
+def _with_endpoints(change: "ChampionChange", workspace: str) -> tuple[dict[str, Any], str]:
+    from kfvision.steps.deploy import describe, move_endpoints
+
+    try:
+        moved = move_endpoints(change.model["name"], workspace)
+    except KfvisionError as error:  # whose exit status must not say that nothing was done
+        raise KfvisionError(f"{change.text}\n{error}") from None
+    return {"model": change.model, "deployments": moved}, "\n".join([change.text, *map(describe, moved)])
 
 
 @commands.command()

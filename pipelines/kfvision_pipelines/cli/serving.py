@@ -1,4 +1,4 @@
-"""The command that serves a model."""
+"""The commands that serve a model, here or on the cluster."""
 
 from typing import Annotated
 
@@ -7,8 +7,8 @@ import typer
 from kfvision import DEFAULT_WORKSPACE
 from kfvision.errors import InputError
 from kfvision.server.settings import TOKEN_VARIABLE, Settings, token_from_environment
-from kfvision_pipelines.cli.options import ModelArgument, WorkspaceUri
-from kfvision_pipelines.cli.output import working
+from kfvision_pipelines.cli.options import Json, ModelArgument, Namespace, SiteWorkspace, WorkspaceUri
+from kfvision_pipelines.cli.output import show, working
 
 commands = typer.Typer()
 
@@ -65,3 +65,31 @@ def serve(
         from kfvision.server import running
 
         running.serve(model, workspace, settings)
+
+
+@commands.command()
+def deploy(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model.")],
+    namespace: Namespace = "",
+    workspace: SiteWorkspace = "",
+    unchecked: Annotated[
+        bool, typer.Option("--unchecked", help="From now on, serve this version without checking it on test samples.")
+    ] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Delete the endpoint instead.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Make the model's endpoint on the cluster serve its champion, with KServe."""
+    with working():
+        from kfvision.launch.kubernetes.api_server import Api
+        from kfvision.launch.kubernetes.site import Site
+        from kfvision.steps import deploy as step
+
+        site = Site.read(Api(namespace))
+        if remove:
+            result = step.remove_endpoint(site, name, workspace).summary
+            said = "The endpoint is deleted from" if result["removed"] else "The model has no endpoint in"
+            text = f"{said} the namespace '{site.api.namespace}'."
+        else:
+            result = step.deploy(site, name, workspace, unchecked).summary
+            text = step.describe(result["deployment"])
+    show(result, text, as_json)

@@ -99,10 +99,12 @@ class Api:
         return [one["metadata"] for one in listed["items"] or ()]
 
     def create(self, resource: Resource, body: Object, dry_run: bool = False) -> Object:
-        # Without Strict, the server drops the fields that it does not know.
-        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
-        created: Object = json.loads(self._request("POST", self._path(resource), query, body))
+        created: Object = json.loads(self._request("POST", self._path(resource), _strictly(dry_run), body))
         return created
+
+    def replace(self, resource: Resource, body: Object, dry_run: bool = False) -> None:
+        """It is refused unless `body` has the object's latest resourceVersion."""
+        self._request("PUT", self._path(resource, body["metadata"]["name"]), _strictly(dry_run), body)
 
     def patch(self, resource: Resource, name: str, changes: Object) -> None:
         self._request("PATCH", self._path(resource, name), body=changes, headers=_MERGE_PATCH)
@@ -189,6 +191,11 @@ class Api:
         raise Unavailable(
             f"The Kubernetes API at {self._config.host} fails: {cause}. Check the cluster and the network."
         )
+
+
+def _strictly(dry_run: bool) -> dict[str, str]:
+    """Without Strict, the server drops the fields that it does not know."""
+    return {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
 
 
 def _message_of(body: bytes) -> str:

@@ -30,8 +30,8 @@ def size_worker(
     resources = copy.deepcopy(container.get("resources", {}))
     requests, limits = resources.setdefault("requests", {}), resources.get("limits", {})
     for name, each in per_gpu.items():
-        wanted = workers * _amount(each)
-        if name in limits and _amount(limits[name]) < wanted:
+        wanted = workers * amount_of(each)
+        if name in limits and amount_of(limits[name]) < wanted:
             requests.setdefault(name, limits[name])
         else:
             requests.setdefault(name, f"{math.ceil(wanted / 2**20)}Mi" if name == "memory" else f"{wanted:g}")
@@ -50,13 +50,13 @@ def _cores(resources: Object, processes: int) -> dict[str, str]:
     """Without a CPU limit, a pod sees all of its node's cores, and has no memory for a thread on each."""
     if "cpu" in resources.get("limits", {}):
         return {}
-    requested = math.ceil(_amount(resources.get("requests", {}).get("cpu", 0)))
+    requested = math.ceil(amount_of(resources.get("requests", {}).get("cpu", 0)))
     return {CORES_VARIABLE: str(max(_FEWEST_THREADS * processes, requested))}
 
 
 def _disk_gb(resources: Object) -> float:
     """Past its request, a pod is the first to be evicted from a full node. A limit alone is a request too."""
-    return _amount((resources.get("limits", {}) | resources.get("requests", {})).get(DISK, 0)) / 2**30
+    return amount_of((resources.get("limits", {}) | resources.get("requests", {})).get(DISK, 0)) / 2**30
 
 
 def _given_cache_gb(text: str) -> float:
@@ -66,7 +66,7 @@ def _given_cache_gb(text: str) -> float:
         raise InputError(f"The chart sets {_CACHE_VARIABLE} to '{text}'. Remove it, and use worker.cacheGb.") from None
 
 
-def _amount(quantity: str | float) -> float:
+def amount_of(quantity: str | float) -> float:
     from kubernetes.utils import parse_quantity
 
     try:

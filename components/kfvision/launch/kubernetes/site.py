@@ -54,6 +54,8 @@ class ChartSettings(BaseModel):
     predict_max_parts: int = 8
     predict_files_per_part: int = 20_000
     predict_min_files_for_gpu: int = 200
+    endpoint: dict[str, Any] = {}  # empty where the chart is not set up for serving
+    endpoint_start_timeout_seconds: int = 1200
 
 
 @dataclass(frozen=True)

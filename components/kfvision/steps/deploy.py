@@ -1,0 +1,172 @@
+"""Makes a model's endpoint on the cluster serve its champion."""
+
+import logging
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from kfvision import DEFAULT_WORKSPACE
+from kfvision.errors import InputError, KfvisionError, error_of
+from kfvision.launch.kubernetes.api_server import Api
+from kfvision.launch.kubernetes.doctor import check_shared
+from kfvision.launch.kubernetes.endpoint import INFERENCE_SERVICES, Endpoint, Pin
+from kfvision.launch.kubernetes.rollout import Overtaken, Rollout
+from kfvision.launch.kubernetes.site import Site, default_workspace
+from kfvision.registry.check_samples import COUNT, store_check_samples
+from kfvision.registry.client import connect, outside_uri
+from kfvision.registry.versions import CHAMPION, Registry, Version, model_name, parse_reference, workspace_with_registry
+from kfvision.steps import StepResult
+from kfvision.storage import open_store
+from kfvision.system import webhook
+from kfvision.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_MOST_ROUNDS = 3
+
+
+def deploy(site: Site, model: str, workspace_uri: str = "", unchecked: bool = False) -> StepResult:
+    """`model` is a name. Its result's URI is the endpoint's address."""
+    with _deployer(site, model_name(model), workspace_uri) as deployer:
+        if unchecked:
+            deployer.registry.tag(deployer.registry.get(CHAMPION), {COUNT: 0})
+        return deployer.serve_champion()
+
+
+def deploy_after_run(site: Site, model: str, workspace_uri: str) -> StepResult:
+    """`model` is the run's version. It gets check samples even if it is held, so that `promote` needs no workspace."""
+    name, alias, number = parse_reference(model)
+    with _deployer(site, name, workspace_uri) as deployer:
+        deployer.store_samples(deployer.registry.get(alias, number))
+        if deployer.registry.champion():
+            return deployer.serve_champion()
+    log.info(f"'{name}' has no champion, so there is nothing to deploy.")
+    return StepResult("", {"deployment": None})
+
+
+def check_can_deploy(site: Site, name: str, workspace_uri: str) -> None:
+    """Before a run trains."""
+    Endpoint(site, name).rehearse()
+    _pods_workspace(site, workspace_uri)
+
+
+def move_endpoints(name: str, workspace_uri: str) -> list[dict[str, Any]]:
+    """After a person has moved the alias. A model that was never deployed has none, and needs no cluster."""
+    with _registry(name, workspace_uri) as registry:
+        namespaces = registry.endpoints()
+    moved, failures = [], []
+    for namespace in namespaces:
+        command = shlex.join(["kfvision", "deploy", name, "--namespace", namespace])
+        try:
+            site = Site.read(Api(namespace))
+            if not (endpoint := Endpoint(site, name)).read():
+                raise InputError(
+                    f"This cluster lacks {endpoint}. Check your kubeconfig's context. If it was deleted on purpose, "
+                    f"say so: {command} --remove"
+                )
+            moved.append(deploy(site, name, workspace_uri).summary["deployment"])
+        except KfvisionError as error:
+            failures.append(
+                f"Its endpoint in the namespace '{namespace}' has not moved: {error}\nTo move it: {command}"
+            )
+    if failures:
+        raise KfvisionError("\n".join(failures))
+    return moved
+
+
+def remove_endpoint(site: Site, model: str, workspace_uri: str = "") -> StepResult:
+    endpoint = Endpoint(site, model_name(model))
+    with _registry(endpoint.model, workspace_uri or default_workspace(site) or DEFAULT_WORKSPACE) as registry:
+        namespaces, found = registry.endpoints(), endpoint.read()
+        if found:
+            site.api.delete(INFERENCE_SERVICES, found)
+        if site.api.namespace in namespaces:
+            registry.set_endpoints(set(namespaces) - {site.api.namespace})
+    return StepResult("", {"deployment": None, "removed": found is not None})
+
+
+@contextmanager
+def _registry(name: str, workspace_uri: str) -> Iterator[Registry]:
+    with connect(workspace_with_registry(f"models:/{name}", workspace_uri)) as client:
+        yield Registry(client, name)
+
+
+@contextmanager
+def _deployer(site: Site, name: str, workspace_uri: str) -> Iterator["_Deployer"]:
+    workspaces = list(dict.fromkeys(filter(None, [workspace_uri, default_workspace(site)]))) or [DEFAULT_WORKSPACE]
+    endpoint = Endpoint(site, name)
+    endpoint.check_can_be_made()
+    pods_workspace = _pods_workspace(site, workspaces[0])
+    with _registry(name, workspaces[0]) as registry:
+        yield _Deployer(endpoint, registry, workspaces, pods_workspace, site.run_id)
+
+
+class _Deployer:
+    def __init__(
+        self, endpoint: Endpoint, registry: Registry, workspaces: list[str], pods_workspace: str, run_id: str
+    ) -> None:
+        self.registry, self._endpoint, self._run_id = registry, endpoint, run_id
+        self._workspaces, self._pods_workspace = workspaces, pods_workspace
+
+    def store_samples(self, version: Version) -> None:
+        store_check_samples(self.registry, version, self._workspaces)
+
+    def serve_champion(self) -> StepResult:
+        """The alias is read again before and after each change, since a run and a person may both be moving it."""
+        for _ in range(_MOST_ROUNDS):
+            self.store_samples(champion := self.registry.get(CHAMPION))
+            self._remember_endpoint()
+            if self._is_champion(champion):
+                with suppress(Overtaken):
+                    result = self._roll_out(champion)
+                    if self._is_champion(champion):
+                        return result
+        raise KfvisionError(
+            f"Someone else keeps changing {self._endpoint}, or the champion. Deploy again when they are done."
+        )
+
+    def _is_champion(self, version: Version) -> bool:
+        return self.registry.get(CHAMPION).number == version.number
+
+    def _remember_endpoint(self) -> None:
+        """Before it is made, so that no endpoint is unknown to `rollback`."""
+        self._endpoint.read()  # which refuses one that is someone else's
+        if (namespace := self._endpoint.api.namespace) not in (known := self.registry.endpoints()):
+            self.registry.set_endpoints({*known, namespace})
+
+    def _roll_out(self, version: Version) -> StepResult:
+        name, tags = self.registry.name, version.tags
+        pin = Pin(version.number, tags.get("weights_sha256", ""), tags.get("decide.id", ""), self._pods_workspace)
+        rollout = Rollout(self._endpoint, self._endpoint.manifest(pin))
+        try:
+            url = rollout.run()
+        except Overtaken:
+            raise
+        except KfvisionError as error:
+            others = sorted(rollout.versions_before - {str(version.number)})
+            back = shlex.join(["kfvision", "rollback", name, "--to", *others[-1:]])
+            remedy = f" To make it the champion again: {back}" if others else ""
+            raise error_of(error.exit_status, f"{error}{remedy}") from None
+        deployment = {"url": url, "version": version.number, "name": name, "namespace": self._endpoint.api.namespace}
+        if rollout.versions_before != {str(version.number)}:
+            webhook.notify(
+                "deployed", describe(deployment), model=name, version=version.number, url=url, run=self._run_id
+            )
+        return StepResult(url, {"deployment": deployment})
+
+
+def describe(deployment: dict[str, Any]) -> str:
+    return "{name} version {version} answers at {url}".format(**deployment)
+
+
+def _pods_workspace(site: Site, workspace_uri: str) -> str:
+    """Empty if the pods find the registry by the chart's settings."""
+    if any(variable["name"] == "MLFLOW_TRACKING_URI" for variable in site.settings.env):
+        if not outside_uri(Workspace(open_store(workspace_uri))):
+            raise InputError(
+                "An endpoint serves from the chart's MLflow, but MLFLOW_TRACKING_URI is not set here. "
+                "Set it to that server."
+            )
+        return ""
+    return check_shared(site, workspace_uri).uri
