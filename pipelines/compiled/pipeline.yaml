@@ -18,6 +18,27 @@ components:
       parameters:
         Output:
           parameterType: STRING
+  comp-deploy:
+    executorLabel: exec-deploy
+    inputDefinitions:
+      parameters:
+        dataset:
+          defaultValue: ''
+          description: The output of commit. Test samples are looked for in its workspace, and in the chart's.
+          isOptional: true
+          parameterType: STRING
+        model:
+          description: The output of register, or a registered model's name.
+          parameterType: STRING
+        recipe:
+          defaultValue: ''
+          description: The output of snapshot. With a recipe, nothing is deployed unless its deploy.target is kserve.
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        Output:
+          parameterType: STRING
   comp-evaluate:
     executorLabel: exec-evaluate
     inputDefinitions:
@@ -60,6 +81,35 @@ components:
             maxRetryCount: 2
           taskInfo:
             name: Build the dataset
+        deploy:
+          cachingOptions: {}
+          componentRef:
+            name: comp-deploy
+          dependentTasks:
+          - commit-and-show
+          - register
+          - snapshot
+          inputs:
+            parameters:
+              dataset:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: commit-and-show
+              model:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: register
+              recipe:
+                taskOutputParameter:
+                  outputParameterKey: recipe
+                  producerTask: snapshot
+          retryPolicy:
+            backoffDuration: 10s
+            backoffFactor: 2.0
+            backoffMaxDuration: 31536000s
+            maxRetryCount: 2
+          taskInfo:
+            name: Deploy if asked
         evaluate:
           cachingOptions: {}
           componentRef:
@@ -485,6 +535,33 @@ deploymentSpec:
           \ UI.\n\n    Args:\n        snapshot: The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\
           \n    return runtime.commit_and_show(snapshot=snapshot, preview=preview)\n\n"
         image: kfvision:0.1.0
+    exec-deploy:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - deploy
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef deploy(model: str, recipe:\
+          \ str = \"\", dataset: str = \"\") -> str:\n    \"\"\"Make the model's endpoint serve its champion, and give the\
+          \ endpoint's address, which is empty if there is none.\n\n    Args:\n        model: The output of register, or a\
+          \ registered model's name.\n        recipe: The output of snapshot. With a recipe, nothing is deployed unless its\
+          \ deploy.target is kserve.\n        dataset: The output of commit. Test samples are looked for in its workspace,\
+          \ and in the chart's.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.deploy(model=model,\
+          \ recipe=recipe, dataset=dataset)\n\n"
+        image: kfvision:0.1.0
     exec-evaluate:
       container:
         args:
@@ -756,6 +833,8 @@ platforms:
         exec-cleanup:
           activeDeadlineSeconds: '86400'
         exec-commit-and-show:
+          activeDeadlineSeconds: '86400'
+        exec-deploy:
           activeDeadlineSeconds: '86400'
         exec-evaluate:
           activeDeadlineSeconds: '86400'

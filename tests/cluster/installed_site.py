@@ -39,6 +39,7 @@ class InstalledSite:
             "mlflow": {"server": {"enabled": True, "existingClaim": "mlflow", "resources": _SMALL}},
             "env": [{"name": "PYTHONPATH", "value": "/opt/kfvision/tests/support"}],  # for the workers' small_net
             "steps": {"resources": _SMALL},
+            "serving": {"resources": _SMALL},
             "prepare": {"filesPerPart": 60},
             "worker": {"resources": _SMALL, "env": [{"name": key, "value": value} for key, value in variables.items()]},
             "argo": {"enabled": True},

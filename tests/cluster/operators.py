@@ -17,6 +17,8 @@ GROUPS = {
     "Pod": "api/v1",
     "NetworkPolicy": "apis/networking.k8s.io/v1",
     "Job": "apis/batch/v1",
+    "Deployment": "apis/apps/v1",
+    "InferenceService": "apis/serving.kserve.io/v1beta1",
     "PyTorchJob": "apis/kubeflow.org/v1",
     "Workflow": "apis/argoproj.io/v1alpha1",
     "WorkflowTemplate": "apis/argoproj.io/v1alpha1",
@@ -109,10 +111,10 @@ def tolerating_api_errors(reported):
         pass  # the API server is restarting
 
 
-def poll(api, stop):
+def poll(api, operators, stop):
     reported = set()
     while not stop.wait(0.25):
-        for kind, reconcile in OPERATORS.items():
+        for kind, reconcile in operators.items():
             with tolerating_api_errors(reported):
                 for job in api.call("GET", kind)["items"]:
                     if "deletionTimestamp" not in job["metadata"]:
@@ -121,14 +123,14 @@ def poll(api, stop):
 
 
 @contextlib.contextmanager
-def running_operators(namespace):
+def running_operators(namespace, operators=OPERATORS):
     """Serves the namespace with $KUBECONFIG's rights. A crash of a stand-in is raised when the block ends."""
     settings = client.Configuration()
     config.load_kube_config(client_configuration=settings)
     settings.retries = False
     stop = threading.Event()
     with client.ApiClient(settings) as connection, ThreadPoolExecutor(1, "operators") as pool:
-        polling = pool.submit(poll, Api(connection, namespace), stop)
+        polling = pool.submit(poll, Api(connection, namespace), operators, stop)
         try:
             yield
         finally:

@@ -42,7 +42,7 @@ def check_result(site, folder, name, local):
 
 def check_steps(workflow, kind):
     steps = [pod.split("-")[2] for pod in workflow.pods]
-    assert " ".join(steps) == "snapshot prepare prepare commit train place evaluate gate register cleanup"
+    assert " ".join(steps) == "snapshot prepare prepare commit train place evaluate gate register deploy cleanup"
     said = "".join(workflow.logs.values())
     assert f"Created the {kind}" in said and "] Attempt 1: node 0 of 2" in said and "Restarting" not in said
     assert KEYS["AWS_SECRET_ACCESS_KEY"] not in said

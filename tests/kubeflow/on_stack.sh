@@ -11,6 +11,7 @@ options, with their defaults:
        --kfp 2.17.0
        --trainer 2.3.0             or none
        --training-operator 1.9.4   or none
+       --kserve 0.20.0             or none
        --multi-user                the command is the owner of a Profile, and no cluster admin
 
 stack/programs.py says what FOLDER holds, and stack/start.py which variables the command gets."
@@ -61,7 +62,7 @@ folder=$1 options=() state=''
 shift
 while [[ ${1-} == -* ]]; do
     case $1 in
-    --kfp | --trainer | --training-operator) options+=("$1=${2-}") && shift ;;
+    --kfp | --trainer | --training-operator | --kserve) options+=("$1=${2-}") && shift ;;
     --multi-user) options+=("$1") ;;
     --keep) state=${2-} && shift ;;
     *) fail "$usage" ;;

@@ -43,7 +43,7 @@ def test_each_step_loads_alone_and_passes_its_inputs_to_the_function_of_its_name
     paths = {path.stem: path for path in REPOSITORY.glob("components/specs/*")}
     released = {"snapshot", "prepare", "commit", "train", "evaluate", "gate", "register", "cleanup", "sync"}
     in_parts = {"plan_prediction", "predict_part", "write_predictions", "check_drift"}
-    commands = {"predict", "drift", "review", "suggest", "models", "compare"}
+    commands = {"predict", "drift", "review", "suggest", "models", "compare", "deploy"}
     assert paths.keys() == {*released, "commit_and_show", *in_parts, *commands}
     assert list(components.load_component_from_file(paths["commit"]).component_spec.outputs) == ["Output"]
     for name, path in paths.items():

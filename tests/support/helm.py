@@ -55,6 +55,15 @@ EVERYTHING = {
             },
         },
     },
+    "serving": {
+        "enabled": True,
+        "maxReplicas": 3,
+        "resources": {"limits": {"example.com/gpu": 1}},
+        "keep": "s3://bucket/inputs/",
+        "args": ["--keep-share=0.05"],
+        "env": [{"name": "OMP_NUM_THREADS", "value": "2"}],
+        "predictor": {"nodeSelector": {"pool": "serving"}, "labels": {"team": "vision"}},
+    },
     "pipeline": {"upload": "kubernetes"},
     "argo": {"enabled": True, "cron": "0 2 * * *", "parameters": {"data": "s3://bucket/photos", "nodes": 2}},
 }

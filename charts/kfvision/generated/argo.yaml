@@ -106,6 +106,20 @@ template:
             - name: dataset
               value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
             - name: model
+              value: '{{tasks.register.outputs.parameters.Output}}'
+            - name: recipe
+              value: '{{tasks.snapshot.outputs.parameters.recipe}}'
+          dependencies:
+          - commit-and-show
+          - register
+          - snapshot
+          name: deploy
+          template: deploy
+        - arguments:
+            parameters:
+            - name: dataset
+              value: '{{tasks.commit-and-show.outputs.parameters.Output}}'
+            - name: model
               value: '{{tasks.train.outputs.parameters.Output}}'
             - name: recipe
               value: '{{tasks.snapshot.outputs.parameters.recipe}}'
@@ -240,6 +254,52 @@ template:
         parameters:
         - name: snapshot
       name: commit-and-show
+      outputs:
+        parameters:
+        - name: Output
+          valueFrom:
+            path: /tmp/outputs/Output
+      retryStrategy:
+        backoff:
+          duration: 10s
+          factor: 2
+          maxDuration: 31536000s
+        limit: 2
+        retryPolicy: Always
+    - activeDeadlineSeconds: 86400
+      container:
+        args:
+        - dataset={{inputs.parameters.dataset}}
+        - model={{inputs.parameters.model}}
+        - recipe={{inputs.parameters.recipe}}
+        command:
+        - python3
+        - -m
+        - kfvision_pipelines.argo_step
+        - deploy
+        env:
+        - name: KFP_POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
+        image: kfvision:0.1.0
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        volumeMounts:
+        - mountPath: /tmp
+          name: tmp
+      inputs:
+        parameters:
+        - default: ''
+          name: dataset
+        - name: model
+        - default: ''
+          name: recipe
+      name: deploy
       outputs:
         parameters:
         - name: Output

@@ -1,4 +1,4 @@
-"""Keeps a version's check samples in its run. They are users' files, so they stay out of the model that is passed on."""
+"""Keeps a version's check samples in its run. They are users' files, so they stay out of the model itself."""
 
 import logging
 import shutil

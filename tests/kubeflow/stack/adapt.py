@@ -1,6 +1,8 @@
 """The few changes that upstream's objects need on this node. None touches rights, webhooks, retries or TTLs."""
 
+import base64
 import os
+import subprocess
 
 STORE_PORT = 8333  # SeaweedFS's, on which a MinIO of the node answers instead
 _UNUSED_GROUPS = ("istio.io", "metacontroller.k8s.io", "app.k8s.io")
@@ -25,6 +27,26 @@ def for_this_node(objects, commands):
         yield one
 
 
+def with_certificates(objects):
+    """Does cert-manager's work for KServe's webhooks."""
+    authorities = {}
+    for wanted in [one for one in objects if one["kind"] == "Certificate"]:
+        namespace, (host,) = wanted["metadata"]["namespace"], wanted["spec"]["dnsNames"]
+        words = ["-newkey", "rsa:2048", "-nodes", "-keyout", "-", "-subj", "/CN=webhook"]
+        command = ["openssl", "req", "-x509", *words, "-addext", f"subjectAltName=DNS:{host}"]
+        key, start, rest = subprocess.check_output(command, stderr=subprocess.DEVNULL).partition(b"-----BEGIN CERT")
+        data = {"tls.key": base64.b64encode(key).decode(), "tls.crt": base64.b64encode(start + rest).decode()}
+        authorities[f"{namespace}/{wanted['metadata']['name']}"] = data["tls.crt"]
+        metadata = {"name": wanted["spec"]["secretName"], "namespace": namespace}
+        yield {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}
+    for one in objects:
+        if authority := authorities.get(one["metadata"].get("annotations", {}).get("cert-manager.io/inject-ca-from")):
+            for webhook in one.get("webhooks", ()):
+                webhook["clientConfig"]["caBundle"] = authority
+        if one["kind"] != "Certificate":
+            yield one
+
+
 def _is_unused(one):
     if one["kind"] == "CustomResourceDefinition":
         return one["spec"]["group"].endswith(_UNUSED_GROUPS) or one["spec"]["names"]["plural"] in _UNUSED_CRDS
@@ -36,7 +58,9 @@ def _run_program(pod, command, variables):
     for volume in pod.get("volumes", []):
         if volume.pop("persistentVolumeClaim", None):
             volume["emptyDir"] = {}
-    (container,) = pod["containers"]
+    (container,) = pod["containers"] = [one for one in pod["containers"] if one["name"] != "kube-rbac-proxy"]
+    if "--leader-elect" in container.get("args", ()):
+        container["args"].remove("--leader-elect")
     container |= {"command": command, "imagePullPolicy": "Never", "resources": {}}
     container.setdefault("env", []).extend({"name": name, "value": value} for name, value in variables.items())
     # On a busy node, probes that go on would take healthy programs out of service.

@@ -23,6 +23,7 @@ def values(s3_endpoint):
         "s3": {"endpoint": s3_endpoint, "existingSecret": "s3-keys"},
         "mlflow": {"server": {"enabled": True, "existingClaim": "mlflow", **small()}},
         "steps": small(),
+        "serving": small(),
         "worker": {**small(), "env": [{"name": "OMP_NUM_THREADS", "value": "1"}]},
     }
 

@@ -10,6 +10,7 @@ The folder that on_stack.sh is given holds, readable by all:
     training-operator-VERSION/bin/  training-operator
     trainer-VERSION/bin/            trainer-controller-manager
     jobset-VERSION/bin/             jobset
+    kserve-VERSION/bin/             manager
     mysql/, node/, envoy/           installations, each with its bin/
     metadata/                       a virtual environment of the machine's Python, with ml-metadata
 """
@@ -51,6 +52,7 @@ def commands(kfp):
         "training-operator": ["training-operator", "--enable-scheme=pytorchjob"],
         "kubeflow-trainer-controller-manager": ["trainer-controller-manager"],
         "jobset-controller-manager": ["jobset"],
+        "kserve-controller-manager": ["manager"],
     }
     if (ui := PROGRAMS / kfp / "ui").is_dir():
         found["ml-pipeline-ui"] = ["node", f"{ui}/server/dist/server.js", f"{ui}/client", "3000"]
@@ -94,7 +96,8 @@ def _as_in_image(kfp, image, program):
 
 
 def _full_name(image):
-    return image if "/" in image else f"docker.io/library/{image}"
+    owner, _, name = image.partition("/")
+    return image if name and "." in owner else f"docker.io/{'' if name else 'library/'}{image}"
 
 
 def _ctr(*words):

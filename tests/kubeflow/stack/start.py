@@ -28,7 +28,7 @@ import boto3
 import programs
 import upstream
 import yaml
-from adapt import STORE_PORT, for_this_node
+from adapt import STORE_PORT, for_this_node, with_certificates
 from botocore.exceptions import BotoCoreError, ClientError
 from cluster.node import crds
 
@@ -43,7 +43,7 @@ def main():
     kfp = programs.release("kfp", options.kfp)
     releases, paths, runtimes = upstream.plan(kfp, options)
     upstream.copy_manifests(releases)
-    objects = list(for_this_node(upstream.render(paths), programs.commands(kfp)))
+    objects = list(for_this_node(with_certificates(upstream.render(paths)), programs.commands(kfp)))
     artifact_keys = next(one["stringData"] for one in objects if name_of(one) == "mlpipeline-minio-artifact")
 
     start_service_proxy()
@@ -78,6 +78,7 @@ def parse_options():
     parser.add_argument("--kfp", default="2.17.0")
     parser.add_argument("--trainer", default="2.3.0")
     parser.add_argument("--training-operator", default="1.9.4")
+    parser.add_argument("--kserve", default="0.20.0")
     parser.add_argument("--multi-user", action="store_true")
     return parser.parse_args()
 

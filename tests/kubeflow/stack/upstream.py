@@ -34,6 +34,11 @@ def plan(kfp, options):
         if options.multi_user:
             paths.append(_trainer_roles(overlays, options.trainer))
         runtimes = overlays / "runtimes"
+    if options.kserve != "none":
+        releases.append(kserve := release("kserve", options.kserve))
+        paths += [COPIES / kserve / "config/default", COPIES / kserve / "config/configmap"]
+        if options.multi_user:
+            paths.append(COPIES / kserve / "config/overlays/kubeflow/cluster-role.yaml")
     return releases, paths, runtimes
 
 
@@ -65,7 +70,7 @@ def _jobset_of(trainer):
 def copy_manifests(releases):
     """KFP's and Trainer's kustomizations name Argo's and JobSet's by URL. The copies name each other."""
     for name in releases:
-        folder = "config" if name.startswith("jobset") else "manifests"
+        folder = "config" if name.startswith(("jobset", "kserve")) else "manifests"
         shutil.copytree(SOURCES / name / folder, COPIES / name / folder)
     jobset = next((name for name in releases if name.startswith("jobset")), None)
     for file in COPIES.rglob("kustomization.yaml"):
