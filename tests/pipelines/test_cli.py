@@ -75,6 +75,20 @@ def test_the_suggested_prediction_suits_a_task_of_the_users_own(medium, example)
     assert summary.commands_for_version(result, "ws", medium)[0].endswith(f" --workspace ws {example}")
 
 
+@pytest.mark.parametrize(
+    ("promoted", "tracking_uri", "expected"),
+    [
+        (True, "", ["predict models:/m@champion {} photo.jpg", "ui {}", "serve models:/m@champion {}"]),
+        (False, "http://127.0.0.1:5000", ["predict models:/m/2 {} photo.jpg", "serve models:/m/2 {}"]),
+    ],
+)
+def test_a_run_ends_with_the_command_that_serves_its_version(monkeypatch, promoted, tracking_uri, expected):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
+    result = {"model": {"name": "m", "version": 2}, "gate": {"promoted": promoted}}
+    commands = summary.commands_for_version(result, "my ws", IMAGES)
+    assert commands == [f"kfvision {line}".format("--workspace 'my ws'") for line in expected]
+
+
 def test_fresh_gives_a_new_attempt(monkeypatch, capsys):
     attempts = []
     monkeypatch.setattr(pipeline, "train", lambda task, *_: attempts.append(task.recipe.train.attempt) or {})

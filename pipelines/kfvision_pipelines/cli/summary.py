@@ -74,18 +74,13 @@ def run_command(recipe: str, data: str | None, workspace: str, name: str, overri
 
 def commands_for_version(result: dict[str, Any], workspace: str, medium: "Medium") -> list[str]:
     from kfvision.media import VIDEOS
-    from kfvision.registry.client import server_uri, tracking_uri
-    from kfvision.storage import open_store
-    from kfvision.workspace import Workspace
+    from kfvision.registry.client import server_uri
 
     model, option = result["model"], _workspace_option(workspace)
     uri = f"models:/{model['name']}" + ("@champion" if result["gate"]["promoted"] else f"/{model['version']}")
-    serve = shlex.join(["mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "--port", "5001"])
-    predict = shlex.join(["kfvision", "predict", uri, *option, "clip.mp4" if medium is VIDEOS else "photo.jpg"])
-    if server_uri():
-        return [predict, serve]
-    setting = f"MLFLOW_TRACKING_URI={shlex.quote(tracking_uri(Workspace(open_store(workspace))))}"
-    return [predict, shlex.join(["kfvision", "ui", *option]), f"{setting} {serve}"]
+    predict = ["predict", uri, *option, "clip.mp4" if medium is VIDEOS else "photo.jpg"]
+    commands = [predict, *([] if server_uri() else [["ui", *option]]), ["serve", uri, *option]]
+    return [shlex.join(["kfvision", *words]) for words in commands]
 
 
 def _as_text(rows: Iterable[tuple[str, str]], next_commands: list[str]) -> str:
@@ -210,7 +205,7 @@ def _met_in_training(evaluation: dict[str, Any]) -> str:
 
 
 def _activation() -> list[str]:
-    """After `make run`, neither kfvision nor the server that MLflow starts is on the PATH."""
+    """After `make run`, kfvision is not on the PATH."""
     scripts = Path(sys.executable).parent
     found = shutil.which("kfvision")
     if (found and Path(found).parent == scripts) or not (scripts / "activate").exists():
