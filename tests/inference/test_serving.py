@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,15 +15,15 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.pyfunc import PyFuncModel
 from mlflow.pyfunc.scoring_server import invocations
-from mlflow.types import ColSpec, Schema
 from PIL import Image
 
 from helpers import encoded, texture
 from kfvision.inference.predictor import Predictor
 from kfvision.media.images import UnreadableImage
+from kfvision.registry.packaging import signature_of
 from kfvision.release.serving import ServedModel
 from synthetic_videos import movie
-from tiny_tasks import untrained
+from tiny_tasks import TINY_TASKS, untrained
 
 PHOTO, STRIP = (base64.b64encode(encoded(one)).decode() for one in (texture(0, 40, 30), Image.new("1", (1, 70_000))))
 
@@ -49,8 +50,7 @@ def poser(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pyfunc(poser):
-    schema = Schema([ColSpec("binary", "image"), ColSpec("string", "boxes", required=False)])
-    return PyFuncModel(Model(signature=ModelSignature(schema)), ServedModel(poser))
+    return PyFuncModel(Model(signature=signature_of(poser.task)), ServedModel(poser))
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +101,25 @@ def test_in_python_it_takes_paths_base64_bytes_and_pillow_images(pyfunc, tmp_pat
     assert [len(answer["persons"]) for answer in answers] == [0, 1]
     with pytest.raises(MlflowException, match=r"b\.png does not exist"):
         pyfunc.predict({"image": [tmp_path / "b.png"]})
+
+
+@pytest.mark.parametrize("name", TINY_TASKS)
+def test_what_a_task_answers_passes_mlflows_own_check_against_the_output_signature(name, tmp_path):
+    bundle = untrained(name, tmp_path / "bundle")
+    signature = ModelSignature.from_dict(signature_of(bundle.task).to_dict())
+    picture = texture(0, 128, 64)
+    file = movie([np.asarray(picture)] * 8) if name == "video" else encoded(picture)
+    served = PyFuncModel(Model(signature=signature), ServedModel(bundle))
+    answers = served.predict({bundle.task.medium.noun: [file, file]})
+    assert len(answers) == 2 and TINY_TASKS[name].prediction_key in answers[0]
+
+    # MLflow checks only inputs, so the answers go into a model that takes what ours gives.
+    taker = SimpleNamespace(predict=lambda rows: list(rows[0]))
+    checked = PyFuncModel(Model(signature=ModelSignature(signature.outputs)), taker)
+    answers.append({"of a user": [{"a": None}, 1.5, "b"], "accepted": False, "nothing": None})
+    assert checked.predict(pd.DataFrame({0: answers})) == answers
+    with pytest.raises(MlflowException, match="Failed to enforce schema"):
+        checked.predict(pd.DataFrame({0: ["cat"]}))
 
 
 def test_text_never_names_a_file_of_the_server(pyfunc, post, tmp_path):

@@ -12,8 +12,16 @@ from kfvision.errors import InputError, KfvisionError
 from kfvision.gc.kinds import DAY_S, SNAPSHOTS, TRAININGS, Kind, training_ids
 from kfvision.gc.proofs import Folder
 from kfvision.identity import content_id
-from kfvision.registry.client import check_has_somewhere_to_track, connect_to, has_registry, outside_uri
+from kfvision.registry.client import (
+    check_has_somewhere_to_track,
+    connect_to,
+    has_registry,
+    outside_uri,
+    registry_apart,
+    server_uri,
+)
 from kfvision.registry.database import DATABASE, sqlite_uri
+from kfvision.registry.listing import our_versions
 from kfvision.registry.versions import REGISTERED, as_version
 from kfvision.storage.listing import check_are_gone
 from kfvision.workspace import ALIVE, ENDED, Workspace
@@ -103,7 +111,7 @@ def registered_trainings(workspace: Workspace) -> dict[str, str]:
     The registry may show too few, so gc also goes by the trainings' own marks.
     """
     check_has_somewhere_to_track(workspace)
-    uri = outside_uri(workspace)
+    uri = server_uri() if registry_apart() else outside_uri(workspace)
     if uri:
         return _trainings_in_registry(uri)
     if not has_registry(workspace):
@@ -128,17 +136,8 @@ def _copy_database(source: Path, target: Path) -> None:
 
 
 def _trainings_in_registry(uri: str) -> dict[str, str]:
-    found: dict[str, str] = {}
     with connect_to(uri) as client:
-        token = None
-        while True:  # a page may be empty because the server hides its versions, and yet not be the last
-            page = client.search_model_versions(max_results=1000, page_token=token)
-            for _, tags in map(as_version, page):
-                if "training" in tags:
-                    found[tags["training"]] = tags.get("dataset", "")
-            token = page.token
-            if not token:
-                return found
+        return {tags["training"]: tags.get("dataset", "") for _, tags in map(as_version, our_versions(client))}
 
 
 def _add_runs(needs: Needs, snapshots: list[Folder], trainings: list[Folder], keep_s: float) -> set[str]:

@@ -22,12 +22,14 @@ from kfvision.registry.client import (
     database_owner,
     in_thread,
     is_refused_login,
+    registry_apart,
     shown,
     timeout_s,
     tracking_uri,
     using_mlflow,
 )
 from kfvision.registry.database import DATABASE, is_database, point_run_at, sqlite_file
+from kfvision.registry.databricks import FOLDER, check_name, experiment_name, tracks_on_databricks
 from kfvision.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -98,6 +100,29 @@ def artifact_uri_of(workspace: Workspace, run: "RunInfo") -> str:
 
 def check_artifacts(workspace: Workspace, name: str = "") -> str:
     """Gives the root of the model's experiment, or that of a new one. If MLflow cannot be asked: `Unavailable`."""
+    registry = registry_apart()
+    if name:
+        check_name(name)
+    root = _check_root(workspace, name)
+    if registry:
+        _check_registry(workspace, registry)
+    return root
+
+
+def _check_registry(workspace: Workspace, uri: str) -> None:
+    with connect(workspace, quiet=True) as client:
+        try:
+            in_thread(lambda: client.search_registered_models(max_results=1), _FIRST_ANSWER_S)
+        except Exception as error:
+            if is_refused_login(error):
+                raise  # `connect` explains it
+            message = shown(f"The registry at {shown(uri)} failed: {error}") + "\nCheck MLFLOW_REGISTRY_URI."
+            if getattr(error, "error_code", "") in ("PERMISSION_DENIED", "FEATURE_DISABLED"):
+                raise InputError(message) from None
+            raise Unavailable(message) from None
+
+
+def _check_root(workspace: Workspace, name: str) -> str:
     if ours := own_root(workspace):
         found = _experiment_in_database(workspace, name)
         root = _root_to_use(workspace, *found) if found else ours
@@ -118,6 +143,8 @@ def check_artifacts(workspace: Workspace, name: str = "") -> str:
                     "Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN. The "
                     "account needs the right to edit or create the model's experiment. Or choose another --name."
                 ) from None
+            if tracks_on_databricks() and getattr(error, "error_code", "") in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                raise InputError(f"Databricks refuses an experiment: {shown(error)}\nCheck {FOLDER}.") from None
             raise Unavailable(shown(f"MLflow at {client.tracking_uri} failed: {error}")) from None
 
 
@@ -144,9 +171,14 @@ def download(client: "MlflowClient", uri: str, folder: str, largest_in: str = ""
     """Gives the path of the copy in `folder`. The largest file lies directly in `uri`, or in its part `largest_in`."""
     from mlflow.artifacts import download_artifacts
 
-    files = _repository_at(uri, client.tracking_uri).list_artifacts(largest_in or None)
-    with allowing_for(max((file.file_size or 0 for file in files), default=0)):
+    with allowing_for(largest_size(client, uri, largest_in)):
         return download_artifacts(uri, dst_path=folder, tracking_uri=client.tracking_uri)
+
+
+def largest_size(client: "MlflowClient", uri: str, part: str = "") -> int:
+    """In bytes, of the files that lie directly in that part."""
+    files = _repository_at(uri, client.tracking_uri).list_artifacts(part or None)
+    return max((file.file_size or 0 for file in files), default=0)
 
 
 def folder_of(location: str) -> Path | None:
@@ -173,7 +205,7 @@ def _beside(database: Path) -> Path:
 
 
 def _check_server(client: "MlflowClient", name: str) -> str:
-    experiment = client.get_experiment_by_name(name) if name else None
+    experiment = client.get_experiment_by_name(experiment_name(name)) if name else None
     if experiment is None:
         with _trial_experiment(client) as trial:  # the model's own would keep a wrong root for good
             _check_experiment(client, trial, "")
@@ -184,6 +216,8 @@ def _check_server(client: "MlflowClient", name: str) -> str:
 
 def _check_experiment(client: "MlflowClient", experiment: "Experiment", name: str) -> None:
     """The name is empty for a trial experiment."""
+    if tracks_on_databricks():  # MLflow reaches that storage only inside a run
+        return
     root = experiment.artifact_location
     if not _needs_the_servers_word(client, root):
         try:
@@ -209,7 +243,7 @@ def _check_experiment(client: "MlflowClient", experiment: "Experiment", name: st
 
 @contextmanager
 def _trial_experiment(client: "MlflowClient", root: str | None = None) -> Iterator["Experiment"]:
-    experiment_id = client.create_experiment(_new_name(), root)
+    experiment_id = client.create_experiment(experiment_name(_new_name()), root)
     try:
         yield client.get_experiment(experiment_id)
     finally:

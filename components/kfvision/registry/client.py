@@ -1,4 +1,7 @@
-"""The connection to MLflow: the server or database in MLFLOW_TRACKING_URI, or else SQLite in the workspace."""
+"""The connection to MLflow: the server or database in MLFLOW_TRACKING_URI, or else SQLite in the workspace.
+
+That place also holds the registry, unless MLFLOW_REGISTRY_URI names another.
+"""
 
 import logging
 import os
@@ -28,7 +31,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 ARTIFACTS = "artifacts"  # beside a workspace's database
+UNITY_CATALOG = "databricks-uc"
 
+_REGISTRY = "MLFLOW_REGISTRY_URI"
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -55,7 +60,7 @@ T = TypeVar("T")
 def connect(workspace: Workspace, quiet: bool = False) -> Iterator["MlflowClient"]:
     """A client of the workspace's registry, which is created or mended if it is the workspace's own database."""
     uri = tracking_uri(workspace)
-    if not has_registry(workspace):
+    if not has_runs(workspace):
         _create_database(workspace)
     follow_workspace(workspace)
     with connect_to(uri, quiet) as client:
@@ -68,32 +73,67 @@ def connect_to(uri: str, quiet: bool = False) -> Iterator["MlflowClient"]:
 
     The client has its own addresses, so MLflow's global ones and the caller's active run stay as they are.
     """
+    registry = registry_apart()
+    place = shown(uri) + (f" or its registry at {shown(registry)}" if registry else "")
     with using_mlflow(), ExitStack() as stack:
         from mlflow import MlflowClient
         from mlflow.exceptions import MlflowException
         from requests import RequestException
 
         if not quiet:
-            retries, note = logging.getLogger("urllib3.connectionpool"), _RetryNote(shown(uri))
+            retries, note = logging.getLogger("urllib3.connectionpool"), _RetryNote(place)
             retries.addHandler(note)
             stack.callback(retries.removeHandler, note)
         try:
-            yield MlflowClient(uri, uri)
+            yield MlflowClient(uri, registry or uri)
         except KfvisionError:
             raise
         except Exception as error:
             if not isinstance(error, MlflowException | RequestException) and not _came_through_mlflow(error):
                 raise
             if is_refused_login(error):
-                raise _refused_login(uri) from None
-            remedy = "Check MLFLOW_TRACKING_URI and the server, then run again: finished work is kept."
-            message = shown(f"MLflow at {uri} failed: {error}")
-            raise KfvisionError(message + (f"\n{remedy}" if uri == server_uri() else "")) from None
+                raise _refused_login(place) from None
+            suspects = (
+                f"MLFLOW_TRACKING_URI, {_REGISTRY} and the servers"
+                if registry
+                else "MLFLOW_TRACKING_URI and the server"
+            )
+            remedy = f"Check {suspects}, then run again: finished work is kept."
+            message = shown(f"MLflow at {place} failed: {error}")
+            raise KfvisionError(message + (f"\n{remedy}" if registry or uri == server_uri() else "")) from None
 
 
 def server_uri() -> str | None:
     """The variable as it is written. It may name a database, also the workspace's own."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def registry_apart() -> str | None:
+    """The registry's address, unless the registry is where the runs are."""
+    tracking, uri = server_uri(), os.environ.get(_REGISTRY)
+    if not uri:  # this is MLflow's own default
+        return tracking.replace("databricks", UNITY_CATALOG, 1) if tracking and is_of("databricks", tracking) else None
+    if is_of("databricks", uri) or uri.startswith("uc:"):
+        raise InputError(
+            f"{_REGISTRY} is {shown(uri)}, where MLflow has no aliases, so a model could have no champion. "
+            f"Set it to {UNITY_CATALOG} or to an MLflow server."
+        )
+    if not tracking:
+        raise InputError(
+            f"{_REGISTRY} is set, but MLFLOW_TRACKING_URI is not. Set that too, to where the models' runs are kept, "
+            f"or unset {_REGISTRY} to use the workspace's own registry."
+        )
+    file = sqlite_file(uri, _REGISTRY)
+    if uri.rstrip("/") == tracking.rstrip("/") or (file and file == sqlite_file(tracking)):
+        return None
+    if not re.match(rf"{UNITY_CATALOG}$|arn:|(?!file:)[\w+-]+://", uri):  # MLflow would take it for a folder
+        raise InputError(f"{_REGISTRY} names no registry. Write https://HOST, a database's URI, or {UNITY_CATALOG}.")
+    return uri
+
+
+def is_of(service: str, uri: str | None) -> bool:
+    """MLflow names Databricks by a word, which a profile may follow."""
+    return (uri or "").partition("://")[0] == service
 
 
 def outside_uri(workspace: Workspace) -> str | None:
@@ -110,6 +150,10 @@ def tracking_uri(workspace: Workspace) -> str:
 
 
 def has_registry(workspace: Workspace) -> bool:
+    return registry_apart() is not None or has_runs(workspace)
+
+
+def has_runs(workspace: Workspace) -> bool:
     return outside_uri(workspace) is not None or workspace.mlflow().exists(DATABASE)
 
 
@@ -236,13 +280,14 @@ def is_refused_login(error: Exception) -> bool:
     return status == HTTPStatus.UNAUTHORIZED or getattr(error, "error_code", "") == "UNAUTHENTICATED"
 
 
-def _refused_login(uri: str) -> InputError:
+def _refused_login(place: str) -> InputError:
     names = "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"
     given = " and ".join(name for name in names if os.environ.get(name))
     return InputError(
-        f"MLflow at {shown(uri)} "
+        f"MLflow at {place} "
         + (f"refuses the login in {given}.\n" if given else "asks for a login.\n")
         + _LOGIN_REMEDY
+        + (" Databricks takes DATABRICKS_HOST and DATABRICKS_TOKEN." if is_of(UNITY_CATALOG, registry_apart()) else "")
     )
 
 

@@ -38,8 +38,8 @@ def sqlite_uri(path: Path) -> str:
     return "sqlite:///" + re.sub(r"[%?]", lambda match: quote(match[0]), str(path))
 
 
-def sqlite_file(uri: str) -> Path | None:
-    """The file that a tracking URI names, in whichever spelling. None if it is not one of SQLite."""
+def sqlite_file(uri: str, variable: str = "MLFLOW_TRACKING_URI") -> Path | None:
+    """The file that the URI names, in whichever spelling. None if it is not one of SQLite."""
     if not uri.startswith(("sqlite:", "sqlite+")):
         return None
     from sqlalchemy import make_url
@@ -52,7 +52,7 @@ def sqlite_file(uri: str) -> Path | None:
         if path.startswith("file:") and "uri" in url.query:
             path = "" if url.query.get("mode") == "memory" else unquote(urlsplit(path).path)
     if path in ("", ":memory:"):
-        raise InputError("MLFLOW_TRACKING_URI names no SQLite file. Write sqlite:////FOLDER/FILE, or unset it.")
+        raise InputError(f"{variable} names no SQLite file. Write sqlite:////FOLDER/FILE, or unset it.")
     return Path(path).resolve()
 
 

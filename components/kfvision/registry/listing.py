@@ -1,4 +1,4 @@
-"""Lists our versions from the registry's tables alone, with no request for each version."""
+"""Lists our versions from the registry's tables alone, with no request for each version but in Unity Catalog."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -6,6 +6,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from kfvision.registry.databricks import catalog_versions, check_name, in_unity_catalog
 from kfvision.registry.descriptions import metrics_in, verdict_of
 from kfvision.registry.packaging import FAILED_CHECK
 from kfvision.registry.promotion import has_been_champion
@@ -23,7 +24,7 @@ _RUNS_IN_REQUEST = 200
 
 def list_versions(client: "MlflowClient", name: str = "") -> list[dict[str, Any]]:
     """Of that model, or of all: by name, and the oldest first."""
-    found = [(one, as_version(one)) for one in _our_versions(client, name)]
+    found = [(one, as_version(one)) for one in our_versions(client, name)]
     aliases = {model: client.get_registered_model(model).aliases for model in {one.name for one, _ in found}}
     older = [str(one.run_id) for one, ours in found if metrics_in(ours.tags) is None and "imported" not in ours.tags]
     of_runs = {run.info.run_id: _test_metrics(run) for run in _runs(client, older)}
@@ -54,7 +55,12 @@ def list_versions(client: "MlflowClient", name: str = "") -> list[dict[str, Any]
     return entries
 
 
-def _our_versions(client: "MlflowClient", name: str) -> Iterator["ModelVersion"]:
+def our_versions(client: "MlflowClient", name: str = "") -> Iterator["ModelVersion"]:
+    if in_unity_catalog():
+        if name:
+            check_name(name)
+        yield from (one for one in catalog_versions(client, name) if "training" in as_version(one).tags)
+        return
     condition, token = "tags.`kfvision.training` LIKE '%'" + (f" and name = '{name}'" if name else ""), None
     while True:  # a server with permissions may give an empty page before the last
         page = client.search_model_versions(condition, 1000, ["name ASC", "version_number ASC"], token)

@@ -12,7 +12,7 @@ import sys
 import warnings
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import kfvision
 from kfvision.data.prepared.manifest import Dataset
@@ -26,6 +26,9 @@ from kfvision.registry.versions import Registry, Version
 from kfvision.storage import open_store
 from kfvision.system import user_code
 from kfvision.tasks.protocol import Task
+
+if TYPE_CHECKING:
+    from mlflow.models import ModelSignature
 
 FAILED_CHECK = "failed_check"  # a tag, which keeps `promote` from making that version the champion
 REQUIREMENTS = (
@@ -49,9 +52,7 @@ _PATIENCE_S = 1800
 
 def save_model(bundle: Bundle, dataset: Dataset | None, scratch: Path) -> Path:
     """Write the model somewhere in the empty folder `scratch`, and give its path. An import has no dataset."""
-    from mlflow.models import ModelSignature
     from mlflow.pyfunc import save_model
-    from mlflow.types import ColSpec, Schema
 
     code, data, model = scratch / "kfvision", scratch / "bundle", scratch / "model"
     shutil.copytree(Path(kfvision.__file__).parent, code, ignore=shutil.ignore_patterns("__pycache__"))
@@ -61,7 +62,6 @@ def save_model(bundle: Bundle, dataset: Dataset | None, scratch: Path) -> Path:
     if dataset is not None:
         write_samples(open_store(str(data)), bundle, dataset)
     own_code, own_requirements = _user_code(bundle, scratch / "own")
-    extra = [ColSpec("string", bundle.task.extra_input.name, required=False)] if bundle.task.extra_input else []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*An input example was not provided")  # it would be one of the user's files
         save_model(
@@ -69,7 +69,7 @@ def save_model(bundle: Bundle, dataset: Dataset | None, scratch: Path) -> Path:
             loader_module="kfvision.release.serving",
             data_path=str(data),
             code_paths=[str(code), *own_code],
-            signature=ModelSignature(Schema([ColSpec("binary", bundle.task.medium.noun), *extra])),
+            signature=signature_of(bundle.task),
             # A local version such as +cpu is on no public index.
             pip_requirements=[
                 f"{name}=={version(name).partition('+')[0]}"
@@ -77,6 +77,17 @@ def save_model(bundle: Bundle, dataset: Dataset | None, scratch: Path) -> Path:
             ],
         )
     return model
+
+
+def signature_of(task: Task) -> "ModelSignature":
+    """Each row's answer is a JSON object. Its keys are not named: they depend on the task's code, which may be a
+    user's, and on a threshold that can be set after the model is stored.
+    """
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, Map, Schema
+
+    extra = [ColSpec("string", task.extra_input.name, required=False)] if task.extra_input else []
+    return ModelSignature(Schema([ColSpec("binary", task.medium.noun), *extra]), Schema([ColSpec(Map(AnyType()))]))
 
 
 def check_package(task: Task, registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> None:

@@ -18,6 +18,7 @@ from kfvision.errors import BucketGone, InputError, Stopped
 from kfvision.identity import content_id
 from kfvision.registry.artifacts import artifact_uri_of, check_run, download, own_root
 from kfvision.registry.client import allowing_for, connect, default_settings, in_thread, outside_uri, shown
+from kfvision.registry.databricks import experiment_name
 from kfvision.registry.descriptions import run_name
 from kfvision.storage import Store
 from kfvision.workspace import Workspace
@@ -48,7 +49,7 @@ class TrainingRun:
         """A run that `stores_files` is refused unless others will find them."""
         self._client = client
         with workspace.mlflow().lock("runs.lock"):
-            experiment_id = _experiment_id(client, workspace, name)
+            experiment_id = _experiment_id(client, workspace, experiment_name(name))
             found = client.search_runs([experiment_id], f"tags.`{_TRAINING_TAG}` = '{training_id}'", max_results=1)
             tags = {_TRAINING_TAG: training_id}
             run = (

@@ -24,24 +24,51 @@ def store_threshold(registry: Registry, version: Version, bundle: Bundle, precis
             )
         return None
     threshold = choose_threshold(bundle.task, Calibration.read(bundle.store), precision)
-    held_out = [key for key in HELD_OUT if bundle.store.exists(key)]
-    state = content_id(threshold and asdict(threshold), held_out)
-    if version.tags.get("decide.id") == state:
+    tags = _tags(bundle, threshold)
+    if version.tags.get("decide.id") == tags["decide.id"]:
         return threshold
+    if registry.is_catalog:
+        log.warning(
+            f"The threshold of version {version.number} stays as it is, since Unity Catalog does not let a version's "
+            "files change. To change it, delete that version and run again."
+        )
+        stored = version.tags.get("decide.precision")
+        return choose_threshold(bundle.task, Calibration.read(bundle.store), float(stored) if stored else None)
     run_id = registry.client.get_model_version(registry.name, str(version.number)).run_id
-    with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
-        for key in held_out:
-            Path(folder, key).write_bytes(bundle.store.read(key))
-        write_decision(open_store(folder), threshold)
-        registry.client.log_artifacts(str(run_id), folder, f"model/{BUNDLE_IN_MODEL}")
-    for key in ("precision", "threshold"):
-        if (value := getattr(threshold, key, None)) is None:
-            registry.untag(version, f"decide.{key}")
-        else:
-            registry.tag(version, {f"decide.{key}": value})
-    registry.tag(version, {"decide.id": state})
-    if threshold:
-        log.log(logging.WARNING if threshold.threshold is None else logging.INFO, "%s", threshold.note)
-    elif "decide.precision" in version.tags:
+    _add_to_run(registry, str(run_id), bundle, threshold)
+    for key in {"decide.precision", "decide.threshold"} - tags.keys():
+        registry.untag(version, key)
+    registry.tag(version, tags)
+    if not threshold and "decide.precision" in version.tags:
         log.warning(f"Version {version.number} no longer has a threshold, since decide.precision is not set.")
     return threshold
+
+
+def store_threshold_first(registry: Registry, run_id: str, bundle: Bundle, precision: float | None) -> dict[str, str]:
+    """Unity Catalog copies the run's model once, as it makes the version. Gives the tags to make that version with."""
+    if not registry.is_catalog:
+        return {}
+    threshold = choose_threshold(bundle.task, Calibration.read(bundle.store), precision)
+    _add_to_run(registry, run_id, bundle, threshold)
+    return _tags(bundle, threshold)
+
+
+def _tags(bundle: Bundle, threshold: Threshold | None) -> dict[str, str]:
+    """The id comes last, so a version that has it has the others too."""
+    values = {key: getattr(threshold, key, None) for key in ("precision", "threshold")}
+    values["id"] = content_id(threshold and asdict(threshold), _held_out(bundle))
+    return {f"decide.{key}": str(value) for key, value in values.items() if value is not None}
+
+
+def _held_out(bundle: Bundle) -> list[str]:
+    return [key for key in HELD_OUT if bundle.store.exists(key)]
+
+
+def _add_to_run(registry: Registry, run_id: str, bundle: Bundle, threshold: Threshold | None) -> None:
+    with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
+        for key in _held_out(bundle):
+            Path(folder, key).write_bytes(bundle.store.read(key))
+        write_decision(open_store(folder), threshold)
+        registry.client.log_artifacts(run_id, folder, f"model/{BUNDLE_IN_MODEL}")
+    if threshold:
+        log.log(logging.WARNING if threshold.threshold is None else logging.INFO, "%s", threshold.note)

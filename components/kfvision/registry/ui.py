@@ -11,7 +11,17 @@ import time
 
 from kfvision.errors import InputError, KfvisionError, without_secrets
 from kfvision.registry.artifacts import own_root
-from kfvision.registry.client import default_settings, follow_workspace, has_registry, server_uri, tracking_uri
+from kfvision.registry.client import (
+    default_settings,
+    follow_workspace,
+    has_runs,
+    registry_apart,
+    server_uri,
+    shown,
+    tracking_uri,
+)
+from kfvision.registry.database import is_database
+from kfvision.registry.databricks import tracks_on_databricks
 from kfvision.storage import open_store
 from kfvision.workspace import Workspace
 
@@ -23,17 +33,24 @@ _HOST = "127.0.0.1"
 def serve(workspace_uri: str, port: int) -> None:
     """Serves until it is stopped."""
     workspace = Workspace(open_store(workspace_uri))
-    uri = server_uri()
+    uri, registry = server_uri(), registry_apart()
+    if tracks_on_databricks():
+        log.info("Your runs are on Databricks. Open them there, under Experiments.")
+        return
+    if registry and not is_database(registry):
+        log.info("Your models are in the registry at %s", shown(registry))
     if uri and uri.startswith(("http://", "https://")):
         log.info("Your runs are on the server in MLFLOW_TRACKING_URI. Open %s", without_secrets(uri))
         return
-    if not has_registry(workspace):
+    if not has_runs(workspace):
         raise InputError(f"The workspace {workspace.store.uri} has no runs. Give the --workspace of a run.")
     _check_is_free(port)
     follow_workspace(workspace)
 
     # The URI may hold a password, so it goes through the environment and not the command line.
     settings = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(workspace), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    if registry and is_database(registry):
+        settings["MLFLOW_REGISTRY_STORE_URI"] = registry
     if root := own_root(workspace):  # or what is made in the browser would store its files in the current folder
         settings |= {"MLFLOW_DEFAULT_ARTIFACT_ROOT": root, "MLFLOW_ARTIFACTS_DESTINATION": root}
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from kfvision.errors import InputError, without_secrets
 from kfvision.identity import content_id
 from kfvision.inference.bundle import RECORD, Bundle
-from kfvision.registry.artifacts import download
-from kfvision.registry.client import connect, has_registry, server_uri
+from kfvision.registry.artifacts import download, folder_of, largest_size
+from kfvision.registry.client import allowing_for, connect, has_registry, registry_apart, server_uri
+from kfvision.registry.databricks import DOT_IN_TAG, MAX_TAG_LENGTH, catalog_versions, check_name, in_unity_catalog
 from kfvision.registry.descriptions import is_our_run_name, with_verdict
 from kfvision.storage import Store, open_store
 from kfvision.storage.records import VERSIONS, Damaged
@@ -29,6 +30,7 @@ REGISTERED = "registered-"  # how the marks in a training's folder begin
 # Only these mean "there is none". Any other failure must not be taken for an empty registry.
 _NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 _TAG = "kfvision."
+_IN_RUN = "runs:/"
 _MAX_TAG_LENGTH = 5000
 
 
@@ -43,7 +45,8 @@ class DamagedVersion(InputError):
 
 class Registry:
     def __init__(self, client: "MlflowClient", name: str) -> None:
-        self.client, self.name = client, name
+        check_name(name)
+        self.client, self.name, self.is_catalog = client, name, in_unity_catalog()
 
     def find(self, alias: str | None = None, number: str | None = None) -> Version | None:
         from mlflow.exceptions import MlflowException
@@ -53,7 +56,7 @@ class Registry:
                 return as_version(self.client.get_model_version_by_alias(self.name, alias))
             return as_version(self.client.get_model_version(self.name, str(number)))
         except MlflowException as error:
-            if error.error_code in _NOT_THERE:
+            if error.error_code in _NOT_THERE or (self.is_catalog and error.error_code == "NOT_FOUND"):
                 return None
             raise
 
@@ -90,7 +93,7 @@ class Registry:
         try:
             self.client.create_registered_model(self.name)
         except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
                 raise
             return False
         return True
@@ -99,12 +102,16 @@ class Registry:
         return min(self.tagged("training", training_id), default=None)
 
     def tagged(self, key: str, value: str) -> list[Version]:
-        return list(self.versions(f" and tags.`{_TAG}{key}` = '{value}'"))
+        return [one for one in self.versions(f" and tags.`{_TAG}{key}` = '{value}'") if one.tags.get(key) == value]
 
     def newer_than(self, number: int) -> list[Version]:
-        return list(self.versions(f" and version_number > {number}"))
+        return [one for one in self.versions(f" and version_number > {number}") if one.number > number]
 
     def versions(self, condition: str = "") -> Iterator[Version]:
+        """The condition only saves work: Unity Catalog gives all versions whatever it says."""
+        if self.is_catalog:
+            yield from map(as_version, catalog_versions(self.client, self.name))
+            return
         token = None
         while page := self.client.search_model_versions(f"name = '{self.name}'{condition}", 1000, page_token=token):
             yield from map(as_version, page)
@@ -113,11 +120,17 @@ class Registry:
                 break
 
     def add_version(self, source: str, run_id: str, tags: Mapping[str, object]) -> Version:
+        """`source` is the folder `model` of that run."""
         self._create()
-        stamped = {
-            _TAG + key: str(value) for key, value in {**tags, "format_version": VERSIONS["registry-entry"]}.items()
-        }
-        version = as_version(self.client.create_model_version(self.name, source, run_id, tags=stamped))
+        stamped, size = self._as_stored({**tags, "format_version": VERSIONS["registry-entry"]}), 0
+        if self.is_catalog:
+            # MLflow fetches the files and hands them on. It then deletes what it fetched, which for a file:// address
+            # is the original. A plain path is safe.
+            source, size = str(folder_of(source) or source), largest_size(self.client, source, BUNDLE_IN_MODEL)
+        elif registry_apart():  # a server refuses a path, or an address on another server
+            source = f"{_IN_RUN}{run_id}/model"
+        with allowing_for(size):
+            version = as_version(self.client.create_model_version(self.name, source, run_id, tags=stamped))
         self.describe(version)
         return version
 
@@ -138,12 +151,20 @@ class Registry:
                 self.client.update_run(str(stored.run_id), name=wanted)
 
     def tag(self, version: Version, tags: Mapping[str, object]) -> None:
-        for key, value in tags.items():
-            self.client.set_model_version_tag(self.name, str(version.number), _TAG + key, str(value)[:_MAX_TAG_LENGTH])
+        for key, value in self._as_stored(tags).items():
+            self.client.set_model_version_tag(self.name, str(version.number), key, value)
 
     def untag(self, version: Version, key: str) -> None:
         if key in version.tags:
-            self.client.delete_model_version_tag(self.name, str(version.number), _TAG + key)
+            self.client.delete_model_version_tag(self.name, str(version.number), self._stored_key(key))
+
+    def _stored_key(self, key: str) -> str:
+        return (_TAG + key).replace(".", DOT_IN_TAG) if self.is_catalog else _TAG + key
+
+    def _as_stored(self, tags: Mapping[str, object]) -> dict[str, str]:
+        if self.is_catalog:  # it also refuses a space at either end
+            return {self._stored_key(key): str(value)[:MAX_TAG_LENGTH].strip() for key, value in tags.items()}
+        return {self._stored_key(key): str(value)[:_MAX_TAG_LENGTH] for key, value in tags.items()}
 
     def set_alias(self, alias: str, version: Version) -> None:
         self.client.set_registered_model_alias(self.name, alias, str(version.number))
@@ -172,30 +193,53 @@ class Registry:
 
     @contextmanager
     def download(self, version: Version, part: str = "") -> Iterator[str]:
+        from mlflow.artifacts import download_artifacts
         from mlflow.exceptions import MlflowException
 
         if "training" not in version.tags:
             label = f"Version {version.number} of '{self.name}'"
             raise InputError(f"{label} was not registered by kfvision. Use a model with another name.")
-        source = self.client.get_model_version_download_uri(self.name, str(version.number))
         with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
-            uri = f"{source}/{part}".removesuffix("/")
+            uri = f"{self._source(version)}/{part}".removesuffix("/")
             try:
-                path = download(self.client, uri, folder, largest_in="" if part else BUNDLE_IN_MODEL)
+                if self.is_catalog:
+                    path = download_artifacts(uri, dst_path=f"{folder}/model", registry_uri=registry_apart())
+                else:
+                    path = download(self.client, uri, folder, largest_in="" if part else BUNDLE_IN_MODEL)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
                 raise self._damaged(version, "its files are missing") from None
             yield path
 
+    def _source(self, version: Version) -> str:
+        """Where its files are. MLflow could follow runs:/ itself, but would then report an outage as missing files."""
+        from mlflow.exceptions import MlflowException
+
+        if self.is_catalog:  # only by this address does it lend the keys to its storage
+            return f"models:/{self.name}/{version.number}"
+        source: str = self.client.get_model_version_download_uri(self.name, str(version.number))
+        if not source.startswith(_IN_RUN):
+            return source
+        run_id, _, folder = source.removeprefix(_IN_RUN).partition("/")
+        try:
+            return f"{self.client.get_run(run_id).info.artifact_uri}/{folder}"
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            raise DamagedVersion(
+                f"Version {version.number} of '{self.name}' has its files in the run {run_id}, which this tracking "
+                "server lacks. Set MLFLOW_TRACKING_URI to the one that it was registered from, or use another version."
+            ) from None
+
     def _damaged(self, version: Version, fault: str) -> DamagedVersion:
-        source = without_secrets(self.client.get_model_version_download_uri(self.name, str(version.number)))
-        own_id = version.tags["training"]
+        said = f"Version {version.number} of '{self.name}' is not whole in MLflow: {fault}."
+        if self.is_catalog:
+            return DamagedVersion(f"{said} Delete that version and repeat the run that made it, or use another.")
+        source, own_id = without_secrets(self._source(version)), version.tags["training"]
         folder = f"imports/{own_id}" if "imported" in version.tags else f"trainings/{own_id}/bundle"
         return DamagedVersion(
-            f"Version {version.number} of '{self.name}' is not whole in MLflow: {fault}. Copy the files of "
-            f"{folder} in its workspace to {source}/{BUNDLE_IN_MODEL}, "
-            "or use another version."
+            f"{said} Copy the files of {folder} in its workspace to {source}/{BUNDLE_IN_MODEL}, or use another version."
         )
 
 
@@ -227,7 +271,7 @@ def mark_registered(training: Store) -> None:
 
     Call it before the version is made, so that no version lacks one.
     """
-    training.write(REGISTERED + content_id(without_secrets(server_uri() or "").rstrip("/")), b"")
+    training.write(REGISTERED + content_id(without_secrets(registry_apart() or server_uri() or "").rstrip("/")), b"")
 
 
 def promote_command(name: str, number: int, *options: str) -> str:
@@ -253,5 +297,6 @@ def workspace_with_registry(reference: str, workspace_uri: str) -> Workspace:
 
 
 def as_version(version: "ModelVersion") -> Version:
-    tags = {key.removeprefix(_TAG): value for key, value in version.tags.items() if key.startswith(_TAG)}
+    dotted = {key.replace(DOT_IN_TAG, "."): value for key, value in version.tags.items()}
+    tags = {key.removeprefix(_TAG): value for key, value in dotted.items() if key.startswith(_TAG)}
     return Version(int(version.version), tags)

@@ -28,7 +28,7 @@ from kfvision.registry.origin import starting_tags
 from kfvision.registry.packaging import check_package, save_model
 from kfvision.registry.promotion import THE_GATE, locked_registry, promote, rollback_hold
 from kfvision.registry.runs import TrainingRun
-from kfvision.registry.thresholds import store_threshold
+from kfvision.registry.thresholds import store_threshold, store_threshold_first
 from kfvision.registry.versions import CHALLENGER, Registry, Version, mark_registered, promote_command
 from kfvision.reports.actions import Advisor
 from kfvision.reports.findings import Findings
@@ -157,6 +157,7 @@ class _Registration:
             "version": lineage["kfvision_version"],
             "code_sha256": lineage.get("code_sha256"),
             "run": self._run_id,
+            **store_threshold_first(registry, run.id, self._bundle, self.candidate.precision),
         }
         version = registry.add_version(source, run.id, {key: one for key, one in tags.items() if one})
         figures = {"test_samples": summary["evaluation"]["samples"], "metrics": json.dumps(summary["metrics"])}

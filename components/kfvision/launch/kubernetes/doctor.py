@@ -10,7 +10,7 @@ from kfvision.launch.kubernetes.api_server import EVENTS, LOCAL_QUEUES, NETWORK_
 from kfvision.launch.kubernetes.manifests import JobRequest, choose_kind, operator_of
 from kfvision.launch.kubernetes.site import Site
 from kfvision.registry.artifacts import check_artifacts, folder_of
-from kfvision.registry.client import connect, outside_uri, shown, tracking_uri
+from kfvision.registry.client import connect, outside_uri, registry_apart, shown, tracking_uri
 from kfvision.registry.database import sqlite_file
 from kfvision.storage import Store, open_store
 from kfvision.workspace import Workspace
@@ -103,6 +103,10 @@ def _mlflow(site: Site | None, workspace_uri: str, name: str) -> str:
             client.search_registered_models(max_results=1)  # /health also answers hosts that the server refuses
         state = f"{shown(uri)} answers."
     root = check_artifacts(workspace, name)
+    if registry := registry_apart():
+        if file := sqlite_file(registry):
+            check_shared(site, str(file))
+        state += f" The registry at {shown(registry)} answers."
     folder = folder_of(root)
     if folder and sqlite_file(uri):
         check_shared(site, str(folder))
