@@ -33,9 +33,12 @@ claims: []
 fsGroup: 100
 
 mlflow:
-  # -- Your own server. Credentials go into the Secret, never into this address.
+  # -- Your own server, or `databricks`. Credentials go into the Secret, never into this address.
   trackingUri: ""
+  # -- A registry that is apart from that server: a second MLflow server, or `databricks-uc`.
+  registryUri: ""
   # -- A Secret with MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD.
+  # For Databricks: DATABRICKS_HOST, and DATABRICKS_TOKEN or DATABRICKS_CLIENT_ID and DATABRICKS_CLIENT_SECRET.
   # With `server`, the last two are its login (12 characters or more). Empty: the Secret kfvision-mlflow is generated.
   existingSecret: ""
   server:

@@ -193,7 +193,8 @@ def _version_of_run(name: str, run_id: str) -> tuple[Version, bool]:
     with connect(Workspace(open_store(DEFAULT_WORKSPACE))) as client:
         registry = Registry(client, name)
         if not (versions := registry.tagged("run", run_id) or registry.tagged("last_run", run_id)):
-            raise KfvisionError(f"MLflow has no version from the run {run_id}. Check that MLFLOW_TRACKING_URI is its.")
+            remedy = "Check that MLFLOW_TRACKING_URI and MLFLOW_REGISTRY_URI are as on its cluster."
+            raise KfvisionError(f"MLflow has no version from the run {run_id}. {remedy}")
         champion = registry.champion()
     return versions[0], champion is not None and champion.number == versions[0].number
 

@@ -27,6 +27,15 @@ def objects():
     return rendered(EVERYTHING)
 
 
+def test_steps_get_a_registry_that_is_apart_and_workers_do_not_get_its_login():
+    mlflow = {"trackingUri": "http://a", "registryUri": "databricks-uc", "existingSecret": "login"}
+    settings = settings_of(rendered({"mlflow": mlflow}))
+    variables = {one["name"]: one for one in settings.env}
+    assert variables["MLFLOW_REGISTRY_URI"]["value"] == "databricks-uc"
+    assert variables["DATABRICKS_TOKEN"]["valueFrom"]["secretKeyRef"]["name"] == "login"
+    assert "DATABRICKS" not in str(settings.pod_template)
+
+
 def test_it_renders_with_its_defaults_and_has_the_packages_version():
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART)
     assert settings_of(rendered({})).pod_template["spec"]["containers"][0]["image"] == f"kfvision:{__version__}"
@@ -40,6 +49,8 @@ def test_it_renders_with_its_defaults_and_has_the_packages_version():
         ({"workspace": "relative/folder"}, "workspace"),
         ({"mlflow": {"trackingUri": "https://me:password@mlflow"}}, "trackingUri"),
         ({"mlflow": {"trackingUri": "http://a", "server": {"enabled": True}}}, "Keep one"),
+        ({"mlflow": {"trackingUri": "http://a", "registryUri": "https://me:password@b"}}, "registryUri"),
+        ({"mlflow": {"registryUri": "databricks-uc"}}, "needs a place for the runs"),
         ({"gc": {"cron": "0 5 * * 0"}}, "gc.cron needs the chart's workspace"),
         ({"predict": {"gpus": 2}}, "predict/gpus"),
         ({"argo": {"ttlSeconds": None}}, "ttlSeconds"),

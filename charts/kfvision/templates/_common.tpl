@@ -112,8 +112,18 @@ securityContext:
 {{- if or .trackingUri .server.enabled }}
 - {name: MLFLOW_TRACKING_URI, value: {{ .trackingUri | default (printf "http://kfvision-mlflow.%s.svc:5000" $.Release.Namespace) | quote }}}
 {{- end }}
+{{- if and .registryUri (not (or .trackingUri .server.enabled)) }}
+  {{- fail "mlflow.registryUri needs a place for the runs too. Set mlflow.trackingUri or mlflow.server.enabled." }}
+{{- end }}
+{{- with .registryUri }}
+- {name: MLFLOW_REGISTRY_URI, value: {{ quote . }}}
+{{- end }}
+{{- $login := list "MLFLOW_TRACKING_TOKEN" "MLFLOW_TRACKING_USERNAME" "MLFLOW_TRACKING_PASSWORD" }}
+{{- if or (eq .trackingUri "databricks") (eq .registryUri "databricks-uc") }}
+  {{- $login = concat $login (list "DATABRICKS_HOST" "DATABRICKS_TOKEN" "DATABRICKS_CLIENT_ID" "DATABRICKS_CLIENT_SECRET") }}
+{{- end }}
 {{- with $secret := include "kfvision.mlflowSecret" $ }}
-{{- range $key := list "MLFLOW_TRACKING_TOKEN" "MLFLOW_TRACKING_USERNAME" "MLFLOW_TRACKING_PASSWORD" }}
+{{- range $key := $login }}
 - {name: {{ $key }}, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ $key }}, optional: true}}}
 {{- end }}
 {{- end }}
