@@ -52,7 +52,7 @@ deploymentSpec:
           \n    Args:\n        plan: The output of plan_prediction.\n    \"\"\"\n\
           \    from kfvision_pipelines import runtime\n\n    runtime.check_drift(plan=plan,\
           \ metrics=metrics, page=page)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: check-drift
 root:

@@ -29,7 +29,7 @@ deploymentSpec:
           \ *\n\ndef cleanup() -> None:\n    \"\"\"Delete any job that this run's\
           \ train step left. It is meant as an exit task.\"\"\"\n    from kfvision_pipelines\
           \ import runtime\n\n    runtime.cleanup()\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: cleanup
 root:

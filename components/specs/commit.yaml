@@ -43,7 +43,7 @@ deploymentSpec:
           \ every part is prepared, and give the dataset.\n\n    Args:\n        snapshot:\
           \ The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import\
           \ runtime\n\n    return runtime.commit(snapshot=snapshot)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: commit
 root:

@@ -50,7 +50,7 @@ deploymentSpec:
           \ in the UI.\n\n    Args:\n        snapshot: The output of snapshot.\n \
           \   \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.commit_and_show(snapshot=snapshot,\
           \ preview=preview)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: commit-and-show
 root:

@@ -83,7 +83,7 @@ deploymentSpec:
           \"\n    from kfvision_pipelines import runtime\n\n    return runtime.compare(\n\
           \        first=first, second=second, result=result, data=data, workspace=workspace,\
           \ overrides=overrides\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: compare
 root:

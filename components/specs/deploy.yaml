@@ -62,7 +62,7 @@ deploymentSpec:
           \ Test samples are looked for in its workspace, and in the chart's.\n  \
           \  \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.deploy(model=model,\
           \ recipe=recipe, dataset=dataset)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: deploy
 root:

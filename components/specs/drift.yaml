@@ -94,7 +94,7 @@ deploymentSpec:
           \        model=model,\n        data=data,\n        metrics=metrics,\n  \
           \      page=page,\n        result=result,\n        level=level,\n      \
           \  workspace=workspace,\n        overrides=overrides,\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: drift
 root:

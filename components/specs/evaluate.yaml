@@ -58,7 +58,7 @@ deploymentSpec:
           \ the registered model. Empty: the one that trained the model.\n    \"\"\
           \"\n    from kfvision_pipelines import runtime\n\n    return runtime.evaluate(model=model,\
           \ dataset=dataset, recipe=recipe)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: evaluate
 root:

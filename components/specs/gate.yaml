@@ -59,7 +59,7 @@ deploymentSpec:
           \        dataset: The output of commit.\n        scores: The output of evaluate.\n\
           \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.gate(recipe=recipe,\
           \ model=model, dataset=dataset, scores=scores)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: gate
 root:

@@ -57,7 +57,7 @@ deploymentSpec:
           \ the registry if there is no server. Empty: the chart's, or the step's\
           \ KFVISION_WORKSPACE.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\
           \n    runtime.models(result=result, name=name, workspace=workspace)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: models
 root:

@@ -134,7 +134,7 @@ deploymentSpec:
           \        workspace=workspace,\n        overrides=overrides,\n        boxes=boxes,\n\
           \        detector=detector,\n        drift_level=drift_level,\n        parts=parts,\n\
           \        gpus_per_part=gpus_per_part,\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: plan-prediction
 root:

@@ -106,7 +106,7 @@ deploymentSpec:
           \        data=data,\n        output=output,\n        counts=counts,\n  \
           \      if_exists=if_exists,\n        workspace=workspace,\n        overrides=overrides,\n\
           \        boxes=boxes,\n        detector=detector,\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: predict
 root:

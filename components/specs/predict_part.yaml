@@ -38,7 +38,7 @@ deploymentSpec:
           \        part: One item of plan_prediction's Output.\n    \"\"\"\n    from\
           \ kfvision_pipelines import runtime\n\n    runtime.predict_part(part=part)\n\
           \n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: predict-part
 root:

@@ -37,7 +37,7 @@ deploymentSpec:
           \ new files into shards.\n\n    Args:\n        part: One item of snapshot's\
           \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n  \
           \  runtime.prepare(part=part)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: prepare
 root:

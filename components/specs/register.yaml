@@ -71,7 +71,7 @@ deploymentSpec:
           \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.register(\n\
           \        verdict=verdict, snapshot=snapshot, metrics=metrics, confusion_matrix=confusion_matrix,\
           \ report=report\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: register
 root:

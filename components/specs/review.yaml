@@ -83,7 +83,7 @@ deploymentSpec:
           \    from kfvision_pipelines import runtime\n\n    runtime.review(\n   \
           \     model=model, data=data, page=page, result=result, count=count, workspace=workspace,\
           \ overrides=overrides\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: review
 root:

@@ -109,7 +109,7 @@ deploymentSpec:
           \        data=data,\n        recipe=recipe,\n        workspace=workspace,\n\
           \        name=name,\n        overrides=overrides,\n        max_parts=max_parts,\n\
           \        nodes=nodes,\n        gpus_per_node=gpus_per_node,\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: snapshot
 root:

@@ -119,7 +119,7 @@ deploymentSpec:
           \    page=page,\n        result=result,\n        url=url,\n        workspace=workspace,\n\
           \        overrides=overrides,\n        boxes=boxes,\n        detector=detector,\n\
           \    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: suggest
 root:

@@ -70,7 +70,7 @@ deploymentSpec:
           \ spaces.\n        exclude: No files that match one of these.\n    \"\"\"\
           \n    from kfvision_pipelines import runtime\n\n    return runtime.sync(source=source,\
           \ target=target, delete=delete, include=include, exclude=exclude)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: sync
 root:

@@ -64,7 +64,7 @@ deploymentSpec:
           \ node, one for each GPU. 0: one worker on the CPU.\n    \"\"\"\n    from\
           \ kfvision_pipelines import runtime\n\n    return runtime.train(recipe=recipe,\
           \ dataset=dataset, nodes=nodes, gpus_per_node=gpus_per_node)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: train
 root:

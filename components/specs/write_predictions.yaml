@@ -50,7 +50,7 @@ deploymentSpec:
           \ its address.\n\n    Args:\n        plan: The output of plan_prediction.\n\
           \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.write_predictions(plan=plan,\
           \ counts=counts)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   name: write-predictions
 root:

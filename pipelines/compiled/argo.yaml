@@ -221,7 +221,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -263,7 +263,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -309,7 +309,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -366,7 +366,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -406,7 +406,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -451,7 +451,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -504,7 +504,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -553,7 +553,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -609,7 +609,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -656,7 +656,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:

@@ -510,7 +510,7 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef cleanup() -> None:\n    \"\
           \"\"Delete any job that this run's train step left. It is meant as an exit task.\"\"\"\n    from kfvision_pipelines\
           \ import runtime\n\n    runtime.cleanup()\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-commit-and-show:
       container:
         args:
@@ -534,7 +534,7 @@ deploymentSpec:
           \ str, preview: dsl.Output[dsl.HTML]) -> str:\n    \"\"\"As commit, and also show samples with their labels in the\
           \ UI.\n\n    Args:\n        snapshot: The output of snapshot.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\
           \n    return runtime.commit_and_show(snapshot=snapshot, preview=preview)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-deploy:
       container:
         args:
@@ -561,7 +561,7 @@ deploymentSpec:
           \ deploy.target is kserve.\n        dataset: The output of commit. Test samples are looked for in its workspace,\
           \ and in the chart's.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.deploy(model=model,\
           \ recipe=recipe, dataset=dataset)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-evaluate:
       container:
         args:
@@ -587,7 +587,7 @@ deploymentSpec:
           \        dataset: The output of commit.\n        recipe: As gate will get it, since it names the registered model.\
           \ Empty: the one that trained the model.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.evaluate(model=model,\
           \ dataset=dataset, recipe=recipe)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-gate:
       container:
         args:
@@ -613,7 +613,7 @@ deploymentSpec:
           \        model: The output of train.\n        dataset: The output of commit.\n        scores: The output of evaluate.\n\
           \    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.gate(recipe=recipe, model=model, dataset=dataset,\
           \ scores=scores)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-place:
       container:
         args:
@@ -639,7 +639,7 @@ deploymentSpec:
           \ The chart binds that step's pod to the outputs.\n\n    Args:\n        model: The output of train.\n        dataset:\
           \ The output of commit.\n        gpus_per_node: As train got it.\n    \"\"\"\n    from kfvision_pipelines import\
           \ runtime\n\n    return runtime.place(model=model, dataset=dataset, gpus_per_node=gpus_per_node)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-prepare:
       container:
         args:
@@ -662,7 +662,7 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import *\n\ndef prepare(part: str) -> None:\n\
           \    \"\"\"Decode one part of a snapshot's new files into shards.\n\n    Args:\n        part: One item of snapshot's\
           \ Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    runtime.prepare(part=part)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-register:
       container:
         args:
@@ -689,7 +689,7 @@ deploymentSpec:
           \ The output of snapshot, which adds the audit of the data to the report.\n    \"\"\"\n    from kfvision_pipelines\
           \ import runtime\n\n    return runtime.register(\n        verdict=verdict, snapshot=snapshot, metrics=metrics, confusion_matrix=confusion_matrix,\
           \ report=report\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-snapshot:
       container:
         args:
@@ -722,7 +722,7 @@ deploymentSpec:
           \        gpus_per_node: Likewise.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return runtime.snapshot(\n\
           \        data=data,\n        recipe=recipe,\n        workspace=workspace,\n        name=name,\n        overrides=overrides,\n\
           \        max_parts=max_parts,\n        nodes=nodes,\n        gpus_per_node=gpus_per_node,\n    )\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
     exec-train:
       container:
         args:
@@ -748,7 +748,7 @@ deploymentSpec:
           \ output of commit.\n        nodes: How many nodes' workers to start.\n        gpus_per_node: Workers on each node,\
           \ one for each GPU. 0: one worker on the CPU.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    return\
           \ runtime.train(recipe=recipe, dataset=dataset, nodes=nodes, gpus_per_node=gpus_per_node)\n\n"
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
 pipelineInfo:
   description: 'Train a model on labelled images or videos, compare it with the champion, and register it in MLflow.
 

@@ -240,7 +240,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -282,7 +282,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -328,7 +328,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -385,7 +385,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -425,7 +425,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -470,7 +470,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -523,7 +523,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -572,7 +572,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -628,7 +628,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -675,7 +675,7 @@ template:
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        image: kfvision:0.1.0
+        image: kfvision:0.2.0
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:

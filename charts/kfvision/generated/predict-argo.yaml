@@ -133,7 +133,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -192,7 +192,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -241,7 +241,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -288,7 +288,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -345,7 +345,7 @@ spec:
         valueFrom:
           fieldRef:
             fieldPath: metadata.name
-      image: kfvision:0.1.0
+      image: kfvision:0.2.0
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:

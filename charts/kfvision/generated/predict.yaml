@@ -186,7 +186,7 @@ pipelineSpec:
             \ with the model's own data. A model without a reference is no failure.\n\n    Args:\n        plan: The output\
             \ of plan_prediction.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\n    runtime.check_drift(plan=plan,\
             \ metrics=metrics, page=page)\n\n"
-          image: kfvision:0.1.0
+          image: kfvision:0.2.0
       exec-place-part:
         container:
           args:
@@ -211,7 +211,7 @@ pipelineSpec:
             , dict), (\"pod_patch\", dict)]\n):\n    \"\"\"Choose whether predict_part gets a GPU. The chart binds that step's\
             \ pod to the outputs.\n\n    Args:\n        part: One item of plan_prediction's Output.\n    \"\"\"\n    from\
             \ kfvision_pipelines import runtime\n\n    return runtime.place_part(part=part)\n\n"
-          image: kfvision:0.1.0
+          image: kfvision:0.2.0
       exec-plan-prediction:
         container:
           args:
@@ -250,7 +250,7 @@ pipelineSpec:
             \        output=output,\n        if_exists=if_exists,\n        workspace=workspace,\n        overrides=overrides,\n\
             \        boxes=boxes,\n        detector=detector,\n        drift_level=drift_level,\n        parts=parts,\n  \
             \      gpus_per_part=gpus_per_part,\n    )\n\n"
-          image: kfvision:0.1.0
+          image: kfvision:0.2.0
       exec-predict-part:
         container:
           args:
@@ -274,7 +274,7 @@ pipelineSpec:
             \ -> None:\n    \"\"\"Predict one part's new files, and store the predictions in the workspace.\n\n    Args:\n\
             \        part: One item of plan_prediction's Output.\n    \"\"\"\n    from kfvision_pipelines import runtime\n\
             \n    runtime.predict_part(part=part)\n\n"
-          image: kfvision:0.1.0
+          image: kfvision:0.2.0
       exec-write-predictions:
         container:
           args:
@@ -298,7 +298,7 @@ pipelineSpec:
             \ str, counts: dsl.Output[dsl.Metrics]) -> str:\n    \"\"\"Write the table once every part is predicted, and give\
             \ its address.\n\n    Args:\n        plan: The output of plan_prediction.\n    \"\"\"\n    from kfvision_pipelines\
             \ import runtime\n\n    return runtime.write_predictions(plan=plan, counts=counts)\n\n"
-          image: kfvision:0.1.0
+          image: kfvision:0.2.0
   pipelineInfo:
     description: 'Predict new images or videos to a table, and check whether they have drifted from the model''s own data.
 

@@ -5,18 +5,18 @@ The model carries this package's code, so it serves where kfvision is not instal
 
 import base64
 import json
-import math
 import shutil
 import subprocess
 import sys
 import warnings
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import kfvision
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.errors import KfvisionError, without_secrets
+from kfvision.inference.agreement import SAMPLE_COUNT, answers_as_evaluated
 from kfvision.inference.bundle import FILES, Bundle
 from kfvision.inference.decision import without_decision
 from kfvision.inference.leakage import write_samples
@@ -45,8 +45,6 @@ REQUIREMENTS = (
     "webencodings",
 )
 
-_SAMPLES = 8
-_TOLERANCE = 2e-3  # evaluation may have run on another kind of device
 _PATIENCE_S = 1800
 
 
@@ -102,8 +100,8 @@ def check_package(task: Task, registry: Registry, version: Version, dataset: Dat
 
 
 def _fault_of(task: Task, registry: Registry, version: Version, dataset: Dataset, scores: Scores) -> str | None:
-    rows = scores.table.slice(0, _SAMPLES).to_pydict()
-    expected = dict(zip(rows["key"], map(json.loads, rows["prediction"]), strict=True))
+    rows = scores.table.slice(0, SAMPLE_COUNT).to_pydict()
+    expected = dict(zip(rows["key"], rows["prediction"], strict=True))
     originals = list(dataset.test_originals(expected))
     request = {task.medium.noun: [base64.b64encode(original.content).decode() for original in originals]}
     if task.extra_input:
@@ -114,12 +112,7 @@ def _fault_of(task: Task, registry: Registry, version: Version, dataset: Dataset
         if cause := run_probe(model, str(request_file), str(answer_file)):
             return f"does not load from MLflow: {without_secrets(cause)[:300]}"
         served = [without_decision(task, one) for one in json.loads(answer_file.read_bytes())]
-    pairs = [(one, expected[original.key]) for one, original in zip(served, originals, strict=True)]
-    verdicts = [task.agree(*pair) for pair in pairs]
-    by_numbers = [pair for pair, verdict in zip(pairs, verdicts, strict=True) if verdict is None]
-    changed = verdicts.count(False) + sum(_names(ours) != _names(theirs) for ours, theirs in by_numbers)
-    near_ties = 1 if len(pairs) > 1 else 0  # one sample may change its answer on another device
-    if not all(_are_close(*pair) for pair in by_numbers) or changed > near_ties:
+    if not answers_as_evaluated(task, served, [expected[original.key] for original in originals]):
         return "does not predict what was evaluated."
     return None
 
@@ -136,18 +129,6 @@ def run_probe(model: str, request_file: str, answer_file: str) -> str | None:
         return f"it gave no answer in {_PATIENCE_S} s"
     last_lines = done.stderr.decode(errors="backslashreplace").strip().splitlines()[-1:]
     return f"{''.join(last_lines)} (exit status {done.returncode})" if done.returncode else None
-
-
-def _are_close(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours.keys() == theirs.keys() and all(_are_close(ours[key], theirs[key]) for key in ours)
-    if isinstance(ours, list | tuple) and isinstance(theirs, list):
-        return len(ours) == len(theirs) and all(map(_are_close, ours, theirs))
-    return not isinstance(theirs, float) or math.isclose(ours, theirs, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
-
-
-def _names(prediction: dict[str, Any]) -> list[str]:
-    return [value for value in prediction.values() if isinstance(value, str)]
 
 
 def _user_code(bundle: Bundle, folder: Path) -> tuple[list[str], list[str]]:

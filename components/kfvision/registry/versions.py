@@ -174,13 +174,13 @@ class Registry:
 
     def endpoints(self) -> list[str]:
         """The namespaces in which the model is deployed."""
-        return str(self.client.get_registered_model(self.name).tags.get(_TAG + "endpoints", "")).split()
+        return str(self.client.get_registered_model(self.name).tags.get(self._stored_key("endpoints"), "")).split()
 
     def set_endpoints(self, namespaces: Collection[str]) -> None:
         if namespaces:
-            self.client.set_registered_model_tag(self.name, _TAG + "endpoints", " ".join(sorted(namespaces)))
+            self.client.set_registered_model_tag(self.name, self._stored_key("endpoints"), " ".join(sorted(namespaces)))
         else:
-            self.client.delete_registered_model_tag(self.name, _TAG + "endpoints")
+            self.client.delete_registered_model_tag(self.name, self._stored_key("endpoints"))
 
     @contextmanager
     def bundle(self, version: Version) -> Iterator[Bundle]:
