@@ -177,6 +177,8 @@ def _rows(result: dict[str, Any], class_count: int) -> Iterator[tuple[str, str]]
             yield "Threshold", decision["note"]
         state = "already there; nothing registered" if model["reused"] else "registered"
         yield "Model", f"{model['name']} version {model['version']} {state}"
+        if deployment := result.get("deployment"):
+            yield "Endpoint", "version {version} answers at {url}".format(**deployment)
         yield "Report", result["report"]
         yield from _actions(result.get("actions", ()))
 
