@@ -67,6 +67,7 @@ bench: install
 	$(BIN)/python benchmarks/time_to_accuracy.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/batch_prediction.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/serving.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/serving_memory.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/loader.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/stored_size.py $(if $(DATA),"$(DATA)")

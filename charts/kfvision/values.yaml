@@ -219,7 +219,7 @@ serving:
   keep: ""
   # -- More options of `kfvision serve`, such as --keep-share=0.05.
   args: []
-  # -- More variables for the server. Of `env`, it gets only PYTHONPATH, and with a bucket in `keep` those for storage.
+  # -- More variables for the server. Of `env`, it gets only the folders in PYTHONPATH, and what `keep` needs.
   env: []
   # -- Merged into each InferenceService's spec.predictor, such as nodeSelector, tolerations or labels.
   predictor: {}

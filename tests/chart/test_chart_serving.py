@@ -13,7 +13,7 @@ from kfvision.errors import InputError
 from kfvision.launch.kubernetes.endpoint import REVISION, Endpoint, Pin, annotation, endpoint_name
 
 WITH_KSERVE = "--api-versions", "serving.kserve.io/v1beta1/InferenceService"
-PIN = Pin(3, "f" * 64, "", "")
+PIN = Pin(3, "f" * 64, "", True, "")
 
 
 def endpoint_of(objects):
@@ -39,11 +39,12 @@ def test_by_default_it_stays_in_the_cluster_asks_for_a_token_and_its_server_has_
     assert made["metadata"]["labels"]["networking.kserve.io/visibility"] == "cluster-local"
     assert secrets_of(server) == {"kfvision-serving"} and secrets_of(fetch) >= {"mlflow-login", "s3-keys"}
     assert predictor["automountServiceAccountToken"] is False and "--no-token" not in server["args"]
-    assert [one["name"] for one in server["volumeMounts"] if not one.get("readOnly")] == ["tmp"]
+    assert [one["name"] for one in server["volumeMounts"]] == ["tmp", "model"]
     assert server["resources"]["limits"] == server["resources"]["requests"] == {"cpu": "2", "memory": "3Gi"}
     assert fetch["args"] == ["models:/pets/3", "f" * 64, "/model"]
     assert objects["Role", "kfvision-deploy"]["rules"] == [
-        {"apiGroups": ["serving.kserve.io"], "resources": ["inferenceservices"], "verbs": ["create", "get", "update"]}
+        {"apiGroups": ["serving.kserve.io"], "resources": ["inferenceservices"], "verbs": ["create", "get", "update"]},
+        {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"], "resourceNames": ["kube-root-ca.crt"]},
     ]
     subjects = {one["name"] for one in objects["RoleBinding", "kfvision-deploy"]["subjects"]}
     assert subjects == {"pipeline-runner", "default-editor", "kfvision-steps"}
@@ -64,6 +65,19 @@ def test_the_values_reach_the_pod_and_each_change_is_a_new_revision():
     assert "visibility" not in str(exposed) and "kfvision-serving" not in str(objects)
     others = map(endpoint.manifest, [PIN, PIN, PIN._replace(version=4), PIN._replace(decision_id="a")])
     assert len({annotation(one, REVISION) for one in (exposed, *others)}) == 4
+
+
+@pytest.mark.tools
+def test_the_server_mounts_only_its_code_and_what_it_keeps_and_kserve_sees_no_pythonpath():
+    claims = [{"name": name, "mountPath": f"/mnt/{name}"} for name in ("code", "co", "seen", "photos")]
+    values = {"claims": claims, "env": [{"name": "PYTHONPATH", "value": "/opt/own:/mnt/code"}]}
+    made = endpoint_of(rendered(values | {"serving": {"enabled": True, "keep": "/mnt/seen/in"}})).manifest(PIN)
+    (server,) = made["spec"]["predictor"]["containers"]
+    assert (
+        "PYTHONPATH" not in str(made) and {"name": "KFVISION_CODE_PATH", "value": "/opt/own:/mnt/code"} in server["env"]
+    )
+    mounts = {one["mountPath"]: one["readOnly"] for one in server["volumeMounts"][2:]}
+    assert mounts == {"/mnt/code": True, "/mnt/seen": False}
 
 
 @pytest.mark.tools

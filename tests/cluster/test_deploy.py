@@ -11,13 +11,14 @@ from cluster import kserve_controller
 from cluster.operators import running_operators
 
 from helm import EVERYTHING, rendered, settings_of
-from helpers import SHARED_CRDS, kfvision, kfvision_json, wait_for
+from helpers import SHARED_CRDS, SMALL_NET, kfvision, kfvision_json, wait_for
 from kfvision import api
 from kfvision.errors import InputError, KfvisionError
 from kfvision.inference.agreement import CHECK_SAMPLES
 from kfvision.launch.kubernetes.api_server import Api, Refused
 from kfvision.launch.kubernetes.endpoint import INFERENCE_SERVICES, Endpoint, Pin
 from kfvision.launch.kubernetes.site import Site
+from kfvision.registry.check_samples import store_check_samples
 from kfvision.registry.client import connect
 from kfvision.registry.versions import BUNDLE_IN_MODEL, CHAMPION, Registry
 from kfvision.steps.deploy import check_can_deploy, remove_endpoint
@@ -57,6 +58,14 @@ class Model:
     def deploy(self, **keywords):
         return api.deploy(self.name, namespace=self.site.namespace, workspace=self.workspace, **keywords).deployment
 
+    def with_wrong_samples(self, folder):
+        """A second version, whose weights are whole, but are not those that gave its stored answers."""
+        store_check_samples(self.registry, self.registry.get(number=1), [self.workspace])
+        second, client = add_version(self.registry, self.old.workspace, folder, check_samples=3), self.registry.client
+        runs = [client.get_model_version(self.name, number).run_id for number in "12"]
+        client.log_artifact(runs[1], client.download_artifacts(runs[0], CHECK_SAMPLES, str(folder)))
+        return second
+
     def service(self):
         (found,) = self.site.api.call("GET", "InferenceService")["items"]
         return found
@@ -86,7 +95,7 @@ def test_the_crd_knows_every_field_and_anothers_service_is_left_alone(site, kser
     steps = Api(site.namespace, as_account="pipeline-runner")
     endpoint = Endpoint(SimpleNamespace(api=steps, settings=settings_of(rendered(EVERYTHING))), "theirs")
     endpoint.rehearse()
-    made = endpoint.manifest(Pin(1, "a", "", ""))
+    made = endpoint.manifest(Pin(1, "a", "", True, ""))
     with pytest.raises(Refused, match=r'unknown field "spec\.invented"'):
         endpoint.apply(made | {"spec": made["spec"] | {"invented": 1}}, None)
     assert not any(steps.allows(verb, INFERENCE_SERVICES) for verb in ("delete", "patch", "list"))
@@ -109,13 +118,8 @@ def test_the_champion_answers_and_one_that_fails_its_check_never_does(site, mode
     assert answer["predictions"][0]["score"] == pytest.approx(model.old.prediction["score"], abs=0.01)
     assert model.deploy() == deployment and model.service()["metadata"]["generation"] == 1
 
-    # Whole weights, but not those that gave the stored answers.
     untrained("classify", tmp_path / "other" / BUNDLE_IN_MODEL)
-    second = add_version(model.registry, model.old.workspace, tmp_path / "other", check_samples=3)
-    client = model.registry.client
-    runs = [client.get_model_version(model.name, number).run_id for number in "12"]
-    client.log_artifact(runs[1], client.download_artifacts(runs[0], CHECK_SAMPLES, str(tmp_path)))
-    model.registry.set_alias(CHAMPION, second)
+    model.registry.set_alias(CHAMPION, model.with_wrong_samples(tmp_path / "other"))
     run = site.new_run()
     step = run.workflow.start("deploy", run.pod("deploy", {"model": f"models:/{model.name}/2"}))
     assert run.workflow.finish(step) == 2
@@ -139,6 +143,12 @@ def test_promote_and_rollback_move_it_and_say_so_if_they_cannot(site, model):
     kfvision("rollback", model.name)
     assert model.ask().json()["model"]["version"] == 1
 
+    (here,) = model.registry.endpoints()
+    model.registry.set_endpoints([here, f"{site.namespace}/another"])
+    failed = kfvision("promote", f"models:/{model.name}/1", status=1).stderr
+    assert "version 1 answers at" in failed and "not in this cluster" in failed
+    model.registry.set_endpoints([here])
+
     site.kubectl("delete", "inferenceservices", "--all")
     assert "--remove" in kfvision("promote", f"models:/{model.name}/2", status=1).stderr
     assert not kfvision_json("deploy", model.name, "--namespace", site.namespace, "--remove")["removed"]
@@ -146,15 +156,31 @@ def test_promote_and_rollback_move_it_and_say_so_if_they_cannot(site, model):
 
 
 @pytest.mark.long
-def test_a_rollback_during_a_deployment_wins(site, model):
+def test_a_version_that_is_rolled_back_during_its_deployment_never_answers(site, model):
     model.deploy()
+    (pod,) = model.ready_pods()
     model.registry.set_alias(CHAMPION, add_version(model.registry, model.old.workspace, model.old.model))
     with ThreadPoolExecutor(1) as threads:
         deploying = threads.submit(model.deploy)
         wait_for(lambda: model.service()["metadata"]["generation"] == 2)
         model.registry.set_alias(CHAMPION, model.registry.get(number=1))
-        assert model.deploy().version == deploying.result().version == 1
-    assert model.ask().json()["model"]["version"] == 1
+        assert deploying.result().version == 1
+    assert [one["metadata"]["uid"] for one in model.ready_pods()] == [pod["metadata"]["uid"]]
+
+
+@pytest.mark.long
+def test_own_code_that_has_changed_is_served_only_unchecked_and_an_ended_pod_is_no_obstacle(site, model, tmp_path):
+    untrained("classify", tmp_path / "own" / BUNDLE_IN_MODEL, SMALL_NET)
+    model.registry.set_alias(CHAMPION, model.with_wrong_samples(tmp_path / "own"))
+    with pytest.raises(InputError, match=r"(?s)does not answer its test samples.*No version answers"):
+        model.deploy()
+    (pod,) = site.api.call("GET", "Pod", labelSelector="app.kubernetes.io/component=endpoint")["items"]
+    labels = {key: value for key, value in pod["metadata"]["labels"].items() if key != "app"}
+    spec = {"restartPolicy": "Never", "securityContext": pod["spec"]["securityContext"]}
+    container = {key: pod["spec"]["containers"][0][key] for key in ("name", "image", "securityContext")}
+    spec["containers"] = [container | {"command": ["true"]}]
+    site.api.call("POST", "Pod", body={"metadata": {"name": "ended", "labels": labels}, "spec": spec})
+    assert model.deploy(unchecked=True).version == 2 == model.ask().json()["model"]["version"]
 
 
 @pytest.mark.long
@@ -167,5 +193,5 @@ def test_a_pod_without_room_fails_in_time_and_the_endpoint_can_be_removed(site, 
     finally:
         site.install()
     assert model.ask().status_code == 200
-    assert remove_endpoint(Site.read(Api(site.namespace)), model.name).summary["removed"]
+    assert remove_endpoint(Api(site.namespace), model.name).summary["removed"]
     assert not site.api.call("GET", "InferenceService")["items"] and model.registry.endpoints() == []

@@ -27,6 +27,7 @@ def install(site, **more):
     assert everyones == ours, "The namespace has a release in use. Leave VALUES out, or name another NAMESPACE."
     values = _FOR_THE_SUITE | more
     if url := os.environ.get("WEBHOOK_URL"):
-        values |= {"env": [{"name": "KFVISION_WEBHOOK_URL", "value": url}]}
+        variables = {"KFVISION_WEBHOOK_URL": url, "PYTHONPATH": "/opt/own-code"}  # KServe refuses the second as it is
+        values |= {"env": [{"name": name, "value": value} for name, value in variables.items()]}
     words = ["--labels", _MARK, "--wait", "--timeout=15m", "-f", os.environ["VALUES"], "-f", "-"]
     return helm(site, "upgrade", "--install", "kfvision", REPOSITORY / "charts/kfvision", *words, values=values)

@@ -94,8 +94,8 @@ TINY_TASKS = {
 }
 
 
-def untrained(name, folder):
+def untrained(name, folder, *overrides):
     """A bundle with the classes a and b, and random weights."""
-    task, classes, keys = TINY_TASKS[name].task(), ["a", "b"], np.zeros((0, 32), np.uint8)
+    task, classes, keys = TINY_TASKS[name].task(*overrides), ["a", "b"], np.zeros((0, 32), np.uint8)
     weights = task.method(classes).build_model().state_dict()
     return write_bundle(open_store(str(folder)), weights, task.recipe.model_dump(mode="json"), classes, keys, {})

@@ -24,6 +24,10 @@
 {{- /* KServe would fill in a limit of 1 CPU and 2 GiB, whatever is requested. */}}
 {{- $requests := $serving.resources.requests | default dict }}
 {{- $limits := merge (deepCopy ($serving.resources.limits | default dict)) (pick $requests "cpu" "memory") }}
+{{- $codePath := "" }}
+{{- range .Values.env }}
+  {{- if eq .name "PYTHONPATH" }}{{ $codePath = printf ":%s/" (.value | default "" | replace ":" "/:") }}{{ end }}
+{{- end }}
 metadata:
   labels:
     app.kubernetes.io/name: kfvision
@@ -52,7 +56,12 @@ spec:
         {{- toYaml $container | nindent 8 }}
         command: [python3, -m, kfvision.server.fetching]
         resources: {{ toJson (dict "requests" (pick $requests "cpu" "memory") "limits" (pick $limits "cpu" "memory")) }}
-        env: {{- include "kfvision.stepEnv" . | nindent 10 }}
+        env:
+          {{- range include "kfvision.stepEnv" . | fromYamlArray }}
+          {{- if ne .name "PYTHONPATH" }}
+          - {{ toJson . }}
+          {{- end }}
+          {{- end }}
         volumeMounts:
           {{- include "kfvision.volumeMounts" . | nindent 10 }}
           - {name: model, mountPath: /model}
@@ -75,8 +84,11 @@ spec:
           - {name: tmp, mountPath: /tmp}
           - {name: model, mountPath: /model, readOnly: true}
           {{- range $number, $claim := .Values.claims }}
-          {{- $isForKeeping := hasPrefix (print (trimSuffix "/" $claim.mountPath) "/") (print $serving.keep "/") }}
+          {{- $folder := print (trimSuffix "/" $claim.mountPath) "/" }}
+          {{- $isForKeeping := hasPrefix $folder (print $serving.keep "/") }}
+          {{- if or $isForKeeping (contains (print ":" $folder) $codePath) }}
           - {name: claim-{{ $number }}, mountPath: {{ quote $claim.mountPath }}, readOnly: {{ not $isForKeeping }}}
+          {{- end }}
           {{- end }}
 {{- end }}
 
@@ -85,7 +97,8 @@ spec:
 {{- $serving := .Values.serving }}
 {{- $env := list }}
 {{- range .Values.env }}
-  {{- if eq .name "PYTHONPATH" }}{{ $env = append $env . }}{{ end }}
+  {{- /* KServe refuses a pod with that variable. */}}
+  {{- if eq .name "PYTHONPATH" }}{{ $env = append $env (set (deepCopy .) "name" "KFVISION_CODE_PATH") }}{{ end }}
 {{- end }}
 {{- if contains "://" $serving.keep }}
   {{- range include "kfvision.env" . | fromYamlArray }}

@@ -20,6 +20,8 @@ metadata:
   labels: {{- include "kfvision.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [create, get, update]}
+  # Its uid tells this namespace from one of the same name in another cluster.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get], resourceNames: [kube-root-ca.crt]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

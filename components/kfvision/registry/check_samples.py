@@ -36,7 +36,8 @@ def store_check_samples(registry: Registry, version: Version, workspace_uris: Se
         if not (samples := dataset and choose_check_samples(bundle, dataset)):
             raise InputError(
                 f"Version {version.number} of '{registry.name}' cannot be checked: its test samples are not in "
-                f"{' or '.join(workspace_uris)}. Give the --workspace of its run, or --unchecked to do without them."
+                f"{' or '.join(workspace_uris)}. Give the --workspace of its run, or do without them by "
+                "`kfvision deploy --unchecked`."
             )
     with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
         write_check_samples(open_store(folder), samples)

@@ -173,12 +173,12 @@ class Registry:
         self.client.delete_registered_model_alias(self.name, alias)
 
     def endpoints(self) -> list[str]:
-        """The namespaces in which the model is deployed."""
+        """Where the model is deployed, each as NAMESPACE/ID."""
         return str(self.client.get_registered_model(self.name).tags.get(self._stored_key("endpoints"), "")).split()
 
-    def set_endpoints(self, namespaces: Collection[str]) -> None:
-        if namespaces:
-            self.client.set_registered_model_tag(self.name, self._stored_key("endpoints"), " ".join(sorted(namespaces)))
+    def set_endpoints(self, places: Collection[str]) -> None:
+        if places:
+            self.client.set_registered_model_tag(self.name, self._stored_key("endpoints"), " ".join(sorted(places)))
         else:
             self.client.delete_registered_model_tag(self.name, self._stored_key("endpoints"))
 

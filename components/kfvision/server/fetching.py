@@ -26,7 +26,7 @@ def fetch(model: str, weights_sha256: str, folder: str, workspace_uri: str = "."
         if not version or version.tags.get("weights_sha256") != weights_sha256:
             raise InputError(
                 f"The chart's MLflow has {'other weights as' if version else 'no'} {model}. Deploy from that "
-                "registry, by setting MLFLOW_TRACKING_URI to it."
+                "registry: set MLFLOW_TRACKING_URI and MLFLOW_REGISTRY_URI as the chart's mlflow does."
             )
         with bundle_to_serve(registry, version) as bundle:
             for file in Path(bundle.store.uri).iterdir():

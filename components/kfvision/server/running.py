@@ -1,6 +1,8 @@
 """A server's life: it listens at once, loads its model, follows the alias, and finishes its requests at the end."""
 
 import logging
+import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ from kfvision.system.ca_bundle import trust_private_ca
 
 log = logging.getLogger(__name__)
 
+_CODE_PATH = "KFVISION_CODE_PATH"  # the chart's PYTHONPATH, in an endpoint
 _FINISHING_S = 120
 _KEEP_ALIVE_S = 120  # longer than a proxy's own, or it would send on a connection that is just being closed
 
@@ -34,6 +37,7 @@ class Running(NamedTuple):
 def serve(model: str, workspace_uri: str, settings: Settings) -> None:
     """Until `Stopped` is raised in this thread, which is a server's usual end."""
     trust_private_ca()
+    sys.path += filter(None, os.environ.get(_CODE_PATH, "").split(os.pathsep))
     with listening(model, workspace_uri, settings) as server:
         server.follower.load()
         try:

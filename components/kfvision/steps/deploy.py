@@ -10,7 +10,7 @@ from kfvision import DEFAULT_WORKSPACE
 from kfvision.errors import InputError, KfvisionError, error_of
 from kfvision.launch.kubernetes.api_server import Api
 from kfvision.launch.kubernetes.doctor import check_shared
-from kfvision.launch.kubernetes.endpoint import INFERENCE_SERVICES, Endpoint, Pin
+from kfvision.launch.kubernetes.endpoint import INFERENCE_SERVICES, Endpoint, Pin, find_endpoint, place_of
 from kfvision.launch.kubernetes.rollout import Overtaken, Rollout
 from kfvision.launch.kubernetes.site import Site, default_workspace
 from kfvision.registry.check_samples import COUNT, store_check_samples
@@ -54,36 +54,48 @@ def check_can_deploy(site: Site, name: str, workspace_uri: str) -> None:
 def move_endpoints(name: str, workspace_uri: str) -> list[dict[str, Any]]:
     """After a person has moved the alias. A model that was never deployed has none, and needs no cluster."""
     with _registry(name, workspace_uri) as registry:
-        namespaces = registry.endpoints()
+        places = registry.endpoints()
     moved, failures = [], []
-    for namespace in namespaces:
-        command = shlex.join(["kfvision", "deploy", name, "--namespace", namespace])
+    for place in places:
+        namespace = place.partition("/")[0]
         try:
-            site = Site.read(Api(namespace))
-            if not (endpoint := Endpoint(site, name)).read():
-                raise InputError(
-                    f"This cluster lacks {endpoint}. Check your kubeconfig's context. If it was deleted on purpose, "
-                    f"say so: {command} --remove"
-                )
-            moved.append(deploy(site, name, workspace_uri).summary["deployment"])
+            if place_of(api := Api(namespace)) != place:
+                raise InputError("It is not in this cluster. Switch your kubeconfig's context.")
+            if not find_endpoint(api, name):
+                raise InputError("Its InferenceService has been deleted.")
+            moved.append(deploy(Site.read(api), name, workspace_uri).summary["deployment"])
         except KfvisionError as error:
             failures.append(
-                f"Its endpoint in the namespace '{namespace}' has not moved: {error}\nTo move it: {command}"
+                f"Its endpoint in the namespace '{namespace}' has not moved: {error}\n"
+                f"To move it: {_command(workspace_uri, 'deploy', name, '--namespace', namespace)}\n"
+                f"If it is no longer wanted, add --remove, or take {place} out of the model's tag kfvision.endpoints."
             )
     if failures:
-        raise KfvisionError("\n".join(failures))
+        raise KfvisionError("\n".join([*map(describe, moved), *failures]))
     return moved
 
 
-def remove_endpoint(site: Site, model: str, workspace_uri: str = "") -> StepResult:
-    endpoint = Endpoint(site, model_name(model))
-    with _registry(endpoint.model, workspace_uri or default_workspace(site) or DEFAULT_WORKSPACE) as registry:
-        namespaces, found = registry.endpoints(), endpoint.read()
+def remove_endpoint(api: Api, model: str, workspace_uri: str = "") -> StepResult:
+    """It needs no chart, which may have gone first."""
+    name = model_name(model)
+    with suppress(InputError):
+        workspace_uri = workspace_uri or default_workspace(Site.read(api))
+    with _registry(name, workspace_uri or DEFAULT_WORKSPACE) as registry:
+        places, found = registry.endpoints(), find_endpoint(api, name)
         if found:
-            site.api.delete(INFERENCE_SERVICES, found)
-        if site.api.namespace in namespaces:
-            registry.set_endpoints(set(namespaces) - {site.api.namespace})
+            api.delete(INFERENCE_SERVICES, found)
+        if (place := place_of(api)) in places:
+            registry.set_endpoints(set(places) - {place})
     return StepResult("", {"deployment": None, "removed": found is not None})
+
+
+def describe(deployment: dict[str, Any]) -> str:
+    return "{name} version {version} answers at {url}".format(**deployment)
+
+
+def _command(workspace_uri: str, *words: str) -> str:
+    option = [] if workspace_uri in ("", DEFAULT_WORKSPACE) else ["--workspace", workspace_uri]
+    return shlex.join(["kfvision", *words, *option])
 
 
 @contextmanager
@@ -113,51 +125,41 @@ class _Deployer:
         store_check_samples(self.registry, version, self._workspaces)
 
     def serve_champion(self) -> StepResult:
-        """The alias is read again before and after each change, since a run and a person may both be moving it."""
+        """A run and a person may both be moving the alias."""
         for _ in range(_MOST_ROUNDS):
             self.store_samples(champion := self.registry.get(CHAMPION))
             self._remember_endpoint()
-            if self._is_champion(champion):
-                with suppress(Overtaken):
-                    result = self._roll_out(champion)
-                    if self._is_champion(champion):
-                        return result
+            with suppress(Overtaken):
+                return self._roll_out(self.registry.get(number=str(champion.number)))  # with the samples' tag
         raise KfvisionError(
             f"Someone else keeps changing {self._endpoint}, or the champion. Deploy again when they are done."
         )
 
-    def _is_champion(self, version: Version) -> bool:
-        return self.registry.get(CHAMPION).number == version.number
-
     def _remember_endpoint(self) -> None:
         """Before it is made, so that no endpoint is unknown to `rollback`."""
         self._endpoint.read()  # which refuses one that is someone else's
-        if (namespace := self._endpoint.api.namespace) not in (known := self.registry.endpoints()):
-            self.registry.set_endpoints({*known, namespace})
+        if (place := place_of(self._endpoint.api)) not in (known := self.registry.endpoints()):
+            self.registry.set_endpoints({*known, place})
 
     def _roll_out(self, version: Version) -> StepResult:
-        name, tags = self.registry.name, version.tags
-        pin = Pin(version.number, tags.get("weights_sha256", ""), tags.get("decide.id", ""), self._pods_workspace)
-        rollout = Rollout(self._endpoint, self._endpoint.manifest(pin))
+        name, number, tags = self.registry.name, version.number, version.tags
+        pin = Pin(
+            number, tags.get("weights_sha256", ""), tags.get("decide.id", ""), tags[COUNT] != "0", self._pods_workspace
+        )
+        rollout = Rollout(
+            self._endpoint, self._endpoint.manifest(pin), lambda: self.registry.get(CHAMPION).number == number
+        )
         try:
             url = rollout.run()
-        except Overtaken:
-            raise
         except KfvisionError as error:
-            others = sorted(rollout.versions_before - {str(version.number)})
-            back = shlex.join(["kfvision", "rollback", name, "--to", *others[-1:]])
+            others = sorted(rollout.versions_before - {str(number)})
+            back = _command(self._pods_workspace, "rollback", name, "--to", *others[-1:])
             remedy = f" To make it the champion again: {back}" if others else ""
             raise error_of(error.exit_status, f"{error}{remedy}") from None
-        deployment = {"url": url, "version": version.number, "name": name, "namespace": self._endpoint.api.namespace}
-        if rollout.versions_before != {str(version.number)}:
-            webhook.notify(
-                "deployed", describe(deployment), model=name, version=version.number, url=url, run=self._run_id
-            )
+        deployment = {"url": url, "version": number, "name": name, "namespace": self._endpoint.api.namespace}
+        if rollout.versions_before != {str(number)}:
+            webhook.notify("deployed", describe(deployment), model=name, version=number, url=url, run=self._run_id)
         return StepResult(url, {"deployment": deployment})
-
-
-def describe(deployment: dict[str, Any]) -> str:
-    return "{name} version {version} answers at {url}".format(**deployment)
 
 
 def _pods_workspace(site: Site, workspace_uri: str) -> str:

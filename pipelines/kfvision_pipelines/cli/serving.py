@@ -84,12 +84,12 @@ def deploy(
         from kfvision.launch.kubernetes.site import Site
         from kfvision.steps import deploy as step
 
-        site = Site.read(Api(namespace))
+        api = Api(namespace)
         if remove:
-            result = step.remove_endpoint(site, name, workspace).summary
+            result = step.remove_endpoint(api, name, workspace).summary
             said = "The endpoint is deleted from" if result["removed"] else "The model has no endpoint in"
-            text = f"{said} the namespace '{site.api.namespace}'."
+            text = f"{said} the namespace '{api.namespace}'."
         else:
-            result = step.deploy(site, name, workspace, unchecked).summary
+            result = step.deploy(Site.read(api), name, workspace, unchecked).summary
             text = step.describe(result["deployment"])
     show(result, text, as_json)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kfvision.errors import InputError
 from kfvision.identity import content_id
-from kfvision.launch.kubernetes.api_server import Object, Resource
+from kfvision.launch.kubernetes.api_server import CONFIG_MAPS, Api, Object, Resource
 from kfvision.launch.kubernetes.resources import amount_of
 from kfvision.launch.kubernetes.site import Site
 
@@ -26,6 +26,7 @@ class Pin(NamedTuple):
     version: int
     weights_sha256: str
     decision_id: str  # a new threshold needs new pods too
+    is_checked: bool
     workspace: str  # empty unless the registry lies there
 
 
@@ -46,7 +47,7 @@ class Endpoint:
         if not self._template:
             raise InputError(
                 f"The chart in the namespace '{self.api.namespace}' is not set up for serving. "
-                "Run `helm upgrade` with --set serving.enabled=true."
+                "Run `helm upgrade` with your values and serving.enabled=true."
             )
         if lacking := [verb for verb in ("get", "create", "update") if not self.api.allows(verb, INFERENCE_SERVICES)]:
             raise InputError(
@@ -57,7 +58,7 @@ class Endpoint:
     def rehearse(self) -> None:
         """Has KServe judge the manifest, and changes nothing."""
         self.check_can_be_made()
-        self.apply(self.manifest(Pin(1, "-", "", "")), self.read(), dry_run=True)
+        self.apply(self.manifest(Pin(1, "-", "", True, "")), self.read(), dry_run=True)
 
     def manifest(self, pin: Pin) -> Object:
         made = copy.deepcopy(self._template) | {
@@ -74,13 +75,7 @@ class Endpoint:
         return made
 
     def read(self) -> Object | None:
-        found = self.api.get(INFERENCE_SERVICES, self.name)
-        if found and found["metadata"].get("annotations", {}).get(MODEL) != self.model:
-            raise InputError(
-                f"kfvision has not made {self} for the model '{self.model}', and leaves it alone. "
-                "Delete it, or give the model another name."
-            )
-        return found
+        return find_endpoint(self.api, self.model)
 
     def apply(self, wanted: Object, present: Object | None, dry_run: bool = False) -> None:
         """Raises Refused with status 409 if it has changed since `present` was read. What others have added stays."""
@@ -91,6 +86,22 @@ class Endpoint:
         labels = {key: value for key, value in old.get("labels", {}).items() if key != _VISIBILITY} | new["labels"]
         metadata = old | {"labels": labels, "annotations": old["annotations"] | new["annotations"]}
         self.api.replace(INFERENCE_SERVICES, present | {"metadata": metadata, "spec": wanted["spec"]}, dry_run)
+
+
+def find_endpoint(api: Api, model: str) -> Object | None:
+    found = api.get(INFERENCE_SERVICES, name := endpoint_name(model, api.namespace))
+    if found and annotation(found, MODEL) != model:
+        raise InputError(
+            f"The InferenceService '{name}' in the namespace '{api.namespace}' was not made by kfvision for the model "
+            f"'{model}', so kfvision leaves it alone. Delete it, or give the model another name."
+        )
+    return found
+
+
+def place_of(api: Api) -> str:
+    """NAMESPACE/ID, which tells apart the namespaces of one name in two clusters. Kubernetes gives each this object."""
+    uid = (api.get(CONFIG_MAPS, "kube-root-ca.crt") or {}).get("metadata", {}).get("uid", "")
+    return f"{api.namespace}/{uid[:8]}"
 
 
 def endpoint_name(model: str, namespace: str) -> str:

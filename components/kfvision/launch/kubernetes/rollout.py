@@ -5,7 +5,7 @@ KServe calls an InferenceService ready for as long as any pod answers, also an o
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from tenacity import retry, retry_if_exception, stop_after_attempt
@@ -28,12 +28,14 @@ _again_on_conflict = retry(
 )
 
 
-class Overtaken(KfvisionError):
-    """Someone else has changed or deleted the endpoint meanwhile."""
+class Overtaken(Exception):
+    """Someone else has changed the endpoint or the champion meanwhile."""
 
 
 class Rollout:
-    def __init__(self, endpoint: Endpoint, wanted: Object) -> None:
+    def __init__(self, endpoint: Endpoint, wanted: Object, is_wanted: Callable[[], bool]) -> None:
+        """`is_wanted` is asked all along, so that a version that is rolled back meanwhile goes no further."""
+        self._is_wanted = is_wanted
         self._endpoint, self._wanted, self._revision = endpoint, wanted, annotation(wanted, REVISION)
         pods = self._pods()
         self._seen_ends = {end.get("containerID") for _, end in _bad_ends(pods)}  # their cause may be mended by now
@@ -45,8 +47,6 @@ class Rollout:
         former = self._apply()
         try:
             return self._wait()
-        except Overtaken:
-            raise
         except KfvisionError as error:
             outcome = self._go_back(former)
             what = f"Version {annotation(self._wanted, VERSION)} of '{self._endpoint.model}' was not deployed."
@@ -55,6 +55,8 @@ class Rollout:
     @_again_on_conflict
     def _apply(self) -> Object | None:
         present = self._endpoint.read()
+        if not self._is_wanted():
+            raise Overtaken
         if annotation(present, REVISION) != self._revision:
             self._endpoint.apply(self._wanted, present)
             log.info(f"Set {self._endpoint} to version {annotation(self._wanted, VERSION)}. Waiting for its pods.")
@@ -76,8 +78,8 @@ class Rollout:
         deadline, done_at, said = time.monotonic() + self._endpoint.start_timeout_s, None, ""
         while True:
             service, pods = self._endpoint.read(), self._pods()
-            if not service or annotation(service, REVISION) != self._revision:
-                raise Overtaken(f"Someone else keeps changing {self._endpoint}. Try again when they are done.")
+            if not service or annotation(service, REVISION) != self._revision or not self._is_wanted():
+                raise Overtaken
             new = [pod for pod in pods if annotation(pod, REVISION) == self._revision and not is_leaving(pod)]
             old = [pod for pod in pods if annotation(pod, REVISION) != self._revision]
             url = service.get("status", {}).get("address", {}).get("url")
@@ -116,9 +118,10 @@ class Rollout:
         return next(iter(causes), f"See `kubectl describe inferenceservice {self._endpoint.name}`, and KServe's log.")
 
     def _pods(self) -> list[Object]:
-        """Without those that were evicted, which stay listed."""
+        """Without those that an eviction or a node's shutdown has ended, which stay listed."""
+        phases = "status.phase!=Failed,status.phase!=Succeeded"
         selector = f"serving.kserve.io/inferenceservice={self._endpoint.name}"
-        return self._endpoint.api.list(PODS, labelSelector=selector, fieldSelector="status.phase!=Failed")
+        return self._endpoint.api.list(PODS, labelSelector=selector, fieldSelector=phases)
 
 
 def _is_ready(pod: Object) -> bool:
