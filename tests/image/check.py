@@ -34,6 +34,22 @@ print(json.dumps({
 }))
 """
 
+SERVE = """
+import pathlib, subprocess, time, requests
+with subprocess.Popen(["kfvision", "serve", "models:/digits@champion"]) as server:
+    photo = min(pathlib.Path("kfvision-workspace/examples").rglob("7/*.png"))
+    while server.poll() is None:
+        try:
+            answer = requests.post("http://127.0.0.1:8000/predict", photo.read_bytes())
+            answer.raise_for_status()
+            print(answer.text)
+            server.terminate()
+            server.wait()
+        except requests.RequestException:
+            time.sleep(1)
+raise SystemExit(server.returncode)
+"""
+
 
 def mount(*arguments: str | Path) -> None:
     subprocess.run(["mount", *arguments], check=True)
@@ -100,6 +116,11 @@ def check_training(config: dict) -> None:
     assert top1 >= 0.96 and version == 1, result
 
 
+def check_serving(config: dict) -> None:
+    answer = json.loads(run(config, "python3", "-c", SERVE))
+    assert answer["model"]["version"] == 1 and answer["predictions"][0]["label"] == "7", answer
+
+
 if __name__ == "__main__":
     if os.getpid() != 1:
         sys.exit("This changes mounts and the host name. Run it through build_and_run.sh, which confines it.")
@@ -107,3 +128,4 @@ if __name__ == "__main__":
     enter(Path(sys.argv[1]))
     check_contents(image_config)
     check_training(image_config)
+    check_serving(image_config)
