@@ -10,12 +10,14 @@ import torch
 from safetensors.torch import load_file
 
 from helpers import curve, kfvision_json, prepared, train_here
+from kfvision import api
 from kfvision.data.prepared.manifest import Dataset
 from kfvision.inference.bundle import Bundle
 from kfvision.inference.predictor import Predictor
 from kfvision.launch.spec import describe_job
 from kfvision.storage import open_store
 from kfvision.tasks import load_task
+from live_server import served
 from stored_workspace import STORED, first_samples
 
 # By task: the stored dataset's id, and that of its recipe's training. kfvision 0.1.0 computed them.
@@ -28,7 +30,10 @@ FIRST_IDS = {
 }
 
 
-@pytest.fixture(params=[folder.name for folder in sorted(STORED.glob("[0-9]*"))])
+RELEASES = sorted(folder.name for folder in STORED.glob("[0-9]*"))
+
+
+@pytest.fixture(params=RELEASES)
 def home(request, tmp_path):
     with tarfile.open(STORED / request.param / "workspace.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -71,6 +76,21 @@ def test_the_bundle_predicts_what_it_did(home, answers, bundle):
     for now, then in zip(predicted, stored, strict=True):
         scores, stored_scores = ({one["label"]: one["score"] for one in side["top5"]} for side in (now, then))
         assert now["label"] == then["label"] and scores == pytest.approx(stored_scores, abs=0.01)
+
+
+@pytest.mark.parametrize("home", RELEASES[1:], indirect=True)
+def test_the_champion_is_checked_and_served_and_its_stored_predictions_are_reused(home, answers, capsys):
+    model, workspace = "models:/shapes@champion", home / "workspace"
+    with served(model, workspace) as client:
+        for then in answers["champion"]:
+            (now,) = client.post(data=(home / then["path"]).read_bytes()).json()["predictions"]
+            assert (now["label"], now["accepted"]) == (then["label"], then["accepted"])
+            assert now["confidence"] == pytest.approx(then["confidence"], abs=0.01)
+    assert "test samples as it did" in capsys.readouterr().err
+    batch = api.predict(model, data=home / "shapes", output=home / "again.csv", workspace=workspace).batch
+    assert (batch.predicted, batch.reused) == (0, 18)
+    (version,) = api.models(workspace=workspace).models
+    assert version.aliases == ["champion"] and "top1" in version.metrics
 
 
 @pytest.mark.parametrize("home", ["0.1.0"], indirect=True)

@@ -13,7 +13,13 @@ from batch_loading import load_batch
 from helpers import REPOSITORY, kfvision_json, prepared, train_here, write_shapes
 from kfvision import __version__
 from kfvision.data.loading.plan import PlannedSample, Region, SamplePlan, View
+from kfvision.registry.check_samples import store_check_samples
+from kfvision.registry.client import connect
+from kfvision.registry.versions import CHAMPION, Registry
+from kfvision.storage import open_store
 from kfvision.tasks import load_task
+from kfvision.workspace import Workspace
+from release_steps import run_steps
 from synthetic_boxes import write_scenes
 from synthetic_keypoints import write_figures
 from synthetic_rooms import write_rooms
@@ -67,7 +73,21 @@ def _write(home, scratch):
         "finished": {"id": finished.job.id, "plan_sha256": finished.folder.read_result()["plan_sha256"]},
         "predictions": kfvision_json("predict", finished.folder.bundle.uri, *pictures, cwd=home)["predictions"],
     }
+    answers["champion"] = _register(home, pictures)
     (home / "answers.json").write_text(json.dumps(answers, indent=1))
+
+
+def _register(home, pictures):
+    """The finished training, with a threshold, a reference for drift and check samples. Gives its predictions."""
+    overrides = "train.attempt=1", "gate.policy=always", "decide.precision=0.2"
+    task, workspace = load_task(str(home / "classify.yaml"), overrides, "shapes"), home / "workspace"
+    run_steps(task, home / "shapes", workspace)
+    with connect(Workspace(open_store(str(workspace)))) as client:
+        registry = Registry(client, "shapes")
+        store_check_samples(registry, registry.get(CHAMPION), [str(workspace)])
+    words = "models:/shapes@champion", "--workspace", workspace
+    kfvision_json("predict", *words, "--data", "shapes", "--output", "table.csv", cwd=home)
+    return kfvision_json("predict", *words, *pictures, cwd=home)["predictions"]
 
 
 def _anonymous(member):
