@@ -61,7 +61,7 @@ class Endpoint:
         self.apply(self.manifest(Pin(1, "-", "", True, "")), self.read(), dry_run=True)
 
     def manifest(self, pin: Pin) -> Object:
-        made = copy.deepcopy(self._template) | {
+        made: Object = copy.deepcopy(self._template) | {
             "apiVersion": INFERENCE_SERVICES.api_version,
             "kind": "InferenceService",
         }
