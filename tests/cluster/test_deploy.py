@@ -9,6 +9,7 @@ import pytest
 import requests
 from cluster import kserve_controller
 from cluster.operators import running_operators
+from mlflow.exceptions import MlflowException
 
 from helm import EVERYTHING, rendered, settings_of
 from helpers import SHARED_CRDS, SMALL_NET, kfvision, kfvision_json, wait_for
@@ -146,7 +147,7 @@ def test_promote_and_rollback_move_it_and_say_so_if_they_cannot(site, model):
     (here,) = model.registry.endpoints()
     model.registry.set_endpoints([here, f"{site.namespace}/another"])
     failed = kfvision("promote", f"models:/{model.name}/1", status=1).stderr
-    assert "version 1 answers at" in failed and "not in this cluster" in failed
+    assert "version 1 answers at" in failed and "not in this cluster" in failed and "--remove" not in failed
     model.registry.set_endpoints([here])
 
     site.kubectl("delete", "inferenceservices", "--all")
@@ -166,6 +167,24 @@ def test_a_version_that_is_rolled_back_during_its_deployment_never_answers(site,
         model.registry.set_alias(CHAMPION, model.registry.get(number=1))
         assert deploying.result().version == 1
     assert [one["metadata"]["uid"] for one in model.ready_pods()] == [pod["metadata"]["uid"]]
+
+
+@pytest.mark.long
+def test_a_version_is_set_back_also_if_mlflow_stops_answering_the_command(site, model, tmp_path, monkeypatch):
+    model.deploy()
+    first, get = model.service(), Registry.get
+    untrained("classify", tmp_path / "other" / BUNDLE_IN_MODEL)
+    model.registry.set_alias(CHAMPION, model.with_wrong_samples(tmp_path / "other"))
+
+    def get_until_applied(*arguments, **keywords):
+        if model.service()["spec"] != first["spec"]:
+            raise MlflowException("Connection refused")
+        return get(*arguments, **keywords)
+
+    monkeypatch.setattr(Registry, "get", get_until_applied)
+    with pytest.raises(InputError, match="Version 1 goes on answering"):
+        model.deploy()
+    assert model.service()["spec"] == first["spec"]
 
 
 @pytest.mark.long

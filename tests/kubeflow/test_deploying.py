@@ -11,6 +11,7 @@ from kubeflow.kubeflow_site import slowly
 from kubeflow.results import OVERRIDES, as_options, parameters, submit, versions
 from mlflow import MlflowClient
 
+from doc_commands import follow
 from helpers import kfvision, kfvision_json, wait_for
 from s3_server import upload
 
@@ -113,6 +114,14 @@ def test_no_request_fails_and_damaged_weights_never_answer(site, folder, name, s
     client.set_registered_model_alias(name, "champion", "2")  # `promote` would refuse it
     said = kfvision("deploy", name, "--namespace", site.namespace, status=2).stderr
     assert "weights.safetensors is damaged" in said and "Version 1 goes on answering" in said
+
+    def pods():
+        found = site.get("pods", "-l", f"serving.kserve.io/inferenceservice={name}")
+        return {pod["metadata"]["uid"] for pod in found}
+
+    before = pods()
+    follow("docs/deploying.md", "restarted-at", {"pets -n team": f"{name} -n {site.namespace}"})
+    slowly(lambda: not before & pods(), 600)
     callers.wait_for_more()
 
     answers = callers.answers()

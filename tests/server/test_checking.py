@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import prepared, train_here
+from helpers import SMALL_NET, prepared, tiny_task, train_here
 from kfvision.errors import InputError
 from kfvision.inference import agreement
 from kfvision.inference.agreement import CHECK_SAMPLES, choose_check_samples, read_check_samples, write_check_samples
@@ -18,6 +18,7 @@ from kfvision.registry.client import connect
 from kfvision.registry.versions import Registry
 from kfvision.server.fetching import fetch
 from kfvision.storage import open_store
+from kfvision.system import user_code
 from live_server import served
 from stored_version import add_version, unpack_first_release
 from tiny_tasks import TINY_TASKS
@@ -103,11 +104,28 @@ def test_a_pod_refuses_another_registrys_version_of_that_number(old, registry, v
 
 
 def test_without_its_dataset_a_version_is_refused_unless_it_was_imported(old, registry, tmp_path):
-    with pytest.raises(InputError, match="--workspace of its run, or --unchecked"):
+    with pytest.raises(InputError, match=r"--workspace of its run, or .* deploy \S+ --unchecked"):
         store_check_samples(registry, add_version(registry, old.workspace, old.model), [str(tmp_path)])
     assert "check_samples" not in registry.get(number=1).tags
     store_check_samples(registry, add_version(registry, old.workspace, old.model, imported="a"), [str(tmp_path)])
     assert registry.get(number=2).tags["check_samples"] == "0"
+
+
+def test_own_code_that_has_changed_is_not_checked_against_itself(shapes, tmp_path, monkeypatch):
+    task = tiny_task(SMALL_NET, "train.max_steps=1")
+    dataset, _ = prepared(task, shapes, tmp_path / "workspace")
+    folder = train_here(task, dataset).folder.bundle
+    with monkeypatch.context() as changed:
+        changed.setattr(user_code, "source_sha256", lambda _: "of other code")
+        assert choose_check_samples(Bundle(folder), dataset) == []
+    scores = read_scores(score_test_split(Bundle(folder), dataset, "Evaluating")).table.to_pydict()
+
+    monkeypatch.setattr(user_code, "source_sha256", lambda _: "of other code")
+    with_other_weights(monkeypatch)
+    write_check_samples(folder, samples := choose_check_samples(Bundle(folder), dataset))
+    assert sorted(one.prediction for one in samples) == sorted(scores["prediction"][:8])
+    with pytest.raises(InputError, match="does not answer"), served(folder.uri):
+        pass
 
 
 @pytest.mark.slow

@@ -30,16 +30,17 @@ class CheckSample(NamedTuple):
 
 
 def choose_check_samples(bundle: Bundle, dataset: Dataset) -> list[CheckSample]:
-    """With the predictions that evaluation stored. Any that the workspace lacks are made now."""
+    """With the predictions that evaluation stored. Any that are lacking are made now, if by the same code."""
     files, held = dict[Question, bytes](), 0
     for one in sorted(dataset.first_test_originals(SAMPLE_COUNT), key=lambda one: len(one.content)):
         held += len(one.content)
         if held <= _MOST_BYTES or not files:
             files[Question.about(one.key, bundle.task.extra_of(one.label))] = one.content
-    stored = StoredPredictions(dataset.workspace, bundle)
+    stored = StoredPredictions(dataset.workspace, bundle.as_trained())
     answers = stored.read(files)
-    with closing(stored.predict([item for item in files.items() if item[0] not in answers])) as fresh:
-        answers |= {question: answer for question, answer in fresh if isinstance(answer, Seen)}
+    if (lacking := [item for item in files.items() if item[0] not in answers]) and not bundle.has_new_code:
+        with closing(stored.predict(lacking)) as fresh:
+            answers |= {question: answer for question, answer in fresh if isinstance(answer, Seen)}
     return [CheckSample(files[one], one.extra, answers[one].prediction) for one in files if one in answers]
 
 

@@ -1,5 +1,6 @@
 """A bundle describes itself: weights, recipe, class names, lineage, and the keys that it was trained on."""
 
+import copy
 import hashlib
 from functools import cached_property
 from typing import Any
@@ -62,6 +63,16 @@ class Bundle:
     def code_sha256(self) -> str | None:
         """Of the user's code as it is today."""
         return user_code.source_sha256(self.task.recipe.import_paths())
+
+    @property
+    def has_new_code(self) -> bool:
+        return self.code_sha256 != self.lineage.get("code_sha256")
+
+    def as_trained(self) -> "Bundle":
+        """With the id that it had before any change to the user's code, to look up what was stored then."""
+        then = copy.copy(self)
+        then.code_sha256 = self.lineage.get("code_sha256")
+        return then
 
     @property
     def id(self) -> str:

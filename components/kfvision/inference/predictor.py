@@ -194,7 +194,7 @@ def load_module(bundle: Bundle, method: Method) -> torch.nn.Module:
             f"The weights of training {bundle.lineage.get('training_id')} do not fit the model that "
             f"{own_code or library} builds now. Restore the code that trained it, or use another --name."
         ) from error
-    if bundle.code_sha256 != bundle.lineage.get("code_sha256"):
+    if bundle.has_new_code:
         log.info("The code of %s has changed since this model was trained. It runs with the new code.", own_code)
     return model.eval()
 

@@ -1,6 +1,7 @@
 """Keeps a version's check samples in its run. They are users' files, so they stay out of the model itself."""
 
 import logging
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -34,10 +35,12 @@ def store_check_samples(registry: Registry, version: Version, workspace_uris: Se
     with registry.bundle(version) as bundle:
         dataset = next(filter(None, (dataset_of(bundle, open_store(uri)) for uri in workspace_uris)), None)
         if not (samples := dataset and choose_check_samples(bundle, dataset)):
+            cause = f"its test samples are not in {' or '.join(workspace_uris)}. Give the --workspace of its run"
+            if dataset and bundle.has_new_code:
+                cause = "its own code has changed, and its earlier predictions are not stored. Restore that code"
             raise InputError(
-                f"Version {version.number} of '{registry.name}' cannot be checked: its test samples are not in "
-                f"{' or '.join(workspace_uris)}. Give the --workspace of its run, or do without them by "
-                "`kfvision deploy --unchecked`."
+                f"Version {version.number} of '{registry.name}' cannot be checked: {cause}, or do without the check "
+                f"by `kfvision deploy {shlex.quote(registry.name)} --unchecked`."
             )
     with tempfile.TemporaryDirectory(prefix="kfvision-") as folder:
         write_check_samples(open_store(folder), samples)

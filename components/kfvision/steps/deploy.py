@@ -58,16 +58,22 @@ def move_endpoints(name: str, workspace_uri: str) -> list[dict[str, Any]]:
     moved, failures = [], []
     for place in places:
         namespace = place.partition("/")[0]
+        command = _command(workspace_uri, "deploy", name, "--namespace", namespace)
         try:
-            if place_of(api := Api(namespace)) != place:
-                raise InputError("It is not in this cluster. Switch your kubeconfig's context.")
+            if place_of(api := Api(namespace)) != place:  # `deploy` would act on another endpoint here
+                failures.append(
+                    f"Its endpoint {place} has not moved, since it is not in this cluster. Switch your kubeconfig's "
+                    f"context, and then run: {command}\nIf that namespace or cluster is gone or was made anew, take "
+                    f"{place} out of the model's tag kfvision.endpoints, in MLflow's pages."
+                )
+                continue
             if not find_endpoint(api, name):
                 raise InputError("Its InferenceService has been deleted.")
             moved.append(deploy(Site.read(api), name, workspace_uri).summary["deployment"])
         except KfvisionError as error:
             failures.append(
                 f"Its endpoint in the namespace '{namespace}' has not moved: {error}\n"
-                f"To move it: {_command(workspace_uri, 'deploy', name, '--namespace', namespace)}\n"
+                f"To move it: {command}\n"
                 f"If it is no longer wanted, add --remove, or take {place} out of the model's tag kfvision.endpoints."
             )
     if failures:
@@ -141,14 +147,22 @@ class _Deployer:
         if (place := place_of(self._endpoint.api)) not in (known := self.registry.endpoints()):
             self.registry.set_endpoints({*known, place})
 
+    def _may_be_champion(self, number: int) -> bool:
+        """An outage of MLflow must not end the watch over a rollout, which alone sets it back."""
+        from mlflow.exceptions import MlflowException
+        from requests import RequestException
+
+        try:
+            return self.registry.get(CHAMPION).number == number
+        except (MlflowException, RequestException):
+            return True
+
     def _roll_out(self, version: Version) -> StepResult:
         name, number, tags = self.registry.name, version.number, version.tags
         pin = Pin(
             number, tags.get("weights_sha256", ""), tags.get("decide.id", ""), tags[COUNT] != "0", self._pods_workspace
         )
-        rollout = Rollout(
-            self._endpoint, self._endpoint.manifest(pin), lambda: self.registry.get(CHAMPION).number == number
-        )
+        rollout = Rollout(self._endpoint, self._endpoint.manifest(pin), lambda: self._may_be_champion(number))
         try:
             url = rollout.run()
         except KfvisionError as error:
