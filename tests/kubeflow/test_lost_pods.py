@@ -20,7 +20,7 @@ from s3_server import upload
 
 pytestmark = pytest.mark.kubeflow
 
-LONG = [*OVERRIDES, "train.epochs=120", "validation.every_epochs=null", "checkpoint.every_steps=20"]
+LONG = [*OVERRIDES, "train.epochs=360", "validation.every_epochs=null", "checkpoint.every_steps=20"]
 ENDLESS = [*LONG, "train.epochs=100000"]
 
 # The launcher's child. The launcher then exits with 1.
@@ -76,11 +76,21 @@ def test_a_workers_pod_is_deleted(site, given, unbroken):
     check_is_the_laptops(site, given, unbroken)
 
 
-def test_the_train_steps_pod_is_deleted(site, given, unbroken):
+@pytest.mark.parametrize("how", [["--wait=false"], ["--force", "--grace-period=0"]], ids=["drained", "vanished"])
+def test_the_train_steps_pod_is_deleted(site, given, unbroken, how):
     run = submit(site, given)
     wait_for_a_checkpoint(run, given, unbroken["training"]["id"])
-    site.kubectl("delete", "pod", run.pods("train")[0]["metadata"]["name"], "--wait=false")
-    notice = check_outcome(site, run, given, unbroken, is_retried=site.kfp_version >= (2, 17))
+    pod = run.pods("train")[0]["metadata"]
+    site.kubectl("delete", "pod", pod["name"], *how)
+
+    def ending():
+        phase = run.workflow["status"]["nodes"][pod["annotations"]["workflows.argoproj.io/node-id"]]["phase"]
+        return phase in ("Error", "Failed") and phase
+
+    has_vanished = slowly(ending) == "Error"  # Argo may see a drained pod's exit before the pod is gone
+    assert has_vanished or "--force" not in how
+    is_retried = site.kfp_version >= (2, 17) if has_vanished else site.kfp_version != (2, 17)
+    notice = check_outcome(site, run, given, unbroken, is_retried)
     assert not notice or "The step train failed" in notice
 
 

@@ -68,7 +68,7 @@ def test_a_run_from_the_form_ends_green_and_shows_its_results(site, page, folder
 def check_the_runs_page(page, version, classes):
     expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(2)
     page.get_by_test_id("expand-button").click()
-    expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(7)
+    expect(page.get_by_test_id("CheckCircleIcon")).to_have_count(9)
     page.locator(".react-flow__controls-fitview").click()
     photograph(page, "steps")
 
