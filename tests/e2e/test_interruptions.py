@@ -50,7 +50,11 @@ def assert_ends_as_unbroken(shapes, tmp_path, procs, number, moments, epochs):
 @pytest.mark.faults
 @pytest.mark.parametrize(
     ("procs", "number", "moment"),
-    [(1, signal.SIGKILL, "save"), (2, signal.SIGTERM, "validation"), (3, signal.SIGKILL, "save")],
+    [
+        (1, signal.SIGKILL, "save"),
+        (2, signal.SIGTERM, "validation"),
+        pytest.param(3, signal.SIGKILL, "save", marks=pytest.mark.long),
+    ],
 )
 def test_one_interruption(shapes, tmp_path, procs, number, moment):
     assert_ends_as_unbroken(shapes, tmp_path, procs, number, [(moment, 3)], epochs=8)

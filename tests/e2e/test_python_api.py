@@ -194,6 +194,7 @@ def test_the_manuals_example_runs(tmp_path):
 
 
 @pytest.mark.packaging
+@pytest.mark.long
 def test_the_manuals_example_passes_mypy_as_a_users_code(tmp_path):
     the_manuals_example(tmp_path)
     wrong = (

@@ -59,6 +59,7 @@ def test_when_one_worker_runs_out_all_train_as_with_more_micro_batches_and_resum
 
 
 @pytest.mark.faults
+@pytest.mark.long
 def test_in_a_validation_only_its_own_batches_shrink(shapes, tmp_path):
     settings = *SHORT, "model.options.val_room=8"
     ample, _ = Training(shapes, tmp_path / "ample", *settings, AMPLE_MEMORY="1").run()

@@ -25,7 +25,11 @@ def unbroken(shapes, tmp_path_factory):
         ({"in": "step", "at": 12, "do": "SIGKILL"}, ("Worker 1 was killed by SIGKILL", "Worker 1 died")),
         ({"in": "step", "at": 12, "do": "SIGSTOP"}, ("Worker 1 stopped answering: no progress for 4 s",)),
         ({"in": "step", "at": 12, "do": "sleep", "seconds": 999}, ("Worker 1 hung while in the forward pass",)),
-        ({"in": "validation", "at": 3, "do": "sleep", "seconds": 999}, ("Worker 1 hung while validating",)),
+        pytest.param(
+            {"in": "validation", "at": 3, "do": "sleep", "seconds": 999},
+            ("Worker 1 hung while validating",),
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["dead", "frozen", "hung", "hung in validation"],
 )
