@@ -6,6 +6,7 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,6 +64,7 @@ def _make_newest(
         return False
     # After a rollback, the same content has to become the newest version again, and names are unique.
     name = f"{version}-{sum(are_this) + 1}" if any(are_this) else version
+    time.sleep(1)  # KFP dates versions to the second, and takes either of two that tie for the newest
     client.upload_pipeline_version(file, name, pipeline_id, description=help_)
     return True
 

@@ -5,6 +5,7 @@ import email
 import json
 import re
 import threading
+import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -161,13 +162,16 @@ class KfpApi:
         version = {"display_name": query["name"], "pipeline_id": query["pipelineid"]}
         if any(version.items() <= one.items() for one in self.versions):
             raise Invalid("that version exists")
-        made = self._add(self.versions, "pipeline_version_id", version)
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        made = self._add(self.versions, "pipeline_version_id", version | {"created_at": now})
         self.documents[made["pipeline_version_id"]] = documents
         return made
 
     def ListPipelineVersions(self, query, _):
         versions = [one for one in self.versions if one["pipeline_id"] == query["pipeline_id"]]
-        return {"pipeline_versions": versions[:: -1 if query.get("sort_by") == "created_at desc" else 1]}
+        # KFP breaks a tie by the random id. Here the older one always comes first.
+        versions.sort(key=lambda one: one["created_at"], reverse=query.get("sort_by") == "created_at desc")
+        return {"pipeline_versions": versions}
 
     def _checked(self, body):
         if reference := body.get("pipeline_version_reference"):
