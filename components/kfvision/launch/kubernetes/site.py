@@ -111,9 +111,12 @@ class Site:
     def is_losing_its_pod(self) -> bool:
         """Unlike the end of a run, a deletion or an eviction may be followed by the step's retry."""
         try:
-            pod = self.api.get(PODS, self._own_pod["metadata"].get("name", "-")) or {}
+            name = self._own_pod["metadata"].get("name")
+            pod = self.api.get(PODS, name) if name else {}
         except KfvisionError:
             return False
+        if pod is None:  # a deletion by force takes the object before the signal comes
+            return True
         conditions = pod.get("status", {}).get("conditions", ())
         is_evicted = any((one["type"], one["status"]) == ("DisruptionTarget", "True") for one in conditions)
         return is_evicted or "deletionTimestamp" in pod.get("metadata", {})
