@@ -266,3 +266,14 @@ def test_a_retry_does_not_start_a_training_that_has_given_up(tmp_path, error, is
     with pytest.raises(type(error)), giving_up_once(open_store(str(tmp_path)), first_try):
         raise error
     assert (runs(is_a_retry=True), runs(is_a_retry=False)) == (not is_final, True)
+
+
+@pytest.mark.parametrize(
+    ("later", "is_lost"),
+    [({"metadata": {}}, False), ({"metadata": {"deletionTimestamp": "now"}}, True), (None, True)],
+    ids=["terminated", "deleted", "deleted by force"],
+)
+def test_a_stopped_step_knows_whether_it_loses_its_pod(monkeypatch, later, is_lost):
+    answers = iter([{"metadata": {"name": "step"}}, later])
+    monkeypatch.setattr("kfvision.launch.kubernetes.site.is_in_pod", lambda: True)
+    assert Site(SimpleNamespace(get=lambda *_: next(answers)), None).is_losing_its_pod() == is_lost
