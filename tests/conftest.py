@@ -35,6 +35,12 @@ def pytest_configure(config):
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="true")
 
 
+def pytest_itemcollected(item):
+    """CI has the servers before `make test`, so it would not notice a missing mark."""
+    if {"bucket_server", "minio", "seaweedfs"} & set(item.fixturenames):
+        item.add_marker(pytest.mark.tools)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("shared_data") and not SHARED_DATA.is_dir():
         pytest.skip(f"needs {SHARED_DATA.parent}")

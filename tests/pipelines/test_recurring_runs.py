@@ -101,6 +101,7 @@ def test_a_run_outlives_the_upgrade_that_replaces_its_schedule(version, modes):
         assert len(api.schedules) == 1
 
 
+@pytest.mark.shared_data
 def test_the_charts_commands_for_uninstalling_and_for_gc_run(tmp_path):
     def run(*words, **variables):
         command = [sys.executable, "-m", "kfvision_pipelines.chart_jobs", *words]

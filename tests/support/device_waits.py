@@ -10,6 +10,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import kfvision
+
+_PACKAGE = f"{kfvision.__path__[0]}/"
 _TO_THE_HOST = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__index__", "__int__", "nms"}
 _MAKERS = {"tensor", "as_tensor", "asarray"}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -23,7 +26,7 @@ class Watch:
 
     def note(self):
         if not self.is_paused:
-            callers = (frame.name for frame in reversed(traceback.extract_stack()) if "/kfvision/" in frame.filename)
+            callers = (one.name for one in reversed(traceback.extract_stack()) if one.filename.startswith(_PACKAGE))
             self.waits[next(callers, "elsewhere")] += 1
 
 
