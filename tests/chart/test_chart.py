@@ -234,7 +234,7 @@ def test_every_step_has_a_deadline_and_the_exit_task_needs_no_claim():
     argo = {
         one["name"]: one for one in objects["WorkflowTemplate", "kfvision"]["spec"]["templates"] if "container" in one
     }
-    assert len(argo) == 9
+    assert len(argo) == 10
     for label, pod in kfp_pods(objects).items():
         step = label.removeprefix("exec-")
         expected = 5_000_000 if step == "train" else 2_000_000

@@ -169,7 +169,7 @@ def test_the_upload_has_all_that_the_server_takes_and_nothing_else(tmp_path, ver
         with KfpApi(version=version).serving() as api:
             assert said in upload(Server(api.address), str(file), "v1")
         text = str(api.documents[api.versions[-1]["pipeline_version_id"]])
-        assert (text.count("runAsNonRoot"), text.count("POLICY_ALWAYS")) == (9 * is_non_root, 7 * retries_all)
+        assert (text.count("runAsNonRoot"), text.count("POLICY_ALWAYS")) == (10 * is_non_root, 8 * retries_all)
 
 
 def test_a_kfp_that_cannot_run_it_is_named_before_anything_is_uploaded():
