@@ -34,7 +34,7 @@ PLACEHOLDERS = {
     "URI": "s3://bucket/photos",
     "IMAGE": "kfvision:mine",
 }
-FOR_A_CLUSTER = "submit", "schedule", "doctor", "modelarts"
+FOR_A_CLUSTER = "submit", "schedule", "doctor", "deploy", "modelarts"
 # These need a bucket, a cluster, or a published data set or checkpoint, so they are only parsed.
 NOT_LOCAL = re.compile(rf"s3://|obs://|-(imagenet|coco|kinetics|mp3d)\b|^kfvision (import|{'|'.join(FOR_A_CLUSTER)})")
 # The other pages go on with the README's model, these first.
