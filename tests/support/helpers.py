@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -171,9 +173,14 @@ def wait_for(condition, seconds=180):
     return value
 
 
+# Below those that the kernel hands out, so that no other socket takes one before its server binds it.
+_PORTS = itertools.cycle(random.Random().sample(range(12_000, 30_000), 18_000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", next(_PORTS))) as server:
+            return server.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,8 +42,11 @@ def running_seaweedfs(folder):
     options |= {"-dir": folder, "-s3.config": folder / "s3.json", "-volume.max": 100, "-volume.minFreeSpace": 0}
     options |= {"-filer.localSocket": "filer.sock", "-s3.localSocket": "s3.sock", "-master.peers": "none"}
     command = [TOOLS / "weed", "server", "-s3", *(f"{name}={value}" for name, value in options.items())]
-    how = {"env": {"HOME": str(folder)}, "cwd": folder, "stderr": subprocess.DEVNULL}
-    with serving(command, options["-s3.port"], "/healthz", **how) as server:
+    how = {"env": {"HOME": str(folder)}, "cwd": folder}
+    with (
+        (folder / "log").open("w") as log,
+        serving(command, options["-s3.port"], "/healthz", stderr=log, **how) as server,
+    ):
         try:
             yield _with_bucket(server.address)
         finally:
