@@ -196,6 +196,7 @@ def test_a_missing_or_wrong_login_gets_one_message(server, monkeypatch, shapes, 
     assert " ".join(printed.split()) == " ".join(f"error: {message}".split())
 
 
+@pytest.mark.long
 def test_a_backup_of_a_busy_server_opens_elsewhere_with_the_secret_that_is_there(server, monkeypatch, tmp_path):
     client, done, logged = client_of(server, monkeypatch), threading.Event(), []
     colleague = {"username": "colleague", "password": "her own password"}

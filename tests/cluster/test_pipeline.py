@@ -48,7 +48,7 @@ def check_steps(workflow, kind):
     assert KEYS["AWS_SECRET_ACCESS_KEY"] not in said
 
 
-@pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob"])
+@pytest.mark.parametrize("kind", ["PyTorchJob", pytest.param("TrainJob", marks=pytest.mark.long)])
 def test_a_submitted_run_matches_a_local_one(site, folder, shapes, local, kind):
     site.install(f"training.kind={kind}")
     name, data = f"kfvision-test-{folder[-8:]}", upload(shapes, f"{folder}/photos")

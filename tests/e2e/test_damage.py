@@ -292,6 +292,7 @@ def test_a_run_is_not_skipped_in_favour_of_something_damaged(data, dataset, tmp_
 
 
 @pytest.mark.faults
+@pytest.mark.long
 def test_the_remedy_for_a_damaged_model_works_on_the_command_line(data, tmp_path):
     command = "train", "digits", "--data", data, "--workspace", tmp_path / "ws", *options(*TINY, "train.max_steps=3")
     expected = read_files(bundle := Path(kfvision_json(*command)["training"]["bundle"]))

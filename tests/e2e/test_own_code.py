@@ -17,6 +17,8 @@ from kfvision import api
 from kfvision.errors import InputError
 from kfvision.tasks import load_task
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):

@@ -25,6 +25,8 @@ from kfvision.workspace import Workspace
 from kfvision_pipelines.cli import summary
 from release_steps import GOOD, POOR, register, release, run_steps, verdict_on
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
@@ -270,7 +272,7 @@ def test_evaluate_renames_classes_as_the_training_did_but_finds_the_format_anew(
     assert scored["evaluation"]["samples"] == 5 and list(scored["per_class"]) == ["red"]
 
 
-@pytest.mark.parametrize("way", ["rollback", "promote", "MLflow"])
+@pytest.mark.parametrize("way", ["rollback", pytest.param("promote", marks=pytest.mark.long), "MLflow"])
 def test_going_back_holds_later_models_until_a_person_promotes_a_newer_one(run, data, workspace, way):
     always = "gate.policy=always"
     run(*POOR, always), run(always)

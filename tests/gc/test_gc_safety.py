@@ -40,6 +40,8 @@ from kfvision.workspace import Workspace
 from kfvision_pipelines.cli.main import app
 from stored_workspace import STORED
 
+pytestmark = pytest.mark.slow
+
 DATABASE = "mlflow/mlflow.db"
 FAILED_RUN = b"Pipeline \x1b[95m'kfvision'\x1b[0m finished with status \x1b[91mFAILURE\x1b[0m. Inner task failed: x."
 

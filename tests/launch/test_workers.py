@@ -85,6 +85,7 @@ def test_a_worker_with_loading_processes_stops_resumes_and_gives_the_same_weight
 
 
 @pytest.mark.faults
+@pytest.mark.long
 def test_three_workers_match_one_on_a_model_with_sparse_gradients(shapes, tmp_path):
     overrides = *SGD, "optimizer.momentum=0", "optimizer.weight_decay=0", "optimizer.options.foreach=false"
     overrides += "model.options.norm=group", "model.options.sparse=true", "train.max_steps=10"

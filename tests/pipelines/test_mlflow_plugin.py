@@ -121,6 +121,7 @@ def test_what_the_chart_or_the_image_sets_holds(plugin):
         assert wanted.items() <= mlflow_variables().items()
 
 
+@pytest.mark.long
 def test_a_run_that_is_named_in_a_laptops_environment_is_left_alone(server, shapes, trained, tmp_path):
     os.environ.update(server.login, MLFLOW_TRACKING_URI=server.address)
     expected = result_of_a_night(shapes, trained, tmp_path / "without")

@@ -27,6 +27,8 @@ from mlflow_proxy import proxy_to
 from release_steps import FORCED, GOOD, POOR, register, release, verdict_on
 from unity_catalog import TOKEN, running_catalog
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def name():
