@@ -36,7 +36,7 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    """CI has the servers before `make test`, so it would not notice a missing mark."""
+    """A bucket's fixture brings the mark, since CI has the servers before `make test` and would not miss it."""
     if {"bucket_server", "minio", "seaweedfs"} & set(item.fixturenames):
         item.add_marker(pytest.mark.tools)
 

@@ -43,7 +43,6 @@ def test_an_archive_gives_the_dataset_of_its_folder(shapes, prepared_workspace, 
     assert prepared(tiny_task(), packed(tmp_path / name, files), tmp_path / "ws")[1]["processed"] == 1
 
 
-@pytest.mark.tools
 @pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
 def test_an_archive_with_a_label_file_in_a_bucket(shapes, prepared_workspace, tmp_path, s3_root, name):
     files = list(read_files(shapes).items())

@@ -111,7 +111,6 @@ def test_a_night_reads_and_lists_as_much_after_forty_nights_as_after_twelve(tmp_
     assert costs(40) == costs(12)
 
 
-@pytest.mark.tools
 def test_so_it_does_in_a_bucket(tmp_path, s3_root, proxy):
     def requests(count):
         ROLLING.simulate(tmp_path / f"{count}/data", tmp_path / f"{count}/ws", count - 1)

@@ -11,8 +11,6 @@ from helpers import SMALL_NET, prepared, tiny_task, train_here, wait_for, write_
 from kfvision.data.prepared import shards
 from kfvision.data.prepared.shard_reader import ShardReader
 
-pytestmark = pytest.mark.tools
-
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):

@@ -329,7 +329,6 @@ def test_a_users_copy_of_a_shard_is_not_built_on(data, dataset, tmp_path):
     assert pixels(again) == expected
 
 
-@pytest.mark.tools
 @pytest.mark.parametrize("damage", [lambda content: content[:700], lambda content: content[::-1], None])
 def test_a_shard_in_a_bucket_is_mended_by_the_next_prepare(data, s3_root, damage):
     dataset = prepared(tiny_task(), data, s3_root)[0]

@@ -12,7 +12,7 @@ from kfvision.api import sync
 from kfvision.tasks import load_task
 from release_steps import run_steps
 
-pytestmark = [pytest.mark.shared_data, pytest.mark.pretrained, pytest.mark.tools, pytest.mark.long]
+pytestmark = [pytest.mark.shared_data, pytest.mark.pretrained, pytest.mark.long]
 
 SMALL = "data.size=96", "data.test_share=0.3", "train.epochs=3", "retrain.start=champion"
 KILLED_REGISTER = """

@@ -26,8 +26,6 @@ from kfvision.tasks import load_task
 from kfvision.workspace import MARKER
 from s3_server import BUCKET, KEYS, on_both_servers, upload
 
-pytestmark = pytest.mark.tools
-
 
 @on_both_servers
 def test_a_bucket_behaves_as_a_folder_does(s3_root, tmp_path):

@@ -411,7 +411,6 @@ def test_a_shard_that_a_killed_run_left_without_its_index_goes(tmp_path):
     assert not read_files(tmp_path / "ws/shards")
 
 
-@pytest.mark.tools
 def test_in_a_bucket_the_same_files_go(history, workspace, garbage, s3_root, monkeypatch):
     theirs = {f"{key}.mine": b"1" for key in garbage} | {f"shards/originals/{'0' * 20}.tar": b"2", ".clock/now": b"3"}
     sync(str(write_files(workspace, theirs)), s3_root, exclude=["gc.lock"])

@@ -188,7 +188,6 @@ def test_with_files_as_arguments_the_good_ones_are_still_printed(bundle, photos,
     assert first.keys() == {"path", "error"} and second["path"] == good and "label" in second
 
 
-@pytest.mark.tools
 def test_data_workspace_and_table_may_all_be_in_a_bucket(predict, bundle, photos, s3_root, tmp_path):
     api.sync(str(photos), f"{s3_root}/photos")
     places = {"data": f"{s3_root}/photos", "output": f"{s3_root}/out.jsonl", "workspace": f"{s3_root}/ws"}

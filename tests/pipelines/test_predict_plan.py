@@ -167,7 +167,6 @@ def test_a_promotion_during_the_run_changes_nothing(planned, new_dataset, photos
     assert check_drift(plan).summary["drift"]["samples"] == 30
 
 
-@pytest.mark.tools
 def test_data_workspace_and_tables_may_all_be_in_a_bucket(trained, photos, s3_root):
     data, output = upload(photos, f"{s3_root}/it's 100% new"), f"{s3_root}/tables/"
     plan = plan_prediction(trained, data, output, f"{s3_root}/ws", parts=2)

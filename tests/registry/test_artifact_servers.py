@@ -162,7 +162,6 @@ def test_a_server_that_goes_away_during_the_check_is_no_wrong_root(mlflow_server
         assert first_step().parts and "PUT" in methods
 
 
-@pytest.mark.tools
 @pytest.mark.parametrize("fault", ["keys", "endpoint"])
 def test_a_bucket_that_we_cannot_reach_is_one_message(
     mlflow_server, use, first_step, workspace, name, s3_root, monkeypatch, fault

@@ -311,7 +311,6 @@ def test_gc_takes_an_old_page_but_no_copy_and_no_page_of_a_users(prepare, tmp_pa
     assert not page.parent.exists() and all((tmp_path / "ws/previews" / key).exists() for key in theirs)
 
 
-@pytest.mark.tools
 def test_a_bucket_gets_the_same_page_and_then_only_two_requests_for_it(prepare, tmp_path, s3_root, proxy):
     write_shapes(tmp_path / "data", 4)
     store, key = open_file(prepare("digits", workspace=s3_root)["preview"])

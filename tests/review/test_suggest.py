@@ -362,7 +362,6 @@ def test_the_command(classifier, pool, tmp_path):
     assert len(json.loads(CliRunner().invoke(app, [*map(str, words), "--json"]).stdout)["suggestions"]) == 2
 
 
-@pytest.mark.tools
 def test_a_round_in_a_bucket(run, s3_root):
     data = open_store(f"{s3_root}/pool")
     for at in range(3):

@@ -43,7 +43,6 @@ def leaving_out(name, times=99):
     return patch("os.scandir", short_scan)
 
 
-@pytest.mark.tools
 @pytest.mark.parametrize("unseen", ["green/7.png", "green/"])
 def test_in_a_bucket(s3_root, proxy, photos, tmp_path, unseen):
     assert size_of(upload(photos, s3_root), tmp_path) == 36

@@ -36,7 +36,6 @@ def test_a_retry_deadline_holds_in_the_threads_of_its_block_alone(monkeypatch):
     assert deadline_s() == 7
 
 
-@pytest.mark.tools
 def test_an_interrupted_download_leaves_no_thread_and_goes_on(s3_root, tmp_path, monkeypatch):
     files = {f"{number}": b"x" for number in range(10)}
     sync(write_files(tmp_path / "source", files), s3_root)

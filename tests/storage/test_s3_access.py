@@ -16,8 +16,6 @@ from kfvision.storage.retries import trust_settings
 from s3_proxy import Proxy
 from s3_server import BUCKET, KEYS, download
 
-pytestmark = pytest.mark.tools
-
 BOTH_CLIENTS = {"Boto3", "object_store"}
 
 

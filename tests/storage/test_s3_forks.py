@@ -7,8 +7,6 @@ import pytest
 
 from kfvision.storage import open_store
 
-pytestmark = pytest.mark.tools
-
 # A new interpreter, since this one has long used obstore.
 SCRIPT = """
 import multiprocessing, sys, threading

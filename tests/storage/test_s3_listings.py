@@ -12,7 +12,7 @@ from kfvision.storage import open_store
 from s3_proxy import hiding
 from s3_server import download, on_both_servers, upload
 
-pytestmark = [pytest.mark.tools, on_both_servers]
+pytestmark = on_both_servers
 
 KEYS = sorted(f"{folder}/é {number}+.jpg" for folder in ("cat", "cat-2", "dog") for number in range(9))
 

@@ -16,7 +16,7 @@ from kfvision.steps.train import train
 from kfvision.storage import open_store
 from s3_server import on_both_servers
 
-pytestmark = [pytest.mark.tools, on_both_servers]
+pytestmark = on_both_servers
 
 PATIENCE_S = 60
 

@@ -19,7 +19,7 @@ from kfvision.api import InputError, KfvisionError, sync
 from kfvision.storage import open_store
 from s3_server import BUCKET, download, on_both_servers, upload
 
-pytestmark = [pytest.mark.tools, on_both_servers]
+pytestmark = on_both_servers
 
 MIB = 2**20
 
