@@ -1,5 +1,7 @@
 """A stand-in for KServe's controller in Standard mode. It makes the Deployment, and Kubernetes does the rest."""
 
+from kfvision.identity import content_id
+
 _NOT_THE_PODS = ("labels", "minReplicas", "maxReplicas", "deploymentStrategy")
 
 
@@ -16,7 +18,7 @@ def reconcile(api, service):
             "spec": pod,
         },
     }
-    annotations = {"from-generation": str(metadata["generation"])}
+    annotations = {"made-from": content_id(spec)}  # KServe also follows annotations, which raise no generation
     body = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name, "annotations": annotations}}
     if not (present := api.get("Deployment", name)):
         api.create("Deployment", service, body | {"spec": spec})
