@@ -36,7 +36,7 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    """A bucket's fixture brings the mark, since CI has the servers before `make test` and would not miss it."""
+    """A bucket's fixture brings the mark, since CI has the servers anyway, and would not notice a missing one."""
     if {"bucket_server", "minio", "seaweedfs"} & set(item.fixturenames):
         item.add_marker(pytest.mark.tools)
 
